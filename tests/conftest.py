@@ -1,0 +1,30 @@
+import os
+from pathlib import Path
+
+import hypothesis
+import pytest
+import torch
+
+hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
+hypothesis.settings.load_profile("seeded")
+
+if "PYTEST_XDIST_WORKER" in os.environ:
+    torch.set_num_threads(1)  # The workers already fill the cores; tests of threading ask for more themselves.
+
+
+@pytest.fixture(autouse=True)
+def _seed():
+    torch.manual_seed(0)
+
+
+@pytest.fixture(scope="session")
+def data():
+    """data("posegraph/intel.g2o") is the path of a public data set; the test is skipped where it is absent."""
+    root = Path(os.environ.get("SOLVER_DATA", Path(__file__).parents[2] / "shared" / "data"))
+
+    def find(name):
+        if not (root / name).exists():
+            pytest.skip(f"{name} is not in {root}; set SOLVER_DATA to the folder of public data sets")
+        return root / name
+
+    return find
