@@ -1,0 +1,21 @@
+"""Batched block-sparse linear algebra for the normal equations. See docs/internals/cholesky.md."""
+
+from .autograd import solve
+from .choice import block_cholesky, choose
+from .dense import dense_cholesky, dense_lu
+from .factor import Factor, Factoriser
+from .matrix import BlockHessian, BlockJacobian
+from .pattern import Pattern
+
+__all__ = [
+    "BlockHessian",
+    "BlockJacobian",
+    "Factor",
+    "Factoriser",
+    "Pattern",
+    "block_cholesky",
+    "choose",
+    "dense_cholesky",
+    "dense_lu",
+    "solve",
+]

@@ -1,0 +1,59 @@
+"""The linear solve as a differentiable operation."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .factor import Factor
+from .matrix import BlockJacobian
+
+
+def solve(factor: Factor, matrix: BlockJacobian, damping: Tensor | None, rhs: Tensor) -> Tensor:
+    """x = (JᵀJ + diag(damping))⁻¹ rhs, (B, N), given that matrix's factor.
+
+    Differentiable to every order in `matrix.blocks`, `damping` and `rhs`, with no further factorisation.
+    """
+    if torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in (rhs, damping, *matrix.blocks)):
+        matrix.check_vector("rhs", rhs)
+        return _Solve.apply(factor, damping, rhs, *matrix.blocks)
+    return factor.solve(rhs)
+
+
+class _Solve(torch.autograd.Function):
+    """With y = A⁻¹ x̄, the cotangents are y for rhs, −x ∘ y for damping, and −(J x) yᵀ − (J y) xᵀ for J."""
+
+    @staticmethod
+    def forward(ctx: Any, factor: Factor, damping: Tensor | None, rhs: Tensor, *blocks: Tensor) -> Tensor:
+        x = factor.solve(rhs)
+        if x._base is not None:  # Autograd forbids changing a Function's output in place if it is a view.
+            x = x.clone()
+        factor.in_graph = True
+        ctx.factor = factor
+        ctx.save_for_backward(x, damping, *blocks)
+        return x
+
+    @staticmethod
+    def backward(ctx: Any, cotangent: Tensor) -> tuple[Tensor | None, ...]:
+        x, damping, *blocks = ctx.saved_tensors
+        factor = ctx.factor
+        if not torch._C._autograd._get_current_graph_task_keep_graph():
+            ctx.factor = None  # Autograd frees only saved tensors; the node lives as long as the loss does.
+        # Testing `ok` would make the host wait for an accelerator.
+        healthy = factor.device.type == "cpu" and bool(factor.ok.all())
+
+        def finite(t: Tensor) -> Tensor:
+            """A zero cotangent does not stop a NaN, so take those out of the elements that failed."""
+            return t if healthy else torch.where(t.isfinite() | factor.ok.view(-1, *[1] * (t.ndim - 1)), t, 0)
+
+        matrix = BlockJacobian(factor.pattern, [finite(block) for block in blocks])
+        x, y = finite(x), finite(solve(factor, matrix, damping, cotangent))
+        _, wants_damping, _, *wants_block = ctx.needs_input_grad
+        block_cotangents: list[Tensor | None] = [None] * len(blocks)
+        if any(wants_block):
+            parts = zip(matrix.matvec(x), matrix.matvec(y), factor.pattern.gather(-x), factor.pattern.gather(-y))
+            for g, (jx, jy, minus_x, minus_y) in enumerate(parts):
+                if wants_block[g]:
+                    outer = finite(jx)[..., None] * minus_y[:, :, None]
+                    block_cotangents[g] = outer.addcmul_(finite(jy)[..., None], minus_x[:, :, None])
+        return None, -x * y if wants_damping else None, y, *block_cotangents

@@ -1,0 +1,181 @@
+"""Batched block-sparse matrices: one dense block for each cost, placed by a `Pattern`."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from . import backend
+from .pattern import Pattern, add_at
+
+
+class _BlockMatrix:
+    def __init__(self, pattern: Pattern, blocks: Sequence[Tensor]) -> None:
+        if len(blocks) != len(pattern.groups) or not blocks:
+            raise ValueError(
+                f"expected a tensor for each of {len(pattern.groups)} groups (1 or more), got {len(blocks)}"
+            )
+        self.pattern = pattern
+        self.batch, self.dtype, self.device = blocks[0].shape[0], blocks[0].dtype, blocks[0].device
+        if self.dtype not in (torch.float32, torch.float64):
+            raise ValueError(f"blocks must be float32 or float64, not {self.dtype}")
+        self.blocks = tuple(blocks)
+        for g, block in enumerate(blocks):
+            shape, count, width = block.shape, len(pattern.groups[g]), pattern.widths[g]
+            if len(shape) != 4 or shape[0] != self.batch or shape[1] != count or (count and shape[3] != width):
+                raise ValueError(f"group {g} needs blocks ({self.batch}, {count}, rows, {width}), not {tuple(shape)}")
+            if block.dtype != self.dtype or block.device != self.device:
+                raise ValueError(
+                    f"group {g} is {block.dtype} on {block.device}, but group 0 is {self.dtype} on {self.device}"
+                )
+            if not count:  # The pattern cannot know the width of a group without costs.
+                self.blocks = (*self.blocks[:g], block[..., :0], *self.blocks[g + 1 :])
+
+    def check_vector(self, name: str, vector: Tensor, dtype: torch.dtype | None = None) -> None:
+        """Raises unless `vector` is (B, N), on this matrix's device and of its dtype (or the one given)."""
+        shape, dtype = (self.batch, self.pattern.size), dtype or self.dtype
+        if vector.shape != shape or vector.dtype != dtype or vector.device != self.device:
+            raise ValueError(
+                f"{name} must be {shape} {dtype} on {self.device}, "
+                f"not {tuple(vector.shape)} {vector.dtype} on {vector.device}"
+            )
+
+    def _same_unknown(self, g: int) -> Tensor | None:
+        """(K, d, d) bool, true where two columns of a cost are one unknown; None if that is only the diagonal."""
+
+        def make() -> Tensor | None:
+            ordered = self.pattern.groups[g].copy()
+            ordered.sort(axis=1)
+            if (ordered[:, 1:] != ordered[:, :-1]).all():
+                return None
+            columns = self.pattern.columns(g, self.device)
+            return columns[:, :, None] == columns[:, None, :]
+
+        return self.pattern.cached(("same unknown", g, self.device), make)
+
+    def _sum_squares(self, squares: Sequence[Tensor]) -> Tensor:
+        size = self.pattern.size
+        total = self.blocks[0].new_zeros(self.batch, size * size)
+        for g, square in enumerate(squares):
+            columns = self.pattern.columns(g, self.device)
+            total = add_at(total, (columns[:, :, None] * size + columns[:, None, :]).flatten(), square.flatten(1))
+        return total.view(self.batch, size, size)
+
+
+class BlockJacobian(_BlockMatrix):
+    """J, as one (B, K, m, d) tensor for each group of the pattern. As a system to solve it stands for JᵀJ.
+
+    The products run in native code when no gradient is needed, and as differentiable torch operations otherwise.
+    """
+
+    def _kernels(self, *operands: Tensor) -> backend.Products | None:
+        if torch.is_grad_enabled() and any(t.requires_grad for t in (*self.blocks, *operands)):
+            return None
+        return backend.products(self.pattern, self.device)
+
+    def _vector(self) -> Tensor:
+        return self.blocks[0].new_empty((self.batch, self.pattern.size))
+
+    def _check_residuals(self, rs: Sequence[Tensor]) -> None:
+        if len(rs) != len(self.blocks):
+            raise ValueError(f"expected residuals for each of {len(self.blocks)} groups, got {len(rs)}")
+        for g, (r, block) in enumerate(zip(rs, self.blocks)):
+            if r.shape != block.shape[:3]:
+                raise ValueError(f"group {g} needs residuals {tuple(block.shape[:3])}, not {tuple(r.shape)}")
+
+    def matvec(self, x: Tensor) -> tuple[Tensor, ...]:
+        """J x: (B, N) to one (B, K, m) tensor for each group."""
+        self.check_vector("x", x)
+        if kernels := self._kernels(x):
+            out = tuple(block.new_empty(block.shape[:3]) for block in self.blocks)
+            kernels.matvec(contiguous(self.blocks), x.contiguous(), out)
+            return out
+        return tuple((block * part[:, :, None]).sum(3) for block, part in zip(self.blocks, self.pattern.gather(x)))
+
+    def rmatvec(self, rs: Sequence[Tensor]) -> Tensor:
+        """Jᵀ r: one (B, K, m) tensor for each group to (B, N)."""
+        self._check_residuals(rs)
+        if kernels := self._kernels(*rs):
+            gradient = self._vector()
+            kernels.rmatvec(contiguous(self.blocks), contiguous(rs), gradient, None)
+            return gradient
+        return self.pattern.scatter([(block * r[..., None]).sum(2) for block, r in zip(self.blocks, rs)])
+
+    def diagonal(self) -> Tensor:
+        """The diagonal of JᵀJ, (B, N)."""
+        if kernels := self._kernels():
+            diagonal = self._vector()
+            kernels.rmatvec(contiguous(self.blocks), None, None, diagonal)
+            return diagonal
+        parts = []
+        for g, block in enumerate(self.blocks):
+            same = self._same_unknown(g)
+            parts.append(block.square().sum(2) if same is None else torch.where(same, block.mT @ block, 0).sum(3))
+        return self.pattern.scatter(parts)
+
+    def gradient_and_diagonal(self, rs: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
+        """`rmatvec(rs)` and `diagonal()`, in one pass over the blocks."""
+        if kernels := self._kernels(*rs):
+            self._check_residuals(rs)
+            gradient, diagonal = self._vector(), self._vector()
+            kernels.rmatvec(contiguous(self.blocks), contiguous(rs), gradient, diagonal)
+            return gradient, diagonal
+        return self.rmatvec(rs), self.diagonal()
+
+    def apply(self, x: Tensor) -> Tensor:
+        """JᵀJ x, (B, N)."""
+        return self.rmatvec(self.matvec(x))
+
+    def to_dense(self) -> Tensor:
+        """J, (B, M, N), with rows group by group and then cost by cost."""
+        parts = []
+        for g, block in enumerate(self.blocks):
+            columns = self.pattern.columns(g, self.device)[:, None].expand(block.shape)
+            parts.append(block.new_zeros(*block.shape[:3], self.pattern.size).scatter_add(3, columns, block))
+        return torch.cat([part.flatten(1, 2) for part in parts], 1)
+
+    def squares(self) -> tuple[Tensor, ...]:
+        """Each cost's share of JᵀJ: (B, K, d, d) for each group."""
+        return tuple(block.mT @ block for block in self.blocks)
+
+    def gram(self) -> Tensor:
+        """JᵀJ, (B, N, N)."""
+        return self._sum_squares(self.squares())
+
+
+class BlockHessian(_BlockMatrix):
+    """H, a sum of symmetric blocks: one (B, K, d, d) tensor for each group of the pattern."""
+
+    def __init__(self, pattern: Pattern, blocks: Sequence[Tensor]) -> None:
+        super().__init__(pattern, [block if block.shape[1] else block[:, :, :0] for block in blocks])
+        for g, block in enumerate(self.blocks):
+            if block.shape[2] != block.shape[3]:
+                raise ValueError(f"group {g} needs square blocks, not {tuple(block.shape)}")
+
+    def diagonal(self) -> Tensor:
+        """The diagonal of H, (B, N)."""
+        parts = []
+        for g, block in enumerate(self.blocks):
+            same = self._same_unknown(g)
+            parts.append(block.diagonal(0, 2, 3) if same is None else torch.where(same, block, 0).sum(3))
+        return self.pattern.scatter(parts)
+
+    def apply(self, x: Tensor) -> Tensor:
+        """H x, (B, N)."""
+        self.check_vector("x", x)
+        return self.pattern.scatter(BlockJacobian(self.pattern, self.blocks).matvec(x))
+
+    def squares(self) -> tuple[Tensor, ...]:
+        """Each cost's share of H: the blocks themselves."""
+        return self.blocks
+
+    def gram(self) -> Tensor:
+        """H, (B, N, N)."""
+        return self._sum_squares(self.blocks)
+
+
+Matrix = BlockJacobian | BlockHessian
+
+
+def contiguous(tensors: Sequence[Tensor]) -> list[Tensor]:
+    return [tensor.contiguous() for tensor in tensors]
