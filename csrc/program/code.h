@@ -1,0 +1,36 @@
+// An assembled program, and the description of one run of it.
+#pragma once
+
+#include <vector>
+
+#include "program/instruction.h"
+
+namespace solver::program {
+
+struct Code {
+  std::vector<Instruction> instructions;
+  std::vector<double> constants;
+  std::vector<int64_t> operand_sizes, output_sizes;  // Scalars per instance.
+  int registers = 1;
+};
+
+// Instance (b, k) reads its scalars from data + b * batch_stride + (index ? index[k] : k) * row_stride.
+template <class T>
+struct Operand {
+  const T* data;
+  const int64_t* index;
+  int64_t batch_stride, row_stride;
+};
+
+template <class T>
+struct Launch {
+  std::vector<Operand<T>> operands;
+  std::vector<T*> outputs;  // Each is (batch, count, output size).
+  int64_t batch, count;
+};
+
+// Runs every instance on the CPU. The caller has checked sizes and indices.
+template <class T>
+void interpret(const Code& code, const Launch<T>& launch, int threads);
+
+}  // namespace solver::program

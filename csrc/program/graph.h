@@ -1,0 +1,77 @@
+// A graph of scalar operations in which equal subexpressions are one node and constants are folded on entry.
+#pragma once
+
+#include <cstddef>
+#include <stdexcept>
+#include <vector>
+
+#include "program/instruction.h"
+
+namespace solver::program {
+
+// Twice a node's index, plus one for its negative. Negation is free, and a - b shares its node with b - a.
+using Ref = int32_t;
+using Refs = std::vector<Ref>;
+constexpr Ref kZero = 0, kOne = 2;
+
+inline int index_of(Ref ref) { return ref >> 1; }
+inline bool is_negated(Ref ref) { return ref & 1; }
+inline Ref positive(Ref ref) { return ref & ~1; }
+inline Ref negate(Ref ref, bool really = true) { return ref == kZero ? ref : ref ^ Ref(really); }
+
+struct TooLarge : std::runtime_error {
+  using std::runtime_error::runtime_error;
+};
+
+// Operands precede their node. A constant keeps its bits in args, and a derivative its Jacobian and entry.
+struct Node {
+  Op op;
+  Ref args[3];
+  bool differentiable = false;  // A gradient can flow from here to an input.
+  bool masked = false;          // A branch that was not taken can make this exactly zero.
+  bool boolean = false;         // The value is 0 or 1.
+};
+
+// The derivatives of y with respect to the inputs x, row by row.
+struct Jacobian {
+  Refs y, x;
+};
+
+class Graph {
+ public:
+  Graph();
+
+  Ref input();
+  Ref constant(double value);
+  Ref make(Op op, Ref a, Ref b = kZero, Ref c = kZero);
+  Ref add(Ref a, Ref b);
+  Ref multiply(Ref a, Ref b, Op op = Op::kMul);
+  Ref select(Ref condition, Ref a, Ref b);
+  Ref sum(const Ref* terms, size_t count);
+
+  // Placeholders, which a Rewriter expands once it is known which inputs are zero.
+  Refs defer(Jacobian jacobian);
+  const Jacobian& deferred(int number) const { return jacobians_[number]; }
+
+  int size() const { return static_cast<int>(nodes_.size()); }
+  Node node(Ref ref) const { return nodes_[index_of(ref)]; }  // By value: any addition moves the nodes.
+  bool is_constant(Ref ref) const { return node(ref).op == Op::kConstant; }
+  double value(Ref constant) const;
+
+  // The nodes that the roots are computed from, operands first.
+  Refs reachable(const Refs& roots) const;
+
+ private:
+  Ref append(const Node& node);
+  Ref intern(Op op, Ref a, Ref b, Ref c);
+  size_t bucket(Op op, const Ref* args) const;
+  Ref divide(Ref a, Ref b);
+  Ref power(Ref a, Ref b);
+  bool is_power_of_two(Ref ref) const;
+
+  std::vector<Node> nodes_;
+  std::vector<int> table_;  // Open addressing; -1 is free.
+  std::vector<Jacobian> jacobians_;
+};
+
+}  // namespace solver::program

@@ -1,0 +1,123 @@
+// Executes a program on one block of instances, one lane each. Included once for each instruction set.
+
+#include "program/vector_math.h"
+
+template <class T, int kVectors>
+struct Block {
+  using M = Math<T>;
+  using V = typename M::V;
+  typedef T Quad __attribute__((vector_size(kTile * sizeof(T)), aligned(sizeof(T)), may_alias));
+  static constexpr int kLanes = kVectors * M::kLanes;
+  static_assert(kTile == 4 && kLanes % kTile == 0);
+
+  // to[i][offset + j] = from[j][start + i], for i and j below 4.
+  static void transpose(const T* const* from, int64_t start, T* const* to, int64_t offset) {
+#ifdef __clang__
+#define SOLVER_SHUFFLE(a, b, ...) __builtin_shufflevector(a, b, __VA_ARGS__)
+#else
+    typedef typename M::Integer Picks __attribute__((vector_size(kTile * sizeof(T))));
+#define SOLVER_SHUFFLE(a, b, ...) __builtin_shuffle(a, b, Picks{__VA_ARGS__})
+#endif
+    const Quad a = *(const Quad*)(from[0] + start), b = *(const Quad*)(from[1] + start);
+    const Quad c = *(const Quad*)(from[2] + start), d = *(const Quad*)(from[3] + start);
+    const Quad ab_even = SOLVER_SHUFFLE(a, b, 0, 4, 2, 6), ab_odd = SOLVER_SHUFFLE(a, b, 1, 5, 3, 7);
+    const Quad cd_even = SOLVER_SHUFFLE(c, d, 0, 4, 2, 6), cd_odd = SOLVER_SHUFFLE(c, d, 1, 5, 3, 7);
+    *(Quad*)(to[0] + offset) = SOLVER_SHUFFLE(ab_even, cd_even, 0, 1, 4, 5);
+    *(Quad*)(to[1] + offset) = SOLVER_SHUFFLE(ab_odd, cd_odd, 0, 1, 4, 5);
+    *(Quad*)(to[2] + offset) = SOLVER_SHUFFLE(ab_even, cd_even, 2, 3, 6, 7);
+    *(Quad*)(to[3] + offset) = SOLVER_SHUFFLE(ab_odd, cd_odd, 2, 3, 6, 7);
+#undef SOLVER_SHUFFLE
+  }
+
+  static void run(const Code& code, const Workspace<T>& space) {
+    V* const registers = reinterpret_cast<V*>(space.registers);
+    const Instruction* const end = code.instructions.data() + code.instructions.size();
+    for (const Instruction* at = code.instructions.data(); at != end; ++at) {
+#define SOLVER_REGISTER(number) (registers + ptrdiff_t(number) * kVectors)
+#define SOLVER_CASE(name, value)                                                                      \
+  case Op::k##name: {                                                                                 \
+    V* const target = SOLVER_REGISTER(at->target);                                                    \
+    const V *as = SOLVER_REGISTER(at->a), *bs = SOLVER_REGISTER(at->b), *cs = SOLVER_REGISTER(at->c); \
+    _Pragma("GCC unroll 8") for (int u = 0; u < kVectors; ++u) {                                      \
+      [[maybe_unused]] const V a = as[u], b = bs[u], c = cs[u];                                       \
+      target[u] = value;                                                                              \
+    }                                                                                                 \
+  } break
+      switch (at->op) {
+        SOLVER_CASE(Add, a + b);
+        SOLVER_CASE(Sub, a - b);
+        SOLVER_CASE(NegAdd, -a - b);
+        SOLVER_CASE(Mul, a * b);
+        SOLVER_CASE(NegMul, -a * b);
+        SOLVER_CASE(MulAdd, M::fma(a, b, c));
+        SOLVER_CASE(MulSub, M::fma(a, b, -c));
+        SOLVER_CASE(NegMulAdd, M::fma(-a, b, c));
+        SOLVER_CASE(NegMulSub, M::fma(-a, b, -c));
+        SOLVER_CASE(MaskedMul, (a != 0) & (b != 0) ? a * b : V{});
+        SOLVER_CASE(Div, a / b);
+        SOLVER_CASE(Neg, -a);
+        SOLVER_CASE(Abs, M::abs(a));
+        SOLVER_CASE(Sqrt, M::sqrt(a));
+        SOLVER_CASE(Max, (a > b) | (a != a) ? a : b);
+        SOLVER_CASE(Less, a < b ? M::all(1) : V{});
+        SOLVER_CASE(LessEqual, a <= b ? M::all(1) : V{});
+        SOLVER_CASE(Equal, a == b ? M::all(1) : V{});
+        SOLVER_CASE(NotEqual, a != b ? M::all(1) : V{});
+        SOLVER_CASE(Select, a != 0 ? b : c);
+        case Op::kConstant:
+          fill(SOLVER_REGISTER(at->target), T(code.constants[at->a]));
+          break;
+        case Op::kLoad: {
+          const T* const* rows = space.operand_rows + at->a * kLanes;
+          if (space.uniform[at->a]) {
+            fill(SOLVER_REGISTER(at->target), rows[0][at->b]);
+          } else if (at->c == kTile) {
+            T* targets[kTile];
+            for (int k = 0; k < kTile; ++k) targets[k] = (T*)SOLVER_REGISTER(at[k].target);
+            for (int lane = 0, b = at->b; lane < kLanes; lane += kTile)
+              transpose(rows + lane, b, targets, lane);
+            at += kTile - 1;
+          } else {
+            T* const target = (T*)SOLVER_REGISTER(at->target);
+            for (int lane = 0; lane < kLanes; ++lane) target[lane] = rows[lane][at->b];
+          }
+        } break;
+        case Op::kStore: {
+          T* const* rows = space.output_rows + at->target * kLanes;
+          if (at->c == kTile) {
+            const T* sources[kTile];
+            for (int k = 0; k < kTile; ++k) sources[k] = (const T*)SOLVER_REGISTER(at[k].a);
+            for (int lane = 0, b = at->b; lane < space.active; lane += kTile)
+              transpose(sources, lane, rows + lane, b);
+            at += kTile - 1;
+          } else {
+            const T* const source = (const T*)SOLVER_REGISTER(at->a);
+            for (int lane = 0; lane < space.active; ++lane) rows[lane][at->b] = source[lane];
+          }
+        } break;
+        default:
+          M::apply(at->op, SOLVER_REGISTER(at->target), SOLVER_REGISTER(at->a), SOLVER_REGISTER(at->b),
+                   kVectors);
+      }
+#undef SOLVER_CASE
+#undef SOLVER_REGISTER
+    }
+  }
+
+  static void fill(V* target, T value) {
+    for (int u = 0; u < kVectors; ++u) target[u] = M::all(value);
+  }
+};
+
+// The narrowest block, in bytes a register: one vector, or one tile if that is more.
+template <class T>
+constexpr int narrow_bytes() {
+  return std::max<int>(kVectorBytes, kTile * sizeof(T));
+}
+
+template <class T>
+void run_block(const Code& code, const Workspace<T>& space, int bytes) {
+  if (bytes == kWideBytes) return Block<T, kWideBytes / kVectorBytes>::run(code, space);
+  if (bytes == kMediumBytes) return Block<T, kMediumBytes / kVectorBytes>::run(code, space);
+  Block<T, narrow_bytes<T>() / kVectorBytes>::run(code, space);
+}

@@ -1,0 +1,209 @@
+// The Python interface. Graph methods hold the GIL throughout, which is what makes a shared graph
+// thread-safe.
+#include <pybind11/numpy.h>
+#include <pybind11/pybind11.h>
+#include <pybind11/stl.h>
+
+#include "common/buffer.h"
+#include "common/isa.h"
+#include "program/assemble.h"
+#include "program/rewrite.h"
+
+namespace py = pybind11;
+
+namespace solver::program {
+namespace {
+
+template <class T>
+using Array = py::array_t<T, py::array::c_style | py::array::forcecast>;
+using Nodes = Array<int64_t>;
+using Shape = std::vector<py::ssize_t>;
+
+Shape shape_of(const py::array& array) { return {array.shape(), array.shape() + array.ndim()}; }
+
+Refs checked(const Graph& graph, const Nodes& nodes) {
+  for (py::ssize_t i = 0; i < nodes.size(); ++i)
+    if (const int64_t ref = nodes.data()[i]; ref < 0 || ref == 1 || ref >= 2 * int64_t(graph.size()))
+      throw std::invalid_argument(std::to_string(ref) + " is not a node of this trace");
+  return {nodes.data(), nodes.data() + nodes.size()};
+}
+
+Refs checked_inputs(const Graph& graph, const Nodes& nodes) {
+  const Refs refs = checked(graph, nodes);
+  for (Ref ref : refs)
+    if (is_negated(ref) || graph.node(ref).op != Op::kLoad)
+      throw std::invalid_argument("a node is not an input");
+  return refs;
+}
+
+template <class T = int64_t, class Entry>
+Array<T> tabulate(const Shape& shape, Entry entry) {
+  Array<T> result(shape);
+  T* data = result.mutable_data();
+  for (py::ssize_t i = 0, size = result.size(); i < size; ++i) data[i] = entry(i);
+  return result;
+}
+
+Nodes apply(Graph& graph, int opcode, const std::vector<Nodes>& operands) {
+  const Op op = static_cast<Op>(opcode);
+  const bool fused = op == Op::kNegAdd || (op >= Op::kNegMul && op <= Op::kNegMulSub);
+  if (op < Op::kAdd || op > Op::kStop || fused || int(operands.size()) != arity(op))
+    throw std::invalid_argument("not an operation of a graph, or the wrong number of operands");
+  Refs args[3];
+  for (size_t k = 0; k < operands.size(); ++k) {
+    if (shape_of(operands[k]) != shape_of(operands[0]))
+      throw std::invalid_argument("operands differ in shape");
+    args[k] = checked(graph, operands[k]);
+  }
+  for (Refs& arg : args) arg.resize(args[0].size(), kZero);
+  return tabulate(shape_of(operands[0]),
+                  [&](size_t i) { return graph.make(op, args[0][i], args[1][i], args[2][i]); });
+}
+
+Nodes sum(Graph& graph, const Nodes& terms) {
+  Shape shape = shape_of(terms);
+  if (shape.empty()) throw std::invalid_argument("there is no axis to sum over");
+  const size_t count = shape.back();
+  shape.pop_back();
+  const Refs refs = checked(graph, terms);
+  return tabulate(shape, [&](size_t i) { return graph.sum(refs.data() + i * count, count); });
+}
+
+std::vector<Nodes> resolve(Graph& graph, const std::vector<Nodes>& outputs, const Nodes& zeros) {
+  Rewriter rewrite(graph, checked_inputs(graph, zeros));
+  std::vector<Nodes> result;
+  for (const Nodes& output : outputs) {
+    const Refs refs = checked(graph, output);
+    result.push_back(tabulate(shape_of(output), [&](size_t i) { return rewrite(refs[i]); }));
+  }
+  return result;
+}
+
+Code assemble_arrays(Graph& graph, const std::vector<Nodes>& operands, const std::vector<Nodes>& outputs) {
+  Rewriter symbolic(graph), values(graph, {}, true);
+  std::vector<Refs> from, to;
+  for (const Nodes& operand : operands) from.push_back(checked_inputs(graph, operand));
+  for (const Nodes& output : outputs) to.push_back(values(symbolic(checked(graph, output))));
+  return assemble(graph, from, to);
+}
+
+template <class T>
+Operand<T> read_operand(py::handle tensor, py::handle index, size_t number, int64_t size, int64_t batch,
+                        int64_t count) {
+  const auto fail = [&](const std::string& cause) {
+    throw std::invalid_argument("operand " + std::to_string(number) + " " + cause);
+  };
+  const Buffer buffer(tensor, "an operand");
+  const py::tuple shape = tensor.attr("shape");
+  if (shape.size() < 2) fail("needs a batch axis and a row axis");
+  const int64_t elements = shape[0].cast<int64_t>(), rows = shape[1].cast<int64_t>();
+  if (elements != batch && elements != 1)
+    fail("has batch size " + std::to_string(elements) + ", not 1 or " + std::to_string(batch));
+  if (buffer.dtype() != dtype_of<T>()) fail("differs from the others in dtype");
+  if (buffer.size() != elements * rows * size)
+    fail("must hold " + std::to_string(size) + " values in each row");
+  Operand<T> operand{buffer.as<T>(buffer.size()), nullptr, elements == 1 ? 0 : rows * size,
+                     rows == 1 ? 0 : size};
+  if (!operand.data && buffer.size()) fail("has no memory of its own");
+  if (index.is_none()) {
+    if (rows != count && rows != 1)
+      fail("has " + std::to_string(rows) + " rows, not 1 or " + std::to_string(count));
+    return operand;
+  }
+  operand.index = Buffer(index, "an index").as<int64_t>(count);
+  for (int64_t k = 0; k < count; ++k)
+    if (uint64_t(operand.index[k]) >= uint64_t(rows))
+      fail("has " + std::to_string(rows) + " rows, but its index holds " + std::to_string(operand.index[k]));
+  return operand;
+}
+
+template <class T>
+void run_as(const Code& code, const py::sequence& operands, const py::sequence& indices,
+            const py::sequence& outputs, int64_t batch, int64_t count, int threads) {
+  Launch<T> launch{{}, {}, batch, count};
+  for (size_t i = 0; i < code.operand_sizes.size(); ++i)
+    launch.operands.push_back(read_operand<T>(py::object(operands[i]), py::object(indices[i]), i,
+                                              code.operand_sizes[i], batch, count));
+  for (size_t j = 0; j < code.output_sizes.size(); ++j)
+    launch.outputs.push_back(
+        Buffer(py::object(outputs[j]), "an output").as<T>(batch * count * code.output_sizes[j]));
+  py::gil_scoped_release released;
+  interpret(code, launch, threads);
+}
+
+void run(const Code& code, const py::sequence& operands, const py::sequence& indices,
+         const py::sequence& outputs, int64_t batch, int64_t count, int threads) {
+  if (operands.size() != code.operand_sizes.size() || indices.size() != operands.size() ||
+      outputs.size() != code.output_sizes.size())
+    throw std::invalid_argument("the program takes " + std::to_string(code.operand_sizes.size()) +
+                                " operands and as many indices, and gives " +
+                                std::to_string(code.output_sizes.size()) + " outputs");
+  if (batch < 0 || count < 0) throw std::invalid_argument("batch and count must not be negative");
+  if (outputs.size() == 0) return;
+  const Dtype dtype = Buffer(py::object(outputs[0]), "an operand").dtype();
+  if (dtype == Dtype::kFloat32) return run_as<float>(code, operands, indices, outputs, batch, count, threads);
+  if (dtype == Dtype::kFloat64)
+    return run_as<double>(code, operands, indices, outputs, batch, count, threads);
+  throw std::invalid_argument("operands must be float32 or float64");
+}
+
+py::dict opcodes() {
+  py::dict table;
+#define X(name, ...) table[#name] = static_cast<int>(Op::k##name);
+  X(Constant, )
+  X(Load, ) X(Store, ) SOLVER_ARITHMETIC(X) X(Stop, )
+#undef X
+      return table;
+}
+
+}  // namespace
+
+PYBIND11_MODULE(_native, module) {
+  module.attr("OPCODES") = opcodes();
+  module.def("isa", isa_name);
+  py::register_exception<TooLarge>(module, "TooLarge");
+
+  py::class_<Code>(module, "Code")
+      .def("run", run)
+      .def_readonly("registers", &Code::registers)
+      .def_readonly("operand_sizes", &Code::operand_sizes)
+      .def_readonly("output_sizes", &Code::output_sizes)
+      .def_property_readonly(
+          "constants",
+          [](const Code& code) { return Array<double>(code.constants.size(), code.constants.data()); })
+      .def_property_readonly("instructions", [](const Code& code) {
+        static_assert(sizeof(Instruction) == 5 * sizeof(int32_t));
+        return Array<int32_t>(Shape{py::ssize_t(code.instructions.size()), 5},
+                              reinterpret_cast<const int32_t*>(code.instructions.data()));
+      });
+
+  py::class_<Graph>(module, "Graph")
+      .def(py::init<>())
+      .def("copy", [](const Graph& graph) { return graph; })
+      .def("inputs",
+           [](Graph& graph, const Shape& shape) {
+             return tabulate(shape, [&](size_t) { return graph.input(); });
+           })
+      .def("constants",
+           [](Graph& graph, const Array<double>& values) {
+             return tabulate(shape_of(values), [&](size_t i) { return graph.constant(values.data()[i]); });
+           })
+      .def("values",
+           [](const Graph& graph, const Nodes& nodes) -> std::optional<Array<double>> {
+             const Refs refs = checked(graph, nodes);
+             for (Ref ref : refs)
+               if (!graph.is_constant(ref)) return std::nullopt;
+             return tabulate<double>(shape_of(nodes), [&](size_t i) { return graph.value(refs[i]); });
+           })
+      .def("apply", apply)
+      .def("sum", sum)
+      .def("jacobian",
+           [](Graph& graph, const Nodes& y, const Nodes& x) {
+             const Refs entries = graph.defer({checked(graph, y), checked_inputs(graph, x)});
+             return tabulate({y.size(), x.size()}, [&](size_t i) { return entries[i]; });
+           })
+      .def("resolve", resolve)
+      .def("assemble", assemble_arrays);
+}
+
+}  // namespace solver::program

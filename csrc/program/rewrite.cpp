@@ -1,0 +1,60 @@
+#include "program/rewrite.h"
+
+#include "program/differentiate.h"
+
+namespace solver::program {
+
+constexpr Ref kUnknown = -1;
+
+Rewriter::Rewriter(Graph& graph, const Refs& zeros, bool drop_stops)
+    : graph_(graph), drop_stops_(drop_stops) {
+  for (Ref zero : zeros) image(zero) = kZero;
+  if (!zeros.empty()) symbolic_ = std::make_unique<Rewriter>(graph);
+}
+
+Ref& Rewriter::image(Ref ref) {
+  if (index_of(ref) >= static_cast<int>(images_.size())) images_.resize(graph_.size(), kUnknown);
+  return images_[index_of(ref)];
+}
+
+Ref Rewriter::derivative(int number, int entry) {
+  if (!jacobians_.count(number)) {
+    Jacobian jacobian = graph_.deferred(number);
+    jacobian.y = (symbolic_ ? *symbolic_ : *this)(jacobian.y);
+    jacobians_[number] = differentiate(graph_, jacobian, *this);
+  }
+  return jacobians_[number][entry];
+}
+
+Ref Rewriter::operator()(Ref root) {
+  if (image(root) != kUnknown) return known(root);
+  // An explicit stack, since a graph can be as deep as it is large.
+  for (Refs stack{root}; !stack.empty();) {
+    const Ref ref = positive(stack.back());
+    Node node = graph_.node(ref);
+    if (node.op == Op::kSelect && image(node.args[0]) != kUnknown && graph_.is_constant(known(node.args[0])))
+      node.args[1] = node.args[2] = node.args[known(node.args[0]) == kZero ? 2 : 1];
+    int ready = 0;
+    for (; ready < arity(node.op) && image(node.args[ready]) != kUnknown; ++ready)
+      node.args[ready] = known(node.args[ready]);
+    if (ready < arity(node.op)) {
+      stack.push_back(node.args[ready]);
+      continue;
+    }
+    const Ref result = node.op == Op::kDerivative ? derivative(node.args[0], node.args[1])
+                       : ready == 0               ? ref
+                       : node.op == Op::kStop && drop_stops_
+                           ? node.args[0]
+                           : graph_.make(node.op, node.args[0], node.args[1], node.args[2]);
+    image(ref) = result;
+    stack.pop_back();
+  }
+  return known(root);
+}
+
+Refs Rewriter::operator()(Refs refs) {
+  for (Ref& ref : refs) ref = (*this)(ref);
+  return refs;
+}
+
+}  // namespace solver::program
