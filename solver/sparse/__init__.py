@@ -1,11 +1,12 @@
 """Batched block-sparse linear algebra for the normal equations. See docs/internals/cholesky.md."""
 
 from .autograd import solve
-from .choice import block_cholesky, choose
+from .choice import choose
 from .dense import dense_cholesky, dense_lu
 from .factor import Factor, Factoriser
 from .matrix import BlockHessian, BlockJacobian
 from .pattern import Pattern
+from .supernodal import block_cholesky
 
 __all__ = [
     "BlockHessian",

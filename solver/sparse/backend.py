@@ -1,23 +1,71 @@
 """The one place that decides which native kernels serve a device."""
 
-from collections.abc import Sequence
 from typing import Protocol
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from . import symbolic
 from .pattern import Pattern
 
 
 class Products(Protocol):
-    """Products with a block Jacobian. Tensors are contiguous, and results are written into the last arguments."""
+    """Products with one pattern's Jacobians. Tensors are contiguous, and results are written into the last ones."""
 
-    def matvec(self, blocks: Sequence[Tensor], x: Tensor, out: Sequence[Tensor]) -> None: ...
+    def matvec(self, blocks: list[Tensor], x: Tensor, out: list[Tensor], batch: int, threads: int) -> None: ...
 
     def rmatvec(
-        self, blocks: Sequence[Tensor], rs: Sequence[Tensor] | None, gradient: Tensor | None, diagonal: Tensor | None
+        self,
+        blocks: list[Tensor],
+        residuals: list[Tensor],
+        gradient: Tensor | None,
+        diagonal: Tensor | None,
+        batch: int,
+        threads: int,
     ) -> None: ...
 
 
+class Cholesky(Protocol):
+    """The numeric phase for one pattern, on `values` (B, storage), with the same conventions."""
+
+    storage: int
+
+    def factor(
+        self,
+        blocks: list[Tensor],
+        hessian: bool,
+        damping: Tensor | None,
+        fixed: Tensor | None,
+        tolerance: float,
+        values: Tensor,
+        singular: Tensor,
+        ok: Tensor,
+        batch: int,
+        threads: int,
+    ) -> None: ...
+
+    def solve(self, values: Tensor, rhs: Tensor, forward: bool, x: Tensor, batch: int, threads: int) -> None:
+        """x = A⁻¹ rhs, or P L⁻ᵀ Pᵀ rhs without `forward`; both are (B, N) or (B, N, R)."""
+
+    def invert(
+        self, values: Tensor, blocks: np.ndarray, scratch: Tensor, out: Tensor, batch: int, threads: int
+    ) -> None:
+        """The inverse's diagonal blocks, (B, len(blocks), d, d); `scratch` is like `values`."""
+
+
+_CPU = torch.device("cpu")
+
+
+def serves(device: torch.device) -> bool:
+    """Whether `cholesky` has kernels for this device."""
+    return symbolic.BUILT and device == _CPU
+
+
 def products(pattern: Pattern, device: torch.device) -> Products | None:
-    return None
+    """None where torch's own operations must do."""
+    return symbolic.structure(pattern) if symbolic.BUILT and device == _CPU else None
+
+
+def cholesky(pattern: Pattern, device: torch.device) -> Cholesky:
+    return symbolic.analyse(pattern)

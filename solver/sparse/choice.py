@@ -1,11 +1,24 @@
+"""Picks a factoriser from the structure and the device."""
+
 import torch
 
-from .dense import dense_cholesky
+from . import backend, memory, symbolic
+from .dense import DENSE_COPIES, dense_cholesky
 from .factor import Factoriser
 from .pattern import Pattern
+from .supernodal import block_cholesky
 
-block_cholesky = dense_cholesky  # Until the native kernels land.
+_WIDE = 64  # Torch squares Jacobian blocks this wide faster than the native assembly, which is made for small ones.
+_DENSE_WITHOUT_KERNELS = 1500  # Unknowns.
 
 
 def choose(pattern: Pattern, batch: int, dtype: torch.dtype, device: torch.device | str) -> Factoriser:
-    return dense_cholesky
+    """The factoriser that should be fastest, among those that fit in memory."""
+    device, size = torch.device(device), pattern.size
+    dense_fits = DENSE_COPIES * batch * size**2 * dtype.itemsize <= memory.capacity(device) / 2
+    widest = max(pattern.widths, default=0)
+    if size <= symbolic.SMALL or (dense_fits and widest >= max(_WIDE, size / 2)):
+        return dense_cholesky
+    if not backend.serves(device) and dense_fits and size <= _DENSE_WITHOUT_KERNELS:
+        return dense_cholesky
+    return block_cholesky

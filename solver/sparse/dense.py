@@ -3,9 +3,10 @@
 import torch
 from torch import Tensor
 
-from . import memory
+from . import backend, memory, symbolic
 from .factor import Factor, check_arguments
 from .matrix import Matrix
+from .supernodal import block_cholesky
 
 DENSE_COPIES = 3  # The matrix, its factor, and a temporary of the same size.
 
@@ -48,6 +49,9 @@ def dense_cholesky(
     reuse: Factor | None = None,
 ) -> Factor:
     """Cholesky of the dense matrix; see `Factoriser`."""
+    if matrix.pattern.size <= symbolic.SMALL and backend.serves(matrix.device):
+        # One native call, with no reordering at this size, costs less than torch's dozen.
+        return block_cholesky(matrix, damping, fixed=fixed, tolerance=tolerance, reuse=reuse)
     with torch.no_grad():
         system = _assemble(matrix, damping, fixed, tolerance)
         return _CholeskyFactor(matrix, *pinned_cholesky(system, tolerance, fixed), fixed)

@@ -45,8 +45,7 @@ class Factor(ABC):
             raise ValueError(f"blocks run from {blocks.min()} to {blocks.max()}, but there are {len(sizes)}")
         if (sizes[blocks] != sizes[blocks[0]]).any():
             raise ValueError("these blocks have different sizes; ask for each size in its own call")
-        coordinates = self.pattern.offsets[blocks, None] + np.arange(sizes[blocks[0]])
-        return self._inverse_blocks(torch.from_numpy(coordinates).to(self.device))
+        return self._inverse_blocks(np.ascontiguousarray(blocks, np.int64), int(sizes[blocks[0]]))
 
     def _checked(self, name: str, x: Tensor) -> Tensor:
         shape, size = x.shape, self.pattern.size
@@ -62,12 +61,13 @@ class Factor(ABC):
     @abstractmethod
     def _sample(self, noise: Tensor) -> Tensor: ...
 
-    def _inverse_blocks(self, coordinates: Tensor) -> Tensor:
-        """The inverse on each row of `coordinates` (n, d), here by solving for whole columns."""
-        parts, size, d = [], self.pattern.size, coordinates.shape[1]
-        for chunk in coordinates.split(max(1, _COLUMN_VALUES // max(1, self.batch * size * d))):
+    def _inverse_blocks(self, blocks: np.ndarray, size: int) -> Tensor:
+        """By solving for whole columns, where a factor knows no better way."""
+        coordinates = torch.from_numpy(self.pattern.offsets[blocks, None] + np.arange(size)).to(self.device)
+        parts, unknowns = [], self.pattern.size
+        for chunk in coordinates.split(max(1, _COLUMN_VALUES // max(1, self.batch * unknowns * size))):
             columns = torch.arange(chunk.numel(), device=self.device).view(chunk.shape)
-            units = torch.zeros(self.batch, size, chunk.numel(), dtype=self.dtype, device=self.device)
+            units = torch.zeros(self.batch, unknowns, chunk.numel(), dtype=self.dtype, device=self.device)
             units[:, chunk, columns] = 1
             parts.append(self._solve(units)[:, chunk[:, :, None], columns[:, None, :]])
         return torch.cat(parts, 1)
@@ -102,3 +102,27 @@ def check_arguments(matrix: Matrix, damping: Tensor | None, fixed: Tensor | None
         matrix.check_vector("fixed", fixed, torch.bool)
     if not tolerance >= 0:
         raise ValueError(f"tolerance must be zero or more, not {tolerance}")
+
+
+class _HostFactor(Factor):
+    def __init__(self, matrix: Matrix, host: Factor) -> None:
+        super().__init__(matrix, host.singular.to(matrix.device))
+        self._host = host
+
+    def _solve(self, rhs: Tensor) -> Tensor:
+        return self._host.solve(rhs.cpu()).to(self.device)
+
+    def _sample(self, noise: Tensor) -> Tensor:
+        return self._host.sample(noise.cpu()).to(self.device)
+
+    def _inverse_blocks(self, blocks: np.ndarray, size: int) -> Tensor:
+        return self._host.inverse_blocks(blocks).to(self.device)
+
+
+def through_cpu(
+    factoriser: Factoriser, matrix: Matrix, damping: Tensor | None, fixed: Tensor | None, tolerance: float
+) -> Factor:
+    """Factors a copy on the CPU. The factor takes and returns tensors on the matrix's own device."""
+    copy = type(matrix)(matrix.pattern, [block.detach().cpu() for block in matrix.blocks])
+    damping, fixed = (None if t is None else t.detach().cpu() for t in (damping, fixed))
+    return _HostFactor(matrix, factoriser(copy, damping, fixed=fixed, tolerance=tolerance))

@@ -74,7 +74,14 @@ class BlockJacobian(_BlockMatrix):
         return backend.products(self.pattern, self.device)
 
     def _vector(self) -> Tensor:
-        return self.blocks[0].new_empty((self.batch, self.pattern.size))
+        return torch.empty(self.batch, self.pattern.size, dtype=self.dtype, device=self.device)
+
+    def _rmatvec(
+        self, kernels: backend.Products, rs: Sequence[Tensor], gradient: Tensor | None, diagonal: Tensor | None
+    ) -> None:
+        kernels.rmatvec(
+            contiguous(self.blocks), contiguous(rs), gradient, diagonal, self.batch, torch.get_num_threads()
+        )
 
     def _check_residuals(self, rs: Sequence[Tensor]) -> None:
         if len(rs) != len(self.blocks):
@@ -87,9 +94,9 @@ class BlockJacobian(_BlockMatrix):
         """J x: (B, N) to one (B, K, m) tensor for each group."""
         self.check_vector("x", x)
         if kernels := self._kernels(x):
-            out = tuple(block.new_empty(block.shape[:3]) for block in self.blocks)
-            kernels.matvec(contiguous(self.blocks), x.contiguous(), out)
-            return out
+            out = [block.new_empty(block.shape[:3]) for block in self.blocks]
+            kernels.matvec(contiguous(self.blocks), x.contiguous(), out, self.batch, torch.get_num_threads())
+            return tuple(out)
         return tuple((block * part[:, :, None]).sum(3) for block, part in zip(self.blocks, self.pattern.gather(x)))
 
     def rmatvec(self, rs: Sequence[Tensor]) -> Tensor:
@@ -97,7 +104,7 @@ class BlockJacobian(_BlockMatrix):
         self._check_residuals(rs)
         if kernels := self._kernels(*rs):
             gradient = self._vector()
-            kernels.rmatvec(contiguous(self.blocks), contiguous(rs), gradient, None)
+            self._rmatvec(kernels, rs, gradient, None)
             return gradient
         return self.pattern.scatter([(block * r[..., None]).sum(2) for block, r in zip(self.blocks, rs)])
 
@@ -105,20 +112,20 @@ class BlockJacobian(_BlockMatrix):
         """The diagonal of JᵀJ, (B, N)."""
         if kernels := self._kernels():
             diagonal = self._vector()
-            kernels.rmatvec(contiguous(self.blocks), None, None, diagonal)
+            self._rmatvec(kernels, (), None, diagonal)
             return diagonal
         parts = []
         for g, block in enumerate(self.blocks):
             same = self._same_unknown(g)
             parts.append(block.square().sum(2) if same is None else torch.where(same, block.mT @ block, 0).sum(3))
-        return self.pattern.scatter(parts)
+        return self.pattern.scatter(parts).clamp_min(0)  # A repeated block's columns may cancel.
 
     def gradient_and_diagonal(self, rs: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
         """`rmatvec(rs)` and `diagonal()`, in one pass over the blocks."""
         if kernels := self._kernels(*rs):
             self._check_residuals(rs)
             gradient, diagonal = self._vector(), self._vector()
-            kernels.rmatvec(contiguous(self.blocks), contiguous(rs), gradient, diagonal)
+            self._rmatvec(kernels, rs, gradient, diagonal)
             return gradient, diagonal
         return self.rmatvec(rs), self.diagonal()
 

@@ -1,0 +1,86 @@
+// Assembles and factors one supernode, left-looking. Compiled once for each instruction set.
+
+constexpr int kTileColumns = 9;
+
+// Sums a tile's terms in registers, for one vector of its rows and kWidth of its columns.
+template <class T, int kWidth>
+struct SumTerms {
+  static void run(const System<T>& system, int64_t element, const Term* term, const Term* end, int row,
+                  int column, Lanes lanes, T* out, int64_t stride) {
+    Vector<T> sums[kWidth] = {};
+    for (; term != end; ++term) {
+      const Blocks<T>& group = system.groups[term->group];
+      const int64_t width = group.width;
+      const T* block = group.of(element, term->cost);
+      const T* left = block + term->row + row;
+      if (system.hessian) {
+        left += (term->column + column) * width;
+        SOLVER_UNROLL for (int j = 0; j < kWidth; ++j) sums[j] += load(left + j * width, lanes);
+        continue;
+      }
+      const T* right = block + term->column + column;
+      for (int i = group.rows; i > 0; --i, left += width, right += width) {
+        const Vector<T> v = load(left, lanes);
+        SOLVER_UNROLL for (int j = 0; j < kWidth; ++j) sums[j] += v * right[j];
+      }
+    }
+    SOLVER_UNROLL for (int j = 0; j < kWidth; ++j) store(out + j * stride, sums[j], lanes);
+  }
+};
+
+template <class T>
+void assemble(const Symbolic& symbolic, const Supernode& node, const System<T>& system, int64_t element,
+              T* panel) {
+  std::memset(panel, 0, sizeof(T) * node.height * node.width);
+  for (int64_t t = node.tiles_begin; t < node.tiles_end; ++t) {
+    const Tile& tile = symbolic.tiles[t];
+    const Term *terms = symbolic.terms.data() + tile.terms_begin,
+               *end = symbolic.terms.data() + tile.terms_end;
+    for (int j = 0; j < tile.width; j += kTileColumns) {
+      T* out = panel + (tile.column + j) * node.height + tile.row;
+      for (int i = tile.row == tile.column ? j : 0; i < tile.height; i += kLanes<T>)
+        with_count<SumTerms, T, kTileColumns>(tile.width - j, system, element, terms, end, i, j,
+                                              first_lanes<T>(tile.height - i), out + i, node.height);
+    }
+  }
+}
+
+// Factors a task's supernodes. With `progress`, other threads are working on the same element.
+template <class T>
+void factor_task(const Symbolic& symbolic, Task task, const System<T>& system, int64_t element, T* values,
+                 bool* singular, Progress* progress, FactorScratch<T>& scratch) {
+  const int64_t base = element * symbolic.size();
+  for (int s = task.begin; s < task.end; ++s) {
+    const Supernode& node = symbolic.supernodes[s];
+    const int32_t* unknowns = symbolic.permutation.data() + node.column;
+    T *panel = values + node.panel, *thresholds = scratch.thresholds.data();
+    T** columns = scratch.columns.data();
+
+    assemble(symbolic, node, system, element, panel);
+    for (int j = 0; j < node.width; ++j) {
+      T& diagonal = panel[j * node.height + j];
+      if (system.damping) diagonal += system.damping[base + unknowns[j]];
+      // The floor keeps 1 / pivot finite; it comes second so that a NaN survives.
+      thresholds[j] = std::max(system.tolerance * std::abs(diagonal), std::numeric_limits<T>::min());
+      if (system.fixed && system.fixed[base + unknowns[j]])
+        thresholds[j] = std::numeric_limits<T>::infinity();
+    }
+
+    for (int64_t u = node.updates_begin; u < node.updates_end; ++u) {
+      const Update& update = symbolic.updates[u];
+      const Supernode& source = symbolic.supernodes[update.source];
+      const int32_t* rows = symbolic.rows.data() + source.rows_begin + update.row;
+      for (int j = 0; j < update.columns; ++j) columns[j] = panel + (rows[j] - node.column) * node.height;
+      if (progress) progress->wait(element, update.source);
+      const T* from = values + source.panel;
+      subtract(Product<T>{from, source.height, from + update.row, source.height,
+                          static_cast<int>(source.width), symbolic.runs.data() + update.runs_begin,
+                          symbolic.runs.data() + update.runs_end, columns, update.columns, true});
+    }
+
+    factor_panel(panel, static_cast<int>(node.height), static_cast<int>(node.width), thresholds);
+    for (int j = 0; j < node.width; ++j)
+      if (panel[j * node.height + j] == 0) singular[base + unknowns[j]] = true;
+    if (progress) progress->finish(element, s);
+  }
+}

@@ -1,0 +1,238 @@
+// The Python boundary: checks every size and index, then releases the GIL. _native.pyi describes the
+// interface.
+#include <pybind11/numpy.h>
+#include <pybind11/pybind11.h>
+
+#include "cholesky/numeric.h"
+#include "common/buffer.h"
+#include "common/isa.h"
+
+namespace py = pybind11;
+
+namespace solver {
+namespace {
+
+using Integers = py::array_t<int64_t, py::array::c_style>;
+
+void require(bool condition, const char* message) {
+  if (!condition) throw std::invalid_argument(message);
+}
+
+// A read-only view that keeps its owner alive: (n,) for integers and (n, fields) for records.
+template <class Field, class Record>
+py::array view(const std::vector<Record>& records, py::handle owner) {
+  std::vector<py::ssize_t> shape{static_cast<py::ssize_t>(records.size())};
+  if (!std::is_same_v<Field, Record>) shape.push_back(sizeof(Record) / sizeof(Field));
+  py::array_t<Field> array(shape, reinterpret_cast<const Field*>(records.data()), owner);
+  array.attr("setflags")(py::arg("write") = false);
+  return array;
+}
+
+template <class Field, class Owner, class Record>
+auto member(std::vector<Record> Owner::* records) {
+  return [records](py::object self) { return view<Field>(self.cast<const Owner&>().*records, self); };
+}
+
+template <class Work>
+void with_dtype(const Buffer& buffer, Work&& work) {
+  buffer.dtype() == Dtype::kFloat32 ? work(float{}) : work(double{});
+}
+
+template <class T>
+T* optional(py::handle tensor, const char* name, int64_t size) {
+  return tensor.is_none() ? nullptr : Buffer(tensor, name).as<T>(size);
+}
+
+template <class T>
+std::vector<Blocks<T>> read_blocks(const Structure& structure, const py::list& tensors, int64_t batch) {
+  require(batch >= 0, "the batch size is negative");
+  require(tensors.size() == structure.groups.size(), "there must be one tensor of blocks for each group");
+  std::vector<Blocks<T>> groups;
+  for (const Group& group : structure.groups) {
+    const Buffer buffer(tensors[groups.size()], "blocks");
+    const int64_t per_row = batch * group.costs * group.width(), rows = per_row ? buffer.size() / per_row : 0;
+    groups.push_back({buffer.as<const T>(per_row * rows), group.costs, narrow(rows), group.width()});
+  }
+  return groups;
+}
+
+// Residuals, or products of their shape. Blocks without columns do not tell their number of rows, so these
+// do.
+template <class P, class T>
+std::vector<P*> read_residuals(std::vector<Blocks<T>>& groups, const py::list& tensors, int64_t batch) {
+  require(tensors.size() == groups.size(), "there must be one tensor of residuals for each group");
+  std::vector<P*> residuals;
+  for (Blocks<T>& group : groups) {
+    const Buffer buffer(tensors[residuals.size()], "residuals");
+    if (!group.width && batch && group.costs) group.rows = narrow(buffer.size() / (batch * group.costs));
+    residuals.push_back(buffer.as<P>(batch * group.costs * group.rows));
+  }
+  return residuals;
+}
+
+Structure make_structure(const Integers& block_sizes, const py::sequence& groups) {
+  require(block_sizes.ndim() == 1, "block_sizes must have one axis");
+  Structure structure(block_sizes.data(), block_sizes.size());
+  for (py::handle item : groups) {
+    const auto group = item.cast<Integers>();
+    require(group.ndim() == 2, "a group must have two axes");
+    structure.add_group(group.data(), group.shape(0), group.shape(1));
+  }
+  return structure;
+}
+
+void matvec(const Structure& structure, const py::list& blocks, py::handle x, const py::list& out,
+            int64_t batch, int threads) {
+  const Buffer input(x, "x");
+  with_dtype(input, [&](auto zero) {
+    using T = decltype(zero);
+    auto groups = read_blocks<T>(structure, blocks, batch);
+    const auto products = read_residuals<T>(groups, out, batch);
+    const T* vector = input.as<const T>(batch * structure.size());
+    py::gil_scoped_release release;
+    Numeric<T>::matvec(structure, {batch, threads}, groups, vector, products);
+  });
+}
+
+void rmatvec(const Structure& structure, const py::list& blocks, const py::list& residuals,
+             py::handle gradient, py::handle diagonal, int64_t batch, int threads) {
+  require(!gradient.is_none() || !diagonal.is_none(), "ask for the gradient, the diagonal or both");
+  with_dtype(Buffer(gradient.is_none() ? diagonal : gradient, "the result"), [&](auto zero) {
+    using T = decltype(zero);
+    auto groups = read_blocks<T>(structure, blocks, batch);
+    T* gradients = optional<T>(gradient, "gradient", batch * structure.size());
+    T* diagonals = optional<T>(diagonal, "diagonal", batch * structure.size());
+    const auto rs = gradients ? read_residuals<const T>(groups, residuals, batch) : std::vector<const T*>();
+    py::gil_scoped_release release;
+    Numeric<T>::rmatvec(structure, {batch, threads}, groups, rs, gradients, diagonals);
+  });
+}
+
+// Python's objects refer to their structure, so they cannot be paired with another.
+struct BlockGraph : Graph {
+  const Structure& structure;
+  explicit BlockGraph(const Structure& structure) : Graph(structure), structure(structure) {}
+};
+
+struct Analysis : Symbolic {
+  const Structure& structure;
+  std::vector<int32_t> column_of_block;
+
+  Analysis(const BlockGraph& graph, const EliminationTree& tree)
+      : Symbolic(graph.structure, graph, tree),
+        structure(graph.structure),
+        column_of_block(structure.blocks()) {
+    int column = 0;
+    for (int block : tree.block_of_node) {
+      column_of_block[block] = column;
+      column += structure.block_size(block);
+    }
+  }
+};
+
+void factor(const Analysis& analysis, const py::list& blocks, bool hessian, py::handle damping,
+            py::handle fixed, double tolerance, py::handle values, py::handle singular, py::handle ok,
+            int64_t batch, int threads) {
+  const Buffer storage(values, "values");
+  with_dtype(storage, [&](auto zero) {
+    using T = decltype(zero);
+    const int64_t unknowns = batch * analysis.size();
+    const System<T> system{read_blocks<T>(analysis.structure, blocks, batch), hessian,
+                           optional<const T>(damping, "damping", unknowns),
+                           optional<const bool>(fixed, "fixed", unknowns), static_cast<T>(tolerance)};
+    for (const Blocks<T>& group : system.groups)
+      require(!hessian || !batch || group.rows == group.width, "a Hessian's blocks must be square");
+    T* out = storage.as<T>(batch * analysis.storage);
+    bool* flags = Buffer(singular, "singular").as<bool>(unknowns);
+    bool* status = Buffer(ok, "ok").as<bool>(batch);
+    py::gil_scoped_release release;
+    Numeric<T>::factor(analysis, {batch, threads}, system, out, flags, status);
+  });
+}
+
+void solve(const Analysis& analysis, py::handle values, py::handle rhs, bool forward, py::handle x,
+           int64_t batch, int threads) {
+  const Buffer storage(values, "values"), input(rhs, "rhs");
+  with_dtype(storage, [&](auto zero) {
+    using T = decltype(zero);
+    const T* factors = storage.as<const T>(batch * analysis.storage);
+    const int64_t unknowns = batch * analysis.size(), columns = unknowns ? input.size() / unknowns : 0;
+    const T* in = input.as<const T>(unknowns * columns);
+    T* out = Buffer(x, "x").as<T>(unknowns * columns);
+    py::gil_scoped_release release;
+    Numeric<T>::solve(analysis, {batch, threads}, factors, in, columns, forward, out);
+  });
+}
+
+void invert(const Analysis& analysis, py::handle values, const Integers& blocks, py::handle scratch,
+            py::handle out, int64_t batch, int threads) {
+  std::vector<int32_t> columns;
+  int size = 0;
+  for (py::ssize_t i = 0; i < blocks.size(); ++i) {
+    const int64_t block = blocks.data()[i];
+    require(block >= 0 && block < analysis.structure.blocks(), "a block number is out of range");
+    if (i == 0) size = analysis.structure.block_size(block);
+    require(analysis.structure.block_size(block) == size, "the blocks must have one size");
+    columns.push_back(analysis.column_of_block[block]);
+  }
+  const Buffer storage(values, "values");
+  with_dtype(storage, [&](auto zero) {
+    using T = decltype(zero);
+    const T* factors = storage.as<const T>(batch * analysis.storage);
+    T* inverse = Buffer(scratch, "scratch").as<T>(batch * analysis.storage);
+    T* result = Buffer(out, "out").as<T>(batch * blocks.size() * size * size);
+    py::gil_scoped_release release;
+    Numeric<T>::invert(analysis, {batch, threads}, factors, columns, size, inverse, result);
+  });
+}
+
+}  // namespace
+}  // namespace solver
+
+PYBIND11_MODULE(_native, m) {
+  using namespace solver;
+  m.def("isa", &isa_name);
+
+  py::class_<Structure>(m, "Structure")
+      .def(py::init(&make_structure))
+      .def("matvec", &matvec)
+      .def("rmatvec", &rmatvec);
+
+  py::class_<BlockGraph>(m, "Graph")
+      .def(py::init<const Structure&>(), py::keep_alive<1, 2>())
+      .def_property_readonly(
+          "starts",
+          [](py::object self) { return view<int64_t>(self.cast<BlockGraph&>().neighbours.starts, self); })
+      .def_property_readonly(
+          "neighbours",
+          [](py::object self) { return view<int32_t>(self.cast<BlockGraph&>().neighbours.items, self); })
+      .def("fill", [](const BlockGraph& graph, const Integers& order) {
+        py::gil_scoped_release release;
+        const EliminationTree tree(graph.structure, graph, order.data(), order.size());
+        return std::pair(tree.nonzeros, tree.flops);
+      });
+
+  py::class_<Analysis>(m, "Symbolic")
+      .def(py::init([](const Structure& structure, const BlockGraph& graph, const Integers& order) {
+             require(&graph.structure == &structure, "the graph belongs to another structure");
+             py::gil_scoped_release release;
+             return new Analysis(graph, EliminationTree(structure, graph, order.data(), order.size()));
+           }),
+           py::keep_alive<1, 2>())
+      .def_readonly("storage", &Analysis::storage)
+      .def_property_readonly("permutation", member<int32_t, Analysis, int32_t>(&Analysis::permutation))
+      .def_property_readonly("supernodes", member<int64_t, Analysis, Supernode>(&Analysis::supernodes))
+      .def_property_readonly("rows", member<int32_t, Analysis, int32_t>(&Analysis::rows))
+      .def_property_readonly("updates", member<int32_t, Analysis, Update>(&Analysis::updates))
+      .def_property_readonly("runs", member<int32_t, Analysis, Run>(&Analysis::runs))
+      .def_property_readonly("tiles", member<int32_t, Analysis, Tile>(&Analysis::tiles))
+      .def_property_readonly("terms", member<int32_t, Analysis, Term>(&Analysis::terms))
+      .def_property_readonly(
+          "level_starts",
+          [](py::object self) { return view<int64_t>(self.cast<Analysis&>().levels.starts, self); })
+      .def_property_readonly(
+          "levels", [](py::object self) { return view<int32_t>(self.cast<Analysis&>().levels.items, self); })
+      .def("factor", &factor)
+      .def("solve", &solve)
+      .def("invert", &invert);
+}

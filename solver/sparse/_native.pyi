@@ -1,0 +1,62 @@
+"""csrc/cholesky. Tensors are contiguous, on the CPU and batch first; results are written into the last ones."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from torch import Tensor
+
+def isa() -> str: ...
+
+class Structure:
+    def __init__(self, block_sizes: np.ndarray, groups: Sequence[np.ndarray]) -> None: ...
+    def matvec(self, blocks: list[Tensor], x: Tensor, out: list[Tensor], batch: int, threads: int) -> None: ...
+    def rmatvec(
+        self,
+        blocks: list[Tensor],
+        residuals: list[Tensor],
+        gradient: Tensor | None,
+        diagonal: Tensor | None,
+        batch: int,
+        threads: int,
+    ) -> None: ...
+
+class Graph:
+    """Block i shares a cost with the blocks neighbours[starts[i] : starts[i + 1]]."""
+
+    starts: np.ndarray
+    neighbours: np.ndarray
+    def __init__(self, structure: Structure) -> None: ...
+    def fill(self, order: np.ndarray) -> tuple[float, float]:
+        """The non-zeros of the factor and the flops to compute it, when blocks are eliminated in this order."""
+
+class Symbolic:
+    """Read-only arrays; each row of a table is one record of csrc/cholesky/layout.h, which explains the fields."""
+
+    storage: int  # Values in one batch element's factor.
+    permutation: np.ndarray  # int32 (N,): the unknown in each column of the factor.
+    supernodes: np.ndarray  # int64 (S, 10)
+    rows: np.ndarray  # int32
+    updates: np.ndarray  # int32 (U, 5)
+    runs: np.ndarray  # int32 (R, 3)
+    tiles: np.ndarray  # int32 (T, 7)
+    terms: np.ndarray  # int32 (E, 4)
+    level_starts: np.ndarray  # int64: level i is the supernodes levels[level_starts[i] : level_starts[i + 1]].
+    levels: np.ndarray  # int32 (S,)
+    def __init__(self, structure: Structure, graph: Graph, order: np.ndarray) -> None: ...
+    def factor(
+        self,
+        blocks: list[Tensor],
+        hessian: bool,
+        damping: Tensor | None,
+        fixed: Tensor | None,
+        tolerance: float,
+        values: Tensor,
+        singular: Tensor,
+        ok: Tensor,
+        batch: int,
+        threads: int,
+    ) -> None: ...
+    def solve(self, values: Tensor, rhs: Tensor, forward: bool, x: Tensor, batch: int, threads: int) -> None: ...
+    def invert(
+        self, values: Tensor, blocks: np.ndarray, scratch: Tensor, out: Tensor, batch: int, threads: int
+    ) -> None: ...

@@ -1,0 +1,80 @@
+"""Fill-reducing orders of a block graph, given as a symmetric SciPy matrix without a diagonal."""
+
+from collections.abc import Callable
+
+import numpy as np
+import scipy.sparse as sp
+from scipy.sparse.linalg import spilu
+
+# Nested dissection takes about as long for each edge as this many flops of factorisation, and usually saves a
+# third or more of them, at each of ten or so iterations.
+_DISSECTION_FLOPS_PER_EDGE = 2e4
+
+
+def fill_reducing_order(graph: sp.csr_matrix, flops: Callable[[np.ndarray], float]) -> np.ndarray:
+    """The blocks in elimination order. `flops(order)` is the cost of factoring in an order."""
+    # Minimum degree is quadratic in the degree of a hub, so hubs are dealt with first. Landmarks go before the
+    # cameras that see them, which is the Schur complement, and whatever still touches nearly everything goes last.
+    first = landmarks(graph)
+    rest = np.flatnonzero(~first)
+    if first.any():
+        graph = graph[rest]
+        seen = graph[:, first]
+        graph = graph[:, rest] + seen @ seen.T
+    hubs = np.diff(graph.indptr) > max(16, 10 * np.sqrt(len(rest)))
+    last, rest = rest[hubs], rest[~hubs]
+    if len(last):
+        graph = graph[~hubs][:, ~hubs]
+
+    def complete(order: np.ndarray) -> np.ndarray:
+        return np.concatenate([np.flatnonzero(first), rest[order], last])
+
+    if graph.nnz == 0:
+        return complete(np.arange(len(rest)))
+    order = complete(_minimum_degree(graph))
+    if flops(order) > _DISSECTION_FLOPS_PER_EDGE * graph.nnz and (other := _nested_dissection(graph)) is not None:
+        return min(order, complete(other), key=flops)
+    return order
+
+
+def landmarks(graph: sp.csr_matrix) -> np.ndarray:
+    """Marks the blocks whose neighbours all have over twice as many neighbours as they do, if most blocks are such.
+
+    No two of them are adjacent.
+    """
+    degrees = np.diff(graph.indptr)
+    marked = degrees == 0
+    if graph.nnz:
+        linked = ~marked
+        marked[linked] = np.minimum.reduceat(degrees[graph.indices], graph.indptr[:-1][linked]) > 2 * degrees[linked]
+    return marked if 2 * marked.sum() > len(marked) else np.zeros_like(marked)
+
+
+def _minimum_degree(graph: sp.csr_matrix) -> np.ndarray:
+    """SciPy offers its ordering only with a factorisation, so ask for an incomplete one that drops everything."""
+    count = graph.shape[0]
+    links = sp.csc_matrix((np.ones(graph.nnz), graph.indices, graph.indptr), graph.shape)
+    dominant = links + sp.identity(count, format="csc") * (1e3 * count)
+    options = {"SymmetricMode": True, "Equil": False, "RowPerm": "NOROWPERM"}
+    factor = spilu(
+        dominant,
+        drop_tol=0.5,
+        fill_factor=1,
+        drop_rule="basic",
+        permc_spec="MMD_AT_PLUS_A",
+        diag_pivot_thresh=0,
+        relax=1,
+        panel_size=1,
+        options=options,
+    )
+    return np.argsort(factor.perm_c)
+
+
+def _nested_dissection(graph: sp.csr_matrix) -> np.ndarray | None:
+    try:
+        import pymetis
+    except ImportError:
+        return None
+    links = sp.triu(graph, 1)
+    links = (links + links.T).tocsr()
+    return np.asarray(pymetis.nested_dissection(pymetis.CSRAdjacency(links.indptr, links.indices))[0])

@@ -1,0 +1,60 @@
+"""The analysis of a pattern, made once and shared by every iteration, batch element and device."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+import scipy.sparse as sp
+
+from .ordering import fill_reducing_order
+from .pattern import Pattern
+
+try:
+    from . import _native
+except ImportError:
+    BUILT = False
+else:
+    BUILT = True
+
+SMALL = 48  # Up to this many unknowns, no ordering saves the time that it takes to find.
+
+
+@dataclass(frozen=True)
+class Ordering:
+    """The blocks in elimination order, and what one batch element's factor then costs."""
+
+    blocks: np.ndarray
+    nonzeros: float
+    flops: float
+
+
+def structure(pattern: Pattern) -> _native.Structure:
+    return pattern.cached("structure", lambda: _native.Structure(pattern.block_sizes, pattern.groups))
+
+
+def ordering(pattern: Pattern) -> Ordering:
+    """Takes little memory even when the factor would not fit."""
+
+    def make() -> Ordering:
+        graph, count = _graph(pattern), len(pattern.block_sizes)
+        order = np.arange(count)
+        if pattern.size > SMALL and len(graph.neighbours) < count * (count - 1):
+            links = sp.csr_matrix(
+                (np.ones(len(graph.neighbours), bool), graph.neighbours, graph.starts), (count, count)
+            )
+            order = fill_reducing_order(links.sorted_indices(), lambda order: graph.fill(order)[1])
+        return Ordering(order, *graph.fill(order))
+
+    return pattern.cached("ordering", make)
+
+
+def analyse(pattern: Pattern) -> _native.Symbolic:
+    """Supernodes, their updates and their assembly, as flat integer arrays: see docs/internals/cholesky.md."""
+    return pattern.cached(
+        "symbolic", lambda: _native.Symbolic(structure(pattern), _graph(pattern), ordering(pattern).blocks)
+    )
+
+
+def _graph(pattern: Pattern) -> _native.Graph:
+    return pattern.cached("graph", lambda: _native.Graph(structure(pattern)))
