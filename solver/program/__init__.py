@@ -7,9 +7,10 @@ program = trace.compile([y, trace.jacobian(y, trace.inputs[0])])
 values, jacobians = program(operands, indices, batch, count)
 """
 
+from solver.program._dispatch import captured_by
 from solver.program._lower import lower
 from solver.program._program import Program, available
-from solver.program._record import Recording, captured_by, record
+from solver.program._record import Recording, record
 from solver.program._tape import Unsupported
 from solver.program._trace import Trace
 

@@ -55,7 +55,10 @@ def _logaddexp(x: Scalars, y: Scalars) -> Scalars:
 
 def _clamp(x: Scalars, min: Any = None, max: Any = None) -> Scalars:
     if min is not None:
-        x = ((x < min) | is_nan(x.lift(min))).select(min, x)
+        low = x.lift(min)
+        if max is not None:
+            low = low.equals(max).select(low.stop(), low)  # torch gives neither of two equal bounds a gradient.
+        x = ((x < low) | is_nan(low)).select(low, x)
     if max is not None:
         x = ((x > max) | is_nan(x.lift(max))).select(max, x)
     return x
@@ -150,6 +153,7 @@ RULES: dict[str, Callable[..., Any]] = {
     "addcmul": lambda x, y, z, value=1: x + value * y * z,
     "addcdiv": lambda x, y, z, value=1: x + value * y / z,
     "lerp": lambda x, y, w: (abs(x.lift(w)) < 0.5).select(x + w * (y - x), y - (y - x) * (1 - w)),
+    "atan": lambda x: x.apply("Atan2", 1),
     "exp2": lambda x: 2**x,
     "log2": lambda x: log(x) / math.log(2),
     "log10": lambda x: log(x) / math.log(10),

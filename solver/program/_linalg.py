@@ -123,7 +123,12 @@ def _cholesky(a: Scalars, upper: bool = False, check_errors: bool = False) -> Sc
     return factor.transposed() if upper else factor
 
 
-RULES: dict[str, Callable[..., Any]] = {
+def _cholesky_solve(b: Scalars, factor: Scalars, upper: bool = False) -> Scalars:
+    lower = factor.transposed() if upper else factor
+    return _substitute(lower.transposed(), _substitute(lower, b, upper=False), upper=True)
+
+
+PRODUCTS: dict[str, Callable[..., Any]] = {
     "mm": Scalars.__matmul__,
     "bmm": Scalars.__matmul__,
     "mv": _dot,
@@ -135,6 +140,10 @@ RULES: dict[str, Callable[..., Any]] = {
     "addr": _affine(lambda a, b: a[:, None] * b),
     "trace": lambda x: x.moved(np.diagonal).sum(),
     "linalg_cross": _cross,
+}
+
+FACTORISATIONS: dict[str, Callable[..., Any]] = {
+    "cholesky_solve": _cholesky_solve,
     "linalg_solve_triangular": _solve_triangular,
     "_linalg_solve_ex": lambda *args, **kwargs: (_solve(*args, **kwargs), None, None, None),
     "linalg_inv_ex": lambda a, check_errors=False: (_solve_matrix(a, a.lift(np.eye(a.shape[-1]))), None),

@@ -28,8 +28,9 @@ _CACHE_SIZE = 256
 # Past these, torch's own kernels win, and building the graph would take longer than a solve.
 _MAX_SCALARS, _MAX_ARITHMETIC, _MAX_MOVED = 16_000, 60_000, 1_000_000
 
-_RULES = _elementwise.RULES | _reductions.RULES | _linalg.RULES
+_RULES = _elementwise.RULES | _reductions.RULES | _linalg.PRODUCTS | _linalg.FACTORISATIONS
 _PRODUCTS = {"mm", "bmm", "addmm", "baddbmm", "_cdist_forward"}
+_SORTS = {"sort", "topk", "median"}
 _SYNONYMS = {f"bitwise_{name}": f"logical_{name}" for name in ("and", "or", "xor", "not")}
 _ALIASES = {"_unsafe_view", "unsafe_split", "unsafe_split_with_sizes"}  # Views whose schema does not say so.
 # Operations that only move data, with the name of the argument that holds positions or a value to fill in.
@@ -98,6 +99,10 @@ def _check_width(tape: Tape) -> None:
         size = sum(math.prod(layout[0]) for _, layout in step.results)
         if _name(step) in _PRODUCTS:
             arithmetic += 2 * size * operands[-2][-1]
+        elif _name(step) in _SORTS:
+            arithmetic += 2 * math.prod(operands[0]) * max(operands[0], default=1)
+        elif _name(step) in _linalg.FACTORISATIONS:
+            arithmetic += 2 * size * operands[0][-1]
         elif _name(step) in _RULES:
             arithmetic += max([size, *map(math.prod, operands)])
         elif not _is_view(step):
@@ -126,14 +131,14 @@ class _Shadow:
     memory: _Memory
 
 
-def _empty(layout: Layout, dtype: torch.dtype) -> Tensor:
+def _empty(layout: Layout) -> Tensor:
     """A dense tensor whose axes lie in memory in the order of the layout's."""
     shape, strides, _ = layout
     dense, size = list(strides), 1
     for axis in sorted(range(len(shape)), key=lambda axis: (strides[axis] or math.inf, -axis)):
         if shape[axis] != 1:
             dense[axis], size = size, size * max(shape[axis], 1)
-    return torch.empty_strided(shape, dense, dtype=dtype, device="cpu")
+    return torch.empty_strided(shape, dense, dtype=torch.int64, device="cpu")
 
 
 def _map(function: Any, value: Any) -> Any:
@@ -159,6 +164,7 @@ class _Lowering:
         self._tape = tape
         self._graph = native.Graph()
         self._shadows: dict[int, _Shadow] = {}
+        self._has_garbage = False  # Uninitialised memory is a set of inputs that no output may depend on.
         dtypes = [leaf.layout[2] for leaf in tape.leaves if leaf.data is None and leaf.layout[2].is_floating_point]
         self._dtype = dtypes[0] if dtypes else torch.float64  # What the program will compute in.
 
@@ -177,7 +183,13 @@ class _Lowering:
                 self._lower(step)
             except (RuntimeError, TypeError, ValueError, IndexError, native.TooLarge) as error:
                 raise Unsupported(f"it calls {_name(step)} in a way that programs do not support") from error
-        return Trace(self._graph, inputs, [self._read(slot).nodes.numpy().copy() for slot in self._tape.outputs])
+        outputs = [self._read(slot).nodes.numpy().copy() for slot in self._tape.outputs]
+        if self._has_garbage:
+            try:
+                self._graph.copy().assemble(inputs, outputs)
+            except ValueError:
+                raise Unsupported("it reads memory that no torch operation wrote") from None
+        return Trace(self._graph, inputs, outputs)
 
     def _constant(self, leaf: Leaf) -> np.ndarray:
         shape, _, dtype = leaf.layout
@@ -194,8 +206,9 @@ class _Lowering:
         return Scalars(self._graph, self._graph.constants(values))
 
     def _allocate(self, slot: int, layout: Layout, nodes: np.ndarray) -> None:
-        shadow = self._shadows[slot] = _Shadow(_empty(layout, torch.int64), layout[2], _Memory())
-        shadow.nodes.numpy()[...] = nodes
+        tensor = _empty(layout)
+        tensor.numpy()[...] = nodes
+        self._shadows[slot] = _Shadow(tensor, layout[2], _Memory(exact=tensor.stride() == layout[1]))
 
     def _read(self, slot: int) -> _Shadow:
         if slot not in self._shadows:
@@ -234,15 +247,16 @@ class _Lowering:
                 continue
             result = result if step.grad_enabled else result.stop()
             if slot in self._shadows:
-                self._write(step, self._read(slot), result)
+                self._write(step, self._read(slot), layout[0], result)
             else:
                 self._allocate(slot, layout, result.nodes)
 
-    def _write(self, step: Step, target: _Shadow, value: Scalars) -> None:
+    def _write(self, step: Step, target: _Shadow, shape: tuple[int, ...], value: Scalars) -> None:
         old = self._scalars(target)
-        if not step.grad_enabled and not np.array_equal(old.stop().nodes, old.nodes):
-            raise Unsupported("it changes a differentiable tensor in place under no_grad")
-        old[...] = value
+        if old.shape != shape:
+            raise Unsupported("it resizes a tensor through out=")
+        # A write that autograd does not see changes the values, and leaves the history.
+        old[...] = value if step.grad_enabled else value.with_gradient_of(old)
         for twin in target.memory.twins:
             twin.stale |= twin is not target.memory
 
@@ -254,11 +268,8 @@ class _Lowering:
             or any(layout[2] != base.dtype for _, layout in step.results)
         ):
             raise Unsupported(f"it reinterprets a tensor's memory ({name})")
-        in_place = step.op._schema.is_mutable
-        if not in_place and (name == "detach" or not step.grad_enabled):
+        if not step.op._schema.is_mutable and (name == "detach" or not step.grad_enabled):
             base = self._detached(base)
-        elif name == "detach":
-            raise Unsupported("it detaches a tensor in place")
         views = step.op(base.nodes, *_map(lambda shadow: shadow.nodes, args[1:]), **kwargs)
         for (slot, _), view in zip(step.results, _as_tuple(views)):
             self._shadows[slot] = _Shadow(view, base.dtype, base.memory)
@@ -274,7 +285,8 @@ class _Lowering:
     def _replay(self, step: Step, name: str, args: list, kwargs: dict) -> list[Scalars]:
         """Runs an operation on constants for real, whatever it is."""
         if "empty" in name:
-            return [Scalars(self._graph, np.zeros(layout[0], np.int64)) for _, layout in step.results]
+            self._has_garbage = True
+            return [Scalars(self._graph, self._graph.inputs(layout[0])) for _, layout in step.results]
         if step.op._schema.is_mutable and not step.results:
             raise Unsupported(f"it calls {name}, which programs do not have")
 

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import TorchDispatchMode
 
+from solver.program._dispatch import LIFT, DispatchMode, tensors_in
 from solver.program._tape import Key, Layout, Leaf, Step, Tape, encode, reads_only_shape
 
 
@@ -50,25 +50,10 @@ def record(function: Callable[..., Sequence[Tensor]], inputs: Sequence[Tensor]) 
         return recorder.finish(outputs)
 
 
-def captured_by(function: Callable[[], object]) -> tuple[Tensor, ...]:
-    """Runs `function()`, and gives the tensors that require a gradient which it read but did not make."""
-    with _CaptureFinder() as finder:
-        function()
-    return tuple(finder.captured)
-
-
 def _stand_in(tensor: Tensor) -> Tensor:
     """A copy that needs a gradient, so that hooks and inner autograd run, and is no leaf, so that it can be written."""
     copy = tensor.detach().clone(memory_format=torch.contiguous_format)
     return copy.requires_grad_().clone() if copy.is_floating_point() else copy
-
-
-def _tensors_in(values: Any) -> Iterator[Tensor]:
-    for value in values:
-        if isinstance(value, Tensor):
-            yield value
-        elif isinstance(value, (list, tuple)):
-            yield from _tensors_in(value)
 
 
 def _layout(tensor: Tensor) -> Layout:
@@ -88,44 +73,21 @@ def _bytes(tensor: Tensor) -> bytes:
     return torch.empty(flat.shape, dtype=flat.dtype, device="cpu").copy_(flat).view(torch.uint8).numpy().tobytes()
 
 
-class _Mode(TorchDispatchMode):
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # Otherwise the first operation imports torch._dynamo, which takes longer than a solve.
-
-
-class _CaptureFinder(_Mode):
-    def __init__(self) -> None:
-        super().__init__()
-        self.captured: list[Tensor] = []
-        # Identities are reused, so those of dead tensors must lapse; holding the tensors would hold their memory.
-        self._seen = torch.utils.weak.WeakIdKeyDictionary()
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        for tensor in _tensors_in(() if func is _LIFT else (args, tuple(kwargs.values()))):
-            if tensor.requires_grad and tensor not in self._seen:
-                self._seen[tensor] = None
-                self.captured.append(tensor)
-        result = func(*args, **kwargs)
-        for tensor in _tensors_in((result,)):
-            self._seen[tensor] = None
-        return result
-
-
 class _Traits(NamedTuple):
     name: str
-    writes: tuple[tuple[int, str], ...]  # The position and name of each argument that is written.
-    random: bool
-    reads_only_shape: bool
-    shape_from_values: bool
+    writes: tuple[tuple[int, str], ...] = ()  # The position and name of each argument that is written.
+    random: bool = False
+    reads_only_shape: bool = False
+    shape_from_values: bool = False
+    alien: bool = False
 
 
-_LIFT = torch.ops.aten.lift_fresh.default
 _TRAITS: dict[Any, _Traits] = {}
 
 
 def _traits(op: Any) -> _Traits:
+    if op.namespace != "aten":
+        return _Traits(op.name(), alien=op.namespace != "profiler")
     name = op.overloadpacket.__name__
     arguments = enumerate(op._schema.arguments)
     writes = tuple((i, arg.name) for i, arg in arguments if arg.alias_info is not None and arg.alias_info.is_write)
@@ -134,7 +96,7 @@ def _traits(op: Any) -> _Traits:
     return traits
 
 
-class _Recorder(_Mode):
+class _Recorder(DispatchMode):
     def __init__(self, inputs: Sequence[Tensor]) -> None:
         super().__init__()
         self.busy = False  # Set while the recorder itself calls torch.
@@ -231,7 +193,12 @@ class _Recorder(_Mode):
             self.busy = False
 
     def _run(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        if op is _LIFT and id(args[0]) not in self._slots:
+        if not torch._C._is_fwd_grad_enabled():
+            if torch.is_inference_mode_enabled():
+                self.obstruct("it enters inference_mode")
+            else:
+                self.obstruct("it calls a custom autograd.Function", "custom_backward")
+        if op is LIFT and id(args[0]) not in self._slots:
             self._adopt(args[0], fresh=True)
             return args[0]
         traits = _TRAITS.get(op) or _traits(op)
@@ -242,12 +209,12 @@ class _Recorder(_Mode):
         live = not traits.reads_only_shape and not self._live.isdisjoint([memories[slot] for slot in operands])
         if traits.random:
             self.obstruct(f"it draws random numbers ({traits.name})", "random")
-        if not torch._C._is_fwd_grad_enabled():
-            self.obstruct("it calls a custom autograd.Function", "custom_backward")
+        if traits.alien:
+            self.obstruct(f"it calls {traits.name}, which is not one of torch's basic operations")
         if live and traits.shape_from_values and self._shape_varies(traits.name, args):
             self.obstruct(f"the shape of a result depends on tensor values ({traits.name})", "reads_values")
         for position, name in traits.writes:
-            for tensor in _tensors_in((args[position] if position < len(args) else kwargs.get(name),)):
+            for tensor in tensors_in((args[position] if position < len(args) else kwargs.get(name),)):
                 memory = _memory(tensor)
                 if memory in self._foreign:
                     self.obstruct(f"it writes to a captured tensor ({traits.name})")
@@ -257,7 +224,7 @@ class _Recorder(_Mode):
         result = op(*args, **kwargs)
 
         results = []
-        for tensor in (result,) if isinstance(result, Tensor) else _tensors_in((result,)):
+        for tensor in (result,) if isinstance(result, Tensor) else tensors_in((result,)):
             slot = self._slots.get(id(tensor))
             if slot is None:
                 slot = self._register(tensor)
@@ -298,10 +265,17 @@ def _methods(names: str) -> set[Any]:
 
 _EXPOSES = _methods("numpy __array__ __dlpack__ data_ptr untyped_storage storage")
 _READS = _EXPOSES | _methods("item tolist __bool__ __float__ __int__ __index__ __complex__ apply_ map_ __reduce_ex__")
+_CONVERTS = _methods("numpy __array__ __dlpack__ __float__")
 _BUILDS = {torch.tensor, torch.as_tensor, torch.asarray} | _methods("new_tensor new __getitem__ __setitem__")
 _AUTOGRAD = {torch.autograd.grad, torch.autograd.backward} | _methods("backward register_hook")
+_AUTOGRAD.add(Tensor.grad_fn.__get__)  # type: ignore[attr-defined]
 _GET_DATA, _SET_DATA = Tensor.data.__get__, Tensor.data.__set__  # type: ignore[attr-defined]
-_WATCHED = _READS | _BUILDS | _AUTOGRAD | {_GET_DATA, _SET_DATA, Tensor.__deepcopy__}
+_OPAQUE = {
+    _SET_DATA: "it assigns to a tensor's .data",
+    Tensor.__deepcopy__: "it deep-copies a tensor",
+    **dict.fromkeys([Tensor.detach_, torch.detach_], "it detaches a tensor in place"),
+}
+_WATCHED = {*_READS, *_BUILDS, *_AUTOGRAD, *_OPAQUE, _GET_DATA}
 
 
 class _Watcher(TorchFunctionMode):
@@ -315,7 +289,7 @@ class _Watcher(TorchFunctionMode):
         kwargs = kwargs or {}
         if self._recorder.busy:
             return func(*args, **kwargs)
-        for tensor in _tensors_in((*args, *kwargs.values())):
+        for tensor in tensors_in((*args, *kwargs.values()) if kwargs else args):
             if tensor.is_inference() and not torch.is_inference_mode_enabled():
                 args, kwargs = self._normal(args), {name: self._normal(arg) for name, arg in kwargs.items()}
                 break
@@ -333,7 +307,7 @@ class _Watcher(TorchFunctionMode):
         if func in _READS:
             if recorder.is_live(args[0]):
                 recorder.obstruct(f"it reads a tensor's value into Python ({func.__name__})", "reads_values")
-                if func in (Tensor.numpy, Tensor.__array__):  # It may need a gradient only because we asked for one.
+                if func in _CONVERTS:  # It may need a gradient only because we asked for one.
                     args = (args[0].detach(), *args[1:])
             elif func in _EXPOSES:
                 recorder.expose(args[0])
@@ -341,14 +315,12 @@ class _Watcher(TorchFunctionMode):
             lists = [arg for arg in (*args, *kwargs.values()) if isinstance(arg, (list, tuple))]
             if func in (Tensor.__getitem__, Tensor.__setitem__) and isinstance(args[1], tuple):
                 lists = [arg for arg in args[1] if isinstance(arg, (list, tuple))]
-            if any(recorder.is_live(tensor) for tensor in _tensors_in(lists)):
+            if any(recorder.is_live(tensor) for tensor in tensors_in(lists)):
                 recorder.obstruct("it builds a tensor from a list of tensors; use torch.stack", "reads_values")
         elif func in _AUTOGRAD:
-            recorder.obstruct(f"it uses autograd itself ({func.__name__})", "custom_backward")
+            recorder.obstruct("it uses autograd itself, or a hook", "custom_backward")
         elif func == _GET_DATA:
             func = Tensor.detach
-        elif func == _SET_DATA:
-            recorder.obstruct("it assigns to a tensor's .data")
         else:
-            recorder.obstruct("it deep-copies a tensor")
+            recorder.obstruct(_OPAQUE[func])
         return func, args

@@ -10,6 +10,7 @@ import numpy as np
 
 from solver.program._elementwise import exp, is_nan, log, maximum, sqrt
 from solver.program._scalars import Scalars, stack
+from solver.program._tape import Unsupported
 
 
 def _reduction(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -63,13 +64,16 @@ def _peak(x: Scalars) -> Scalars:
 
 
 def _largest(x: Scalars) -> Scalars:
-    """The maximum, whose gradient ties share equally."""
-    peak = _peak(x)
-    ties = x.equals(peak[..., None])
-    return peak.with_gradient_of(ties.select(x, 0).sum() / ties.sum())
+    return _shared(_peak(x), x)
 
 
-def first_largest(x: Scalars) -> tuple[Scalars, Scalars]:
+def _shared(chosen: Scalars, x: Scalars) -> Scalars:
+    """A value chosen from the last axis, whose gradient the entries equal to it share."""
+    ties = x.equals(chosen[..., None])
+    return chosen.with_gradient_of(ties.select(x, 0).sum() / ties.sum())
+
+
+def _first_largest(x: Scalars) -> tuple[Scalars, Scalars]:
     """The maximum and its first position. NaN counts as largest."""
     best, position = x[..., 0], x.lift(np.zeros(x.shape[:-1]))
     for k in range(1, x.shape[-1]):
@@ -79,12 +83,43 @@ def first_largest(x: Scalars) -> tuple[Scalars, Scalars]:
 
 
 def _first_smallest(x: Scalars) -> tuple[Scalars, Scalars]:
-    best, position = first_largest(-x)
+    best, position = _first_largest(-x)
     return -best, position
 
 
 def _extreme(overall: Callable[..., Any], first: Callable[..., Any]) -> Callable[..., Any]:
     return lambda x, dim=None, keepdim=False: _reduction(overall if dim is None else first)(x, dim, keepdim)
+
+
+def _sorted(x: Scalars, descending: bool = False) -> tuple[Scalars, Scalars]:
+    """A stable sort of the last axis, by odd-even transposition: the values and their positions. NaN is largest."""
+    size = x.shape[-1]
+    both = stack([x, x.lift(np.broadcast_to(np.arange(size), x.shape))], 0)
+    for turn in range(size):
+        left, right = np.s_[..., turn % 2 : size - 1 : 2], np.s_[..., turn % 2 + 1 :: 2]
+        low, high = (both[0][right], both[0][left]) if descending else (both[0][left], both[0][right])
+        keep = (low <= high) | is_nan(high)
+        both[left], both[right] = keep.select(both[left], both[right]), keep.select(both[right], both[left])
+    return both[0], both[1]
+
+
+def _sort(x: Scalars, dim: int = -1, descending: bool = False, stable: Any = None, k: Any = None) -> tuple:
+    parts = _sorted(x.moved(np.swapaxes, dim, -1), descending)
+    return tuple(part[..., :k].moved(np.swapaxes, dim, -1) for part in parts)
+
+
+def _topk(x: Scalars, k: int, dim: int = -1, largest: bool = True, sorted: bool = True) -> tuple:
+    if not sorted:
+        raise Unsupported("it calls topk with sorted=False, whose order is not defined")
+    return _sort(x, dim, largest, k=k)
+
+
+def _middle(x: Scalars) -> tuple[Scalars, ...]:
+    """The lower median and its position; NaN if any entry is."""
+    values, positions = _sorted(x)
+    spoilt, middle = is_nan(values[..., -1]), (x.shape[-1] - 1) // 2
+    first_nan = _first_largest(x)
+    return tuple(spoilt.select(bad, part[..., middle]) for bad, part in zip(first_nan, (values, positions)))
 
 
 def _logsumexp(x: Scalars) -> Scalars:
@@ -149,10 +184,13 @@ RULES: dict[str, Callable[..., Any]] = {
     "count_nonzero": _reduction(lambda x: x.differs(0).sum()),
     "amax": _reduction(_largest),
     "amin": _reduction(_smallest),
-    "max": _extreme(_largest, first_largest),
+    "max": _extreme(_largest, _first_largest),
     "min": _extreme(_smallest, _first_smallest),
-    "argmax": _reduction(lambda x: first_largest(x)[1]),
-    "argmin": _reduction(lambda x: first_largest(-x)[1]),
+    "median": _extreme(lambda x: _shared(_middle(x)[0], x), _middle),
+    "sort": _sort,
+    "topk": _topk,
+    "argmax": _reduction(lambda x: _first_largest(x)[1]),
+    "argmin": _reduction(lambda x: _first_largest(-x)[1]),
     "logsumexp": _reduction(_logsumexp),
     "var": _reduction(_variance),
     "std": _reduction(lambda x, correction=None: _root(_variance(x, correction))),

@@ -1,0 +1,93 @@
+"""The vector kernels, on every instruction set that this processor has."""
+
+import math
+import os
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import torch
+
+from tests.program.compare import needs_extension, random, trace_of
+
+pytestmark = needs_extension
+
+UNARY = "exp expm1 log log1p sin cos tan asin acos atan tanh sqrt floor round abs"
+NUMPY_NAMES = {"asin": "arcsin", "acos": "arccos", "atan": "arctan", "atan2": "arctan2", "round": "rint"}
+dtypes = pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+
+
+def run(function, *columns):
+    trace = trace_of(function, *(column[0] for column in columns))
+    return trace.compile(trace.outputs)([c[None] for c in columns], [None] * len(columns), 1, len(columns[0]))[0][0]
+
+
+def samples(dtype, seed=0):
+    """Ordinary numbers, numbers of every magnitude, near multiples of pi / 2, and the special ones."""
+    info, noise = torch.finfo(dtype), random(4, 5000, seed=seed)
+    special = [0, 0.5, 1, 1.5, 2.5, 87.5, 88.5, 103, 708.5, 709.7, 745, info.tiny / 8, info.max, math.inf, math.nan]
+    special = torch.tensor(special, dtype=torch.float64)
+    wide = noise[2] * (noise[3] * math.log(info.max) / 3).exp()
+    turns = torch.arange(1, 5000, dtype=torch.float64) * math.pi / 2
+    return torch.cat([noise[0], 30 * noise[1], 1 + noise[1] / 1000, wide, turns, special, -special]).to(dtype)
+
+
+def assert_accurate(name, *columns):
+    if np.finfo(np.longdouble).eps >= torch.finfo(columns[0].dtype).eps:
+        pytest.skip("there is no wider type to compute the reference in")
+    actual = run(getattr(torch, name), *columns).numpy()
+    with np.errstate(all="ignore"):
+        exact = getattr(np, NUMPY_NAMES.get(name, name))(*(column.numpy().astype(np.longdouble) for column in columns))
+        rounded = exact.astype(actual.dtype)
+        finite = np.isfinite(rounded)
+        np.testing.assert_array_equal(actual[~finite], rounded[~finite])
+        ulps = abs(actual - exact)[finite] / np.spacing(abs(rounded[finite]))
+    assert ulps.max() <= (4 if name == "tan" else 3)
+
+
+@dtypes
+@pytest.mark.parametrize("name", UNARY.split())
+def test_accuracy(name, dtype):
+    assert_accurate(name, samples(dtype))
+
+
+@dtypes
+def test_accuracy_of_atan2(dtype):
+    special = samples(dtype)[-30:]
+    y, x = torch.cartesian_prod(special, special).T
+    assert_accurate("atan2", torch.cat([samples(dtype), y]), torch.cat([samples(dtype, 1).roll(2500), x]))
+
+
+@dtypes
+def test_a_result_does_not_depend_on_position_count_or_threads(dtype):
+    def function(x):
+        mixed = (x.sin() * x.flip(0) + x.tanh()).atan2(x.abs().log1p() - x.exp()) / x.norm()
+        return torch.where(x > 0, mixed, x.maximum(-mixed) * x - 1)
+
+    x = samples(dtype)[torch.randperm(25000, generator=torch.Generator().manual_seed(0))].reshape(-1, 5)
+    threads = torch.get_num_threads()
+    try:
+        torch.set_num_threads(1)
+        whole = run(function, x)
+        torch.set_num_threads(2)
+        for start, count in [(0, 5000), (1, 4999), (3, 1), (5, 3), (11, 9), (17, 16), (2, 31), (7, 70)]:
+            part = slice(start, start + count)
+            torch.testing.assert_close(run(function, x[part]), whole[part], rtol=0, atol=0, equal_nan=True)
+    finally:
+        torch.set_num_threads(threads)
+    ordinary = random(100, 5, dtype=dtype)
+    torch.testing.assert_close(run(function, ordinary), torch.vmap(function)(ordinary))
+
+
+@pytest.mark.parametrize("isa", ["portable", "avx2"])
+def test_narrower_instruction_sets(isa):
+    script = f"""
+import sys, pytest
+from solver.program import _native
+assert _native.isa() in ({isa!r}, "portable")
+tests = "(test_interpreter and not narrower) or indexed or pose_graph or infinities"
+status = pytest.main(["-q", "-p", "no:cacheprovider", {os.path.dirname(__file__)!r}, "-k", tests])
+sys.exit(status or "torch._dynamo" in sys.modules)
+"""
+    subprocess.run([sys.executable, "-c", script], check=True, env=os.environ | {"SOLVER_ISA": isa})
