@@ -12,8 +12,8 @@
 namespace solver::program {
 namespace {
 
-// Bytes a register. Wide blocks spend less on decoding; medium ones keep more registers in the cache.
-constexpr int kWideBytes = 256, kMediumBytes = 128, kCacheBytes = 32 << 10;
+// Bytes a register. Wide blocks spend less on decoding, and win until they outgrow the second-level cache.
+constexpr int kWideBytes = 256, kMediumBytes = 128, kCacheBytes = 512 << 10;
 // Instructions times bytes of lanes that pay for waking a thread: about 20 microseconds.
 constexpr int64_t kWorkPerThread = 1 << 20;
 

@@ -34,15 +34,20 @@ struct Block {
     const Instruction* const end = code.instructions.data() + code.instructions.size();
     for (const Instruction* at = code.instructions.data(); at != end; ++at) {
 #define SOLVER_REGISTER(number) (registers + ptrdiff_t(number) * kVectors)
-#define SOLVER_CASE(name, value)                                                                      \
-  case Op::k##name: {                                                                                 \
-    V* const target = SOLVER_REGISTER(at->target);                                                    \
-    const V *as = SOLVER_REGISTER(at->a), *bs = SOLVER_REGISTER(at->b), *cs = SOLVER_REGISTER(at->c); \
-    _Pragma("GCC unroll 8") for (int u = 0; u < kVectors; ++u) {                                      \
-      [[maybe_unused]] const V a = as[u], b = bs[u], c = cs[u];                                       \
-      target[u] = value;                                                                              \
-    }                                                                                                 \
-  } break
+#define SOLVER_CASE(name, value)                                                                        \
+  case Op::k##name:                                                                                     \
+    for (;; ++at) {                                                                                     \
+      V* const target = SOLVER_REGISTER(at->target);                                                    \
+      const V *as = SOLVER_REGISTER(at->a), *bs = SOLVER_REGISTER(at->b), *cs = SOLVER_REGISTER(at->c); \
+      V results[kVectors];                                                                              \
+      _Pragma("GCC unroll 16") for (int u = 0; u < kVectors; ++u) {                                     \
+        [[maybe_unused]] const V a = as[u], b = bs[u], c = cs[u];                                       \
+        results[u] = value;                                                                             \
+      }                                                                                                 \
+      _Pragma("GCC unroll 16") for (int u = 0; u < kVectors; ++u) target[u] = results[u];               \
+      if (at[1].op != Op::k##name) break; /* The last instruction is a store. */                        \
+    }                                                                                                   \
+    break
       switch (at->op) {
         SOLVER_CASE(Add, a + b);
         SOLVER_CASE(Sub, a - b);

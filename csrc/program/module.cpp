@@ -151,7 +151,8 @@ py::dict opcodes() {
   py::dict table;
 #define X(name, ...) table[#name] = static_cast<int>(Op::k##name);
   X(Constant, )
-  X(Load, ) X(Store, ) SOLVER_ARITHMETIC(X) X(Stop, )
+  X(Load, )
+  X(Store, ) SOLVER_ARITHMETIC(X) X(Stop, )
 #undef X
       return table;
 }

@@ -1,5 +1,6 @@
 // The interpreter's registers are cache lines, so a program is fast while its live values fit the first-level
-// cache.
+// cache. It also mispredicts a branch at most changes of opcode, which costs as much as an instruction on a
+// whole block.
 #include <algorithm>
 #include <queue>
 #include <tuple>
@@ -9,34 +10,38 @@
 namespace solver::program {
 namespace {
 
+using Steps = std::vector<Step>;
+using Order = std::vector<int>;  // The loads of a tile are consecutive in it.
+using Readers = std::vector<std::vector<int>>;
+
 enum class Strategy {
   kByOutput,      // Compute each output in turn, depth first.
   kRetireOldest,  // Run what still reads the live value with the fewest reads left. This walks through the
   kRetireNewest,  // points of a curve fit one at a time, however many outputs each point feeds.
 };
 
+// Orders the steps so that few values are live at once.
 class Scheduler {
  public:
-  Scheduler(const std::vector<Step>& steps, const std::vector<std::vector<int>>& readers, Strategy strategy)
+  Scheduler(const Steps& steps, const Readers& readers, Strategy strategy)
       : steps_(steps),
-        readers_(readers),
-        strategy_(strategy),
-        place_(steps.size(), -1),
-        reads_(steps.size()) {
-    for (size_t s = 0; s < steps.size(); ++s) reads_[s] = int(readers[s].size());
+        retires_(strategy != Strategy::kByOutput),
+        age_(strategy == Strategy::kRetireOldest ? 1 : -1),
+        done_(steps.size()) {
+    for (const auto& of_step : readers) reads_.push_back(int(of_step.size()));
     for (int s = 0; s < int(steps.size()); ++s) {
-      if (strategy == Strategy::kByOutput ? steps[s].op == Op::kStore : steps[s].count > 0) compute(s);
-      while (!live_.empty()) {
-        const auto [reads, age, value] = live_.top();
-        live_.pop();
+      if (retires_ ? steps[s].count > 0 : steps[s].op == Op::kStore) compute(s);
+      while (!candidates_.empty()) {
+        const auto [reads, age, value] = candidates_.top();
+        candidates_.pop();
         if (reads != reads_[value]) continue;
         for (int reader : readers[value]) compute(reader);
       }
     }
   }
 
-  std::vector<Instruction> instructions;
-  int registers = 0;
+  Order order;
+  int peak = 0;  // The most values that are live at once.
 
  private:
   // A value with many readers is a shared one; following them all would start every strand at once.
@@ -46,77 +51,113 @@ class Scheduler {
     for (stack_.assign(1, goal); !stack_.empty();) {
       const int s = stack_.back();
       const Step& step = steps_[s];
-      const int* missing =
-          std::find_if(step.args, step.args + step.count, [&](int a) { return place_[a] < 0; });
+      const int* missing = std::find_if(step.args, step.args + step.count, [&](int a) { return !done_[a]; });
       if (missing != step.args + step.count) {
         stack_.push_back(*missing);
         continue;
       }
       stack_.pop_back();
-      if (place_[s] < 0) emit(s);
+      if (done_[s]) continue;
+      if (step.tile < 0) emit(s);
+      for (int k = 0; step.tile >= 0 && k < kTile; ++k) emit(step.tile + k);
     }
   }
 
   void emit(int s) {
     const Step& step = steps_[s];
-    int args[kTile] = {};
+    order.push_back(s);
+    done_[s] = true;
     for (int k = 0; k < step.count; ++k) {
-      args[k] = place_[step.args[k]];
       --reads_[step.args[k]];
       settle(step.args[k]);
     }
-    if (step.op == Op::kStore) {
-      place_[s] = 0;
-      for (int k = 0; k < step.count; ++k)
-        instructions.push_back({step.op, step.array, args[k], step.offset + k, k == 0 ? step.count : 1});
-    } else if (step.op == Op::kLoad) {
-      const int first = step.tile < 0 ? s : step.tile, count = step.tile < 0 ? 1 : kTile;
-      for (int t = first; t < first + count; ++t)
-        instructions.push_back({step.op, allocate(t), step.array, steps_[t].offset, t == first ? count : 1});
-      for (int t = first; t < first + count; ++t) settle(t);
-    } else {
-      instructions.push_back(
-          {step.op, allocate(s), step.op == Op::kConstant ? step.offset : args[0], args[1], args[2]});
-      settle(s);
-    }
+    peak = std::max(peak, ++live_);
+    settle(s);
   }
 
-  int allocate(int s) {
-    if (free_.empty()) return place_[s] = registers++;
-    place_[s] = free_.back();
-    free_.pop_back();
-    return place_[s];
-  }
-
-  // Frees the register of a value that nothing reads any more, or queues the value to be retired.
   void settle(int s) {
-    const int now = int(instructions.size());
     if (reads_[s] == 0)
-      free_.push_back(place_[s]);
-    else if (strategy_ != Strategy::kByOutput && reads_[s] <= kMaxReadsToRetire)
-      live_.emplace(reads_[s], strategy_ == Strategy::kRetireOldest ? now : -now, s);
+      --live_;
+    else if (retires_ && reads_[s] <= kMaxReadsToRetire)
+      candidates_.emplace(reads_[s], age_ * int(order.size()), s);
   }
 
-  using Entry = std::tuple<int, int, int>;
-  const std::vector<Step>& steps_;
-  const std::vector<std::vector<int>>& readers_;
-  const Strategy strategy_;
-  std::vector<int> place_, reads_, free_, stack_;
-  std::priority_queue<Entry, std::vector<Entry>, std::greater<>> live_;
+  using Candidate = std::tuple<int, int, int>;
+  const Steps& steps_;
+  const bool retires_;
+  const int age_;
+  int live_ = 0;
+  std::vector<char> done_;
+  std::vector<int> reads_, stack_;
+  std::priority_queue<Candidate, std::vector<Candidate>, std::greater<>> candidates_;
 };
+
+// Makes runs of one opcode, by moving ready steps up from among the next `window` that are waiting.
+Order group_by_opcode(const Steps& steps, const Order& order, size_t window) {
+  Order grouped, waiting;
+  std::vector<char> done(steps.size());
+  for (auto next = order.begin(); grouped.size() < order.size();) {
+    const auto inside_tile = [&] { return steps[*next].tile >= 0 && steps[*next].tile != *next; };
+    while (next != order.end() && (waiting.size() < window || inside_tile())) waiting.push_back(*next++);
+    const Op op = steps[waiting[0]].op;
+    size_t kept = 0;
+    for (int s : waiting) {
+      const Step& step = steps[s];
+      done[s] =
+          step.op == op && std::all_of(step.args, step.args + step.count, [&](int a) { return done[a]; });
+      if (done[s])
+        grouped.push_back(s);
+      else
+        waiting[kept++] = s;
+    }
+    waiting.resize(kept);
+  }
+  return grouped;
+}
+
+void allocate_registers(const Steps& steps, const Readers& readers, const Order& order, Code& code) {
+  std::vector<int> place(steps.size()), reads, free;
+  for (const auto& of_step : readers) reads.push_back(int(of_step.size()));
+  free.push_back(0);
+  code.registers = 1;
+  for (int s : order) {
+    const Step& step = steps[s];
+    int args[kTile] = {};
+    for (int k = 0; k < step.count; ++k) {
+      args[k] = place[step.args[k]];
+      if (--reads[step.args[k]] == 0) free.push_back(args[k]);
+    }
+    if (step.op == Op::kStore) {
+      for (int k = 0; k < step.count; ++k)
+        code.instructions.push_back({step.op, step.array, args[k], step.offset + k, k == 0 ? step.count : 1});
+      continue;
+    }
+    if (free.empty()) free.push_back(code.registers++);
+    place[s] = free.back();
+    if (reads[s] > 0) free.pop_back();  // Otherwise it is a load that only fills up a tile.
+    if (step.op == Op::kLoad)
+      code.instructions.push_back({step.op, place[s], step.array, step.offset, step.tile == s ? kTile : 1});
+    else
+      code.instructions.push_back(
+          {step.op, place[s], step.op == Op::kConstant ? step.offset : args[0], args[1], args[2]});
+  }
+}
 
 }  // namespace
 
-void schedule(const std::vector<Step>& steps, Code& code) {
-  std::vector<std::vector<int>> readers(steps.size());
+void schedule(const Steps& steps, Code& code) {
+  constexpr int kWindow = 64;  // Longer ones cost registers and gain nothing.
+  Readers readers(steps.size());
   for (size_t s = 0; s < steps.size(); ++s)
     for (int k = 0; k < steps[s].count; ++k) readers[steps[s].args[k]].push_back(int(s));
+  Order best;
+  int best_peak = 0;
   for (Strategy strategy : {Strategy::kByOutput, Strategy::kRetireOldest, Strategy::kRetireNewest}) {
     Scheduler scheduler(steps, readers, strategy);
-    if (strategy != Strategy::kByOutput && scheduler.registers >= code.registers) continue;
-    code.instructions = std::move(scheduler.instructions);
-    code.registers = std::max(scheduler.registers, 1);
+    if (best.empty() || scheduler.peak < best_peak)
+      best = std::move(scheduler.order), best_peak = scheduler.peak;
   }
+  allocate_registers(steps, readers, group_by_opcode(steps, best, kWindow), code);
 }
 
 }  // namespace solver::program

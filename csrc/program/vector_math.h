@@ -85,6 +85,11 @@ struct Math {
   }
   static V floor(V x) { return round(x) > x ? round(x) - 1 : round(x); }
 
+  static V narrow(V x) {
+    for (int i = 0; i < kLanes; ++i) x[i] = float(x[i]);
+    return x;
+  }
+
   // exp(x) = scale (1 + the result).
   static V reduced_expm1(V x, V& scale) {
     const V shifted = fma(x, all(M_LOG2E), all(kRounder)), n = shifted - kRounder;
@@ -174,6 +179,7 @@ struct Math {
     switch (op) {
       SOLVER_CASE(Floor, floor(a[u]));
       SOLVER_CASE(Round, round(a[u]));
+      SOLVER_CASE(Narrow, narrow(a[u]));
       SOLVER_CASE(CopySign, copysign(a[u], b[u]));
       SOLVER_CASE(Exp, exp(a[u]));
       SOLVER_CASE(Expm1, expm1(a[u]));

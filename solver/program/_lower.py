@@ -9,7 +9,7 @@ from __future__ import annotations
 import math
 import threading
 from collections import OrderedDict
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -17,31 +17,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from solver.program import _elementwise, _linalg, _reductions
+from solver.program import _elementwise
 from solver.program._extension import BUILT, native
+from solver.program._operations import ACCUMULATES, MOVES, POSITIONS, RULES, SYNONYMS, check_width, is_view, name_of
 from solver.program._record import Recording
 from solver.program._scalars import Scalars
-from solver.program._tape import Key, Layout, Leaf, Step, Tape, Unsupported, decode, reads_only_shape, slots_in
+from solver.program._tape import Key, Layout, Leaf, Step, Tape, Unsupported, decode, reads_only_shape
 from solver.program._trace import Trace
 
 _CACHE_SIZE = 256
-# Past these, torch's own kernels win, and building the graph would take longer than a solve.
-_MAX_SCALARS, _MAX_ARITHMETIC, _MAX_MOVED = 16_000, 60_000, 1_000_000
-
-_RULES = _elementwise.RULES | _reductions.RULES | _linalg.PRODUCTS | _linalg.FACTORISATIONS
-_PRODUCTS = {"mm", "bmm", "addmm", "baddbmm", "_cdist_forward"}
-_SORTS = {"sort", "topk", "median"}
-_SYNONYMS = {f"bitwise_{name}": f"logical_{name}" for name in ("and", "or", "xor", "not")}
-_ALIASES = {"_unsafe_view", "unsafe_split", "unsafe_split_with_sizes"}  # Views whose schema does not say so.
-# Operations that only move data, with the name of the argument that holds positions or a value to fill in.
-_MOVES = {
-    *"clone cat stack repeat flip roll rot90 tril triu diag_embed block_diag zero fill constant_pad_nd".split(),
-    *"index index_select gather take embedding masked_select index_put index_copy index_fill scatter".split(),
-    *"masked_scatter select_scatter slice_scatter diagonal_scatter".split(),
-    *(f"{kind}_pad{rank}d" for kind in ("reflection", "replication") for rank in (1, 2, 3)),
-}
-_POSITIONS = {"index", "indices", "mask"}
-_ACCUMULATES = {"index_add", "scatter_add"}
 
 _cache: OrderedDict[Hashable, Trace | str] = OrderedDict()
 _cache_lock = threading.Lock()
@@ -75,44 +59,9 @@ def lower(recording: Recording) -> Trace:
 def _build(tape: Tape) -> Trace:
     if not BUILT:
         raise Unsupported("the native extension solver.program._native is not built")
-    _check_width(tape)
+    check_width(tape)
     with torch.inference_mode(False), torch.no_grad(), torch._C._DisableAutocast(), torch._C.DisableTorchFunction():
         return _Lowering(tape).trace()
-
-
-def _name(step: Step) -> str:
-    """The name of the operation's out-of-place form."""
-    return step.op.overloadpacket.__name__.removesuffix("_")
-
-
-def _is_view(step: Step) -> bool:
-    return step.op.is_view or torch.Tag.inplace_view in step.op.tags or _name(step) in _ALIASES
-
-
-def _check_width(tape: Tape) -> None:
-    shapes = {leaf.slot: leaf.layout[0] for leaf in tape.leaves}
-    scalars = sum(math.prod(leaf.layout[0]) for leaf in tape.leaves if leaf.data is None)
-    arithmetic, moved = 0, sum(map(math.prod, shapes.values()))
-    for step in tape.steps:
-        operands = [shapes[slot] for slot in slots_in(step.args)]
-        shapes.update((slot, layout[0]) for slot, layout in step.results)
-        size = sum(math.prod(layout[0]) for _, layout in step.results)
-        if _name(step) in _PRODUCTS:
-            arithmetic += 2 * size * operands[-2][-1]
-        elif _name(step) in _SORTS:
-            arithmetic += 2 * math.prod(operands[0]) * max(operands[0], default=1)
-        elif _name(step) in _linalg.FACTORISATIONS:
-            arithmetic += 2 * size * operands[0][-1]
-        elif _name(step) in _RULES:
-            arithmetic += max([size, *map(math.prod, operands)])
-        elif not _is_view(step):
-            moved += size
-    moved += sum(math.prod(shapes[slot]) for slot in tape.outputs)
-    if scalars > _MAX_SCALARS or arithmetic > _MAX_ARITHMETIC or moved > _MAX_MOVED:
-        raise Unsupported(
-            f"it is too wide to gain from a scalar program: it reads {scalars:,} values "
-            f"and does about {arithmetic + moved:,} operations for each instance"
-        )
 
 
 @dataclass(eq=False)
@@ -182,7 +131,7 @@ class _Lowering:
             try:
                 self._lower(step)
             except (RuntimeError, TypeError, ValueError, IndexError, native.TooLarge) as error:
-                raise Unsupported(f"it calls {_name(step)} in a way that programs do not support") from error
+                raise Unsupported(f"it calls {name_of(step)} in a way that programs do not support") from error
         outputs = [self._read(slot).nodes.numpy().copy() for slot in self._tape.outputs]
         if self._has_garbage:
             try:
@@ -226,14 +175,15 @@ class _Lowering:
         return None if values is None else torch.from_numpy(values).to(shadow.dtype)
 
     def _lower(self, step: Step) -> None:
-        name = _name(step)
+        name = name_of(step)
         if name == "_linalg_check_errors":
             return
         args = [decode(arg, self._read) for arg in step.args]
         kwargs = {key: decode(arg, self._read) for key, arg in step.kwargs}
-        if _is_view(step):
+        if is_view(step):
             self._view(step, name, args, kwargs)
             return
+        results: Sequence[Scalars | None]
         operands = list(_shadows_in((*args, *kwargs.values())))
         if reads_only_shape(name) or all(self._graph.values(shadow.nodes.numpy()) is not None for shadow in operands):
             results = self._replay(step, name, args, kwargs)
@@ -302,11 +252,11 @@ class _Lowering:
         if name in ("_to_copy", "copy") or (name == "fill" and isinstance(args[1], _Shadow)):
             source = args[0 if name == "_to_copy" else 1]
             return (self._cast(self._scalars(source), source.dtype, dtype),)
-        if name in _MOVES or name in _ACCUMULATES:
+        if name in MOVES or name in ACCUMULATES:
             return (self._move(step, name, args, kwargs),)
         if dtype is torch.bool:
-            name = _SYNONYMS.get(name, name)
-        if name not in _RULES:
+            name = SYNONYMS.get(name, name)
+        if name not in RULES:
             raise Unsupported(f"it calls {name}, which programs do not have")
         if name == "nan_to_num" and dtype.is_floating_point:
             given = [*args[1:], None, None, None]
@@ -317,7 +267,7 @@ class _Lowering:
         else:
             first = self._scalars(args[0]) if isinstance(args[0], _Shadow) else self._number(args[0])
         named = {key: _map(self._scalars, arg) for key, arg in kwargs.items()}
-        results = _as_tuple(_RULES[name](first, *_map(self._scalars, args[1:]), **named))
+        results = _as_tuple(RULES[name](first, *_map(self._scalars, args[1:]), **named))
         return tuple(
             None if result is None else self._rounded(result, layout[2])
             for result, (_, layout) in zip(results, step.results)
@@ -362,8 +312,8 @@ class _Lowering:
             if key == "value" and not isinstance(arg, _Shadow):
                 bound[key] = int(self._numbers(torch.tensor(arg, dtype=dtype, device="cpu")).nodes)
             else:
-                bound[key] = _map(positions if key in _POSITIONS else data, arg)
-        if name in _ACCUMULATES or bound.get("accumulate"):
+                bound[key] = _map(positions if key in POSITIONS else data, arg)
+        if name in ACCUMULATES or bound.get("accumulate"):
             return self._rounded(self._accumulate(name, bound), dtype)
         op = getattr(torch.ops.aten, name) if step.op._overloadname.endswith("out") else step.op
         return Scalars(

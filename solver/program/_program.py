@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 from solver.program._extension import BUILT, native
 from solver.program._scalars import ZERO, Scalars
@@ -59,10 +60,9 @@ class Program:
             indices: For each operand, the row of axis 1 that each of the `count` instances reads, or None if n is
                 `count` or 1.
         """
-        if torch.is_grad_enabled():
-            for operand in operands:
-                if operand.requires_grad:
-                    return _Run.apply(self, tuple(indices), batch, count, *map(_saveable, operands))
+        # Under forward-mode autograd the Function refuses a tangent, which running directly would silently drop.
+        if forward_ad._current_level >= 0 or (torch.is_grad_enabled() and any(x.requires_grad for x in operands)):
+            return _Run.apply(self, tuple(indices), batch, count, *map(_saveable, operands))
         return self._evaluate(operands, indices, batch, count)
 
     def _evaluate(

@@ -203,7 +203,8 @@ class _Recorder(DispatchMode):
             return args[0]
         traits = _TRAITS.get(op) or _traits(op)
         slot_of, memories = self._slot, self._memories
-        self._operands = operands = []
+        operands: list[int] = []
+        self._operands = operands
         encoded = tuple([encode(arg, slot_of) for arg in args])
         named = tuple([(name, encode(arg, slot_of)) for name, arg in kwargs.items()]) if kwargs else ()
         live = not traits.reads_only_shape and not self._live.isdisjoint([memories[slot] for slot in operands])
@@ -268,7 +269,7 @@ _READS = _EXPOSES | _methods("item tolist __bool__ __float__ __int__ __index__ _
 _CONVERTS = _methods("numpy __array__ __dlpack__ __float__")
 _BUILDS = {torch.tensor, torch.as_tensor, torch.asarray} | _methods("new_tensor new __getitem__ __setitem__")
 _AUTOGRAD = {torch.autograd.grad, torch.autograd.backward} | _methods("backward register_hook")
-_AUTOGRAD.add(Tensor.grad_fn.__get__)  # type: ignore[attr-defined]
+_AUTOGRAD.add(Tensor.grad_fn.__get__)  # type: ignore[union-attr]
 _GET_DATA, _SET_DATA = Tensor.data.__get__, Tensor.data.__set__  # type: ignore[attr-defined]
 _OPAQUE = {
     _SET_DATA: "it assigns to a tensor's .data",
@@ -287,7 +288,8 @@ class _Watcher(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if self._recorder.busy:
+        # torch.compile traces through function modes; what it then runs comes back here.
+        if torch.compiler.is_dynamo_compiling() or self._recorder.busy:
             return func(*args, **kwargs)
         for tensor in tensors_in((*args, *kwargs.values()) if kwargs else args):
             if tensor.is_inference() and not torch.is_inference_mode_enabled():

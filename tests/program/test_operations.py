@@ -39,7 +39,8 @@ def function_of(expression):
     x.sin(); x.cos(); x.tan(); u.asin(); u.acos(); x.atan(); a.atan2(b); x.sinh(); x.cosh(); x.tanh(); x.asinh()
     (p + 1).acosh(); u.atanh(); x.erf(); x.erfc(); x.sinc(); a.hypot(b); a.copysign(b); x.deg2rad(); x.rad2deg()
     x.floor(); x.ceil(); x.trunc(); x.round(); x.round(decimals=1); x.frac(); a % b; a % 0.3; 2 % a.detach(); a.fmod(b)
-    (a // b).detach(); x.div(0.3, rounding_mode="floor"); a.div(b, rounding_mode="trunc"); a.addcmul(b, c, value=2); a.addcdiv(b, c); a.lerp(b, c)
+    (a // b).detach(); x.div(0.3, rounding_mode="floor"); a.div(b, rounding_mode="trunc"); a.addcmul(b, c, value=2)
+    a.addcdiv(b, c); a.lerp(b, c)
     a.lerp(b, 0.7); a.logaddexp(b); a.xlogy(p); torch.special.xlog1py(a, p); (p / 9).logit(); (p / 2).logit(0.3)
     a.maximum(b); a.minimum(b); a.fmax(b); a.fmin(b); x.clamp(-0.5, 0.5); x.clamp(min=0); x.clamp(a, b)
     x.clamp_min(0.1); x.clamp_max(0.1); torch.where(a > b, a * b, c); torch.where(x > 0, 1.0, x); x.nan_to_num()
@@ -56,7 +57,8 @@ def test_elementwise(expression):
 
 
 @cases("""
-    x.sum(); x.sum(0); x.sum((0, 1), keepdim=True); x.sum().sum(0); x.mean(-1); x.mean(); x.prod(); x.prod(1); x.nansum()
+    x.sum(); x.sum(0); x.sum((0, 1), keepdim=True); x.sum().sum(0); x.mean(-1); x.mean(); x.prod(); x.prod(1)
+    x.nansum()
     x.cumsum(0); x.cumprod(1); x.max(); x.min(); x.max(0).values; x.min(1, True).values; x.amax(1); x.amin((0, 1))
     x.argmax(); x.argmin(1); x.max(1).indices; x.norm(); x.norm(dim=1); x.norm(p=1); x.norm(p=3, dim=0)
     linalg.norm(a, math.inf); linalg.norm(a, -math.inf); linalg.norm(a, 0); linalg.norm(a, 0.5); linalg.norm(a, -1)
@@ -70,7 +72,8 @@ def test_elementwise(expression):
     x.det(); x[:2, :2].det(); s.logdet(); linalg.slogdet(x).sign; x.inverse(); linalg.solve(x, a); linalg.solve(x, s)
     linalg.solve(x, s, left=False); linalg.solve(torch.stack([x, s]), x[:2]); linalg.inv(torch.stack([x, s]))
     linalg.cholesky(s); linalg.cholesky(s, upper=True); linalg.solve_triangular(x, s, upper=True)
-    linalg.solve_triangular(x, s, upper=False, left=False); linalg.solve_triangular(x, s, upper=False, unitriangular=True)
+    linalg.solve_triangular(x, s, upper=False, left=False)
+    linalg.solve_triangular(x, s, upper=False, unitriangular=True)
     x.sort(0).values; x.sort(descending=True).indices; x.topk(2).values; a.median(); x.median(1).values
     torch.cholesky_solve(x, linalg.cholesky(s))
 """)
@@ -87,11 +90,14 @@ def test_reductions_and_linear_algebra(expression):
     F.pad(x, (1, 1), "circular"); x[[2, 0, 2]]; x[:, [0, -1]]; x[tensor([True, False, True])]; x.take(tensor([8, 1]))
     x.index_select(1, tensor([1, 1])); x.gather(1, tensor([[2], [0]])); F.embedding(tensor([1, 0]), x)
     x.index_put((tensor([0, 2]),), a); x.index_put((tensor([0, 0]),), x[1:] ** 2, accumulate=True)
-    x.index_add(0, tensor([1, 1, 0]), s, alpha=2); x.scatter(1, tensor([[2], [0]]), s[:2, :1]); x.scatter(1, tensor([[2]]), 4.0)
-    x.scatter_add(1, tensor([[2, 2], [0, 1]]), s[:2, :2]); x.index_fill(0, tensor([1]), 2); x.index_copy(0, tensor([1]), s[:1])
+    x.index_add(0, tensor([1, 1, 0]), s, alpha=2); x.scatter(1, tensor([[2], [0]]), s[:2, :1])
+    x.scatter(1, tensor([[2]]), 4.0)
+    x.scatter_add(1, tensor([[2, 2], [0, 1]]), s[:2, :2]); x.index_fill(0, tensor([1]), 2)
+    x.index_copy(0, tensor([1]), s[:1])
     x.repeat_interleave(2, 0); x.repeat_interleave(tensor([1, 0, 2]), 0); torch.meshgrid(a, b, indexing="ij")[0]
     x + torch.zeros_like(x) + torch.ones_like(x) + x.new_full((3,), 2.5); x * torch.linspace(0, 1, 3).lgamma().tanh()
-    x * x.new_tensor([1, 2, 3]); x @ torch.eye(3, dtype=x.dtype); torch.vmap(torch.dot)(x, s); x.select_scatter(a * b, 0, 1)
+    x * x.new_tensor([1, 2, 3]); x @ torch.eye(3, dtype=x.dtype); torch.vmap(torch.dot)(x, s)
+    x.select_scatter(a * b, 0, 1)
     x * x.detach(); x * x.data.T; (x * x.detach().sin()).exp(); x + (x.round() - x).detach()
 """)
 def test_data_movement(expression):
@@ -105,7 +111,8 @@ def test_data_movement(expression):
     x ** 0; x ** 1; x ** 2; x.abs() ** 1.5; a ** c; a ** b; 0 ** c; x.prod(1); x.cumprod(1); x.sigmoid(); a.std()
     F.logsigmoid(x); a.logaddexp(b); F.softshrink(x, 1); F.hardshrink(x, 1); F.huber_loss(b, c); F.normalize(x)
     (x - 0.5).relu().sqrt(); (x - 0.5).clamp(min=0).sqrt().sum(); torch.where(x > 0, x, 1).log(); a.atan2(b); a.xlogy(c)
-    (1000 * x - 900).sigmoid(); F.softplus(1000 * x); (1000 * x).logsumexp(1); torch.cdist(x, x); x.sort(stable=True).values
+    (1000 * x - 900).sigmoid(); F.softplus(1000 * x); (1000 * x).logsumexp(1); torch.cdist(x, x)
+    x.sort(stable=True).values
     F.hardsigmoid(6 * x - 3); F.hardswish(6 * x - 3); x.median(); x.median(0).values; x.copysign(c); x.remainder(1)
 """)
 def test_kinks(expression):
@@ -114,9 +121,11 @@ def test_kinks(expression):
 
 
 @cases("""
-    x.relu(); x.clamp(0, 1); x.clamp(min=a); x.maximum(x.T); x.fmin(x.T); x.amax(1); x.max(1).values; x.argmax(1); x.sign()
+    x.relu(); x.clamp(0, 1); x.clamp(min=a); x.maximum(x.T); x.fmin(x.T); x.amax(1); x.max(1).values; x.argmax(1)
+    x.sign()
     x.sigmoid(); x.nan_to_num(); x.isinf(); x.isfinite(); x.norm(dim=1); x.logsumexp(1); x.softmax(1); F.softplus(x)
-    x.logaddexp(x.T); F.hardtanh(x); F.elu(x); x.nansum(1); x.median(1).values; x % 2; x.trunc(); x.sort().values; F.logsigmoid(x); x // 2
+    x.logaddexp(x.T); F.hardtanh(x); F.elu(x); x.nansum(1); x.median(1).values; x % 2; x.trunc(); x.sort().values
+    F.logsigmoid(x); x // 2
 """)
 def test_infinities_and_nan(expression):
     x = torch.tensor([[math.nan, 1, 2], [math.inf, -3, math.inf], [-math.inf, -math.inf, 0]], dtype=torch.float64)

@@ -91,7 +91,7 @@ def test_a_long_curve_fit_needs_few_registers():
     torch.testing.assert_close(run_once(program, p, t, y)[1], torch.stack([growth, p[0] * t * growth, t**0], 1))
 
 
-def test_a_trace_is_weakly_referenceable(program):
+def test_a_trace_is_weakly_referenceable():
     trace = trace_of(torch.sin, random(2))
     assert weakref.WeakKeyDictionary({trace: 1})[trace_of(torch.sin, random(2, seed=1))] == 1
 
@@ -115,6 +115,12 @@ def test_a_trace_is_weakly_referenceable(program):
 def test_bad_operands_are_refused(program, x, index, message):
     with pytest.raises(ValueError, match=message):
         program([x, torch.ones(1, 1, 5), torch.ones(1, 1)], [index, None, None], 2, 3)
+
+
+def test_a_forward_mode_tangent_is_refused_and_not_dropped(program):
+    with torch.autograd.forward_ad.dual_level(), pytest.raises(NotImplementedError, match="jvp"):
+        x = torch._make_dual(torch.ones(1, 1, 5), torch.ones(1, 1, 5), 0)
+        program([x, torch.ones(1, 1, 5), torch.ones(1, 1)], [None] * 3, 1, 1)
 
 
 def test_foreign_nodes_are_refused():
