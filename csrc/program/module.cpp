@@ -149,12 +149,12 @@ void run(const Code& code, const py::sequence& operands, const py::sequence& ind
 
 py::dict opcodes() {
   py::dict table;
-#define X(name, ...) table[#name] = static_cast<int>(Op::k##name);
-  X(Constant, )
-  X(Load, )
-  X(Store, ) SOLVER_ARITHMETIC(X) X(Stop, )
+  table["Constant"] = int(Op::kConstant), table["Load"] = int(Op::kLoad), table["Store"] = int(Op::kStore);
+  table["Stop"] = int(Op::kStop);
+#define X(name, ...) table[#name] = int(Op::k##name);
+  SOLVER_ARITHMETIC(X)
 #undef X
-      return table;
+  return table;
 }
 
 }  // namespace

@@ -12,6 +12,7 @@ struct Math {
   using Integer = std::conditional_t<kDouble, int64_t, int32_t>;
   typedef T V __attribute__((vector_size(kVectorBytes), may_alias));
   typedef Integer I __attribute__((vector_size(kVectorBytes)));
+  typedef std::make_unsigned_t<Integer> U __attribute__((vector_size(kVectorBytes)));
 
   // Adding this rounds to an integer, which the low bits of the sum then hold.
   static constexpr T kRounder = T(Integer(3) << (kMantissa - 1));
@@ -85,16 +86,11 @@ struct Math {
   }
   static V floor(V x) { return round(x) > x ? round(x) - 1 : round(x); }
 
-  static V narrow(V x) {
-    for (int i = 0; i < kLanes; ++i) x[i] = float(x[i]);
-    return x;
-  }
-
   // exp(x) = scale (1 + the result).
   static V reduced_expm1(V x, V& scale) {
     const V shifted = fma(x, all(M_LOG2E), all(kRounder)), n = shifted - kRounder;
     const V r = fma(n, all(-kLn2Tail), fma(n, all(-kLn2Head), x));
-    scale = (V)(((I)shifted + kBias) << kMantissa);
+    scale = (V)(((U)shifted + kBias) << kMantissa);
     return fma(r * r, series<kDouble ? 12 : 6, 2, 1, true>(r), r);
   }
 
@@ -118,9 +114,9 @@ struct Math {
 
   // log(x) + correction, from x = 2^n (1 + f) and log(1 + f) = 2 atanh(f / (2 + f)).
   static V corrected_log(V x, V correction) {
-    const I exponent = ((I)x - (I)all(M_SQRT1_2)) >> kMantissa;
+    const I exponent = (I)((U)x - (U)all(M_SQRT1_2)) >> kMantissa;
     const V n = (V)((I)all(kRounder) + exponent) - kRounder;
-    const V f = (V)((I)x - (exponent << kMantissa)) - 1, s = f / (f + 2), z = s * s;
+    const V f = (V)((U)x - ((U)exponent << kMantissa)) - 1, s = f / (f + 2), z = s * s;
     const V rest =
         fma(s, fma(2 * z, series<kDouble ? 10 : 4, 3, 2, false>(z), -f), fma(n, all(kLn2Tail), correction));
     return fma(n, all(kLn2Head), f + rest);
@@ -146,7 +142,7 @@ struct Math {
     const V z = -r * r;
     const V sine = fma(r * z, series<kDouble ? 8 : 4, 3, 2, true>(z), r);
     const V cosine = series<kDouble ? 9 : 6, 0, 2, true>(z);
-    const I quadrant = (I)shifted + (kOp == Op::kCos), odd = (quadrant & 1) != 0;
+    const I quadrant = (I)((U)shifted + (kOp == Op::kCos)), odd = (quadrant & 1) != 0;
     V result = odd ? cosine : sine;
     if constexpr (kOp == Op::kTan)
       result /= odd ? -sine : cosine;
@@ -179,7 +175,6 @@ struct Math {
     switch (op) {
       SOLVER_CASE(Floor, floor(a[u]));
       SOLVER_CASE(Round, round(a[u]));
-      SOLVER_CASE(Narrow, narrow(a[u]));
       SOLVER_CASE(CopySign, copysign(a[u], b[u]));
       SOLVER_CASE(Exp, exp(a[u]));
       SOLVER_CASE(Expm1, expm1(a[u]));
@@ -192,7 +187,7 @@ struct Math {
       SOLVER_CASE(Atan2, atan2(a[u], b[u]));
       SOLVER_CASE(Asin, asin(a[u]));
       SOLVER_CASE(Acos, acos(a[u]));
-      default:
+      default:  // Narrow too: GCC 12 vectorises a conversion to float and back into nothing.
         for (int u = 0; u < vectors; ++u) target[u] = redo(V{}, I{}, op, a[u], b[u]);
     }
 #undef SOLVER_CASE

@@ -37,6 +37,14 @@ class DispatchMode(TorchDispatchMode):
     _entered = 0
     _idle = TorchDispatchMode()
 
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        # A function that uses torch.compile or torch.cond would otherwise have the handler compiled too.
+        frames: Any = torch._C._dynamo.eval_frame
+        if hasattr(frames, "set_code_exec_strategy"):
+            never = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.SKIP)
+            frames.set_code_exec_strategy(cls.__torch_dispatch__.__code__, never)
+
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
         return False  # Otherwise the first operation imports torch._dynamo, which takes longer than a solve.

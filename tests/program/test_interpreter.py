@@ -86,7 +86,7 @@ def test_narrower_instruction_sets(isa):
 import sys, pytest
 from solver.program import _native
 assert _native.isa() in ({isa!r}, "portable")
-tests = "(test_interpreter and not narrower) or indexed or pose_graph or infinities"
+tests = "(test_interpreter and not narrower) or indexed or infinities or single_precision"
 status = pytest.main(["-q", "-p", "no:cacheprovider", {os.path.dirname(__file__)!r}, "-k", tests])
 sys.exit(status or "torch._dynamo" in sys.modules)
 """

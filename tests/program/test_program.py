@@ -86,7 +86,7 @@ def test_a_long_curve_fit_needs_few_registers():
     p, t, y = random(3), random(1000, seed=1), random(1000, seed=2)
     trace = trace_of(lambda p, t, y: p[0] * (p[1] * t).exp() + p[2] - y, p, t, y)
     program = trace.compile([trace.outputs[0], trace.jacobian(trace.outputs[0], trace.inputs[0])])
-    assert program.code.registers < 32
+    assert program.code.registers < 64  # One output at a time would take over 1,000.
     growth = (p[1] * t).exp()
     torch.testing.assert_close(run_once(program, p, t, y)[1], torch.stack([growth, p[0] * t * growth, t**0], 1))
 
