@@ -1,30 +1,46 @@
 // Assembles and factors one supernode, left-looking. Compiled once for each instruction set.
 
 constexpr int kTileColumns = 9;
+constexpr int kTermsAhead = 12,
+              kBytesAhead = 768;  // Costs are read in elimination order, which no hardware foresees.
 
-// Sums a tile's terms in registers, for one vector of its rows and kWidth of its columns.
+// Sums one vector of rows and kWidth columns of a tile in registers.
 template <class T, int kWidth>
 struct SumTerms {
-  static void run(const System<T>& system, int64_t element, const Term* term, const Term* end, int row,
-                  int column, Lanes lanes, T* out, int64_t stride) {
-    Vector<T> sums[kWidth] = {};
-    for (; term != end; ++term) {
-      const Blocks<T>& group = system.groups[term->group];
-      const int64_t width = group.width;
-      const T* block = group.of(element, term->cost);
-      const T* left = block + term->row + row;
-      if (system.hessian) {
-        left += (term->column + column) * width;
-        SOLVER_UNROLL for (int j = 0; j < kWidth; ++j) sums[j] += load(left + j * width, lanes);
-        continue;
+  static void run(const Symbolic& symbolic, const System<T>& system, int64_t element, const Tile& tile,
+                  int column, T* out, int64_t stride) {
+    const Term *terms = symbolic.terms.data(), *last = &symbolic.terms.back();
+    const Blocks<T>* groups = system.groups.data();
+    for (int row = tile.row == tile.column ? column : 0; row < tile.height; row += kLanes<T>) {
+      const Lanes lanes = first_lanes<T>(tile.height - row);
+      Vector<T> sums[kWidth] = {};
+      for (const Term *term = terms + tile.terms_begin, *end = terms + tile.terms_end; term != end; ++term) {
+        if (row == 0 && last - term >= kTermsAhead) {
+          const Term& ahead = term[kTermsAhead];
+          if (ahead.row == ahead.column) {
+            const Blocks<T>& group = groups[ahead.group];
+            const char* from = reinterpret_cast<const char*>(group.of(element, ahead.cost));
+            const int64_t bytes = std::min<int64_t>(kBytesAhead, sizeof(T) * group.rows * group.width);
+            for (int64_t i = 0; i < bytes; i += 64) __builtin_prefetch(from + i);
+          }
+        }
+        const Blocks<T>& group = groups[term->group];
+        const int64_t width = group.width;
+        const T* block = group.of(element, term->cost);
+        const T* left = block + term->row + row;
+        if (system.hessian) {
+          left += (term->column + column) * width;
+          SOLVER_UNROLL for (int j = 0; j < kWidth; ++j) sums[j] += load(left + j * width, lanes);
+          continue;
+        }
+        const T* right = block + term->column + column;
+        for (int i = group.rows; i > 0; --i, left += width, right += width) {
+          const Vector<T> v = load(left, lanes);
+          SOLVER_UNROLL for (int j = 0; j < kWidth; ++j) sums[j] += v * right[j];
+        }
       }
-      const T* right = block + term->column + column;
-      for (int i = group.rows; i > 0; --i, left += width, right += width) {
-        const Vector<T> v = load(left, lanes);
-        SOLVER_UNROLL for (int j = 0; j < kWidth; ++j) sums[j] += v * right[j];
-      }
+      SOLVER_UNROLL for (int j = 0; j < kWidth; ++j) store(out + j * stride + row, sums[j], lanes);
     }
-    SOLVER_UNROLL for (int j = 0; j < kWidth; ++j) store(out + j * stride, sums[j], lanes);
   }
 };
 
@@ -34,14 +50,9 @@ void assemble(const Symbolic& symbolic, const Supernode& node, const System<T>& 
   std::memset(panel, 0, sizeof(T) * node.height * node.width);
   for (int64_t t = node.tiles_begin; t < node.tiles_end; ++t) {
     const Tile& tile = symbolic.tiles[t];
-    const Term *terms = symbolic.terms.data() + tile.terms_begin,
-               *end = symbolic.terms.data() + tile.terms_end;
-    for (int j = 0; j < tile.width; j += kTileColumns) {
-      T* out = panel + (tile.column + j) * node.height + tile.row;
-      for (int i = tile.row == tile.column ? j : 0; i < tile.height; i += kLanes<T>)
-        with_count<SumTerms, T, kTileColumns>(tile.width - j, system, element, terms, end, i, j,
-                                              first_lanes<T>(tile.height - i), out + i, node.height);
-    }
+    for (int j = 0; j < tile.width; j += kTileColumns)
+      with_count<SumTerms, T, kTileColumns>(tile.width - j, symbolic, system, element, tile, j,
+                                            panel + (tile.column + j) * node.height + tile.row, node.height);
   }
 }
 

@@ -2,6 +2,7 @@
 // interface.
 #include <pybind11/numpy.h>
 #include <pybind11/pybind11.h>
+#include <pybind11/stl.h>
 
 #include "cholesky/numeric.h"
 #include "common/buffer.h"
@@ -70,15 +71,14 @@ std::vector<P*> read_residuals(std::vector<Blocks<T>>& groups, const py::list& t
   return residuals;
 }
 
-Structure make_structure(const Integers& block_sizes, const py::sequence& groups) {
+Structure make_structure(const Integers& block_sizes, const std::vector<Integers>& groups) {
   require(block_sizes.ndim() == 1, "block_sizes must have one axis");
-  Structure structure(block_sizes.data(), block_sizes.size());
-  for (py::handle item : groups) {
-    const auto group = item.cast<Integers>();
+  std::vector<Members> members;
+  for (const Integers& group : groups) {
     require(group.ndim() == 2, "a group must have two axes");
-    structure.add_group(group.data(), group.shape(0), group.shape(1));
+    members.push_back({group.data(), group.shape(0), group.shape(1)});
   }
-  return structure;
+  return Structure(block_sizes.data(), block_sizes.size(), members);
 }
 
 void matvec(const Structure& structure, const py::list& blocks, py::handle x, const py::list& out,
@@ -116,18 +116,8 @@ struct BlockGraph : Graph {
 
 struct Analysis : Symbolic {
   const Structure& structure;
-  std::vector<int32_t> column_of_block;
-
   Analysis(const BlockGraph& graph, const EliminationTree& tree)
-      : Symbolic(graph.structure, graph, tree),
-        structure(graph.structure),
-        column_of_block(structure.blocks()) {
-    int column = 0;
-    for (int block : tree.block_of_node) {
-      column_of_block[block] = column;
-      column += structure.block_size(block);
-    }
-  }
+      : Symbolic(graph.structure, graph, tree), structure(graph.structure) {}
 };
 
 void factor(const Analysis& analysis, const py::list& blocks, bool hessian, py::handle damping,
@@ -166,14 +156,17 @@ void solve(const Analysis& analysis, py::handle values, py::handle rhs, bool for
 
 void invert(const Analysis& analysis, py::handle values, const Integers& blocks, py::handle scratch,
             py::handle out, int64_t batch, int threads) {
-  std::vector<int32_t> columns;
+  const std::vector<int32_t>& offsets = analysis.structure.pattern_offsets;
+  std::vector<int32_t> column_of_unknown(analysis.size()), columns;
+  for (int column = 0; column < analysis.size(); ++column)
+    column_of_unknown[analysis.permutation[column]] = column;
   int size = 0;
   for (py::ssize_t i = 0; i < blocks.size(); ++i) {
     const int64_t block = blocks.data()[i];
-    require(block >= 0 && block < analysis.structure.blocks(), "a block number is out of range");
-    if (i == 0) size = analysis.structure.block_size(block);
-    require(analysis.structure.block_size(block) == size, "the blocks must have one size");
-    columns.push_back(analysis.column_of_block[block]);
+    require(block >= 0 && block < static_cast<int64_t>(offsets.size()) - 1, "a block number is out of range");
+    if (i == 0) size = offsets[block + 1] - offsets[block];
+    require(offsets[block + 1] - offsets[block] == size, "the blocks must have one size");
+    columns.push_back(column_of_unknown[offsets[block]]);
   }
   const Buffer storage(values, "values");
   with_dtype(storage, [&](auto zero) {

@@ -1,6 +1,8 @@
 // Shares the numeric work among threads. No sum's order depends on their number, so neither does any result.
 #include "cholesky/numeric.h"
 
+#include <sys/mman.h>
+
 #include <cmath>
 #include <cstring>
 #include <limits>
@@ -103,6 +105,16 @@ void sweep(const Symbolic& symbolic, int64_t batch, int threads, bool downwards,
   });
 }
 
+// Touching a new factor's small pages for the first time can take longer than computing it.
+void prefer_huge_pages([[maybe_unused]] void* memory, [[maybe_unused]] size_t bytes) {
+#ifdef MADV_HUGEPAGE
+  constexpr uintptr_t kHuge = 2 << 20;
+  const uintptr_t address = reinterpret_cast<uintptr_t>(memory);
+  const uintptr_t begin = (address + kHuge - 1) / kHuge * kHuge, end = (address + bytes) / kHuge * kHuge;
+  if (begin < end) madvise(reinterpret_cast<void*>(begin), end - begin, MADV_HUGEPAGE);
+#endif
+}
+
 template <class T>
 double values_in(const std::vector<Blocks<T>>& groups) {
   double values = 0;
@@ -143,15 +155,17 @@ void add_cross_terms(const Structure& structure, size_t g, const Blocks<T>& bloc
 template <class T>
 void Numeric<T>::matvec(const Structure& structure, Batch batch, const std::vector<Blocks<T>>& groups,
                         const T* x, const std::vector<T*>& out) {
-  int widest = 0;
-  for (const Blocks<T>& group : groups) widest = std::max(widest, group.width);
+  const int64_t size = structure.size();
   share_evenly(
-      batch.size, useful_threads(batch, 4 * values_in(groups)), [&] { return std::vector<T>(widest); },
-      [&](int64_t element, std::vector<T>& gathered) {
+      batch.size, useful_threads(batch, 4 * values_in(groups)),
+      [&] { return std::vector<T>(structure.reordered ? size : 0); },
+      [&](int64_t element, std::vector<T>& reordered) {
+        const T* vector = x + element * size;
+        for (size_t i = 0; i < reordered.size(); ++i) reordered[i] = vector[structure.unknowns[i]];
+        if (structure.reordered) vector = reordered.data();
         for (size_t g = 0; g < groups.size(); ++g)
           SOLVER_DISPATCH(multiply(structure, structure.groups[g], groups[g].of(element, 0), groups[g].rows,
-                                   x + element * structure.size(),
-                                   out[g] + element * groups[g].costs * groups[g].rows, gathered.data()));
+                                   vector, out[g] + element * groups[g].costs * groups[g].rows));
       });
 }
 
@@ -163,8 +177,9 @@ void Numeric<T>::rmatvec(const Structure& structure, Batch batch, const std::vec
                                    : SOLVER_DISPATCH(multiply_transposed<T, true, true>);
   const int64_t size = structure.size();
   share_evenly(
-      batch.size, useful_threads(batch, 4 * values_in(groups)), [] { return 0; },
-      [&](int64_t element, int) {
+      batch.size, useful_threads(batch, 4 * values_in(groups)),
+      [&] { return std::vector<T>(structure.reordered ? size : 0); },
+      [&](int64_t element, std::vector<T>& copy) {
         T* gradient = gradients ? gradients + element * size : nullptr;
         T* diagonal = diagonals ? diagonals + element * size : nullptr;
         if (gradient) std::fill_n(gradient, size, T(0));
@@ -175,6 +190,11 @@ void Numeric<T>::rmatvec(const Structure& structure, Batch batch, const std::vec
           kernel(structure, structure.groups[g], blocks.of(element, 0), blocks.rows, r, gradient, diagonal);
           if (diagonal) add_cross_terms(structure, g, blocks, element, diagonal);
         }
+        for (T* result : {gradient, diagonal}) {
+          if (!result || !structure.reordered) continue;
+          std::copy_n(result, size, copy.data());
+          for (int64_t i = 0; i < size; ++i) result[structure.unknowns[i]] = copy[i];
+        }
       });
 }
 
@@ -183,6 +203,7 @@ void Numeric<T>::factor(const Symbolic& symbolic, Batch batch, const System<T>& 
                         bool* singular, bool* ok) {
   const int64_t size = symbolic.size();
   const int threads = useful_threads(batch, symbolic.work + 4 * values_in(system.groups));
+  prefer_huge_pages(values, sizeof(T) * batch.size * symbolic.storage);
   std::fill_n(singular, batch.size * size, false);  // Until the end, it marks the fixed coordinates as well.
   for (int64_t element = 1; element <= batch.size; ++element)
     std::fill_n(values + element * symbolic.storage - kPadding, kPadding, T(0));
@@ -234,6 +255,7 @@ void Numeric<T>::solve(const Symbolic& symbolic, Batch batch, const T* values, c
 template <class T>
 void Numeric<T>::invert(const Symbolic& symbolic, Batch batch, const T* values,
                         const std::vector<int32_t>& columns, int size, T* inverse, T* out) {
+  prefer_huge_pages(inverse, sizeof(T) * batch.size * symbolic.storage);
   std::vector<bool> needed(symbolic.supernodes.size());
   std::vector<int32_t> owners;
   for (int column : columns) {

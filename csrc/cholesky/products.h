@@ -1,25 +1,31 @@
 // Products with one batch element of a block Jacobian. Compiled once for each instruction set.
 
-// `gathered` has room for one cost's unknowns.
-template <class T>
-void multiply(const Structure& structure, const Group& group, const T* block, int rows, const T* x, T* out,
-              T* gathered) {
-  const int width = group.width();
-  const int32_t* member = group.blocks.data();
-  for (int64_t cost = 0; cost < group.costs; ++cost) {
+template <class T, int kRows>
+struct MultiplyCost {
+  static SOLVER_INLINE void run(const Structure& structure, const Group& group, const int32_t* members,
+                                const T* block, const T* x, T* out) {
+    const int64_t width = group.width();
+    Vector<T> sums[kRows] = {};
     for (int slot = 0; slot < group.slots; ++slot) {
-      const T* from = x + structure.offsets[*member++];
-      for (int j = group.slot_columns[slot]; j < group.slot_columns[slot + 1]; ++j) gathered[j] = *from++;
-    }
-    for (int i = 0; i < rows; ++i, block += width) {
-      Vector<T> sum{};
-      for (int j = 0; j < width; j += kLanes<T>) {
-        const Lanes lanes = first_lanes<T>(width - j);
-        sum += load(block + j, lanes) * load(gathered + j, lanes);
+      const T *from = x + structure.offsets[members[slot]], *columns = block + group.slot_columns[slot];
+      for (int j = 0, size = group.slot_size(slot); j < size; j += kLanes<T>) {
+        const Lanes lanes = first_lanes<T>(size - j);
+        const Vector<T> v = load(from + j, lanes);
+        SOLVER_UNROLL for (int i = 0; i < kRows; ++i) sums[i] += load(columns + i * width + j, lanes) * v;
       }
-      *out++ = sum_lanes<T>(sum);
     }
+    SOLVER_UNROLL for (int i = 0; i < kRows; ++i) out[i] = sum_lanes<T>(sums[i]);
   }
+};
+
+template <class T>
+void multiply(const Structure& structure, const Group& group, const T* blocks, int rows, const T* x, T* out) {
+  constexpr int kRows = 6;
+  for (int64_t cost = 0; cost < group.costs; ++cost)
+    for (int i = 0; i < rows; i += kRows)
+      with_count<MultiplyCost, T, kRows>(rows - i, structure, group, group.blocks.data() + cost * group.slots,
+                                         blocks + (cost * rows + i) * group.width(), x,
+                                         out + cost * rows + i);
 }
 
 // Adds J' r to `gradient` and the squared norms of J's columns to `diagonal`.

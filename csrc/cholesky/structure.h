@@ -21,13 +21,23 @@ struct Repeat {
   int32_t cost, first_slot, second_slot;
 };
 
+// One of a Pattern's groups: costs x slots block numbers.
+struct Members {
+  const int64_t* blocks;
+  int64_t costs, slots;
+};
+
+// Blocks that always stand side by side in their costs, such as a camera's pose and its intrinsics, or the
+// scalar parameters of a curve, are fused into one. So "block" and "slot" mean the fused ones from here on.
 struct Structure {
-  std::vector<int32_t> offsets;  // One more than there are blocks.
+  std::vector<int32_t> offsets;  // Of each block in `unknowns`, and then their number.
+  std::vector<int32_t> unknowns;
+  bool reordered = false;  // unknowns[i] != i for some i.
   std::vector<Group> groups;
   std::vector<std::vector<Repeat>> repeats;  // By group.
+  std::vector<int32_t> pattern_offsets;      // The first unknown of each of the Pattern's own blocks.
 
-  Structure(const int64_t* block_sizes, int64_t count);
-  void add_group(const int64_t* blocks, int64_t costs, int64_t slots);
+  Structure(const int64_t* block_sizes, int64_t count, const std::vector<Members>& members);
 
   int blocks() const { return static_cast<int>(offsets.size()) - 1; }
   int size() const { return offsets.back(); }

@@ -51,7 +51,7 @@ class Analysis {
     for (int block : tree_.block_of_node) {
       column_.push_back(out_.size());
       for (int i = structure_.offsets[block]; i < structure_.offsets[block + 1]; ++i)
-        out_.permutation.push_back(i);
+        out_.permutation.push_back(structure_.unknowns[i]);
     }
     column_.push_back(out_.size());
   }

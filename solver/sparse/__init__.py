@@ -4,6 +4,8 @@ from .autograd import solve
 from .choice import choose
 from .dense import dense_cholesky, dense_lu
 from .factor import Factor, Factoriser
+from .iterative import conjugate_gradient
+from .libraries import cholmod, scipy_lu
 from .matrix import BlockHessian, BlockJacobian
 from .pattern import Pattern
 from .supernodal import block_cholesky
@@ -15,8 +17,11 @@ __all__ = [
     "Factoriser",
     "Pattern",
     "block_cholesky",
+    "cholmod",
     "choose",
+    "conjugate_gradient",
     "dense_cholesky",
     "dense_lu",
+    "scipy_lu",
     "solve",
 ]

@@ -21,7 +21,7 @@ class Structure:
     ) -> None: ...
 
 class Graph:
-    """Block i shares a cost with the blocks neighbours[starts[i] : starts[i + 1]]."""
+    """Fused block i (see csrc/cholesky/structure.h) shares a cost with neighbours[starts[i] : starts[i + 1]]."""
 
     starts: np.ndarray
     neighbours: np.ndarray

@@ -1,15 +1,21 @@
 """Picks a factoriser from the structure and the device."""
 
+import functools
+import warnings
+
 import torch
 
 from . import backend, memory, symbolic
 from .dense import DENSE_COPIES, dense_cholesky
 from .factor import Factoriser
+from .iterative import conjugate_gradient
+from .libraries import scipy_lu
 from .pattern import Pattern
-from .supernodal import block_cholesky
+from .supernodal import NOT_BUILT, block_cholesky
 
 _WIDE = 64  # Torch squares Jacobian blocks this wide faster than the native assembly, which is made for small ones.
 _DENSE_WITHOUT_KERNELS = 1500  # Unknowns.
+_FACTOR_SHARE = 0.4  # Of memory. The factor's padding, the Jacobians and a backward pass need the rest.
 
 
 def choose(pattern: Pattern, batch: int, dtype: torch.dtype, device: torch.device | str) -> Factoriser:
@@ -21,4 +27,17 @@ def choose(pattern: Pattern, batch: int, dtype: torch.dtype, device: torch.devic
         return dense_cholesky
     if not backend.serves(device) and dense_fits and size <= _DENSE_WITHOUT_KERNELS:
         return dense_cholesky
+    if not symbolic.BUILT:
+        _warn_not_built()
+        return scipy_lu
+    home = device if backend.serves(device) else torch.device("cpu")
+    if batch * symbolic.ordering(pattern).nonzeros * dtype.itemsize > _FACTOR_SHARE * memory.capacity(home):
+        return conjugate_gradient
     return block_cholesky
+
+
+@functools.cache
+def _warn_not_built() -> None:
+    warnings.warn(
+        f"using SciPy's sparse LU, which is several times slower, as {NOT_BUILT}", RuntimeWarning, stacklevel=3
+    )

@@ -54,7 +54,7 @@ def dense_cholesky(
         return block_cholesky(matrix, damping, fixed=fixed, tolerance=tolerance, reuse=reuse)
     with torch.no_grad():
         system = _assemble(matrix, damping, fixed, tolerance)
-        return _CholeskyFactor(matrix, *pinned_cholesky(system, tolerance, fixed), fixed)
+        return _CholeskyFactor(matrix, *pinned_cholesky(system, _threshold(system, tolerance), fixed), fixed)
 
 
 def dense_lu(
@@ -68,7 +68,7 @@ def dense_lu(
     """LU of the dense matrix; see `Factoriser`. Row exchanges hide definiteness, so Cholesky decides what to pin."""
     with torch.no_grad():
         system = _assemble(matrix, damping, fixed, tolerance)
-        return _LuFactor(matrix, system, *pinned_cholesky(system, tolerance, fixed), fixed)
+        return _LuFactor(matrix, system, *pinned_cholesky(system, _threshold(system, tolerance), fixed), fixed)
 
 
 def _assemble(matrix: Matrix, damping: Tensor | None, fixed: Tensor | None, tolerance: float) -> Tensor:
@@ -93,9 +93,12 @@ def _delete(system: Tensor, coordinates: Tensor) -> Tensor:
     return system
 
 
-def pinned_cholesky(system: Tensor, tolerance: float, fixed: Tensor | None) -> tuple[Tensor, Tensor]:
+def _threshold(system: Tensor, tolerance: float) -> Tensor:
+    return tolerance * system.diagonal(0, 1, 2).abs()
+
+
+def pinned_cholesky(system: Tensor, threshold: Tensor, fixed: Tensor | None) -> tuple[Tensor, Tensor]:
     """The factors of `system` (B, n, n), which is overwritten, and the (B, n) coordinates that are fixed or pinned."""
-    threshold = tolerance * system.diagonal(0, 1, 2).abs()
     if fixed is None:
         return _factor(system, threshold)
     lower, pinned = _factor(_delete(system, fixed), threshold.masked_fill(fixed, 0))

@@ -6,13 +6,26 @@ import numpy as np
 import scipy.sparse as sp
 from scipy.sparse.linalg import spilu
 
-# Nested dissection takes about as long for each edge as this many flops of factorisation, and usually saves a
-# third or more of them, at each of ten or so iterations.
-_DISSECTION_FLOPS_PER_EDGE = 2e4
+from .pattern import Pattern
+
+# Nested dissection wins only on large meshes: with fewer flops than this for each edge, minimum degree is as good.
+_DISSECTION_FLOPS_PER_EDGE = 1e5
 
 
-def fill_reducing_order(graph: sp.csr_matrix, flops: Callable[[np.ndarray], float]) -> np.ndarray:
-    """The blocks in elimination order. `flops(order)` is the cost of factoring in an order."""
+def block_graph(pattern: Pattern) -> sp.csr_matrix:
+    """Which blocks share a cost. The native analysis builds its own, faster."""
+    count = len(pattern.block_sizes)
+    graph = sp.csr_matrix((count, count), dtype=bool)
+    for group in pattern.groups:
+        starts = np.arange(len(group) + 1) * group.shape[1]
+        uses = sp.csr_matrix((np.ones(group.size, bool), group.flatten(), starts), (len(group), count))
+        graph = graph + uses.T @ uses
+    upper = sp.triu(graph, 1)
+    return (upper + upper.T).tocsr()
+
+
+def fill_reducing_order(graph: sp.csr_matrix, flops: Callable[[np.ndarray], float] | None = None) -> np.ndarray:
+    """The blocks in elimination order. `flops(order)` is the cost of factoring, which lets a second method compete."""
     # Minimum degree is quadratic in the degree of a hub, so hubs are dealt with first. Landmarks go before the
     # cameras that see them, which is the Schur complement, and whatever still touches nearly everything goes last.
     first = landmarks(graph)
@@ -32,9 +45,10 @@ def fill_reducing_order(graph: sp.csr_matrix, flops: Callable[[np.ndarray], floa
     if graph.nnz == 0:
         return complete(np.arange(len(rest)))
     order = complete(_minimum_degree(graph))
-    if flops(order) > _DISSECTION_FLOPS_PER_EDGE * graph.nnz and (other := _nested_dissection(graph)) is not None:
-        return min(order, complete(other), key=flops)
-    return order
+    if flops is None or flops(order) < _DISSECTION_FLOPS_PER_EDGE * graph.nnz:
+        return order
+    other = _nested_dissection(graph)
+    return order if other is None else min(order, complete(other), key=flops)
 
 
 def landmarks(graph: sp.csr_matrix) -> np.ndarray:

@@ -22,7 +22,7 @@ SMALL = 48  # Up to this many unknowns, no ordering saves the time that it takes
 
 @dataclass(frozen=True)
 class Ordering:
-    """The blocks in elimination order, and what one batch element's factor then costs."""
+    """The native structure's (fused) blocks in elimination order, and what one batch element's factor then costs."""
 
     blocks: np.ndarray
     nonzeros: float
@@ -37,7 +37,8 @@ def ordering(pattern: Pattern) -> Ordering:
     """Takes little memory even when the factor would not fit."""
 
     def make() -> Ordering:
-        graph, count = _graph(pattern), len(pattern.block_sizes)
+        graph = _graph(pattern)
+        count = len(graph.starts) - 1
         order = np.arange(count)
         if pattern.size > SMALL and len(graph.neighbours) < count * (count - 1):
             links = sp.csr_matrix(

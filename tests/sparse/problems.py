@@ -33,6 +33,24 @@ def bundle_pattern(cameras=5, points=60, views=3, camera_sizes=(9,)):
     return Pattern(np.concatenate([np.repeat(camera_sizes, cameras), np.full(points, 3)]), [np.stack(slots, 1)])
 
 
+def _pattern(sizes, *groups):
+    return Pattern(np.array(sizes), [np.array(group, int) for group in groups])
+
+
+AWKWARD = {
+    "one scalar": lambda: _pattern([1], [[0]]),
+    "grid": lambda: grid_pattern(9),
+    "bundle": bundle_pattern,
+    "bundle with split cameras": lambda: bundle_pattern(camera_sizes=(6, 1, 2)),
+    "wide blocks": lambda: _pattern([130, 5, 70], [[0, 1]], [[1, 2]], [[2, 2]]),
+    "hub": lambda: _pattern([1] * 201, [[i, i + 1, 200] for i in range(199)]),
+    "no links": lambda: _pattern([2] * 40, np.arange(40)[:, None]),
+    "repeated pair": lambda: _pattern([2, 3, 2, 3], [[2, 1, 2, 1], [0, 3, 2, 1]]),
+    "pair in some costs": lambda: _pattern([2] * 6, [[0, 1], [2, 3], [4, 5]], [[3]]),
+    "empty groups": lambda: _pattern([2, 3], np.zeros((0, 2)), [[1, 0]], np.zeros((3, 0))),
+}
+
+
 def random_jacobian(pattern, batch=2, dtype=torch.float64, rows=None):
     shapes = [(len(group), rows or 1 + (g + 2) % 5, pattern.widths[g]) for g, group in enumerate(pattern.groups)]
     return BlockJacobian(pattern, tuple(torch.randn(batch, *shape, dtype=dtype) for shape in shapes))
