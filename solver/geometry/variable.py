@@ -7,7 +7,7 @@ import itertools
 import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -28,6 +28,26 @@ def _reserve_name(name: str) -> None:
     global _ids
     if match := re.search(r"__(\d+)(?:_copy)*$", name):
         _ids = itertools.count(max(next(_ids), int(match[1]) + 1))
+
+
+class ParameterView(NamedTuple):
+    """How a tensor views a leaf that requires a gradient. Copies and conversions use it to keep the two linked."""
+
+    parameter: Tensor
+    shape: tuple[int, ...]
+    stride: tuple[int, ...]
+    offset: int
+
+    @staticmethod
+    def of(tensor: Tensor) -> ParameterView | None:
+        base = tensor._base
+        if base is None or not (tensor.requires_grad and base.requires_grad and base.is_leaf):
+            return None
+        return ParameterView(base, tuple(tensor.shape), tensor.stride(), int(tensor.storage_offset()))
+
+    def tensor(self) -> Tensor:
+        with torch.enable_grad():
+            return self.parameter.as_strided(self.shape, self.stride, self.offset)
 
 
 class Variable:
@@ -162,7 +182,8 @@ class Variable:
         new = memo[id(self)] = self._like(self.tensor)
         for key, value in vars(self).items():
             if isinstance(value, Tensor) and not value.is_leaf and id(value) not in memo:
-                memo[id(value)] = value.detach().clone()
+                view = ParameterView.of(value)
+                memo[id(value)] = value.detach().clone() if view is None else copy.deepcopy(view, memo).tensor()
             vars(new)[key] = copy.deepcopy(value, memo)
         return new
 
@@ -170,7 +191,7 @@ class Variable:
         return {key: _storable(value) for key, value in vars(self).items()}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
+        vars(self).update({key: _restored(value) for key, value in state.items()})
         _reserve_name(self.name)
 
     def __repr__(self) -> str:
@@ -182,8 +203,14 @@ def _storable(value: Any) -> Any:
     if not isinstance(value, Tensor) or (value.is_leaf and value.requires_grad):
         return value
     if not value.is_leaf:
+        if view := ParameterView.of(value):
+            return view
         value = value.detach()
     return value.clone() if value.layout == torch.strided and value.untyped_storage().nbytes() > value.nbytes else value
+
+
+def _restored(value: Any) -> Any:
+    return value.tensor() if isinstance(value, ParameterView) else value
 
 
 def _check_mask(mask: Tensor, name: str, *tensors: Tensor) -> None:

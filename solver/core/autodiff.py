@@ -1,0 +1,97 @@
+"""A cost that is given as a function."""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Sequence
+
+from torch import Tensor
+
+from solver.engine.derivatives import central_differences
+from solver.geometry import Manifold, Variable, Vector
+
+from .cost_function import CostFunction, ErrFnType, Jacobians, common_batch
+from .cost_weight import CostWeight, ScaleCostWeight
+
+
+class AutogradMode(enum.Enum):
+    """The first three are Theseus's, and mean the same here: exact derivatives, by the fastest way that works."""
+
+    DENSE = 0
+    LOOP_BATCH = 1
+    VMAP = 2
+    NUMERIC = 3
+
+    @staticmethod
+    def resolve(key: str | AutogradMode) -> AutogradMode:
+        if isinstance(key, AutogradMode):
+            return key
+        if isinstance(key, str) and key.upper() in AutogradMode.__members__:
+            return AutogradMode[key.upper()]
+        raise ValueError(f"Unknown autograd mode {key!r}; choose from 'vmap', 'dense', 'loop_batch' and 'numeric'.")
+
+
+class AutoDiffCostFunction(CostFunction):
+    """The residual `err_fn(optim_vars=..., aux_vars=...)`, of shape (B, dim).
+
+    `err_fn` gets tuples of temporary variables of the original classes. It must treat batch elements independently.
+    Tensors and modules that it captures are read afresh at every solve, and get gradients.
+
+    `autograd_mode="numeric"` takes Jacobians by central differences, for a function that leaves torch. The other
+    `autograd_*` options are accepted for programs written for Theseus, and do not change any result.
+    """
+
+    def __init__(
+        self,
+        optim_vars: Sequence[Manifold],
+        err_fn: ErrFnType,
+        dim: int,
+        cost_weight: CostWeight | None = None,
+        aux_vars: Sequence[Variable] | None = None,
+        name: str | None = None,
+        autograd_create_graph: bool = True,
+        autograd_strict: bool = False,
+        autograd_vectorize: bool = False,
+        autograd_strategy: str = "reverse-mode",
+        autograd_mode: str | AutogradMode = AutogradMode.VMAP,
+    ) -> None:
+        super().__init__(ScaleCostWeight(1.0) if cost_weight is None else cost_weight, name)
+        self._err_fn, self._dim = err_fn, int(dim)
+        self._autograd_mode = AutogradMode.resolve(autograd_mode)
+        for role, variables in (("optim_vars", optim_vars), ("aux_vars", aux_vars)):
+            if isinstance(variables, (Variable, Tensor)):
+                raise ValueError(f"{role} of {self._name!r} must be a list of variables; write {role}=[...].")
+            for variable in variables or ():
+                self._check_variable(variable, role, role == "optim_vars")
+                self._hold(variable, role == "optim_vars")
+        if not self._optim_names:
+            raise ValueError(f"Cost {self._name!r} needs at least one optimisation variable.")
+
+    def dim(self) -> int:
+        return self._dim
+
+    def error(self) -> Tensor:
+        return self._evaluate(self._variables(True))
+
+    def _evaluate(self, unknowns: Sequence[Variable]) -> Tensor:
+        temporary = [tuple(v._like(v.tensor.clone()) for v in role) for role in (unknowns, self._variables(False))]
+        error = self._err_fn(optim_vars=temporary[0], aux_vars=temporary[1])
+        self._check_error(error)
+        return error
+
+    def jacobians(self) -> Jacobians:
+        if self._autograd_mode is not AutogradMode.NUMERIC:
+            return super().jacobians()
+        error, unknowns, jacobians = self.error(), self._variables(True), []
+        batch = max(len(error), common_batch(list(self._all_variables())))
+        for i, x in enumerate(unknowns):
+            size = x.tensor.detach().abs().clamp(min=1) if isinstance(x, Vector) else x.tensor.new_ones(1, x.dof())
+
+            def moved(step: Tensor, i: int = i) -> Tensor:
+                return self._evaluate([*unknowns[:i], unknowns[i].retract(step), *unknowns[i + 1 :]])
+
+            jacobians.append(central_differences(moved, size.expand(batch, -1)))
+        return jacobians, error
+
+    def _states_jacobians(self) -> bool:
+        return self._autograd_mode is AutogradMode.NUMERIC or self._overrides_jacobians(AutoDiffCostFunction)

@@ -1,0 +1,191 @@
+"""The base of all costs."""
+
+from __future__ import annotations
+
+import functools
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+
+from solver.engine.context import ordinary, solving
+from solver.engine.derivatives import jacobian, twice_differentiable
+from solver.geometry import Variable, masked_variables, no_lie_group_check
+
+from .array import Array, length, owner, prototype
+from .cost_weight import CostWeight
+from .function import Function
+from .structure import rebuild
+
+Jacobians = tuple[list[Tensor], Tensor]
+
+
+class ErrFnType(Protocol):
+    def __call__(self, optim_vars: Any, aux_vars: Any) -> Tensor: ...
+
+
+def common_batch(variables: list[Variable]) -> int:
+    """The batch size of variables, each of which has that size or 1."""
+    sizes = {owner(v).tensor.shape[:1]: v for v in reversed(variables)}
+    if scalar := sizes.get(torch.Size()):
+        raise ValueError(f"Variable {scalar.name!r} holds a 0-d tensor; give it a batch axis, as in tensor.view(1, 1).")
+    larger = [v for size, v in sizes.items() if size != (1,)]
+    if len(larger) > 1:
+        a, b = (f"{v.name!r} has shape {tuple(owner(v).shape)}" for v in larger[:2])
+        raise ValueError(
+            f"Batch sizes clash: {a} and {b}. Axis 0 is always the batch, and must be 1 or the same everywhere. "
+            "Data that all batch elements share, such as an (N, 3) point cloud, needs a leading axis: (1, N, 3)."
+        )
+    if larger and not owner(larger[0]).shape[0]:
+        raise ValueError(f"Variable {larger[0].name!r} has an empty batch; there is nothing to solve.")
+    return owner(larger[0]).shape[0] if larger else 1
+
+
+def _over_arrays(method: Callable[..., Any]) -> Callable[..., Any]:
+    """Lets a method that is written for one cost run on K, with results of shape (B, K, ...)."""
+
+    @functools.wraps(method)
+    def wrapper(self: CostFunction, *args: Any, **kwargs: Any) -> Any:
+        variables = list(self._all_variables())
+        if not any(isinstance(v, Array) for v in variables):
+            return method(self, *args, **kwargs)
+        shape = (common_batch(variables), self._count())
+
+        def flat(v: Variable) -> Variable:
+            values = v.tensor if isinstance(v, Array) else v.tensor[:, None]
+            return prototype(v)._like(values.expand(*shape, *values.shape[2:]).flatten(0, 1))
+
+        result = method(rebuild(self, {id(v): flat(v) for v in variables}), *args, **kwargs)
+        if isinstance(result, Tensor):
+            return result.unflatten(0, shape)
+        return [J.expand(len(result[1]), -1, -1).unflatten(0, shape) for J in result[0]], result[1].unflatten(0, shape)
+
+    return wrapper
+
+
+class CostFunction(Function, ABC):
+    """½‖weight(error)‖², a function of the registered variables.
+
+    A subclass stores its variables as attributes, registers them, and gives `dim` and `error`. Jacobians, copying and
+    evaluation together with like costs are inherited. Given `th.Array` arguments it stands for K costs; `error` is
+    still written for one, and the results of calling it have shape (B, K, ...).
+    """
+
+    def __init__(self, cost_weight: CostWeight, name: str | None = None) -> None:
+        super().__init__(name)
+        self.weight = cost_weight
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        for name in ("error", "jacobians", "weighted_error", "weighted_jacobians_error"):
+            if name in vars(cls):
+                setattr(cls, name, _over_arrays(vars(cls)[name]))
+
+    @property
+    def weight(self) -> CostWeight:
+        return self._weight
+
+    @weight.setter
+    def weight(self, weight: CostWeight) -> None:
+        if not isinstance(weight, CostWeight):
+            raise ValueError(
+                f"The weight of {self._name!r} must be a CostWeight, such as th.ScaleCostWeight(1.0), "
+                f"but is a {type(weight).__name__}."
+            )
+        self._weight = weight
+
+    @abstractmethod
+    def dim(self) -> int:
+        """m, the number of residuals."""
+
+    @abstractmethod
+    def error(self) -> Tensor:
+        """The unweighted (B, m) residual."""
+
+    @_over_arrays
+    def jacobians(self) -> Jacobians:
+        """The unweighted (B, m, dof) Jacobian for each optimisation variable, by right perturbation, and the error."""
+        variables = list(self._all_variables())
+        unknowns, batch = self._variables(True), common_batch(variables)
+        if len(set(unknowns)) < len(unknowns):
+            # Each argument has its own Jacobian, even where one variable is given twice.
+            twin = rebuild(self, {id(v): v for v in variables})
+            for (holder, name), v in zip(twin._places(True), unknowns):
+                vars(holder)[name] = v._like(v.tensor)
+            return CostFunction.jacobians(twin)
+
+        def error_at(steps: dict[Variable, Tensor]) -> Tensor:
+            new = {id(v): v._like(ordinary(v.tensor).expand(batch, *v.shape[1:]).clone()) for v in variables}
+            new.update({id(v): v._like(new[id(v)].retract(step).tensor) for v, step in steps.items()})
+            return rebuild(self, new)._bare_error()
+
+        dofs = [v.dof() for v in unknowns]
+        with solving(unknowns[0].device), no_lie_group_check(silent=True):
+            error = error_at({})
+            with torch.enable_grad():
+                delta = unknowns[0].tensor.new_zeros(len(error), sum(dofs), requires_grad=True)
+                moved = error_at(dict(zip(unknowns, delta.split(dofs, dim=1))))
+                twice = self.dim() > 2 * sum(dofs) and twice_differentiable(moved, delta)
+                matrix = jacobian(moved, delta, graph=error.requires_grad, twice=twice)
+        return list(matrix.split(dofs, dim=2)), error
+
+    def _bare_error(self) -> Tensor:
+        error = self.error()
+        self._check_error(error)
+        return error
+
+    def _check_error(self, error: Tensor) -> None:
+        if not isinstance(error, Tensor) or error.ndim != 2 or error.shape[1] != self.dim():
+            found = f"shape {tuple(error.shape)}" if isinstance(error, Tensor) else f"a {type(error).__name__}"
+            raise ValueError(f"Cost {self._name!r} must return a tensor of shape (batch, {self.dim()}), not {found}.")
+
+    @_over_arrays
+    def weighted_error(self) -> Tensor:
+        return self.weight.weight_error(self._bare_error())
+
+    @_over_arrays
+    def weighted_jacobians_error(self) -> Jacobians:
+        jacobians, error = self.jacobians()
+        return self.weight.weight_jacobians_and_error(jacobians, error)
+
+    def _all_variables(self) -> Iterator[Variable]:
+        return iter(self._variables(True) + self._variables(False) + self.weight._variables(False))
+
+    def _count(self) -> int:
+        """How many costs this object stands for."""
+        lengths = {length(v): v for v in self._all_variables()}
+        if len(longer := [f"{v.name!r} gives {n}" for n, v in lengths.items() if n != 1]) > 1:
+            raise ValueError(f"The arrays of cost {self._name!r} must be equally long, but {' and '.join(longer)}.")
+        return max(lengths)
+
+    def _states_jacobians(self) -> bool:
+        """Whether the solver must call `jacobians`, and not differentiate `error` itself."""
+        return self._overrides_jacobians(CostFunction)
+
+    @classmethod
+    def _overrides_jacobians(cls, base: type[CostFunction]) -> bool:
+        return cls.jacobians is not base.jacobians or cls.weighted_jacobians_error is not base.weighted_jacobians_error
+
+    def _innermost(self) -> CostFunction:
+        """The cost without its robust losses."""
+        return self
+
+    def _robustify(self, error: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """From the innermost cost's weighted error: the factor that linearises this cost, twice its value for each
+        of the m residuals or for all together, and its `weighted_error`."""
+        return error.new_ones(1, 1), error.square(), error
+
+
+def masked_jacobians(cost_fn: CostFunction, mask: Tensor) -> Jacobians:
+    """`cost_fn.jacobians()` for the batch elements where `mask` is true, and zeros for the others."""
+    with masked_variables({owner(v): None for v in cost_fn._all_variables()}, mask):
+        jacobians, error = cost_fn.jacobians()
+
+    def spread(part: Tensor) -> Tensor:
+        full = part.new_zeros(len(mask), *part.shape[1:])
+        full[mask] = part
+        return full
+
+    return [spread(J) for J in jacobians], spread(error)

@@ -1,0 +1,266 @@
+"""What costs and weights have in common: a name, registered variables, and copying."""
+
+from __future__ import annotations
+
+import copy
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, TypeVar
+
+import torch
+
+from solver.geometry import Manifold, Variable
+from solver.geometry.variable import CUT_GRAPH, _restored, _storable
+
+from .array import Array, Selection, owner
+from .structure import Names, Node, loose_parts, rebuild
+
+F = TypeVar("F", bound="Function")
+
+
+class Edits:
+    """Counts changes to existing costs and weights, so that an objective need not look at each one at every call."""
+
+    count = 0
+
+
+class Function(Node):
+    _ids = itertools.count()
+    _optim_names, _aux_names = Names(), Names()
+    _aliases: dict[str, str] = {}  # From a variable's name to its attribute. Replaced, never changed.
+    # On the stand-ins through which a group is evaluated: notes that the code read a name, which members do not share.
+    _name_reads: list[bool] | None = None
+
+    def __init__(self, name: str | None = None) -> None:
+        vars(self)["_name"] = name or f"{type(self).__name__}__{next(Function._ids)}"
+
+    @property
+    def name(self) -> str:
+        if self._name_reads is not None:
+            self._name_reads[:] = [True]
+        return self._name
+
+    @name.setter
+    def name(self, name: str) -> None:
+        self._name = name
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in self._aliases:
+            # Looking again raises the original error, which a property's own would otherwise be hidden behind.
+            return object.__getattribute__(self, name)
+        if self._name_reads is not None:
+            self._name_reads[:] = [True]
+        return getattr(self, self._aliases[name])
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        name = self._aliases.get(name, name)
+        if name in self.__dict__ and self._name_reads is None:
+            Edits.count += 1
+        object.__setattr__(self, name, value)
+
+    def _register(self, attribute: str, optim: bool) -> None:
+        if not isinstance(attribute, str):
+            raise ValueError(f"{self._name!r} registers variables by attribute name; use register_vars for objects.")
+        if attribute in self._optim_names or attribute in self._aux_names:
+            raise ValueError(f"{self._name!r} has already registered its attribute {attribute!r}.")
+        if attribute in self.__dict__:
+            self._check_variable(self.__dict__[attribute], attribute, optim)
+        role = "_optim_names" if optim else "_aux_names"
+        vars(self)[role] = Names((*getattr(self, role), attribute))
+
+    def _check_variable(self, variable: Any, attribute: str, optim: bool) -> None:
+        kind = variable.kind if isinstance(variable, Array) else type(variable)
+        if not issubclass(kind, Manifold if optim else Variable):
+            needed = "a th.Vector or another Manifold, to be optimised" if optim else "a th.Variable"
+            raise ValueError(f"{attribute!r} of {self._name!r} must be {needed}, but is a {kind.__name__}.")
+
+    def register_optim_var(self, attr_name: str) -> None:
+        """Marks the variable in this attribute as one to optimise."""
+        self._register(attr_name, True)
+
+    def register_aux_var(self, attr_name: str) -> None:
+        """Marks the variable in this attribute as data."""
+        self._register(attr_name, False)
+
+    def register_optim_vars(self, variable_names: Sequence[str]) -> None:
+        for name in variable_names:
+            self._register(name, True)
+
+    def register_aux_vars(self, aux_var_names: Sequence[str]) -> None:
+        for name in aux_var_names:
+            self._register(name, False)
+
+    def register_vars(self, vars: Iterable[Variable], is_optim_vars: bool = False) -> None:
+        """Registers variables, each of which becomes an attribute under its own name."""
+        for variable in vars:
+            if hasattr(self, variable.name) and not isinstance(variable, Selection):
+                raise RuntimeError(f"{self._name!r} already has an attribute {variable.name!r}; rename the variable.")
+            self._hold(variable, is_optim_vars)
+
+    def _hold(self, variable: Variable, optim: bool) -> None:
+        # The attribute goes by position, so that costs over differently named variables still compare equal.
+        attribute = f"_variable_{len(self._optim_names) + len(self._aux_names)}"
+        vars(self)[attribute] = variable
+        self._register(attribute, optim)
+        if not hasattr(self, variable.name):
+            vars(self)["_aliases"] = {**self._aliases, variable.name: attribute}
+
+    def _places(self, optim: bool) -> list[tuple[Function, str]]:
+        """The object and attribute that hold each variable of a role."""
+        return [(self, name) for name in (self._optim_names if optim else self._aux_names)]
+
+    def _variables(self, optim: bool) -> list[Any]:
+        return [getattr(holder, name) for holder, name in self._places(optim)]
+
+    def _all_variables(self) -> Iterator[Variable]:
+        return iter(self._variables(True) + self._variables(False))
+
+    @property
+    def optim_vars(self) -> Iterator[Manifold]:
+        yield from self._variables(True)
+
+    @property
+    def aux_vars(self) -> Iterator[Variable]:
+        yield from self._variables(False)
+
+    def _place(self, optim: bool, index: int) -> tuple[Function, str]:
+        places = self._places(optim)
+        if not -len(places) <= index < len(places):
+            role = "optimisation" if optim else "auxiliary"
+            raise ValueError(f"{self._name!r} has {len(places)} {role} variables, and none at index {index}.")
+        return places[index]
+
+    def optim_var_at(self, index: int) -> Manifold:
+        return getattr(*self._place(True, index))
+
+    def aux_var_at(self, index: int) -> Variable:
+        return getattr(*self._place(False, index))
+
+    def set_optim_var_at(self, index: int, variable: Manifold) -> None:
+        self._replace(*self._place(True, index), variable)
+
+    def set_aux_var_at(self, index: int, variable: Variable) -> None:
+        self._replace(*self._place(False, index), variable)
+
+    @staticmethod
+    def _replace(holder: Function, attribute: str, variable: Variable) -> None:
+        """Replaces a variable in its attribute, and in the helpers that hold it too."""
+        holder._check_variable(variable, attribute, attribute in holder._optim_names)
+        old, registered = getattr(holder, attribute), holder._optim_names + holder._aux_names
+        new = {id(holder): holder, **{id(v): v for v in holder._all_variables()}, id(old): variable}
+        twin = rebuild(holder, new)
+        for name, value in vars(twin).items():
+            if name not in registered and not isinstance(value, Function):
+                vars(holder)[name] = value
+        setattr(holder, attribute, variable)
+
+    def num_optim_vars(self) -> int:
+        return len(self._places(True))
+
+    def num_aux_vars(self) -> int:
+        return len(self._places(False))
+
+    def to(self, *args: Any, **kwargs: Any) -> None:
+        """Converts the variables in place, with the arguments of `torch.Tensor.to`."""
+        for variable in self._all_variables():
+            variable.to(*args, **kwargs)
+
+    def copy(self: F, new_name: str | None = None, keep_variable_names: bool = False) -> F:
+        """A copy over clones of the variables, which stay connected to the graph. Named "{name}_copy" by default."""
+        twin = Copier(lambda v: v.copy(v.name if keep_variable_names else None)).function(self)
+        vars(twin)["_name"] = new_name or f"{self._name}_copy"
+        return twin
+
+    def detach(self: F) -> F:
+        """An independent copy with the same names, cut from the graph."""
+        return Copier.detaching().function(self)
+
+    def _copy_impl(self: F, new_name: str | None = None) -> F:
+        """A new instance over copies of the variables. Override it only if copying the attributes is not enough."""
+        twin = Copier(lambda v: v.copy()).around(self, self)
+        vars(twin)["_name"] = new_name or f"{self._name}_copy"
+        return twin
+
+    def __deepcopy__(self: F, memo: dict[Any, Any]) -> F:
+        if not memo.get(CUT_GRAPH):
+            twin = Copier(lambda v: v.copy(), memo).function(self)
+            vars(twin)["_name"] = f"{self._name}_copy"
+            return twin
+        twin = memo[id(self)] = object.__new__(type(self))
+        for part in loose_parts(self):
+            if isinstance(part, torch.Tensor) and not part.is_leaf:
+                memo.setdefault(id(part), part.detach().clone())
+        vars(twin).update({name: copy.deepcopy(value, memo) for name, value in vars(self).items()})
+        return twin
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: _storable(value) for name, value in vars(self).items()}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update({name: _restored(value) for name, value in state.items()})
+        if (number := self._name.rpartition("__")[2].replace("_copy", "")).isdecimal():
+            Function._ids = itertools.count(max(next(Function._ids), int(number) + 1))
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}(name={self._name!r})"
+
+
+class Copier:
+    """Copies costs, weights and variables so that whatever they share is shared among the copies."""
+
+    def __init__(self, duplicate: Callable[[Variable], Variable], memo: dict[int, Any] | None = None) -> None:
+        self.duplicate = duplicate
+        self.memo = {} if memo is None else memo
+        self.cuts = False
+        self._drafts: list[Any] = []  # Kept alive, since the memo goes by id.
+
+    @staticmethod
+    def detaching() -> Copier:
+        copier = Copier(lambda v: v.detach())
+        copier.cuts = True
+        return copier
+
+    def variable(self, variable: Variable) -> Any:
+        if id(variable) not in self.memo:
+            self.memo[id(variable)] = (
+                Selection(self.variable(variable.array), variable.rows)
+                if isinstance(variable, Selection)
+                else self.duplicate(variable)
+            )
+        return self.memo[id(variable)]
+
+    def function(self, function: F) -> F:
+        """The copy, under the same name."""
+        if id(function) not in self.memo:
+            draft = function
+            if type(function)._copy_impl is not Function._copy_impl:
+                draft = function._copy_impl(new_name=function._name)
+                self._check(function, draft)
+            self.memo[id(function)] = self.around(draft, function)
+            vars(self.memo[id(function)])["_name"] = function._name
+        return self.memo[id(function)]
+
+    def around(self, draft: F, original: F) -> F:
+        """`draft`, rebuilt around the copies of what the original holds."""
+        self._drafts.append(draft)
+        for mine, theirs in zip(draft._all_variables(), original._all_variables()):
+            self.memo[id(mine)] = self.variable(theirs)
+        for name, part in vars(original).items():
+            if name in ("_weight", "cost_function") and isinstance(part, Function):
+                self.memo[id(vars(draft)[name])] = self.function(part)
+        if self.cuts:
+            for part in loose_parts(draft):
+                if isinstance(part, Variable):
+                    self.variable(part)
+                elif isinstance(part, torch.Tensor) and part.requires_grad:
+                    self.memo.setdefault(id(part), part.detach().clone())
+        return rebuild(draft, self.memo, fresh=True)
+
+    @staticmethod
+    def _check(original: Function, draft: Function) -> None:
+        theirs, mine = ([owner(v) for v in f._all_variables()] for f in (original, draft))
+        where = f"{type(original).__name__}._copy_impl"
+        if shared := set(theirs) & set(mine):
+            raise RuntimeError(f"{where} must copy every variable, but its result shares {shared.pop().name!r}.")
+        if len(mine) != len(theirs):
+            raise RuntimeError(f"{where} gave {len(mine)} variables in place of {len(theirs)}.")

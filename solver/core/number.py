@@ -1,0 +1,61 @@
+"""Python numbers given as arguments, which have no dtype until they join an objective."""
+
+from __future__ import annotations
+
+from numbers import Real
+from typing import Any
+
+import numpy as np
+import torch
+
+from solver.geometry import Variable
+
+from .array import Array, specimen
+
+
+class Numbers(Variable):
+    """A variable that remembers its Python values, so that converting it loses no digits."""
+
+    def __init__(self, values: Any, name: str | None = None) -> None:
+        super().__init__(torch.tensor(values, dtype=torch.get_default_dtype()), name or Variable._default_name())
+        self.values = np.array(values, dtype=np.float64)
+
+    def to(self, *args: Any, **kwargs: Any) -> None:
+        old = self.tensor
+        super().to(*args, **kwargs)
+        if self.dtype != old.dtype and not old.requires_grad:
+            exact = torch.tensor(self.values)
+            if torch.equal(old.flatten(), exact.to(old).flatten()):
+                self.tensor = exact.to(self.tensor).reshape(old.shape)
+
+
+def as_variable(
+    value: Any, device: torch.device | str | None = None, dtype: torch.dtype | None = None, name: str | None = None
+) -> Variable:
+    """A Variable unchanged; a Python float as a (1, 1) Variable; anything else as one of its `torch.as_tensor` shape.
+
+    Without `dtype`, a float takes the dtype of the objective that it joins.
+    """
+    if isinstance(value, Variable):
+        return value
+    if isinstance(value, float) and dtype is None:
+        number = Numbers([[value]], name)
+        number.to(device=device)
+        return number
+    return Variable(torch.as_tensor([[value]] if isinstance(value, float) else value, dtype=dtype, device=device), name)
+
+
+def as_scalar(value: Any, what: str, name: str | None = None) -> Variable:
+    """A number, tensor, Variable or Array with one value for each batch element, as a variable of shape (B, 1)."""
+    variable = as_variable(float(value) if isinstance(value, Real) else value, name=name)
+    shape = specimen(variable).shape
+    if isinstance(variable, Array):
+        if shape[1:] != (1,):
+            raise ValueError(
+                f"{what} must be an Array of shape (batch, K, 1), but its elements have {tuple(shape[1:])}."
+            )
+    elif sum(size != 1 for size in shape) > 1:
+        raise ValueError(f"{what} must hold one value for each batch element, (B, 1), but has shape {tuple(shape)}.")
+    elif shape[1:] != (1,):
+        variable.tensor = variable.tensor.reshape(-1, 1)
+    return variable

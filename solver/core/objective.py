@@ -1,0 +1,299 @@
+"""The sum of costs to minimise."""
+
+from __future__ import annotations
+
+import copy
+import difflib
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from solver.engine.context import solving
+from solver.engine.plan import REPORTED, Point
+from solver.engine.problem import Problem
+from solver.geometry import Variable
+from solver.geometry.variable import CUT_GRAPH
+
+from .array import Array, length, specimen
+from .cost_function import common_batch
+from .function import Copier, Edits
+from .layout import Layout
+from .leftovers import Leftovers
+from .mistakes import examine
+from .restrictions import Restrictions
+from .stack import Misshapen, Stack
+
+Inputs = Mapping[str, Tensor]
+
+
+class Objective(Restrictions):
+    """E = ½ Σ ‖weighted error‖² over the added costs, for a batch of problems.
+
+    `error_metric_fn` replaces E by another function of the (B, M) error, for optimizers that do not linearise. With
+    `native=False` every cost is evaluated by torch itself, which is slower but can be stepped through in a debugger.
+    """
+
+    def __init__(
+        self,
+        dtype: torch.dtype | None = None,
+        error_metric_fn: Callable[[Tensor], Tensor] | None = None,
+        *,
+        native: bool = True,
+    ) -> None:
+        super().__init__(dtype)
+        self.native = native
+        self._error_metric_fn = error_metric_fn
+        self._batch_size: int | None = None
+        self._vectorized = False
+        self._forget()
+
+    def _forget(self) -> None:
+        """Drops what is derived, and what ties the objective to a graph."""
+        self._layout: Layout | None = None
+        self._layout_key: Any = None
+        self._apart: set[type] = set()  # Classes whose code reads a cost's name, so that no two are alike.
+        self._leftovers = Leftovers()
+
+    @property
+    def batch_size(self) -> int | None:
+        """B, or None before the first update."""
+        return self._batch_size
+
+    @property
+    def vectorized(self) -> bool:
+        """Kept for programs written for Theseus. Like costs are always evaluated together."""
+        return self._vectorized
+
+    def disable_vectorization(self) -> None:
+        self._vectorized = False
+
+    def _held_variables(self) -> list[Variable]:
+        bounds = [bound for pair in self._bounds.values() for bound in pair]
+        return list(dict.fromkeys([*self.optim_vars.values(), *self.aux_vars.values(), *bounds]))
+
+    def _common_batch(self) -> int:
+        return common_batch([*self.optim_vars.values(), *self.aux_vars.values()])
+
+    def update(self, input_tensors: Inputs | None = None, batch_ignore_mask: Tensor | None = None) -> None:
+        """Gives values to variables, by name. They persist. If one does not fit, none is changed."""
+        with self._given(input_tensors, batch_ignore_mask):
+            self._batch_size = self._common_batch()
+
+    @contextmanager
+    def _given(self, inputs: Inputs | None, mask: Tensor | None = None, *, keep: bool = True) -> Iterator[None]:
+        """Assigns the inputs, and takes them back if the body fails or they are not to be kept."""
+        self._follow_edits()
+        self._leftovers.release()
+        before, batch_size = [], self._batch_size
+        try:
+            for name, tensor in (inputs or {}).items():
+                variable = self.optim_vars.get(name) or self.aux_vars.get(name)
+                if variable is None:
+                    self._warn_unknown(name)
+                    continue
+                if isinstance(tensor, Variable):
+                    tensor = tensor.tensor
+                self._check_input(name, tensor)
+                before.append((variable, variable.tensor))
+                variable.update(tensor, mask)
+            yield
+        except BaseException:
+            keep = False
+            raise
+        finally:
+            if not keep:
+                self._batch_size = batch_size
+                for variable, tensor in before:
+                    variable.tensor = tensor
+
+    def _warn_unknown(self, name: str) -> None:
+        nearest = difflib.get_close_matches(str(name), [*self.optim_vars, *self.aux_vars][:5000], n=1)
+        hint = f"; the nearest name is {nearest[0]!r}" if nearest else ""
+        warnings.warn(f"The objective has no variable {name!r}, so that input is ignored{hint}.", stacklevel=5)
+
+    def _check_input(self, name: str, tensor: Tensor) -> None:
+        if not isinstance(tensor, Tensor) or tensor.ndim < 2:
+            found = (
+                f"has shape {tuple(tensor.shape)}" if isinstance(tensor, Tensor) else f"is a {type(tensor).__name__}"
+            )
+            raise ValueError(f"Input {name!r} {found}, but must be a tensor with a batch axis and at least one more.")
+        if tensor.dtype != self.dtype or tensor.device != self.device:
+            self._refuse(name, tensor)
+
+    def _refuse(self, name: str, tensor: Tensor) -> None:
+        raise ValueError(
+            f"{name!r} is {tensor.dtype} on {tensor.device}, but the objective is {self.dtype} on {self.device}. "
+            "Convert the tensor, or the objective or layer, with .to()."
+        )
+
+    def _current_layout(self) -> Layout:
+        self._follow_edits()
+        key = (self.current_version, Edits.count, self.device)
+        if self._layout is None or self._layout_key != key or not self._layout.refresh():
+            if not self.optim_vars:
+                raise ValueError("The objective has no costs; add one with objective.add(cost).")
+            self._common_batch()
+            previous = self._layout
+            self._layout = Layout(self.optim_vars.values(), self._terms(), self._apart, self.device, previous)
+            self._layout_key = key
+        return self._layout
+
+    def _bind(self, *, inference: bool) -> tuple[Layout, Problem, Point]:
+        """The engine's view of the present values. Call it within `solving`."""
+        self._leftovers.release()
+        layout = self._current_layout()
+        try:
+            point, data, limits = self._gather(layout)
+        except Misshapen:
+            self._common_batch()
+            self._layout = None
+            layout = self._current_layout()
+            try:
+                point, data, limits = self._gather(layout)
+            except Misshapen as error:
+                raise ValueError(f"The variables and bounds do not fit together: {error}.") from None
+        problem = Problem.bind(layout.plan, point, data, limits, native=self.native, inference=inference)
+        pairs = zip(layout.members, layout.residuals)
+        if named := {type(m.costs[0]) for m, residual in pairs if residual.name_reads and len(m.costs) > 1}:
+            self._apart |= named
+            self._layout = None
+            return self._bind(inference=inference)
+        examine(layout, problem, point)
+        self._batch_size = problem.batch
+        return layout, problem, point
+
+    def _gather(self, layout: Layout) -> tuple[Point, tuple[Tensor, ...], Any]:
+        try:
+            limits = self._limits(layout)
+            sizes = [len(side) for pair in limits.bounds if pair for side in pair] if limits else []
+            point, data = layout.gather(sizes)
+            if any(x.dtype != self.dtype or x.device != self.device for x in point + data):
+                raise Misshapen("their dtypes or devices differ")
+        except Misshapen:
+            for name, variable in (*self.optim_vars.items(), *self.aux_vars.items()):
+                if variable.dtype != self.dtype or variable.device != self.device:
+                    self._refuse(name, variable.tensor)
+            raise
+        return point, data, limits
+
+    def _store(self, layout: Layout, point: Point, data: Iterable[Tensor]) -> None:
+        """Leaves a solve's result in the variables."""
+        for variable, tensor in layout.named(point).items():
+            variable.tensor = tensor
+        if any(x.requires_grad for x in point):
+            stacks = [stack for stack, x in zip(layout.data, data) if x.requires_grad and isinstance(stack, Stack)]
+            bounds = [bound for pair in self._bounds.values() for bound in pair]
+            self._leftovers.note(point, layout.pool_of, [*(v for stack in stacks for v in stack.variables), *bounds])
+
+    @contextmanager
+    def _evaluating(self, inputs: Inputs | None = None, keep: bool = False) -> Iterator[tuple[Layout, Problem, Point]]:
+        inference = torch.is_inference_mode_enabled()
+        with self._given(inputs, keep=keep or not inputs), solving(self.device):
+            yield self._bind(inference=inference)
+
+    def error(self, input_tensors: Inputs | None = None, also_update: bool = False) -> Tensor:
+        """The weighted errors of all costs, in order, as (B, M). The inputs persist only if `also_update`."""
+        with self._evaluating(input_tensors, also_update) as (layout, problem, point):
+            return torch.cat([part.flatten(1) for part in problem.values(REPORTED, point)], dim=1)[:, layout.rows]
+
+    def error_metric(self, input_tensors: Inputs | None = None, also_update: bool = False) -> Tensor:
+        """E, of shape (B,)."""
+        if self._error_metric_fn is not None:
+            return self._error_metric_fn(self.error(input_tensors, also_update))
+        with self._evaluating(input_tensors, also_update) as (_, problem, point):
+            return problem.unpenalised_cost(point)
+
+    def retract_vars_sequence(
+        self, delta: Tensor, ordering: Iterable[Any], ignore_mask: Tensor | None = None, force_update: bool = False
+    ) -> None:
+        """Moves each variable by its slice of the (B, N) `delta`, except where `ignore_mask` is true."""
+        variables = list(ordering)
+        widths = [length(v) * specimen(v).dof() for v in variables]
+        if delta.ndim != 2 or delta.shape[1] != sum(widths):
+            raise ValueError(f"delta must have shape (B, {sum(widths)}) for these variables, not {tuple(delta.shape)}.")
+        for variable, step in zip(variables, delta.split(widths, dim=1)):
+            if isinstance(variable, Array):
+                batch = max(len(step), len(variable.tensor))
+                start = variable._like(variable.tensor.expand(batch, *variable.shape[1:])).flatten()
+                moved = start.retract(step.expand(batch, -1).reshape(-1, variable.dof())).tensor.unflatten(
+                    0, (batch, -1)
+                )
+            else:
+                moved = variable.retract(step).tensor
+            variable.update(moved, None if force_update else ignore_mask)
+
+    def to(self, *args: Any, **kwargs: Any) -> Objective:
+        """Converts everything in place, with the arguments of `torch.Tensor.to`."""
+        self._follow_edits()
+        self._leftovers.release()
+        self._adopt(lambda tensor: tensor.to(*args, **kwargs))
+        for cost, _ in self._terms():
+            cost.to(*args, **kwargs)
+        for variable in self._held_variables():
+            variable.to(*args, **kwargs)
+        self._leftovers = self._leftovers.carried(lambda v: v)
+        return self
+
+    def _adopt(self, convert: Callable[[Tensor], Tensor]) -> None:
+        sample = convert(torch.empty(0, dtype=self.dtype, device=self.device))
+        if sample.dtype not in (torch.float32, torch.float64):
+            raise ValueError(
+                f"An objective is float32 or float64, not {sample.dtype}. Under autocast it stays as it is."
+            )
+        self.dtype, self.device = sample.dtype, sample.device
+
+    def copy(self) -> Objective:
+        """Independent objects with the same names and sharing, whose tensors are clones that stay in the graph."""
+        return self._connected_copy({})
+
+    def detach(self) -> Objective:
+        """Independent objects with the same names and sharing, cut from the graph. Closures stay shared."""
+        return self._copied(Copier.detaching())
+
+    def _connected_copy(self, memo: dict[int, Any]) -> Objective:
+        self._leftovers.release()
+        copier = Copier(lambda v: v.copy(v.name), memo)
+        twin = self._copied(copier)
+        twin._leftovers = self._leftovers.carried(copier.variable)
+        return twin
+
+    def _copied(self, copier: Copier) -> Objective:
+        self._follow_edits()
+        twin, variable = object.__new__(type(self)), copier.variable
+        vars(twin).update(vars(self), _uses=self._uses.copy())
+        twin._forget()
+        twin.optim_vars = {name: variable(v) for name, v in self.optim_vars.items()}
+        twin.aux_vars = {name: variable(v) for name, v in self.aux_vars.items()}
+        twin.cost_functions = {name: copier.function(cost) for name, cost in self.cost_functions.items()}
+        twin.constraints = {name: (copier.function(cost), how) for name, (cost, how) in self.constraints.items()}
+        twin._fixed = {variable(v): mask.copy() for v, mask in self._fixed.items()}
+        twin._bounds = {variable(v): (variable(low), variable(up)) for v, (low, up) in self._bounds.items()}
+        twin._named_bounds = {variable(v): list(map(variable, named)) for v, named in self._named_bounds.items()}
+        return twin
+
+    def __deepcopy__(self, memo: dict[Any, Any]) -> Objective:
+        if not memo.get(CUT_GRAPH):
+            return self._connected_copy(memo)
+        twin = memo[id(self)] = object.__new__(type(self))
+        twin.__setstate__(copy.deepcopy(self.__getstate__(), memo))
+        return twin
+
+    def __getstate__(self) -> dict[str, Any]:
+        self._follow_edits()
+        derived = ("_layout", "_layout_key", "_apart", "_leftovers", "_edits")
+        return {name: value for name, value in vars(self).items() if name not in derived}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _edits=Edits.count)
+        self._forget()
+
+
+class Vectorize:
+    """Kept for programs written for Theseus. Like costs are always evaluated together, so it changes no result."""
+
+    def __init__(self, objective: Objective, empty_cuda_cache: bool = False) -> None:
+        objective._vectorized = True

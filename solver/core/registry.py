@@ -1,0 +1,186 @@
+"""An objective's costs and variables, by name."""
+
+from __future__ import annotations
+
+import warnings
+from collections import Counter
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from solver.geometry import Variable
+
+from .array import Array, owner
+from .cost_function import CostFunction
+from .cost_weight import CostWeight
+from .function import Edits
+from .number import Numbers
+from .structure import Opaque
+
+
+class Registry(Opaque):
+    def __init__(self, dtype: torch.dtype | None) -> None:
+        self.dtype = dtype or torch.get_default_dtype()
+        self.device = torch.device("cpu")
+        self.optim_vars: dict[str, Any] = {}
+        self.aux_vars: dict[str, Variable] = {}
+        self.cost_functions: dict[str, CostFunction] = {}
+        self.constraints: dict[str, tuple[CostFunction, str]] = {}
+        self.current_version = 0
+        self._uses: Counter[str] = Counter()
+        self._edits = Edits.count
+
+    def _terms(self) -> list[tuple[CostFunction, str | None]]:
+        return [*((cost, None) for cost in self.cost_functions.values()), *self.constraints.values()]
+
+    def add(self, cost_function: CostFunction) -> None:
+        """Adds a cost, with its variables and its weight's."""
+        if self._admit(cost_function):
+            self.cost_functions[cost_function.name] = cost_function
+
+    def _admit(self, cost: CostFunction) -> bool:
+        if not isinstance(cost, CostFunction):
+            raise ValueError(f"An objective takes costs, one at a time, but got a {type(cost).__name__}.")
+        name = cost.name
+        present = self.cost_functions.get(name) or self.constraints.get(name, (None,))[0]
+        if present is cost:
+            warnings.warn(f"Cost {name!r} is already in the objective, and is not added again.", stacklevel=3)
+            return False
+        if present is not None:
+            raise ValueError(f"The objective already has another cost named {name!r}; give each cost its own name.")
+        self._enter_cost(cost)
+        self.current_version += 1
+        return True
+
+    def _enter_cost(self, cost: CostFunction) -> None:
+        if cost.weight._optim_names:
+            raise RuntimeError(f"The weight of {cost.name!r} has optimisation variables; a weight may only hold data.")
+        unknowns, data = cost._variables(True), cost._variables(False) + cost.weight._variables(False)
+        if not unknowns:
+            raise ValueError(f"Cost {cost.name!r} has no optimisation variable; call register_optim_vars in it.")
+        if any(isinstance(v, Array) for v in unknowns + data):
+            cost._count()
+        self._enter(unknowns, data, f"cost {cost.name!r}")
+
+    def _enter(self, unknowns: list[Variable], data: list[Variable], user: str) -> None:
+        """Registers variables: all of them or, if one does not fit, none."""
+        new: dict[str, tuple[Variable, dict[str, Any]]] = {}
+        for variables, mine, other in (
+            (unknowns, self.optim_vars, self.aux_vars),
+            (data, self.aux_vars, self.optim_vars),
+        ):
+            for variable in map(owner, variables):
+                name = variable.name
+                known, role = new.get(name) or (mine.get(name, variable), mine)
+                if known is not variable or other.get(name, variable) is not variable:
+                    raise ValueError(f"The variable {name!r} of {user} has the name of another; rename one of them.")
+                if role is not mine or name in other:
+                    raise ValueError(
+                        f"Variable {name!r} of {user} would be both optimised and auxiliary. To hold a value still, "
+                        "use objective.fix(variable), or give variable.copy() as the data."
+                    )
+                if variable.tensor.dtype != self.dtype and type(variable) is not Numbers:
+                    raise ValueError(
+                        f"Variable {name!r} of {user} is {variable.dtype}, but the objective is {self.dtype}. "
+                        f"Convert the variable, or use Objective(dtype={variable.dtype})."
+                    )
+                new[name] = (variable, mine)
+        for name, (variable, role) in new.items():
+            if type(variable) is Numbers:
+                variable.to(self.device, self.dtype)
+            role[name] = variable
+            self._uses[name] += 1
+
+    def _leave(self, variables: list[Variable]) -> None:
+        for name in {variable.name for variable in variables}:
+            self._uses[name] -= 1
+            if self._uses[name] <= 0:
+                del self._uses[name]
+                self.optim_vars.pop(name, None)
+                self.aux_vars.pop(name, None)
+
+    def erase(self, name: str) -> None:
+        """Removes a cost or constraint, and the variables that nothing else uses."""
+        self._follow_edits()
+        cost = self.cost_functions.pop(name, None) or self.constraints.pop(name, (None,))[0]
+        if cost is None:
+            warnings.warn(f"The objective has no cost named {name!r}, so nothing is erased.", stacklevel=2)
+            return
+        self._leave(list(cost._all_variables()))
+        self.current_version += 1
+
+    def _follow_edits(self) -> None:
+        """Registers the variables anew if some cost or weight has been given another since."""
+        if self._edits != Edits.count:
+            edits, before = Edits.count, (dict(self.optim_vars), dict(self.aux_vars), self._uses)
+            self.optim_vars, self.aux_vars, self._uses = {}, {}, Counter()
+            try:
+                self._enter_all()
+            except Exception:
+                self.optim_vars, self.aux_vars, self._uses = before
+                raise
+            self.optim_vars = {**{n: self.optim_vars[n] for n in before[0] if n in self.optim_vars}, **self.optim_vars}
+            self._edits = edits
+
+    def _enter_all(self) -> None:
+        for cost, _ in self._terms():
+            self._enter_cost(cost)
+
+    def __iter__(self) -> Iterator[CostFunction]:
+        return iter(list(self.cost_functions.values()))
+
+    def get_cost_function(self, name: str) -> CostFunction | None:
+        return self.cost_functions.get(name)
+
+    def get_optim_var(self, name: str) -> Any:
+        return self.optim_vars.get(name)
+
+    def get_aux_var(self, name: str) -> Variable | None:
+        return self.aux_vars.get(name)
+
+    def has_cost_function(self, name: str) -> bool:
+        return name in self.cost_functions
+
+    def has_optim_var(self, name: str) -> bool:
+        return name in self.optim_vars
+
+    def has_aux_var(self, name: str) -> bool:
+        return name in self.aux_vars
+
+    def _find(self, variable: Variable | str, optim: bool) -> Variable:
+        """The variable, array or selection meant, which must be in the objective."""
+        name = variable if isinstance(variable, str) else variable.name
+        found = (self.optim_vars if optim else self.aux_vars).get(name)
+        if found is None or not (isinstance(variable, str) or owner(variable) is found):
+            role = "an optimisation" if optim else "an auxiliary"
+            raise ValueError(f"{name!r} is not {role} variable of this objective; first add a cost that uses it.")
+        return found if isinstance(variable, str) else variable
+
+    def _connected(self, variable: Variable | str, optim: bool) -> list[CostFunction | CostWeight]:
+        found = owner(self._find(variable, optim))
+        functions = dict.fromkeys(f for cost, _ in self._terms() for f in (cost, cost.weight))
+        return [f for f in functions if found in map(owner, f._variables(optim))]  # type: ignore[misc]
+
+    def get_functions_connected_to_optim_var(self, variable: Variable | str) -> list[CostFunction | CostWeight]:
+        return self._connected(variable, True)
+
+    def get_functions_connected_to_aux_var(self, aux_var: Variable | str) -> list[CostFunction | CostWeight]:
+        return self._connected(aux_var, False)
+
+    def dim(self) -> int:
+        """M, the number of residuals."""
+        return sum(cost.dim() * cost._count() for cost in self.cost_functions.values())
+
+    def size(self) -> tuple[int, int]:
+        """The numbers of costs and of optimisation variables. An array, or a cost over arrays, counts once."""
+        return self.size_cost_functions(), self.size_variables()
+
+    def size_cost_functions(self) -> int:
+        return len(self.cost_functions)
+
+    def size_variables(self) -> int:
+        return len(self.optim_vars)
+
+    def size_aux_vars(self) -> int:
+        return len(self.aux_vars)

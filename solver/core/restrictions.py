@@ -1,0 +1,149 @@
+"""The part of an objective that restricts its unknowns: fixed values, bounds and constraints."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from solver.engine.context import ordinary
+from solver.engine.limits import Limits
+from solver.geometry import Variable, Vector
+
+from .array import Array, Selection, length, owner, specimen
+from .cost_function import CostFunction
+from .layout import Layout
+from .number import Numbers
+from .registry import Registry
+
+Bound = float | Sequence[float] | Tensor | Variable | None
+
+
+class Restrictions(Registry):
+    def __init__(self, dtype: torch.dtype | None) -> None:
+        super().__init__(dtype)
+        self._fixed: dict[Variable, np.ndarray] = {}  # bool (elements, dof)
+        self._bounds: dict[Variable, tuple[Variable, Variable]] = {}
+        self._named_bounds: dict[Variable, list[Variable]] = {}  # Those given as variables, which inputs can update.
+
+    def fix(self, variable: Variable | str, coordinates: Sequence[int] | None = None) -> None:
+        """Holds a variable, or `array[indices]`, at whatever value it has when a solve starts.
+
+        `coordinates` limits that to some coordinates of the tangent. A fixed value still gets gradients.
+        """
+        self._set_fixed(variable, coordinates, True)
+
+    def free(self, variable: Variable | str, coordinates: Sequence[int] | None = None) -> None:
+        """Undoes `fix`."""
+        self._set_fixed(variable, coordinates, False)
+
+    def _set_fixed(self, variable: Variable | str, coordinates: Sequence[int] | None, value: bool) -> None:
+        found = self._find(variable, True)
+        whole, dof = owner(found), specimen(found).dof()
+        columns = np.arange(dof) if coordinates is None else np.atleast_1d(coordinates)
+        if columns.dtype.kind not in "iu" or ((columns < -dof) | (columns >= dof)).any():
+            raise ValueError(f"The coordinates of {whole.name!r} are 0 to {dof - 1}, but got {coordinates}.")
+        mask = self._fixed.setdefault(whole, np.zeros((length(whole), dof), bool))
+        mask[np.ix_(found.rows if isinstance(found, Selection) else np.arange(len(mask)), columns)] = value
+        if not mask.any():
+            del self._fixed[whole]
+
+    def set_bounds(self, vector: Variable | str, lower: Bound = None, upper: Bound = None) -> None:
+        """Keeps every iterate of a Vector, or an Array of them, within lower ≤ x ≤ upper. None is no bound.
+
+        A bound is a number or a tensor that broadcasts against the variable's tensor, and gets gradients where it is
+        active. A bound given as a Variable becomes an auxiliary variable, which inputs can update by name.
+        """
+        found = self._find(vector, True)
+        if isinstance(found, Selection) or not isinstance(specimen(found), Vector):
+            raise ValueError(
+                f"Bounds apply to a Vector or a whole Array of them, which {found.name!r} is not. Bound some elements "
+                "with ±inf for the others, and a pose with add_constraint(cost, '<=')."
+            )
+        bounds = (self._as_bound(lower, -math.inf), self._as_bound(upper, math.inf))
+        self._expanded(found, bounds)
+        named = [bound for bound in (lower, upper) if isinstance(bound, Variable)]
+        self._enter([], named, f"the bounds of {found.name!r}")
+        self._leave(self._named_bounds.pop(found, []))
+        self._bounds.pop(found, None)
+        if lower is not None or upper is not None:
+            self._bounds[found], self._named_bounds[found] = bounds, named
+
+    def _as_bound(self, bound: Bound, absent: float) -> Variable:
+        if isinstance(bound, (Variable, Tensor)):
+            return bound if isinstance(bound, Variable) else Variable(bound)
+        return Numbers(absent if bound is None else bound)
+
+    def _expanded(self, variable: Variable, bounds: tuple[Variable, Variable]) -> list[Tensor]:
+        """The lower and upper bounds as (B or 1, elements, dof)."""
+        shape, both = variable.shape[1:], []
+        for bound in bounds:
+            if type(bound) is Numbers:
+                bound.to(self.device, self.dtype)
+            tensor = ordinary(bound.tensor).to(self.device, self.dtype)
+            try:
+                tensor = tensor.expand(len(tensor) if tensor.ndim == variable.ndim else 1, *shape)
+            except RuntimeError:
+                raise ValueError(
+                    f"A bound of shape {tuple(tensor.shape)} does not fit {variable.name!r}, of shape {('B', *shape)}."
+                ) from None
+            both.append(tensor if isinstance(variable, Array) else tensor[:, None])
+        if not (both[0] <= both[1]).all():
+            raise ValueError(f"A lower bound of {variable.name!r} is above its upper bound, or one of them is NaN.")
+        return both
+
+    def add_constraint(self, cost: CostFunction, relation: str = "==") -> None:
+        """Requires each entry of the cost's weighted error to be zero ("==") or at most zero ("<=")."""
+        if relation not in ("==", "<="):
+            raise ValueError(f"A constraint's relation is '==' or '<=', not {relation!r}. For '>=', negate the error.")
+        if isinstance(cost, CostFunction) and cost._innermost() is not cost:
+            raise ValueError(f"Constraint {cost.name!r} has a robust loss, which has no sign; pass the cost it wraps.")
+        if self._admit(cost):
+            self.constraints[cost.name] = (cost, relation)
+
+    def _enter_all(self) -> None:
+        super()._enter_all()
+        for variable, named in self._named_bounds.items():
+            self._enter([], named, f"the bounds of {variable.name!r}")
+
+    def erase(self, name: str) -> None:
+        super().erase(name)
+        for variable in [v for v in (*self._fixed, *self._bounds) if v.name not in self.optim_vars]:
+            self._fixed.pop(variable, None)
+            self._bounds.pop(variable, None)
+            self._leave(self._named_bounds.pop(variable, []))
+
+    erase.__doc__ = Registry.erase.__doc__
+
+    def _limits(self, layout: Layout) -> Limits | None:
+        if not self._fixed and not self._bounds:
+            return None
+        fixed = None
+        if self._fixed:
+            mask = np.zeros((1, layout.plan.pattern.size), bool)
+            for variable, chosen in self._fixed.items():
+                if variable in layout.pool_of:
+                    mask[0, layout.columns(variable)] = chosen
+            fixed = torch.from_numpy(mask).to(self.device)
+        bounds = tuple(self._pool_bounds(pool.variables) for pool in layout.pools)
+        return Limits(layout.plan.spaces, fixed, bounds)
+
+    def _pool_bounds(self, variables: list[Variable]) -> Any:
+        if not self._bounds or not any(v in self._bounds for v in variables):
+            return None
+        unbounded, parts = (Numbers(-math.inf), Numbers(math.inf)), []
+        for variable in variables:
+            lower, upper = self._expanded(variable, self._bounds.get(variable, unbounded))
+            if variable in self._fixed:  # A fixed value stays as it is, even outside its bounds.
+                fixed = torch.from_numpy(self._fixed[variable]).to(self.device)
+                lower, upper = lower.masked_fill(fixed, -math.inf), upper.masked_fill(fixed, math.inf)
+            parts.append((lower, upper))
+        batches = {len(side): v for v, pair in zip(variables, parts) for side in pair if len(side) != 1}
+        if len(batches) > 1:
+            raise ValueError(f"The bounds of {[v.name for v in batches.values()]} have batch sizes {list(batches)}.")
+        batch = max(batches, default=1)
+        return tuple(torch.cat([t.expand(batch, -1, -1) for t in side], dim=1) for side in zip(*parts))

@@ -1,0 +1,155 @@
+"""Robust losses ρ(s) of the squared norm s of a weighted error. The radius c is a threshold on s, not on its root."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+
+import torch
+from torch import Tensor
+
+GUARD = 1e-20  # Keeps divisions and roots, and their derivatives, finite at zero.
+
+
+class RobustLoss(ABC):
+    """A subclass gives ρ as `_evaluate_impl(x, radius)` and its derivative ρ′ as `_linearize_impl(x, radius)`."""
+
+    @classmethod
+    def evaluate(cls, x: Tensor, log_radius: Tensor, *args: Tensor) -> Tensor:
+        """ρ(x)."""
+        return cls._evaluate_impl(x, log_radius.exp(), *args)
+
+    @classmethod
+    def linearize(cls, x: Tensor, log_radius: Tensor, *args: Tensor) -> Tensor:
+        """ρ′(x), the weight that the loss gives to a cost."""
+        return cls._linearize_impl(x, log_radius.exp(), *args)
+
+    @staticmethod
+    @abstractmethod
+    def _evaluate_impl(x: Tensor, radius: Tensor) -> Tensor: ...
+
+    @staticmethod
+    @abstractmethod
+    def _linearize_impl(x: Tensor, radius: Tensor) -> Tensor: ...
+
+
+class WelschLoss(RobustLoss):
+    """ρ = c (1 − exp(−s/c))."""
+
+    @staticmethod
+    def _evaluate_impl(x: Tensor, radius: Tensor) -> Tensor:
+        return -radius * torch.expm1(-x / (radius + GUARD))
+
+    @staticmethod
+    def _linearize_impl(x: Tensor, radius: Tensor) -> Tensor:
+        return torch.exp(-x / (radius + GUARD))
+
+
+def _beyond(x: Tensor, radius: Tensor) -> Tensor:
+    return torch.where(x > radius, x, radius) + GUARD
+
+
+class HuberLoss(RobustLoss):
+    """ρ = s up to c, and 2√(cs) − c beyond."""
+
+    @staticmethod
+    def _evaluate_impl(x: Tensor, radius: Tensor) -> Tensor:
+        return torch.where(x > radius, 2 * (radius * _beyond(x, radius)).sqrt() - radius, x)
+
+    @staticmethod
+    def _linearize_impl(x: Tensor, radius: Tensor) -> Tensor:
+        return (radius / _beyond(x, radius)).sqrt()
+
+
+class HingeLoss(RobustLoss):
+    """ρ = 0 up to c, and √s − √c beyond."""
+
+    @staticmethod
+    def _evaluate_impl(x: Tensor, radius: Tensor) -> Tensor:
+        return _beyond(x, radius).sqrt() - (radius + GUARD).sqrt()
+
+    @staticmethod
+    def _linearize_impl(x: Tensor, radius: Tensor) -> Tensor:
+        return torch.where(x > radius, 0.5 / _beyond(x, radius).sqrt(), 0)
+
+
+class CauchyLoss(RobustLoss):
+    """ρ = c log(1 + s/c)."""
+
+    @staticmethod
+    def _evaluate_impl(x: Tensor, radius: Tensor) -> Tensor:
+        return radius * torch.log1p(x / (radius + GUARD))
+
+    @staticmethod
+    def _linearize_impl(x: Tensor, radius: Tensor) -> Tensor:
+        return 1 / (1 + x / (radius + GUARD))
+
+
+class TukeyLoss(RobustLoss):
+    """ρ = c/3 (1 − (1 − s/c)³) up to c, and c/3 beyond."""
+
+    @staticmethod
+    def _evaluate_impl(x: Tensor, radius: Tensor) -> Tensor:
+        u = (x / (radius + GUARD)).clamp(max=1)
+        return radius * u * (1 - u * (1 - u / 3))
+
+    @staticmethod
+    def _linearize_impl(x: Tensor, radius: Tensor) -> Tensor:
+        return (1 - (x / (radius + GUARD)).clamp(max=1)).square()
+
+
+class GNCRobustLoss(RobustLoss):
+    """A family of losses with one more parameter, `mu`, which graduated non-convexity varies."""
+
+    @classmethod
+    def evaluate(cls, x: Tensor, log_radius: Tensor, mu: Tensor) -> Tensor:  # type: ignore[override]
+        return super().evaluate(x, log_radius, mu)
+
+    @classmethod
+    def linearize(cls, x: Tensor, log_radius: Tensor, mu: Tensor) -> Tensor:  # type: ignore[override]
+        return super().linearize(x, log_radius, mu)
+
+    @staticmethod
+    @abstractmethod
+    def _evaluate_impl(x: Tensor, radius: Tensor, mu: Tensor) -> Tensor: ...  # type: ignore[override]
+
+    @staticmethod
+    @abstractmethod
+    def _linearize_impl(x: Tensor, radius: Tensor, mu: Tensor) -> Tensor: ...  # type: ignore[override]
+
+
+class GemanMcClureLoss(GNCRobustLoss):
+    """ρ = μcs / (μc + s): quadratic for large μ, and Geman and McClure's loss at μ = 1."""
+
+    @staticmethod
+    def _evaluate_impl(x: Tensor, radius: Tensor, mu: Tensor) -> Tensor:  # type: ignore[override]
+        return mu * radius * x / (mu * radius + x + GUARD)
+
+    @staticmethod
+    def _linearize_impl(x: Tensor, radius: Tensor, mu: Tensor) -> Tensor:  # type: ignore[override]
+        return (mu * radius / (mu * radius + x + GUARD)).square()
+
+
+def _barron(x: Tensor, radius: Tensor, shape: Tensor) -> tuple[Tensor, Tensor]:
+    """cb and log(1 + s/(cb)), with b = |α − 2| rounded off so that α can be learned through 2."""
+    width = radius * ((shape - 2).square() + 1e-12).sqrt() + GUARD
+    return width, torch.log1p(x / width)
+
+
+class BarronLoss(GNCRobustLoss):
+    """ρ = (2cb/α) ((1 + s/(cb))^(α/2) − 1), with b = |α − 2|. The shape α takes the place of μ, and can be learned.
+
+    It is quadratic at α = 2, pseudo-Huber at 1, Cauchy at 0, Geman-McClure at −2, and Welsch in the limit.
+    """
+
+    @staticmethod
+    def _evaluate_impl(x: Tensor, radius: Tensor, mu: Tensor) -> Tensor:  # type: ignore[override]
+        width, log = _barron(x, radius, mu)
+        z = mu * log / 2
+        small = z.abs() < 1e-2
+        safe = torch.where(small, 1, z)
+        series = 1 + z / 2 * (1 + z / 3 * (1 + z / 4 * (1 + z / 5 * (1 + z / 6 * (1 + z / 7)))))
+        return width * log * torch.where(small, series, torch.expm1(safe) / safe)
+
+    @staticmethod
+    def _linearize_impl(x: Tensor, radius: Tensor, mu: Tensor) -> Tensor:  # type: ignore[override]
+        return torch.exp((mu / 2 - 1) * _barron(x, radius, mu)[1])

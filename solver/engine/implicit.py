@@ -1,0 +1,134 @@
+"""Implicit differentiation of the optimality condition g(x, θ) = 0.
+
+With H the Hessian at the solution, held constant, each chord step δ ← δ − H⁻¹ g(retract(x, δ), θ) makes δ(θ) right
+to one more order. Two steps are attached, both with the value zero. They are ordinary graphs built during the forward
+pass, so they reach whatever a residual captures, and no user's function is called again in the backward pass.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from solver import sparse
+
+from .loop import Progress, to_device
+from .model import round_off_pivot
+from .plan import Point, detached, select, with_derivative_of
+from .problem import Problem
+
+Inverse = Callable[[Tensor], Tensor]
+
+
+class _ThirdOrder(torch.autograd.Function):
+    """A zero that stands for the dependence on θ that two chord steps leave out."""
+
+    @staticmethod
+    def forward(ctx: Any, anchor: Tensor) -> Tensor:
+        return torch.zeros_like(anchor)
+
+    @staticmethod
+    def backward(ctx: Any, cotangent: Tensor) -> Tensor:
+        raise RuntimeError("backward_mode='implicit' gives first and second derivatives; use 'unroll' for a third.")
+
+
+class _Solve(torch.autograd.Function):
+    """−H⁻¹ v, which is symmetric. With an anchor, its derivative is the last that may be taken."""
+
+    @staticmethod
+    def forward(ctx: Any, v: Tensor, inverse: Inverse, anchor: list[Tensor]) -> Tensor:
+        ctx.inverse, ctx.anchor = inverse, anchor
+        return -inverse(v.contiguous())
+
+    @staticmethod
+    def backward(ctx: Any, cotangent: Tensor) -> tuple[Tensor, None, None]:
+        result = _Solve.apply(cotangent, ctx.inverse, [])
+        if ctx.anchor and torch.is_grad_enabled():
+            result = result + _ThirdOrder.apply(ctx.anchor[0])
+        return result, None, None
+
+
+class _Chord(torch.autograd.Function):
+    """The step −H⁻¹ first, or, given the first step and the condition after it, the sum of both steps."""
+
+    @staticmethod
+    def forward(ctx: Any, inverse: Inverse, first: Tensor, step: Tensor | None, second: Tensor | None) -> Tensor:
+        ctx.set_materialize_grads(False)
+        ctx.inverse, ctx.is_second = inverse, step is not None
+        ctx.save_for_backward(first)
+        return torch.zeros_like(first)
+
+    @staticmethod
+    def backward(ctx: Any, cotangent: Tensor | None) -> tuple[Tensor | None, ...]:
+        if cotangent is None:
+            return None, None, None, None
+        anchor = list(ctx.saved_tensors)
+        result = _Solve.apply(cotangent, ctx.inverse, [] if ctx.is_second else anchor)
+        # One step is right to first order, so the longer way is taken only when the result will be differentiated.
+        if ctx.is_second and torch.is_grad_enabled():
+            return None, None, cotangent, result
+        return None, result, None, None
+
+
+def chord_steps(first: Tensor, condition: Callable[[Tensor], Tensor], inverse: Inverse, exact: Tensor) -> Tensor:
+    """Zero, differentiated as the root of `condition`, whose value at zero is `first`. Where `inverse` is not the
+    `exact` one, a second step would change the first derivative, so it is left out."""
+    step = _Chord.apply(inverse, first, None, None) * exact[:, None]
+    return _Chord.apply(inverse, first, step, condition(step))
+
+
+@torch.no_grad()
+def invert_hessian(
+    problem: Problem, point: Point, held: Tensor | None, factorize: sparse.Factoriser, gauss_newton: bool
+) -> tuple[Inverse, Tensor]:
+    """Applies the inverse Hessian. Also which elements got the exact one, and not the Gauss-Newton matrix.
+
+    Where the cost is flat, as along a pose graph's gauge, the exact Hessian's pivots are as far from zero as the solve
+    is from convergence, and of either sign. Those of JᵀJ are round-off however the solve went. So JᵀJ names the flat
+    coordinates, and the Hessian is inverted with them held, which fixes the gauge.
+    """
+    dtype = point[0].dtype
+    floor = round_off_pivot(dtype)
+    if not gauss_newton:
+        hessian = problem.hessian(point)
+        clear = factorize(hessian, fixed=held, tolerance=floor**0.5)
+        if clear.ok.all():
+            return clear.solve, clear.ok
+    jacobian = problem.linearize(point)[1]
+    approximate = factorize(jacobian, fixed=held, tolerance=floor * (100 if dtype == torch.float64 else 10))
+    if gauss_newton:
+        return approximate.solve, torch.zeros_like(approximate.ok)
+    flat = approximate.singular & ~clear.ok[:, None]
+    gauged = factorize(hessian, fixed=flat if held is None else flat | held, reuse=clear)
+    exact = gauged.ok
+    if exact.all():
+        return gauged.solve, exact
+    return lambda v: torch.where(exact[:, None], gauged.solve(v), approximate.solve(v)), exact
+
+
+def implicit(progress: Progress, start: Point, gauss_newton: bool) -> tuple[Point, np.ndarray]:
+    """The solution with its gradient attached, and which elements had to use the Gauss-Newton matrix."""
+    kept, solution = ~progress.failed, detached(progress.point)
+    problem, both, _ = progress.problem.only(kept, solution + start)
+    point, held = both[: len(start)], None
+    if problem.limits:
+        with torch.no_grad():
+            slope = problem.gradient(point)
+        held = problem.limits.held(point, slope)
+        point = problem.limits.attach(point, both[len(start) :], slope)
+    gradient = problem.gradient(point)
+    if not gradient.requires_grad:
+        return solution, np.zeros_like(kept)
+
+    like = point[0]
+    factorize = sparse.choose(problem.plan.pattern, problem.batch, like.dtype, like.device)
+    inverse, exact = invert_hessian(problem, detached(point), held, factorize, gauss_newton)
+    step = chord_steps(gradient, lambda h: problem.gradient(problem.retract(point, h)), inverse, exact)
+    attached = tuple(map(with_derivative_of, point, problem.retract(point, step)))
+    if not kept.all():
+        attached = select(to_device(kept, like), attached, solution)
+    return attached, kept & ~exact.cpu().numpy() & (not gauss_newton)

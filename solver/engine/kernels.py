@@ -1,0 +1,92 @@
+"""Chooses, at every call, how a routine runs: as residual programs where that is provably right, else eagerly."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from functools import partial
+
+import torch
+
+from solver import program
+
+from . import mapping
+from .context import ordinary
+from .derivatives import twice_differentiable
+from .eager import EagerKernel
+from .native import NativeKernel
+from .plan import ERROR, Operands, Routine
+
+Kernel = NativeKernel | EagerKernel
+
+
+def bind(routine: Routine, operands: Operands, *, native: bool, inference: bool) -> Kernel:
+    """A kernel for the routine as it behaves now. `inference`: the caller was in inference mode."""
+    like = operands.tensors[0]
+    key = (like.dtype, like.device, native)
+    if routine.pure and key in routine.cache:
+        return routine.cache[key]
+    kernel = _choose(routine, operands, native, inference)
+    if routine.pure and isinstance(kernel, NativeKernel):
+        routine.cache[key] = kernel
+    return kernel
+
+
+def _choose(routine: Routine, operands: Operands, native: bool, inference: bool) -> Kernel:
+    like = operands.tensors[0]
+    try:
+        recording = program.record(partial(routine.function, 2), [like.new_zeros(1, routine.dof), *operands.first()])
+    except Exception:
+        if operands.batch == 1:
+            raise
+        recording = None  # If the whole batch fails as well, the user sees that error.
+    if recording is None or any(y.shape[0] != 1 for y in recording.outputs):
+        kernel = EagerKernel(routine, mapping.by_cost, "it only works on the whole batch", inference=inference)
+        return _probed(kernel, operands)
+
+    if not native:
+        reason = "residual programs are switched off"
+    elif not program.available(like.device):
+        reason = f"this build has no interpreter for {like.device.type} tensors"
+    else:
+        try:
+            extras = tuple(ordinary(c).to(like).reshape(1, 1, -1) for c in recording.captured)
+            return NativeKernel(program.lower(recording), recording.captured, extras)
+        except program.Unsupported as obstacle:
+            reason = str(obstacle)
+
+    inference = inference or any(c.is_inference() for c in recording.captured)
+    opaque = routine.own_jacobians and recording.reads_values
+    kernel = EagerKernel(routine, mapping.by_instance, reason, recording.captured, inference, opaque=opaque)
+    # What a function that reads values does for one instance says nothing about the next, so it is never mapped.
+    # Nor is one with side effects, the only other obstacle, which under vmap can crash the process.
+    if recording.reads_values or (recording.obstacle and not (recording.random or recording.custom_backward)):
+        return _probed(kernel, operands)
+    key = (recording.key, operands.batch > 1)
+    known = routine.cache.get("eager")
+    if known is None or known[0] != key:
+        kernel = _probed(replace(kernel, mapping=_fastest_mapping(kernel, operands, recording)), operands)
+        known = routine.cache["eager"] = (key, kernel.mapping, kernel.twice)
+    return replace(kernel, mapping=known[1], twice=known[2])
+
+
+def _fastest_mapping(kernel: EagerKernel, operands: Operands, recording: program.Recording) -> mapping.Mapping:
+    """The first mapping that runs, and that gives the first instance the result that it has alone."""
+    expected = recording.outputs[ERROR][0]
+    slack = torch.finfo(expected.dtype).eps ** 0.5 * float(expected.nan_to_num(0, 0, 0).abs().max() + 1)
+    for candidate in (mapping.stacked,) if recording.custom_backward else (mapping.vectorised, mapping.stacked):
+        try:
+            with torch.no_grad():
+                found = replace(kernel, mapping=candidate).terms(2, operands.zeros(kernel.routine.dof), operands)
+        except Exception:
+            continue
+        if recording.random or torch.allclose(found[ERROR][0, 0], expected, 0, slack, equal_nan=True):
+            return candidate
+    return mapping.by_instance
+
+
+def _probed(kernel: EagerKernel, operands: Operands) -> EagerKernel:
+    if kernel.routine.pure:
+        return kernel
+    with torch.enable_grad():
+        delta = operands.zeros(kernel.routine.dof).requires_grad_()
+        return replace(kernel, twice=twice_differentiable(kernel.terms(1, delta, operands)[ERROR], delta))

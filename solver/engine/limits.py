@@ -1,0 +1,72 @@
+"""Fixed coordinates and bounds. Both take coordinates out of the linear systems; bounds also cut steps short."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from .plan import Point, Space, per_element, with_derivative_of
+
+
+@dataclass(frozen=True, eq=False)
+class Limits:
+    spaces: tuple[Space, ...]
+    fixed: Tensor | None  # bool (1, N)
+    bounds: tuple[tuple[Tensor, Tensor] | None, ...]  # For each space, (B or 1, n, dof) lower and upper bounds.
+
+    def map(self, function: Callable[[Tensor], Tensor]) -> Limits:
+        return Limits(self.spaces, self.fixed, tuple(b and (function(b[0]), function(b[1])) for b in self.bounds))
+
+    def project(self, point: Point) -> Point:
+        """The nearest feasible point. A coordinate beyond a bound takes the bound's derivative."""
+        return tuple(
+            x if b is None else torch.where(x < b[0], b[0], torch.where(x > b[1], b[1], x))
+            for x, b in zip(point, self.bounds)
+        )
+
+    def clip(self, point: Point, step: Tensor) -> Tensor:
+        """The part of a step that `project` lets through."""
+        parts = [space.part(step) for space in self.spaces]
+        parts = [h if b is None else h.clamp(b[0] - x, b[1] - x) for h, x, b in zip(parts, point, self.bounds)]
+        return torch.cat([h.flatten(1) for h in parts], dim=1)
+
+    def held(self, point: Point, gradient: Tensor) -> Tensor:
+        """bool (B, N): the coordinates that are fixed, or that descent presses against a bound."""
+        parts = []
+        for space, x, bounds in zip(self.spaces, point, self.bounds):
+            slope = space.part(gradient)
+            if bounds is None:
+                parts.append(torch.zeros_like(slope, dtype=torch.bool))
+            else:
+                low, high = x <= bounds[0], x >= bounds[1]
+                parts.append(low & (slope > 0) | high & (slope < 0) | low & high)
+        pressed = torch.cat([part.flatten(1) for part in parts], dim=1)
+        return pressed if self.fixed is None else pressed | self.fixed
+
+    def attach(self, point: Point, start: Point, gradient: Tensor) -> Point:
+        """`point`, whose held coordinates are differentiated as the bounds or starting values that hold them."""
+        pressed, attached = self.held(point, gradient), []
+        if self.fixed is not None:
+            pressed = pressed & ~self.fixed
+        for space, x, first, bounds in zip(self.spaces, point, start, self.bounds):
+            if bounds is not None:
+                bound = torch.where((x <= bounds[0]) & (space.part(gradient) > 0), bounds[0], bounds[1])
+                x = torch.where(space.part(pressed), bound, x)
+            if self.fixed is not None and first.requires_grad:
+                x = _follow(space, space.part(self.fixed), x, first)
+            attached.append(x)
+        return tuple(attached)
+
+
+def _follow(space: Space, fixed: Tensor, x: Tensor, start: Tensor) -> Tensor:
+    if space.retraction is None:
+        return torch.where(fixed, start, x)
+    # On a group, the free coordinates move a value within a coset of its start, and the coset moves with the start.
+    flat = start.flatten(0, 1)
+    offset = space.local(flat.detach(), x.detach().flatten(0, 1))
+    carried = space.retraction.function(0, None, flat, offset).error.reshape(x.shape)
+    partly = torch.where(per_element(fixed.any(2), x), with_derivative_of(x, carried), x)
+    return torch.where(per_element(fixed.all(2), x), start, partly)

@@ -1,0 +1,83 @@
+"""A whole solve: the loop, then the gradient in the chosen backward mode."""
+
+from __future__ import annotations
+
+import enum
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+
+from solver import sparse
+
+from .dlm import dlm
+from .implicit import implicit
+from .loop import Method, Observer, Progress, begin, iterate
+from .model import Factoring
+from .plan import Point, detached
+from .problem import Problem
+from .replay import Log, replay
+
+
+class BackwardMode(enum.Enum):
+    """How gradients pass back through a solve. The forward values are the same in every mode."""
+
+    UNROLL = 0
+    IMPLICIT = 1
+    TRUNCATED = 2
+    DLM = 3
+    FIRST_ORDER = 4
+
+    @staticmethod
+    def resolve(key: str | BackwardMode) -> BackwardMode:
+        if isinstance(key, BackwardMode):
+            return key
+        if isinstance(key, str) and key.upper() in BackwardMode.__members__:
+            return BackwardMode[key.upper()]
+        choices = ", ".join(repr(mode.name.lower()) for mode in BackwardMode)
+        raise ValueError(f"Unknown backward mode {key!r}; choose from {choices}.")
+
+
+@dataclass(frozen=True)
+class Backward:
+    mode: BackwardMode = BackwardMode.UNROLL
+    steps: int = 0  # truncated
+    epsilon: float = 1e-2  # dlm
+    gauss_newton: bool = False  # implicit
+
+
+@dataclass(frozen=True, eq=False)
+class Solution:
+    point: Point
+    progress: Progress
+    approximate: np.ndarray  # Elements whose implicit gradient fell back on the Gauss-Newton matrix.
+    reaches_start: bool  # Gradients reach every element's starting values.
+
+
+def minimize(problem: Problem, start: Point, method: Method, backward: Backward, observe: Observer | None) -> Solution:
+    mode, wanted = backward.mode, torch.is_grad_enabled()
+    unrolled = mode in (BackwardMode.UNROLL, BackwardMode.FIRST_ORDER)
+    method = replace(method, constant_directions=mode is BackwardMode.FIRST_ORDER)
+    log = None
+    if wanted and (unrolled or mode is BackwardMode.TRUNCATED):
+        log = Log(problem.batch, max(1, method.max_iterations if unrolled else backward.steps))
+    with torch.set_grad_enabled(wanted and unrolled):
+        progress = begin(problem, start if torch.is_grad_enabled() else detached(start))
+        if observe is not None:
+            observe(progress)
+        iterate(progress, method, observe, log)
+
+    point, approximate = progress.point, np.zeros(problem.batch, bool)
+    if not wanted or progress.failed.all():
+        point = detached(point)
+    elif mode is BackwardMode.IMPLICIT:
+        point, approximate = implicit(progress, start, backward.gauss_newton)
+    elif mode is BackwardMode.DLM:
+        like = start[0]
+        chosen = sparse.choose(problem.plan.pattern, problem.batch, like.dtype, like.device)
+        factorize = method.solve.factorize if isinstance(method.solve, Factoring) else chosen
+        point = dlm(progress, start, factorize, backward.epsilon)
+    elif log is not None and (not unrolled or progress.tainted or progress.failed.any()):
+        point = replay(progress, method, start, log)
+    progress.clock("preparing gradients")
+    return Solution(point, progress, approximate, log is not None and not log.cut.any())

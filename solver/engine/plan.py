@@ -1,0 +1,119 @@
+"""The frozen description of a problem: what is computed, and from where. It holds no values."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from solver.sparse import Pattern
+
+Point = tuple[Tensor, ...]
+"""A value of all the unknowns: one (B, n, *storage) tensor for each space."""
+
+
+class Terms(NamedTuple):
+    """What a cost contributes, for n instances. It is linearised as scale * error, with scale held constant."""
+
+    error: Tensor  # (n, m), weighted
+    scale: Tensor  # (n or 1, m or 1), the root of the robust loss's slope
+    cost: Tensor  # (n,)
+    reported: Tensor  # (n, m), whose half squared norm is the cost
+
+
+ERROR, SCALE, COST, REPORTED = range(4)
+
+
+@dataclass(frozen=True, eq=False)
+class Routine:
+    """A function that is mapped over instances, and differentiated in a tangent vector at zero.
+
+    `function(order, delta, *inputs)` takes tensors with one leading axis. Its result must be right in `delta`, of
+    shape (n, dof), up to the derivative of the given order.
+    """
+
+    function: Callable[..., Terms]
+    dof: int
+    dim: int
+    pure: bool  # It reads nothing but its arguments, so one trace serves for ever.
+    own_jacobians: bool = False  # Its first derivative is stated by the user, not found by us.
+    cache: dict[Any, Any] = field(default_factory=dict)
+
+
+class Operands(NamedTuple):
+    """The inputs of batch x count instances: (batch or 1, n, ...) tensors, and each instance's row in them."""
+
+    tensors: tuple[Tensor, ...]
+    indices: tuple[Tensor | None, ...]  # None: n is count, or 1 for a value that all share
+    batch: int
+    count: int
+
+    def gathered(self) -> list[Tensor]:
+        """The inputs as (batch or 1, count or 1, ...)."""
+        return [t if i is None else t.index_select(1, i) for t, i in zip(self.tensors, self.indices)]
+
+    def first(self) -> list[Tensor]:
+        """The inputs of the first instance, as (1, ...)."""
+        pairs = zip(self.tensors, self.indices)
+        return [t[:1, 0] if i is None else t[0].index_select(0, i[:1]) for t, i in pairs]
+
+    def zeros(self, *shape: int) -> Tensor:
+        return self.tensors[0].new_zeros(self.batch, self.count, *shape)
+
+
+@dataclass(frozen=True, eq=False)
+class Space:
+    """`count` unknowns on one manifold, whose tangents are consecutive in the vector of all tangents."""
+
+    count: int
+    dof: int
+    start: int
+    retraction: Routine | None  # Of (x, step), with the flattened result as its error. None: addition.
+    local: Callable[[Tensor, Tensor], Tensor]
+
+    def part(self, tangent: Tensor) -> Tensor:
+        """This space's (B, count, dof) share of a (B, N) tensor."""
+        width = self.count * self.dof
+        share = tangent if width == tangent.shape[1] else tangent.narrow(1, self.start, width)
+        return share.reshape(-1, self.count, self.dof)
+
+
+@dataclass(frozen=True, eq=False)
+class Group:
+    """`count` costs that compute one function. Input i is row indices[i] of (*point, *data)[sources[i]]."""
+
+    routine: Routine
+    count: int
+    sources: tuple[int, ...]
+    indices: tuple[Tensor | None, ...]
+    weightless: Callable[[Operands], Tensor | None]  # Which instances have zero weight: (batch or 1, count or 1).
+    # For constraints, "==" or "<=". Their last two inputs are the multipliers and the root of the penalty.
+    relation: str | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class Plan:
+    spaces: tuple[Space, ...]
+    groups: tuple[Group, ...]
+    pattern: Pattern
+
+
+def per_element(mask: Tensor, like: Tensor) -> Tensor:
+    """`mask` with trailing axes added, so that it broadcasts against `like`."""
+    return mask.reshape(mask.shape + (1,) * (like.ndim - mask.ndim))
+
+
+def select(mask: Tensor, chosen: Point, other: Point) -> Point:
+    return tuple(torch.where(per_element(mask, a), a, b) for a, b in zip(chosen, other))
+
+
+def detached(point: Point) -> Point:
+    return tuple(x.detach() for x in point)
+
+
+def with_derivative_of(value: Tensor, surrogate: Tensor) -> Tensor:
+    """A tensor equal to `value` that is differentiated as `surrogate` is."""
+    return value.detach() + (surrogate - surrogate.detach())

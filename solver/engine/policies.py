@@ -1,0 +1,204 @@
+"""Step policies: each proposes a step from the model, and is then told what the step achieved.
+
+A policy's decisions are piecewise constant in the problem's data. They are therefore made on the host, and an
+unrolled solve has exact derivatives without passing through them.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from .model import Damping, Direction, LinearSolver, Model
+
+
+class State(NamedTuple):
+    control: np.ndarray  # (B, any): what the policy adapts
+    scale: Tensor | None = None  # (B, N): what it remembers of earlier models
+
+
+class Trial(NamedTuple):
+    """What a step achieved, for each batch element."""
+
+    usable: np.ndarray  # The system was solved, and the new cost is finite.
+    cost: np.ndarray  # Before the step.
+    actual: np.ndarray  # The decrease of the cost...
+    predicted: np.ndarray  # ...and of the model.
+
+    @property
+    def gain(self) -> np.ndarray:
+        return np.where(self.usable & (self.predicted > 0), self.actual / self.predicted, -np.inf)
+
+
+class Verdict(NamedTuple):
+    accepted: np.ndarray
+    change: np.ndarray  # How much the cost may still change: what the tolerances are held against.
+    control: np.ndarray
+
+
+def _column(values: np.ndarray, like: Tensor) -> Tensor:
+    return torch.from_numpy(values[:, None].copy()).to(like.device, like.dtype, non_blocking=True)
+
+
+def _change(trial: Trial, accepted: np.ndarray) -> np.ndarray:
+    """A rejected step ends a solve only if the model, too, has nothing left to offer."""
+    return np.where(accepted, np.abs(trial.actual), np.maximum(np.abs(trial.actual), np.abs(trial.predicted)))
+
+
+class Policy:
+    """Gauss-Newton: the undamped step, always taken."""
+
+    # After such trouble, does it propose another step? Otherwise that batch element fails.
+    survives_overflow = False
+    survives_singularity = False
+
+    def start(self, batch: int) -> State:
+        return State(np.ones((batch, 1)))
+
+    def propose(self, model: Model, state: State, solve: LinearSolver) -> tuple[Direction, Tensor | None]:
+        """The step, and the next state's `scale`."""
+        return solve(model, None), None
+
+    def predict(self, model: Model, state: State, step: Tensor) -> Tensor | None:
+        return None
+
+    def judge(self, state: State, trial: Trial) -> Verdict:
+        return Verdict(trial.usable, np.abs(trial.actual), state.control)
+
+
+class _Predicting(Policy):
+    survives_overflow = True
+
+    def predict(self, model: Model, state: State, step: Tensor) -> Tensor | None:
+        return model.decrease(step)
+
+
+class Backtracking(_Predicting):
+    """Gauss-Newton, with the step halved until the cost falls by a fraction of the prediction (Armijo's rule)."""
+
+    def propose(self, model: Model, state: State, solve: LinearSolver) -> tuple[Direction, Tensor | None]:
+        direction = solve(model, None)
+        return direction._replace(delta=direction.delta * _column(state.control[:, 0], model.gradient)), None
+
+    def judge(self, state: State, trial: Trial) -> Verdict:
+        length = state.control[:, 0]
+        accepted = trial.gain > 1e-4
+        change = np.maximum(np.abs(trial.actual), np.abs(trial.predicted) / length)
+        return Verdict(accepted, change, np.where(accepted, 1.0, np.maximum(length / 2, 1e-30))[:, None])
+
+
+@dataclass(frozen=True, eq=False)
+class LevenbergMarquardt(_Predicting):
+    """Damping that follows the gain ratio, scaled by the largest diagonal of JᵀJ seen so far (Moré's scaling)."""
+
+    damping: Tensor | float  # (B or 1, 1), the starting value; control holds the multiple of it and its next growth.
+    initial: np.ndarray  # The same on the host, (B or 1,).
+    epsilon: float  # Of the dtype.
+
+    survives_singularity = True
+
+    def start(self, batch: int) -> State:
+        return State(np.tile([1.0, 2.0], (batch, 1)))
+
+    def propose(self, model: Model, state: State, solve: LinearSolver) -> tuple[Direction, Tensor | None]:
+        scale = model.diagonal
+        if state.scale is not None:
+            scale = torch.where(scale >= state.scale, scale, state.scale)
+        strength = self.damping * _column(state.control[:, 0], scale)
+        # A coordinate that nothing touches has no gradient either, so any scale leaves it alone.
+        return solve(model, Damping(strength, scale.masked_fill(scale == 0, 1))), scale
+
+    def judge(self, state: State, trial: Trial) -> Verdict:
+        multiple, growth = state.control.T
+        gain = trial.gain
+        accepted = gain > 1e-3
+        # Heavy damping makes any step small; dividing it out keeps that from passing for convergence.
+        choke = np.maximum(1, multiple * self.initial)
+        change = np.maximum(np.abs(trial.actual), np.abs(trial.predicted) * choke)
+        factor = np.where(gain > 0.75, 0.1, np.where(gain > 0.25, 1.0, np.where(accepted, 2.0, growth)))
+        multiple = np.clip(multiple * factor, self.epsilon**2 / self.initial, self.epsilon**-2 / self.initial)
+        growth = np.where(accepted, 2.0, np.minimum(2 * growth, 1e6))
+        return Verdict(accepted, change, np.stack([multiple, growth], axis=1))
+
+
+@dataclass(frozen=True, eq=False)
+class ClassicLevenbergMarquardt(Policy):
+    """Theseus's rule: fixed damping with every step taken, or damping moved by fixed ratios."""
+
+    damping: Tensor | float
+    initial: np.ndarray
+    adaptive: bool
+    ellipsoidal: bool
+    floor: float
+    down: float
+    up: float
+    accept: float
+
+    def __post_init__(self) -> None:
+        vars(self).update(survives_overflow=self.adaptive, survives_singularity=self.adaptive)
+
+    def _damping(self, model: Model, state: State) -> Damping:
+        strength = self.damping * _column(state.control[:, 0], model.gradient) if self.adaptive else self.damping
+        return Damping(strength, model.diagonal, self.floor) if self.ellipsoidal else Damping(strength)
+
+    def propose(self, model: Model, state: State, solve: LinearSolver) -> tuple[Direction, Tensor | None]:
+        return solve(model, self._damping(model, state)), None
+
+    def predict(self, model: Model, state: State, step: Tensor) -> Tensor | None:
+        if not self.adaptive:
+            return None
+        added = model.added_diagonal(self._damping(model, state)._replace(floor=0.0))
+        return 0.5 * (step * (step * added - model.gradient)).sum(1)
+
+    def judge(self, state: State, trial: Trial) -> Verdict:
+        if not self.adaptive:
+            return super().judge(state, trial)
+        accepted = trial.gain > self.accept
+        multiple = state.control[:, 0] * np.where(accepted, 1 / self.down, self.up)
+        multiple = np.clip(multiple, 1e-7 / self.initial, 1e7 / self.initial)
+        return Verdict(accepted, _change(trial, accepted), multiple[:, None])
+
+
+@dataclass(frozen=True)
+class Dogleg(_Predicting):
+    """Powell's dogleg in a Euclidean trust region, whose radius is the control."""
+
+    radius: float
+    accept: float
+    shrink_below: float
+    expand_above: float
+    shrink: float
+    expand: float
+    smallest: float
+    largest: float
+
+    def start(self, batch: int) -> State:
+        return State(np.full((batch, 1), float(self.radius)))
+
+    def propose(self, model: Model, state: State, solve: LinearSolver) -> tuple[Direction, Tensor | None]:
+        def dot(a: Tensor, b: Tensor) -> Tensor:
+            return (a * b).sum(1, keepdim=True)
+
+        direction, descent = solve(model, None), -model.gradient
+        newton, limit = direction.delta, _column(state.control[:, 0] ** 2, descent)
+        outside = dot(newton, newton) > limit
+        # Each branch gets harmless arguments where it is not taken, or its derivative there would be NaN.
+        cauchy = descent * dot(descent, descent) / torch.where(outside, model.curvature(descent)[:, None], 1)
+        length = dot(cauchy, cauchy)
+        short = outside & (length >= limit)
+        bent, leg = outside & ~short, newton - cauchy
+        a, b = torch.where(bent, dot(leg, leg), 1), dot(cauchy, leg)
+        along = (torch.where(bent, b * b + a * (limit - length), 1).sqrt() - b) / a
+        edge = torch.where(short, cauchy * (limit / torch.where(short, length, 1)).sqrt(), cauchy + along * leg)
+        return direction._replace(delta=torch.where(outside, edge, newton)), None
+
+    def judge(self, state: State, trial: Trial) -> Verdict:
+        gain = trial.gain
+        accepted = gain >= self.accept
+        factor = np.where(gain < self.shrink_below, self.shrink, np.where(gain > self.expand_above, self.expand, 1))
+        radius = np.clip(state.control[:, 0] * factor, self.smallest, self.largest)
+        return Verdict(accepted, _change(trial, accepted), radius[:, None])

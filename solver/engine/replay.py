@@ -1,0 +1,85 @@
+"""Repeats some of a solve's accepted steps with a graph: the last few, or those of the elements that did not fail."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from .loop import Method, Progress, Step, feasible, scaled, to_device
+from .model import Model
+from .plan import Point, detached, select, with_derivative_of
+from .policies import State
+
+
+class Log:
+    """Each batch element's last `depth` accepted steps."""
+
+    def __init__(self, batch: int, depth: int) -> None:
+        self.steps: dict[int, Step] = {}
+        self.recent = np.full((depth, batch), -1)  # Iteration numbers, oldest first.
+        self.cut = np.zeros(batch, bool)  # The element has taken earlier steps, too.
+
+    def __call__(self, step: Step) -> None:
+        moved = step.accepted
+        self.cut |= moved & (self.recent[0] >= 0)
+        self.recent[:-1, moved] = self.recent[1:, moved]
+        self.recent[-1, moved] = step.iteration
+        scale = step.state.scale
+        state = step.state._replace(scale=None if scale is None else scale.detach())
+        self.steps[step.iteration] = step._replace(point=detached(step.point), state=state)
+        if self.cut.any():
+            self.steps = {i: self.steps[i] for i in np.unique(self.recent) if i >= 0}
+
+    def rounds(self, kept: np.ndarray, aligned: bool) -> Iterator[np.ndarray]:
+        """The iteration that each element repeats in each round, or -1. Aligned, `depth` rounds serve all elements,
+        however far apart they stopped; that needs every iteration to have computed the same function."""
+        recent = np.where(kept, self.recent, -1)
+        rounds = recent if aligned else [np.where((recent == i).any(0), i, -1) for i in np.unique(recent)]
+        return (chosen for chosen in rounds if chosen.max() >= 0)
+
+
+def replay(progress: Progress, method: Method, start: Point, log: Log) -> Point:
+    """The solution, differentiated through the logged steps of the elements that did not fail."""
+    kept, like = ~progress.failed, start[0]
+    point, scale = feasible(progress.problem, start), None
+    oldest = np.where(log.cut, log.recent[0], -1)
+    if log.cut.any():
+        resumed = detached(point)
+        for i in np.unique(oldest[log.cut]):
+            mask, step = to_device(oldest == i, like), log.steps[i]
+            resumed = select(mask, step.point, resumed)
+            if step.state.scale is not None:
+                scale = torch.where(mask[:, None], step.state.scale, 0 if scale is None else scale)
+        if progress.problem.limits:
+            with torch.no_grad():
+                gradient = progress.problem.gradient(resumed)
+            resumed = progress.problem.limits.attach(resumed, start, gradient)
+        point = select(to_device(log.cut, like), resumed, point)
+
+    aligned = method.transform is None and len({step.problem for step in log.steps.values()}) == 1
+    for chosen in log.rounds(kept, aligned):
+        point, scale = _repeat(method, log, chosen, point, scale)
+    surrogate = select(to_device(kept, like), point, detached(progress.point))
+    # A failed element's last good value may itself be NaN, and must not be touched by arithmetic.
+    return select(to_device(kept, like), tuple(map(with_derivative_of, progress.point, surrogate)), surrogate)
+
+
+def _repeat(
+    method: Method, log: Log, chosen: np.ndarray, point: Point, scale: Tensor | None
+) -> tuple[Point, Tensor | None]:
+    latest = log.steps[chosen.max()]
+    problem, inner, rows = latest.problem.only(chosen >= 0, point)
+    control = np.empty_like(latest.state.control)
+    for i in np.unique(chosen[rows]):
+        control[chosen[rows] == i] = log.steps[i].state.control[rows[chosen[rows] == i]]
+    state = State(control, None if scale is None else scale[to_device(rows, scale)])
+    with torch.set_grad_enabled(not method.constant_directions):
+        direction, new_scale = method.policy.propose(Model.at(problem, inner), state, method.solve)
+    moved = feasible(problem, problem.retract(inner, scaled(method, direction, latest.iteration)))
+    mask = to_device(chosen >= 0, point[0])
+    if new_scale is not None:
+        scale = torch.where(mask[:, None], new_scale, 0 if scale is None else scale)
+    return select(mask, moved, point), scale

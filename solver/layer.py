@@ -1,0 +1,124 @@
+"""An optimizer as a torch module."""
+
+from __future__ import annotations
+
+import copy
+import functools
+import sys
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from solver.core import Objective, Vectorize
+from solver.core.checks import check_jacobians
+from solver.core.structure import loose_parts
+from solver.geometry.variable import CUT_GRAPH, ParameterView
+from solver.optimizer import Optimizer
+from solver.optimizer.linear import LinearSolver
+from solver.optimizer.uncertainty import draw_samples
+
+
+class TheseusLayer(nn.Module):
+    """Solves an objective in the forward pass, and passes gradients back through the solution.
+
+    Modules that costs hold, such as an `err_fn` that is an `nn.Module`, become submodules. The variables' values are
+    not part of the state dict. `vectorize` and `empty_cuda_cache` are accepted for programs written for Theseus.
+    """
+
+    def __init__(self, optimizer: Optimizer, vectorize: bool = True, empty_cuda_cache: bool = False) -> None:
+        super().__init__()
+        self.optimizer = optimizer
+        self.objective: Objective = optimizer.objective
+        if vectorize:
+            Vectorize(self.objective)
+        self.cost_modules = nn.ModuleList(self._modules_in_costs())
+
+    def _modules_in_costs(self) -> list[nn.Module]:
+        if not self.objective.optim_vars:
+            return []
+        groups = self.objective._current_layout().members
+        parts = (part for members in groups if not members.pure for part in loose_parts(members.costs[0]))
+        return list(dict.fromkeys(part for part in parts if isinstance(part, nn.Module)))
+
+    @property
+    def device(self) -> torch.device:
+        return self.objective.device
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.objective.dtype
+
+    def forward(
+        self, input_tensors: Mapping[str, Tensor] | None = None, optimizer_kwargs: Mapping[str, Any] | None = None
+    ) -> tuple[dict[str, Tensor], Any]:
+        """Gives `input_tensors` to the variables of those names, and solves with the options `optimizer_kwargs`.
+
+        Returns each optimisation variable's final value by name, and the optimizer's info. Values persist: a
+        variable that is left out starts from the previous solution.
+        """
+        # There is nothing in a solve for torch.compile to trace. Saying so imports it, which takes over a second.
+        solve = _uncompiled() if "torch._dynamo" in sys.modules else _solve
+        return solve(self.optimizer, input_tensors, optimizer_kwargs or {})
+
+    def compute_samples(
+        self, linear_solver: LinearSolver | None = None, n_samples: int = 10, temperature: float = 1.0
+    ) -> Tensor | None:
+        """Draws x.retract(δ + ε), where δ is the Gauss-Newton step and ε has covariance temperature·(AᵀA)⁻¹.
+
+        The result is (B, S, n_samples): the S stored entries of all variables, in the solver's ordering. Batch
+        elements are drawn independently. Without a solver it is None.
+        """
+        return None if linear_solver is None else draw_samples(linear_solver, n_samples, temperature)
+
+    def verify_jacobians(self, num_checks: int = 1, tol: float = 1e-3) -> None:
+        """Compares each cost's `jacobians()` with autograd at random values, and prints the outcome."""
+        failures = 0
+        for cost in self.objective:
+            try:
+                check_jacobians(cost, num_checks, tol)
+            except RuntimeError as error:
+                failures += 1
+                print(f"The Jacobians of cost {cost.name!r} failed their check: {error}")
+        if not failures:
+            print("Jacobians check were successful!")
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> TheseusLayer:
+        """What `.to()`, `.double()` and the like call, on this module or on a parent."""
+        objective = self.objective
+        objective._adopt(fn)
+        objective._leftovers.release()
+        for variable in objective._held_variables():
+            view = ParameterView.of(variable.tensor)
+            parameter = variable.tensor if view is None else view.parameter
+            if parameter.is_leaf and parameter.requires_grad:
+                # Like a module's own, a Parameter is converted in place, so that its owner and optimiser keep it.
+                with torch.no_grad():
+                    parameter.data = fn(parameter.data)
+                    if parameter.grad is not None:
+                        parameter.grad.data = fn(parameter.grad.data)
+                if view is not None:
+                    variable.tensor = view.tensor()
+        objective.to(objective.device, objective.dtype)
+        return super()._apply(fn, recurse)
+
+    def __deepcopy__(self, memo: dict[Any, Any]) -> TheseusLayer:
+        twin = memo[id(self)] = object.__new__(type(self))
+        memo[CUT_GRAPH] = True
+        twin.__setstate__(copy.deepcopy(self.__getstate__(), memo))
+        return twin
+
+
+def _solve(
+    optimizer: Optimizer, inputs: Mapping[str, Tensor] | None, options: Mapping[str, Any]
+) -> tuple[dict[str, Tensor], Any]:
+    objective = optimizer.objective
+    with objective._given(inputs):
+        info = optimizer.optimize(**options)
+    return {name: variable.tensor for name, variable in objective.optim_vars.items()}, info
+
+
+@functools.cache
+def _uncompiled() -> Callable[..., Any]:
+    return torch.compiler.disable(_solve)

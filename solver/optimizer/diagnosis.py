@@ -1,0 +1,107 @@
+"""Says in the user's own names why a batch element failed, and what to do."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from solver.core.array import Array, owner
+from solver.core.layout import Layout
+from solver.engine.loop import Progress, Stop
+from solver.engine.model import Model
+from solver.engine.plan import COST, Point
+from solver.engine.problem import Problem
+
+
+def _not_finite(
+    layout: Layout, problem: Problem, point: Point, parts: Sequence[Tensor], element: int
+) -> tuple[str, str]:
+    """The first cost whose part is not finite, and the input to blame, if there is one."""
+    tensors = point + problem.data
+    for g, (group, part) in enumerate(zip(layout.plan.groups, parts)):
+        bad = (~part[element].reshape(group.count, -1).isfinite()).any(1).nonzero()
+        if not len(bad):
+            continue
+        instance = int(bad[0])
+        cost, k = layout.cost_at(g, instance)
+        slots = layout.members[g].slots[layout.members[g].costs.index(cost)]
+        name = f"cost {cost.name!r}" + (f" (element {k})" if cost._count() > 1 else "")
+        for variable, source, index in zip(slots, group.sources, group.indices):
+            x = tensors[source]
+            value = x[element % len(x), instance % x.shape[1] if index is None else index[instance]]
+            if not value.isfinite().all():
+                return name, f"its input {owner(variable).name!r} holds {'NaN' if value.isnan().any() else 'infinity'}"
+        return name, ""
+    return "the sum of the costs", "it overflows; scale the weights down"
+
+
+def _coordinate(layout: Layout, column: int) -> str:
+    variable, k, coordinate = layout.coordinate_at(column)
+    return f"coordinate {coordinate} of variable {variable.name!r}" + (f"[{k}]" if isinstance(variable, Array) else "")
+
+
+def _bad_jacobian(layout: Layout, model: Model, element: int) -> str:
+    parts = [torch.cat([r[..., None], J], dim=3) for r, J in zip(model.residuals, model.jacobian.blocks)]
+    name, blame = _not_finite(layout, model.problem, model.point, parts, element)
+    remedy = "a root, norm or angle of zero has no derivative, so start elsewhere or add a small constant inside it"
+    return f"the Jacobian of {name} is not finite; {blame or remedy}."
+
+
+@torch.no_grad()
+def why_singular(layout: Layout, model: Model, element: int, singular: Tensor, damping_helps: bool = True) -> str:
+    if not (model.gradient[element] + model.diagonal[element]).isfinite().all():
+        return _bad_jacobian(layout, model, element)
+    free = torch.ones_like(singular) if model.held is None else ~model.held[element]
+    untouched = ((model.diagonal[element] == 0) & free).nonzero()
+    residuals, unknowns = sum(g.count * g.routine.dim for g in layout.plan.groups), int(free.sum())
+    remedy = "or use LevenbergMarquardt." if damping_helps else "and try again."
+    if len(untouched):
+        where = _coordinate(layout, int(untouched[0]))
+        return f"no residual depends on {where} here. Add a cost on it, hold it with objective.fix, {remedy}"
+    column = int(singular.byte().argmax())
+    variable = layout.coordinate_at(column)[0]
+    if layout.plan.spaces[layout.pool_of[variable]].retraction is not None and _floats(layout, column, free):
+        example = f"{variable.name}[0]" if isinstance(variable, Array) else repr(variable.name)
+        return (
+            f"nothing anchors {_coordinate(layout, column)}: the costs are all relative, so the whole graph can move. "
+            f"Fix one pose, as with objective.fix({example}) or a th.Difference prior, {remedy}"
+        )
+    if residuals < unknowns:
+        count = "1 residual" if residuals == 1 else f"{residuals} residuals"
+        return f"{count} cannot fix {unknowns} unknowns. Return each residual and not their sum, add costs, {remedy}"
+    return (
+        f"the Jacobian is rank-deficient, first noticed at {_coordinate(layout, column)}. Add a prior, hold a "
+        f"variable with objective.fix, {'use float64, ' if model.gradient.dtype == torch.float32 else ''}{remedy}"
+    )
+
+
+def _floats(layout: Layout, column: int, free: Tensor) -> bool:
+    """Whether the connected part of the problem around a column has no prior and nothing held."""
+    from scipy.sparse import coo_matrix, csgraph
+
+    sizes, *groups = layout.sparsity
+    block_of = np.repeat(np.arange(len(sizes)), sizes)
+    first = np.concatenate([np.repeat(blocks[:, 0], blocks.shape[1]) for blocks in groups])
+    second = np.concatenate([blocks.ravel() for blocks in groups])
+    graph = coo_matrix((np.ones(len(first)), (first, second)), shape=(len(sizes),) * 2)
+    component = csgraph.connected_components(graph, directed=False)[1]
+    anchors = np.concatenate([block_of[~free.cpu().numpy()], *(b[:, 0] for b in groups if b.shape[1] == 1)])
+    return component[block_of[column]] not in component[anchors]
+
+
+@torch.no_grad()
+def why_failed(layout: Layout, progress: Progress, element: int) -> str:
+    problem, point, stop = progress.problem, progress.point, progress.stop[element]
+    if stop == Stop.BAD_START:
+        name, blame = _not_finite(layout, problem, point, problem.values(COST, point), element)
+        return f"{name} is not finite at the starting values; {blame or 'start from values at which it is defined'}."
+    if stop == Stop.BAD_STEP:
+        return "a step led to a cost that is not finite. Use LevenbergMarquardt, or GaussNewton with line_search=True."
+    if stop == Stop.BAD_JACOBIAN:
+        return _bad_jacobian(layout, Model.at(problem, point), element)
+    if element in progress.singular:
+        return why_singular(layout, Model.at(problem, point), element, progress.singular[element])
+    return "the linear solver gave no finite step."

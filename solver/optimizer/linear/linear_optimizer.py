@@ -1,0 +1,48 @@
+"""One undamped step, which solves a linear problem."""
+
+from __future__ import annotations
+
+import enum
+from typing import Any
+
+import numpy as np
+
+from solver.core import Objective
+
+from ..linearization import Linearization
+from ..nonlinear.info import NonlinearOptimizerStatus
+from ..nonlinear.methods import GaussNewton
+from ..optimizer import Optimizer, OptimizerInfo
+from .linear_solver import LinearSolver
+
+
+class LinearOptimizerStatus(enum.Enum):
+    START = 0
+    CONVERGED = 1
+    FAIL = -1
+
+
+class LinearOptimizer(Optimizer):
+    """Takes one Gauss-Newton step."""
+
+    def __init__(
+        self,
+        objective: Objective,
+        linear_solver_cls: type[LinearSolver] | None = None,
+        *,
+        vectorize: bool = False,
+        linearization_cls: type[Linearization] | None = None,
+        linearization_kwargs: dict[str, Any] | None = None,
+        linear_solver_kwargs: dict[str, Any] | None = None,
+    ) -> None:
+        super().__init__(objective, vectorize=vectorize)
+        self._step = GaussNewton(
+            objective, linear_solver_cls, False, linearization_cls, linearization_kwargs, linear_solver_kwargs, 0, 0, 1
+        )
+        self.linear_solver = self._step.linear_solver
+
+    def _optimize_impl(self, **kwargs: Any) -> OptimizerInfo:
+        failed = self._step.optimize(**kwargs).status == NonlinearOptimizerStatus.FAIL
+        status = [LinearOptimizerStatus.FAIL if bad else LinearOptimizerStatus.CONVERGED for bad in failed]
+        solution = {name: v.tensor.detach().cpu().clone() for name, v in self.objective.optim_vars.items()}
+        return OptimizerInfo(solution, np.array(status))

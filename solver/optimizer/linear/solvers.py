@@ -1,0 +1,179 @@
+"""The built-in linear solvers. Each names a factoriser; damping, gradients and failures are common to all."""
+
+from __future__ import annotations
+
+import functools
+import warnings
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from solver import sparse
+from solver.core import Objective
+from solver.engine.context import solving
+from solver.engine.model import Damping, Factoring
+
+from ..diagnosis import why_singular
+from ..linearization import DenseLinearization, Linearization, SparseLinearization
+from ..options import Options, per_element
+from .linear_solver import LinearSolver
+
+
+class AutomaticSolver(LinearSolver):
+    """The default: dense or sparse Cholesky, or conjugate gradients, chosen from the structure and the device."""
+
+    _default_linearization: type[Linearization] = SparseLinearization
+    _check_singular = False
+    _damping = 0.0  # What `solve` adds to the diagonal when it is given no damping.
+
+    def __init__(
+        self,
+        objective: Objective,
+        linearization_cls: type[Linearization] | None = None,
+        linearization_kwargs: dict[str, Any] | None = None,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(objective, linearization_cls, linearization_kwargs)
+        Options(kwargs, type(self).__name__).warn_unknown()
+
+    def _factoriser(self, pattern: sparse.Pattern, like: Tensor) -> sparse.Factoriser:
+        return sparse.choose(pattern, len(like), like.dtype, like.device)
+
+    def _factoring(self, pattern: sparse.Pattern, like: Tensor) -> Factoring:
+        return Factoring(self._factoriser(pattern, like), Damping(self._damping) if self._damping else None)
+
+    def solve(
+        self,
+        damping: float | Tensor | None = None,
+        ellipsoidal_damping: bool = True,
+        damping_eps: float = 1e-8,
+        **kwargs: Any,
+    ) -> Tensor:
+        system = self.linearization._current()
+        model, added = system.model, None
+        with solving(model.gradient.device):
+            if damping is not None:
+                strength = per_element("damping", damping, model.problem.batch, model.gradient)
+                added = Damping(strength, model.diagonal, damping_eps) if ellipsoidal_damping else Damping(strength)
+            delta, ok, singular = self._factoring(model.jacobian.pattern, model.gradient)(model, added)
+        if singular is not None and not ok.all():
+            element = int(ok.byte().argmin())
+            cause = why_singular(system.layout, model, element, singular[element])
+            if not self._check_singular:
+                raise RuntimeError(f"The linear system of batch element {element} cannot be solved: {cause}")
+            warnings.warn(f"Batch element {element} gets a zero step: {cause}", RuntimeWarning, stacklevel=2)
+            delta = torch.where(ok[:, None], delta, 0)
+        return delta[:, system.columns]
+
+
+class DenseSolver(AutomaticSolver):
+    """With `check_singular`, a singular batch element gets a zero step and a warning."""
+
+    _default_linearization = DenseLinearization
+
+    def __init__(
+        self,
+        objective: Objective,
+        linearization_cls: type[Linearization] | None = None,
+        linearization_kwargs: dict[str, Any] | None = None,
+        check_singular: bool = False,
+        **kwargs: Any,
+    ) -> None:
+        if linearization_cls is not None and not issubclass(linearization_cls, DenseLinearization):
+            raise RuntimeError(f"{type(self).__name__} needs DenseLinearization, not {linearization_cls.__name__}.")
+        super().__init__(objective, linearization_cls, linearization_kwargs, **kwargs)
+        self._check_singular = check_singular
+
+    def _factoriser(self, pattern: sparse.Pattern, like: Tensor) -> sparse.Factoriser:
+        return sparse.dense_cholesky
+
+
+class CholeskyDenseSolver(DenseSolver):
+    """Dense Cholesky factorisation."""
+
+
+class LUDenseSolver(DenseSolver):
+    """Dense LU factorisation."""
+
+    def _factoriser(self, pattern: sparse.Pattern, like: Tensor) -> sparse.Factoriser:
+        return sparse.dense_lu
+
+
+class BlockCholeskySolver(AutomaticSolver):
+    """The batched supernodal block Cholesky factorisation, on the tensors' device."""
+
+    def _factoriser(self, pattern: sparse.Pattern, like: Tensor) -> sparse.Factoriser:
+        return sparse.block_cholesky
+
+
+class BaspachoSparseSolver(BlockCholeskySolver):
+    """Theseus's name, served by `BlockCholeskySolver`."""
+
+    def __init__(
+        self,
+        objective: Objective,
+        linearization_cls: type[Linearization] | None = None,
+        linearization_kwargs: dict[str, Any] | None = None,
+        num_solver_contexts: int | None = None,
+        batch_size: int | None = None,
+        auto_reset: bool = True,
+        dev: Any = None,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(objective, linearization_cls, linearization_kwargs, **kwargs)
+
+
+class LUCudaSparseSolver(BaspachoSparseSolver):
+    """Theseus's name, served by `BlockCholeskySolver` on any device. Its pool of contexts is not needed."""
+
+
+class CholmodSparseSolver(AutomaticSolver):
+    """CHOLMOD, through scikit-sparse: the extra `[cholmod]`. `damping` is added to the diagonal of undamped solves."""
+
+    def __init__(
+        self,
+        objective: Objective,
+        linearization_cls: type[Linearization] | None = None,
+        linearization_kwargs: dict[str, Any] | None = None,
+        damping: float = 0.0,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(objective, linearization_cls, linearization_kwargs, **kwargs)
+        self._damping = float(damping)
+
+    def _factoriser(self, pattern: sparse.Pattern, like: Tensor) -> sparse.Factoriser:
+        return sparse.cholmod
+
+    def solve(
+        self,
+        damping: float | Tensor | None = None,
+        ellipsoidal_damping: bool = False,
+        damping_eps: float = 1e-8,
+        **kwargs: Any,
+    ) -> Tensor:
+        return super().solve(damping, ellipsoidal_damping, damping_eps)
+
+
+class ConjugateGradientSolver(AutomaticSolver):
+    """Conjugate gradients with a block-Jacobi preconditioner, on the Schur complement where there is one.
+
+    It stores no factor. `max_iterations` and `tolerance`, which is relative to the right-hand side, end each solve.
+    """
+
+    def __init__(
+        self,
+        objective: Objective,
+        linearization_cls: type[Linearization] | None = None,
+        linearization_kwargs: dict[str, Any] | None = None,
+        max_iterations: int | None = None,
+        tolerance: float | None = None,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(objective, linearization_cls, linearization_kwargs, **kwargs)
+        given = {"iterations": max_iterations, "relative_tolerance": tolerance}
+        self._settings: dict[str, Any] = {name: value for name, value in given.items() if value is not None}
+
+    def _factoriser(self, pattern: sparse.Pattern, like: Tensor) -> sparse.Factoriser:
+        factoriser = functools.partial(sparse.conjugate_gradient, **self._settings)
+        return functools.update_wrapper(factoriser, sparse.conjugate_gradient)

@@ -1,0 +1,173 @@
+"""The linear system A δ ≈ b at the variables' values, as matrices that are made on demand."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from solver.core import Objective
+from solver.core.array import length, specimen
+from solver.core.layout import Layout
+from solver.engine.model import Model
+
+from .variable_ordering import VariableOrdering
+
+
+class Linearization:
+    """A is the weighted Jacobian and b the negated weighted error, both rescaled by the robust losses.
+
+    Rows follow the costs and columns the ordering. The matrices are those of the latest `linearize()` or, when a
+    solve has run since, of the variables' present values. A fixed coordinate has a zero column, and a one on the
+    diagonal of `AtA`.
+    """
+
+    def __init__(self, objective: Objective, ordering: VariableOrdering | None = None, **kwargs: Any) -> None:
+        self.objective = objective
+        self.ordering = VariableOrdering(objective) if ordering is None else ordering
+        if not self.ordering.complete:
+            missing = [name for name in objective.optim_vars if name not in self.ordering._positions]
+            raise ValueError(f"The ordering must hold every optimisation variable, but lacks {missing[:5]}.")
+        self._system: System | None = None
+
+    @property
+    def var_dims(self) -> list[int]:
+        return [length(v) * specimen(v).dof() for v in self.ordering]
+
+    @property
+    def var_start_cols(self) -> list[int]:
+        return [0, *itertools.accumulate(self.var_dims)][:-1]
+
+    @property
+    def num_cols(self) -> int:
+        return sum(self.var_dims)
+
+    @property
+    def num_rows(self) -> int:
+        return self.objective.dim()
+
+    def linearize(self) -> None:
+        self._system = self._fresh()
+
+    def _columns(self, layout: Layout) -> Tensor:
+        """For each column in the ordering, the engine's."""
+        columns = np.concatenate([layout.columns(v).ravel() for v in self.ordering])
+        return torch.as_tensor(columns, dtype=torch.int64, device=layout.device)
+
+    def _current(self) -> System:
+        return self._fresh() if self._system is None else self._system
+
+    def _fresh(self) -> System:
+        if self.objective.constraints:
+            raise ValueError("An objective with constraints has no single linear system; solve it with an optimizer.")
+        with self.objective._evaluating() as (layout, problem, point):
+            return System(Model.at(problem, point), layout, self._columns(layout))
+
+    @contextmanager
+    def _showing(self, system: System) -> Iterator[None]:
+        before, self._system = self._system, system
+        try:
+            yield
+        finally:
+            self._system = before
+
+    @property
+    def A(self) -> Tensor:
+        """(B, M, N)."""
+        system = self._current()
+        return system.free(system.model.jacobian.to_dense())[:, system.layout.rows][:, :, system.columns]
+
+    @property
+    def b(self) -> Tensor:
+        """(B, M)."""
+        system = self._current()
+        return -system.by_cost(system.model.residuals)
+
+    @property
+    def AtA(self) -> Tensor:
+        """(B, N, N)."""
+        system = self._current()
+        gram, held = system.model.jacobian.gram(), system.model.held
+        if held is not None:
+            gram = system.free(system.free(gram).mT) + torch.diag_embed(held.to(gram))
+        return gram[:, system.columns][:, :, system.columns]
+
+    @property
+    def Atb(self) -> Tensor:
+        """(B, N, 1)."""
+        system = self._current()
+        return -system.model.gradient[:, system.columns, None]
+
+    def Av(self, v: Tensor) -> Tensor:
+        """A v, from (B, N) to (B, M)."""
+        system = self._current()
+        v = system.free(system.to_engine(v.expand(system.model.problem.batch, -1))[:, None])[:, 0]
+        return system.by_cost(system.model.jacobian.matvec(v))
+
+    def diagonal_scaling(self, v: Tensor) -> Tensor:
+        """diag(AᵀA) ⊙ v."""
+        system = self._current()
+        return system.model.diagonal[:, system.columns] * v
+
+    def hessian_approx(self) -> Tensor:
+        return self.AtA
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_system": None}
+
+
+class DenseLinearization(Linearization):
+    """Given to an optimizer without a solver class, it asks for `CholeskyDenseSolver`."""
+
+
+class SparseLinearization(Linearization):
+    """Also offers A in compressed sparse rows: `A_val` (B, entries), `A_col_ind` and `A_row_ptr`."""
+
+    def _entries(self) -> tuple[System, Tensor, Tensor, Tensor]:
+        """Each stored entry's row and column, and the order that sorts the engine's entries by both."""
+        system, rows, columns, start = self._current(), [], [], 0
+        for g, block in enumerate(system.model.jacobian.blocks):
+            count, dim, _ = shape = block.shape[1:]
+            rows.append(torch.arange(start, start + count * dim, device=block.device).view(count, dim, 1).expand(shape))
+            columns.append(system.layout.plan.pattern.columns(g, block.device)[:, None].expand(shape))
+            start += count * dim
+        row = system.layout.rows.argsort()[torch.cat([part.flatten() for part in rows])]
+        column = system.columns.argsort()[torch.cat([part.flatten() for part in columns])]
+        return system, row, column, (row * len(system.columns) + column).argsort(stable=True)
+
+    @property
+    def A_val(self) -> Tensor:
+        system, _, column, order = self._entries()
+        values, held = torch.cat([block.flatten(1) for block in system.model.jacobian.blocks], dim=1), system.model.held
+        return (values if held is None else values.masked_fill(held[:, system.columns[column]], 0))[:, order]
+
+    @property
+    def A_col_ind(self) -> np.ndarray:
+        _, _, column, order = self._entries()
+        return column[order].cpu().numpy()
+
+    @property
+    def A_row_ptr(self) -> np.ndarray:
+        return np.concatenate([[0], self._entries()[1].bincount().cumsum(0).cpu().numpy()])
+
+
+class System:
+    """The engine's model, with the maps between its order and the user's."""
+
+    def __init__(self, model: Model, layout: Layout, columns: Tensor) -> None:
+        self.model, self.layout, self.columns = model, layout, columns
+
+    def to_engine(self, vector: Tensor) -> Tensor:
+        return torch.zeros_like(vector).index_copy(1, self.columns, vector)
+
+    def by_cost(self, parts: Any) -> Tensor:
+        return torch.cat([part.flatten(1) for part in parts], dim=1)[:, self.layout.rows]
+
+    def free(self, matrix: Tensor) -> Tensor:
+        """(B, any, N) with the held columns cleared."""
+        return matrix if self.model.held is None else matrix.masked_fill(self.model.held[:, None], 0)

@@ -1,0 +1,141 @@
+"""One call of `optimize`: from the objective into the engine, and from the result back to names and messages."""
+
+from __future__ import annotations
+
+import time
+import warnings
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from solver.core import Objective
+from solver.core.stack import Stack
+from solver.engine.loop import Method, Progress, Stop
+from solver.engine.minimize import Backward, BackwardMode, Solution, minimize
+from solver.engine.plan import Point
+from solver.engine.problem import Problem
+
+from ..diagnosis import why_failed
+from ..options import Options
+from .info import NonlinearOptimizerInfo, Tracker
+
+
+def read_backward(options: Options, max_iterations: int) -> Backward:
+    mode = BackwardMode.resolve(options.get("backward_mode", "unroll"))
+    steps, epsilon = options.get("backward_num_iterations"), options.get("dlm_epsilon", 1e-2)
+    hessian = options.get("implicit_hessian", "exact")
+    if mode is BackwardMode.TRUNCATED:
+        if not isinstance(steps, (int, np.integer)) or steps < 1:
+            raise ValueError(f"backward_mode='truncated' needs backward_num_iterations of 1 or more, not {steps!r}.")
+        if steps > max_iterations:
+            message = f"backward_num_iterations={steps} is more than max_iterations={max_iterations}, so that is used."
+            warnings.warn(message, stacklevel=4)
+    if mode is BackwardMode.DLM and not (isinstance(epsilon, float) and epsilon > 0):
+        raise ValueError(f"dlm_epsilon must be a positive float, not {epsilon!r}.")
+    if hessian not in ("exact", "gauss_newton"):
+        raise ValueError(f"implicit_hessian is 'exact' or 'gauss_newton', not {hessian!r}.")
+    return Backward(mode, min(steps or 0, max_iterations), epsilon, hessian == "gauss_newton")
+
+
+class Call:
+    """Make it, and run it, within `solving`."""
+
+    def __init__(self, optimizer: Any, options: Options, max_iterations: int, inference: bool) -> None:
+        began = time.perf_counter()
+        self.optimizer, self.inference, self.grad_enabled = optimizer, inference, torch.is_grad_enabled()
+        self.objective: Objective = optimizer.objective
+        self.layout, self.problem, self.start = self.objective._bind(inference=inference)
+        tracked = (options.get(f"track_{what}", False) for what in ("best_solution", "err_history", "state_history"))
+        self.tracker = Tracker(self.layout, max_iterations, *tracked)
+        self.verbose = options.get("verbose", False)
+        self.callback = options.get("end_iter_callback")
+        self.on_progress = options.get("progress_callback")
+        self.set_up = time.perf_counter() - began
+
+    def observe(self, progress: Progress) -> tuple[Problem, Point] | None:
+        self.tracker.note(progress)
+        if self.verbose:
+            print(f"Nonlinear optimizer. Iteration: {progress.iteration}. Error: {progress.cost.mean()}")
+        if self.on_progress is not None:
+            self.on_progress(progress.iteration, progress.cost.copy())
+        if self.callback is None or progress.delta is None or not (progress.stop == Stop.RUNNING).any():
+            return None
+        # The callback sees the variables updated, and whatever it changes holds from the next iteration on.
+        with torch.set_grad_enabled(self.grad_enabled):
+            self.objective._store(self.layout, progress.point, ())
+            delta = progress.delta[:, self.optimizer.linear_solver.linearization._columns(self.layout)]
+            self.callback(self.optimizer, self.tracker.info(progress), delta, progress.iteration - 1)
+            layout, problem, point = self.objective._bind(inference=self.inference)
+        if layout.plan.pattern is not self.layout.plan.pattern or problem.batch != self.problem.batch:
+            raise RuntimeError("end_iter_callback may change values, but not the objective's structure or batch size.")
+        self.layout = layout
+        return problem, point
+
+    def run(self, method: Method, backward: Backward, learned: dict[str, Any]) -> Solution:
+        watched = self.tracker.needed or self.verbose or self.callback or self.on_progress
+        starts = self._starts_wanting_gradients() if self.grad_enabled else []
+        solution = minimize(self.problem, self.start, method, backward, self.observe if watched else None)
+        if self.grad_enabled:
+            self._warn_unreached(backward.mode, [] if solution.reaches_start else starts, learned)
+        return solution
+
+    def _starts_wanting_gradients(self) -> list[str]:
+        """Leaves out warm starts, and fixed values, which get gradients in every mode."""
+        pools = [pool for pool, x in zip(self.layout.pools, self.start) if x.requires_grad]
+        chosen = (v for pool in pools for v in pool.variables if v.tensor.requires_grad)
+        return [v.name for v in chosen if v not in self.objective._fixed and not self.objective._leftovers.holds(v)]
+
+    def _warn_unreached(self, mode: BackwardMode, starts: list[str], learned: dict[str, Any]) -> None:
+        unreached = [f"the starting value of {name!r}" for name in starts]
+        reached = {BackwardMode.FIRST_ORDER: ["step_size"], BackwardMode.IMPLICIT: [], BackwardMode.DLM: []}
+        for name, value in learned.items():
+            if isinstance(value, Tensor) and value.requires_grad and name not in reached.get(mode, [name]):
+                unreached.append(name)
+        if mode is BackwardMode.FIRST_ORDER:
+            stacks = [
+                s for s, x in zip(self.layout.data, self.problem.data) if x.requires_grad and isinstance(s, Stack)
+            ]
+            unreached += [f"input {v.name!r}" for stack in stacks for v in stack.variables if v.tensor.requires_grad]
+            for members, kernel in zip(self.layout.members, self.problem.kernels):
+                if any(tensor.requires_grad for tensor in kernel.captured):
+                    unreached.append(f"a tensor that cost {members.costs[0].name!r} captures")
+        new = [name for name in dict.fromkeys(unreached) if (mode.name, name) not in self.optimizer._warned]
+        if new:
+            self.optimizer._warned.update((mode.name, name) for name in new)
+            more = f" and {len(new) - 3} more" if len(new) > 3 else ""
+            warnings.warn(
+                f"With backward_mode={mode.name.lower()!r}, no gradient reaches {', '.join(new[:3])}{more}, although "
+                "one is required. Detach it, or use backward_mode='unroll'.",
+                stacklevel=5,
+            )
+
+    def finish(self, solution: Solution, solver_name: str, cause: Exception | None) -> NonlinearOptimizerInfo:
+        progress, plan = solution.progress, self.layout.plan
+        failed, why = np.flatnonzero(progress.failed & (progress.stop != Stop.INFEASIBLE)), ""
+        if len(failed):
+            why = why_failed(self.layout, progress, int(failed[0])) + (f" It raised: {cause}" if cause else "")
+            if len(failed) == self.problem.batch and self.grad_enabled:
+                raise RuntimeError(f"The solve failed for every batch element. For element 0, {why}") from cause
+        self.objective._store(self.layout, solution.point, progress.problem.data)
+        progress.clock("results")
+        info = self.tracker.info(progress)
+        info.seconds = {"set-up": self.set_up, **info.seconds}
+        info.gauss_newton_fallback = torch.from_numpy(solution.approximate)
+        info._heading = (
+            f"{type(self.optimizer).__name__} with {solver_name}: batch {self.problem.batch}, {plan.pattern.size} "
+            f"unknowns, {sum(g.count * g.routine.dim for g in plan.groups)} residuals in "
+            f"{sum(g.count for g in plan.groups)} costs, {self.objective.dtype} on {self.objective.device}"
+        )
+        if len(failed):
+            assert info.reason is not None
+            info.reason[failed[0]] = why
+            listed = ", ".join(map(str, failed[:8])) + (", ..." if len(failed) > 8 else "")
+            warnings.warn(
+                f"The solve failed for {len(failed)} of {self.problem.batch} batch elements ({listed}), which keep "
+                f"their last good values and get no gradient. For element {failed[0]}, {why}",
+                RuntimeWarning,
+                stacklevel=4,
+            )
+        return info

@@ -1,0 +1,159 @@
+"""What a solve reports."""
+
+from __future__ import annotations
+
+import enum
+from collections import Counter
+from dataclasses import dataclass, field
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from solver.core.layout import Layout
+from solver.engine.loop import Progress, Stop, to_device
+from solver.engine.plan import Point, detached, select
+
+from ..optimizer import OptimizerInfo
+
+
+class NonlinearOptimizerStatus(enum.Enum):
+    START = 0
+    CONVERGED = 1
+    MAX_ITERATIONS = 2
+    FAIL = -1
+    INFEASIBLE = 3
+
+
+_MEANINGS = {
+    Stop.RUNNING: (NonlinearOptimizerStatus.START, "still running"),
+    Stop.SMALL_COST: (NonlinearOptimizerStatus.CONVERGED, "the cost is below abs_err_tolerance"),
+    Stop.SMALL_CHANGE: (NonlinearOptimizerStatus.CONVERGED, "the cost changed by less than abs_err_tolerance"),
+    Stop.SMALL_RELATIVE_CHANGE: (NonlinearOptimizerStatus.CONVERGED, "the cost changed by less than rel_err_tolerance"),
+    Stop.ITERATION_LIMIT: (NonlinearOptimizerStatus.MAX_ITERATIONS, "max_iterations was reached"),
+    Stop.BAD_START: (NonlinearOptimizerStatus.FAIL, "the cost is not finite at the starting values"),
+    Stop.BAD_JACOBIAN: (NonlinearOptimizerStatus.FAIL, "a Jacobian is not finite"),
+    Stop.SINGULAR: (NonlinearOptimizerStatus.FAIL, "the linear system is singular"),
+    Stop.BAD_STEP: (NonlinearOptimizerStatus.FAIL, "a step led to a cost that is not finite"),
+    Stop.INFEASIBLE: (NonlinearOptimizerStatus.INFEASIBLE, "the constraints cannot be met near this point"),
+}
+# Negative codes index from the end.
+_TABLE = np.empty((2 * len(Stop), 2), dtype=object)
+_TABLE[[int(stop) for stop in _MEANINGS]] = list(_MEANINGS.values())
+
+
+@dataclass
+class NonlinearOptimizerInfo(OptimizerInfo):
+    """The outcome for each of the B batch elements. Nothing in it holds a graph. T is `max_iterations`.
+
+    Attributes:
+        best_solution: Name to CPU tensor at the lowest cost, with `track_best_solution`.
+        status: (B,) array of `NonlinearOptimizerStatus`.
+        converged_iter: (B,) one-based iteration of convergence, or -1.
+        best_iter: (B,) zero-based iteration that gave the lowest cost, with `track_best_solution`.
+        err_history: (B, T + 1) costs from the start on, padded with inf, with `track_err_history`.
+        last_err: (B,) final cost.
+        best_err: (B,) lowest cost, with `track_best_solution`.
+        state_history: Name to (B, *storage, T + 1) values, padded with inf, with `track_state_history`.
+        initial_err: (B,) cost at the start.
+        iterations: (B,) number of trial steps.
+        reason: (B,) array of plain-text reasons for stopping.
+        gauss_newton_fallback: (B,) bool. The Hessian was indefinite, so the implicit gradient uses JᵀJ.
+        multipliers: Constraint name to its Lagrange multipliers, shaped like its error.
+        violation: (B,) largest constraint violation, where there are constraints.
+        seconds: Where the time went.
+    """
+
+    converged_iter: Tensor
+    best_iter: Tensor
+    err_history: Tensor | None
+    last_err: Tensor
+    best_err: Tensor | None
+    state_history: dict[str, Tensor] | None
+    initial_err: Tensor | None = None
+    iterations: Tensor | None = None
+    reason: np.ndarray | None = None
+    gauss_newton_fallback: Tensor | None = None
+    multipliers: dict[str, Tensor] = field(default_factory=dict)
+    violation: Tensor | None = None
+    seconds: dict[str, float] = field(default_factory=dict)
+    _heading: str = field(default="", repr=False)
+
+    def summary(self) -> str:
+        """A short report: sizes, solver, costs, iterations, reasons for stopping, and where the time went."""
+        lines = [self._heading] if self._heading else []
+        if self.initial_err is not None and self.iterations is not None and self.reason is not None:
+            mean = " (batch mean)" if len(self.status) > 1 else ""
+            fewest, most = int(self.iterations.min()), int(self.iterations.max())
+            lines.append(f"cost: {self.initial_err.nanmean():.8g} -> {self.last_err.nanmean():.8g}{mean}")
+            lines.append(f"iterations: {most}" if fewest == most else f"iterations: {fewest} to {most}")
+            outcomes = Counter(zip(self.status, self.reason)).most_common(5)
+            lines += [f"{count} x {status.name}: {reason}" for (status, reason), count in outcomes]
+        if self.violation is not None:
+            lines.append(f"largest constraint violation: {self.violation.max():.3g}")
+        if self.gauss_newton_fallback is not None and self.gauss_newton_fallback.any():
+            lines.append(f"{int(self.gauss_newton_fallback.sum())} x implicit gradient from the Gauss-Newton matrix")
+        if self.seconds:
+            phases = ", ".join(f"{phase} {1e3 * spent:.1f}" for phase, spent in self.seconds.items())
+            lines.append(f"time: {1e3 * sum(self.seconds.values()):.1f} ms ({phases})")
+        return "\n".join(lines)
+
+
+class Tracker:
+    """Keeps the histories and the best point that the options ask for, and makes the info."""
+
+    def __init__(self, layout: Layout, iterations: int, best: bool, costs: bool, states: bool) -> None:
+        self.layout, self.length = layout, iterations + 1
+        self.tracks_best = best
+        self.costs: list[np.ndarray] | None = [] if costs else None
+        self.states: list[Point] | None = [] if states else None
+        self.best: tuple[Point, np.ndarray, np.ndarray] | None = None
+
+    @property
+    def needed(self) -> bool:
+        return self.tracks_best or self.costs is not None or self.states is not None
+
+    def note(self, progress: Progress) -> None:
+        if self.costs is not None:
+            self.costs.append(progress.cost)
+        if self.states is not None:
+            self.states.append(tuple(x.cpu() for x in detached(progress.point)))
+        if self.tracks_best:
+            point = detached(progress.point)
+            best, cost, when = self.best or (point, progress.cost, np.zeros_like(progress.iterations))
+            better = progress.cost < cost
+            best = select(to_device(better, point[0]), point, best)
+            self.best = (best, np.where(better, progress.cost, cost), np.where(better, progress.iteration - 1, when))
+
+    def _by_name(self, point: Point) -> dict[str, Tensor]:
+        return {variable.name: tensor for variable, tensor in self.layout.named(point).items()}
+
+    def _padded(self, frames: list[Tensor]) -> Tensor:
+        padding = [torch.full_like(frames[0], torch.inf)] * (self.length - len(frames))
+        return torch.stack(frames + padding, dim=-1)
+
+    def info(self, progress: Progress) -> NonlinearOptimizerInfo:
+        like, meanings = progress.point[0], _TABLE[progress.stop]
+        converged = (progress.stop > Stop.RUNNING) & (progress.stop < Stop.ITERATION_LIMIT)
+        info = NonlinearOptimizerInfo(
+            best_solution=None,
+            status=meanings[:, 0].copy(),
+            converged_iter=torch.from_numpy(np.where(converged, progress.iterations, -1)),
+            best_iter=torch.zeros(len(like), dtype=torch.long),
+            err_history=None,
+            last_err=to_device(progress.cost.copy(), like).to(like.dtype),
+            best_err=None,
+            state_history=None,
+            initial_err=to_device(progress.initial_cost.copy(), like).to(like.dtype),
+            iterations=torch.from_numpy(progress.iterations.copy()),
+            reason=meanings[:, 1].copy(),
+            seconds=dict(progress.seconds),
+        )
+        if self.best is not None:
+            info.best_solution = self._by_name(tuple(x.cpu() for x in self.best[0]))
+            info.best_err, info.best_iter = to_device(self.best[1], like).to(like.dtype), torch.tensor(self.best[2])
+        if self.costs is not None:
+            info.err_history = self._padded([torch.tensor(c, dtype=torch.get_default_dtype()) for c in self.costs])
+        if self.states is not None:
+            info.state_history = self._by_name(tuple(self._padded(list(frames)) for frames in zip(*self.states)))
+        return info

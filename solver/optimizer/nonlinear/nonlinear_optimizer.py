@@ -1,0 +1,70 @@
+"""The base of the iterative optimizers."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, fields
+from numbers import Integral
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from solver.core import Objective
+
+from ..optimizer import Optimizer
+from ..options import Options
+
+
+class DefaultTolerance(float):
+    """A tolerance that the user did not choose, which may therefore be raised to what the dtype can resolve."""
+
+    __slots__ = ()
+
+
+@dataclass
+class NonlinearOptimizerParams:
+    abs_err_tolerance: float
+    rel_err_tolerance: float
+    max_iterations: int
+    step_size: float | Tensor
+
+    def update(self, params_dict: dict[str, Any]) -> None:
+        names = [f.name for f in fields(self)]
+        if unknown := [name for name in params_dict if name not in names]:
+            raise ValueError(f"{unknown[0]!r} is not a parameter of an optimizer; choose from {names}.")
+        vars(self).update(params_dict)
+
+
+class NonlinearOptimizer(Optimizer):
+    def __init__(
+        self,
+        objective: Objective,
+        *args: Any,
+        vectorize: bool = False,
+        abs_err_tolerance: float = 1e-10,
+        rel_err_tolerance: float = DefaultTolerance(1e-8),
+        max_iterations: int = 20,
+        step_size: float | Tensor = 1.0,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(objective, vectorize=vectorize)
+        self.params = NonlinearOptimizerParams(abs_err_tolerance, rel_err_tolerance, max_iterations, step_size)
+        options = Options(kwargs, f"The constructor of {type(self).__name__}")
+        options.known = [*vars(self.params), "linear_solver_cls", "linearization_cls", "linear_solver_kwargs"]
+        options.warn_unknown()
+
+    def set_params(self, **kwargs: Any) -> None:
+        """Changes the tolerances, `max_iterations` or `step_size`."""
+        self.params.update(kwargs)
+
+    def _stopping(self) -> tuple[int, float, float]:
+        """The iteration limit, and the absolute and relative tolerances."""
+        params, relative = self.params, self.params.rel_err_tolerance
+        if not isinstance(params.max_iterations, Integral) or params.max_iterations < 0:
+            raise ValueError(f"max_iterations must be a whole number, zero or more, not {params.max_iterations!r}.")
+        for name in ("abs_err_tolerance", "rel_err_tolerance"):
+            if not getattr(params, name) >= 0:
+                raise ValueError(f"{name} must be zero or more, not {getattr(params, name)!r}.")
+        if isinstance(relative, DefaultTolerance):
+            relative = max(relative, 16 * torch.finfo(self.objective.dtype).eps)
+        return int(params.max_iterations), params.abs_err_tolerance, relative

@@ -1,0 +1,47 @@
+"""The base of all optimizers."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from solver.core import Objective, Vectorize
+from solver.core.structure import Opaque
+
+
+@dataclass
+class OptimizerInfo:
+    best_solution: dict[str, Tensor] | None
+    status: np.ndarray
+
+
+class Optimizer(Opaque, ABC):
+    def __init__(self, objective: Objective, *args: Any, vectorize: bool = False, **kwargs: Any) -> None:
+        self.objective = objective
+        self._objectives_version = objective.current_version
+        if vectorize:
+            Vectorize(objective)
+
+    def optimize(self, **kwargs: Any) -> Any:
+        """Starts from the variables' present values, leaves the result in them, and returns an info object."""
+        if self._objectives_version != self.objective.current_version:
+            raise RuntimeError(
+                "Costs were added to or erased from the objective after its optimizer was made; make a new optimizer."
+            )
+        return self._optimize_impl(**kwargs)
+
+    @abstractmethod
+    def _optimize_impl(self, **kwargs: Any) -> OptimizerInfo: ...
+
+    def explain(self) -> str:
+        """How the objective is evaluated: its groups of like costs, the path that each takes, and why."""
+        with self.objective._evaluating() as (layout, problem, _):
+            lines = [f"{layout.plan.pattern.size} unknowns, batch {problem.batch}, {len(layout.members)} groups"]
+            for members, group, kernel in zip(layout.members, layout.plan.groups, problem.kernels):
+                cost = members.costs[0]
+                lines.append(f"  {group.count} x {type(cost).__name__} (first: {cost.name!r}): {kernel.explain()}")
+        return "\n".join(lines)

@@ -1,0 +1,41 @@
+"""Reads keyword options once, at the public edge."""
+
+from __future__ import annotations
+
+import difflib
+import warnings
+from collections.abc import Mapping
+from typing import Any
+
+from torch import Tensor
+
+
+class Options:
+    """Keyword arguments that remember which names were asked for, so that the rest can be reported."""
+
+    def __init__(self, given: Mapping[str, Any], owner: str) -> None:
+        self.given, self.owner = given, owner
+        self.known: list[str] = []
+
+    def get(self, name: str, default: Any = None) -> Any:
+        self.known.append(name)
+        value = self.given.get(name)
+        return default if value is None else value
+
+    def warn_unknown(self) -> None:
+        for name in self.given:
+            if name not in self.known:
+                nearest = difflib.get_close_matches(name, self.known, n=1, cutoff=0)
+                hint = f"; the nearest option is {nearest[0]!r}" if nearest else ""
+                warnings.warn(f"{self.owner} has no option {name!r}, and ignores it{hint}.", stacklevel=4)
+
+
+def per_element(name: str, value: Tensor | float, batch: int, like: Tensor) -> Tensor | float:
+    """A float as it is, and a tensor as a (B or 1, 1) column of the objective's dtype."""
+    if not isinstance(value, Tensor):
+        return float(value)
+    if value.numel() not in (1, batch):
+        raise ValueError(
+            f"{name} must be one number or one for each of {batch} batch elements, not {tuple(value.shape)}."
+        )
+    return (value.clone() if value.is_inference() else value).to(like).reshape(-1, 1)
