@@ -16,6 +16,8 @@ from .array import Array, specimen
 class Numbers(Variable):
     """A variable that remembers its Python values, so that converting it loses no digits."""
 
+    renamable = False  # The library chose the name, which may gain a suffix where an objective has it already.
+
     def __init__(self, values: Any, name: str | None = None) -> None:
         super().__init__(torch.tensor(values, dtype=torch.get_default_dtype()), name or Variable._default_name())
         self.values = np.array(values, dtype=np.float64)

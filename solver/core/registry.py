@@ -71,6 +71,13 @@ class Registry(Opaque):
             (data, self.aux_vars, self.optim_vars),
         ):
             for variable in map(owner, variables):
+                if (
+                    type(variable) is Numbers
+                    and variable.renamable
+                    and mine.get(variable.name, variable) is not variable
+                ):
+                    variable.name = f"{variable.name}_{Variable._default_name()}"
+                    Edits.count += 1
                 name = variable.name
                 known, role = new.get(name) or (mine.get(name, variable), mine)
                 if known is not variable or other.get(name, variable) is not variable:
