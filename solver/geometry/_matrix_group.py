@@ -17,7 +17,6 @@ from solver.global_params import _params
 
 if TYPE_CHECKING:
     from collections.abc import Sequence
-    from types import ModuleType
 
     from typing_extensions import Self
 
@@ -43,7 +42,7 @@ def as_rows(what: str, tensor: Any, width: int) -> Tensor:
 
 
 class MatrixGroup(LieGroup):
-    _lie: ClassVar[ModuleType]
+    _lie: Any  # a module of solver.lie
     # The constructor's first argument, from which `_from_coordinates` makes the storage.
     _COORDINATES: ClassVar[str]
 

@@ -14,7 +14,7 @@ from solver.geometry import _jacobians
 from solver.geometry.lie_group import LieGroup
 from solver.geometry.manifold import Manifold, _check_batches, _describe
 from solver.geometry.switches import _may_read_values
-from solver.geometry.variable import CUT_GRAPH, _storable
+from solver.geometry.variable import CUT_GRAPH, _restored, _storable
 
 _ids = itertools.count()
 
@@ -113,6 +113,9 @@ class ManifoldGaussian:
 
     def __getstate__(self) -> dict[str, Any]:
         return {key: _storable(value) for key, value in vars(self).items()}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update({key: _restored(value) for key, value in state.items()})
 
 
 def _congruence(jacobian: Tensor, precision: Tensor) -> Tensor:

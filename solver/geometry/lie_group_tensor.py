@@ -38,18 +38,18 @@ class LieGroupTensor(Tensor):
     def group_cls(self) -> type[Manifold]:
         return type(self._group)
 
-    def add_(self, other: Any, *, alpha: Any = 1) -> Tensor:
+    def add_(self, other: Any, alpha: Any = 1) -> Tensor:
         if not _state.tangent:
             return super().add_(other, alpha=alpha)
         group = self._group._like(self.clone())
         return self.copy_(group.retract(alpha * group.project(other)).tensor)
 
-    def addcdiv_(self, tensor1: Tensor, tensor2: Tensor, *, value: Any = 1) -> Tensor:
+    def addcdiv_(self, tensor1: Tensor, tensor2: Tensor, value: Any = 1) -> Tensor:
         if not _state.tangent:
             return super().addcdiv_(tensor1, tensor2, value=value)
         return self.add_(tensor1 / tensor2, alpha=value)
 
-    def addcmul_(self, tensor1: Tensor, tensor2: Tensor, *, value: Any = 1) -> Tensor:
+    def addcmul_(self, tensor1: Tensor, tensor2: Tensor, value: Any = 1) -> Tensor:
         if not _state.tangent:
             return super().addcmul_(tensor1, tensor2, value=value)
         return self.add_(tensor1 * tensor2, alpha=value)
@@ -60,3 +60,10 @@ class LieGroupTensor(Tensor):
             new.requires_grad_(self.requires_grad)
             new.grad = copy.deepcopy(self.grad, memo) if self.is_leaf else None
         return memo[id(self)]
+
+    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+        # Tensor's own way restores a subclass as a non-leaf, which no optimizer accepts.
+        return type(self), (self._group._like(self.detach()),), self.requires_grad
+
+    def __setstate__(self, requires_grad: bool) -> None:
+        self.requires_grad_(requires_grad)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import sys
 import warnings
 from abc import ABC, abstractmethod
 from typing import TYPE_CHECKING, Any
@@ -25,6 +26,14 @@ def _check_batches(operation: str, first: Tensor, second: Tensor) -> None:
     a, b = first.shape[0], second.shape[0]
     if a != b and a != 1 and b != 1:
         raise ValueError(f"{operation} got batch sizes {a} and {b}. They must be equal, or one of them 1.")
+
+
+def _warn(message: str, category: type[Warning] = UserWarning) -> None:
+    """Warns at the first caller outside this package, however many constructors lie between."""
+    frame, level = sys._getframe(), 1
+    while frame.f_back and frame.f_globals.get("__name__", "").startswith("solver.geometry."):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, category, stacklevel=level)
 
 
 def _describe(value: Any) -> str:
@@ -59,7 +68,7 @@ class Manifold(Variable, ABC):
         else:
             self._check_storage(tensor)
             if dtype is not None and dtype != tensor.dtype:
-                warnings.warn(f"The tensor's dtype {tensor.dtype} overrides the given dtype {dtype}.", stacklevel=3)
+                _warn(f"The tensor's dtype {tensor.dtype} overrides the given dtype {dtype}.")
             if not disable_checks and self._check_tensor_impl is not Manifold._check_tensor_impl:
                 tensor = self._on_manifold(tensor, name, strict_checks)
         self.tensor = tensor
@@ -81,16 +90,15 @@ class Manifold(Variable, ABC):
     def _on_manifold(self, tensor: Tensor, name: str | None, strict: bool) -> Tensor:
         enabled, silent, silence_internal = _state.check
         kind = type(self).__name__
-        if not (enabled or silent or silence_internal):
-            message = f"The on-manifold check is off for {kind}. Pass silent=True to hide this warning."
-            warnings.warn(message, RuntimeWarning, stacklevel=4)
+        if not (enabled or silent):
+            _warn(f"The on-manifold check is off for {kind}. Pass silent=True to hide this warning.", RuntimeWarning)
         if not _may_read_values() or tensor.is_meta or self._check_tensor_impl(tensor):
             return tensor
         problem = f"The tensor{f' of {name!r}' if name else ''} is not a valid {kind}"
         if strict:
             raise ValueError(f"{problem}. {kind}.normalize(tensor) gives the nearest one that is.")
         if not silence_internal:
-            warnings.warn(f"{problem} and has been normalized.", stacklevel=4)
+            _warn(f"{problem} and has been normalized.")
         return self.normalize(tensor)
 
     @staticmethod

@@ -14,6 +14,10 @@ from solver.geometry.vector import Point2
 from solver.lie import se2, so2
 
 
+def _random_rotation(numbers: Tensor, uniform: bool) -> Tensor:
+    return so2.exp(math.pi * (2 * numbers - 1 if uniform else numbers))
+
+
 class SO2(Rotation):
     """A rotation of the plane, stored as (B, 2): cos θ, sin θ. The tangent is θ.
 
@@ -47,8 +51,7 @@ class SO2(Rotation):
 
     @classmethod
     def _sample(cls, draw: Callable[..., Tensor], size: tuple[int, ...], uniform: bool) -> Tensor:
-        numbers = draw(cls._batch_size(size), 1)
-        return so2.exp(math.pi * (2 * numbers - 1 if uniform else numbers))
+        return _random_rotation(draw(cls._batch_size(size), 1), uniform)
 
     def theta(self) -> Tensor:
         """The angle in [−π, π], of shape (B, 1)."""
@@ -94,8 +97,8 @@ class SE2(Transformation):
 
     @classmethod
     def _sample(cls, draw: Callable[..., Tensor], size: tuple[int, ...], uniform: bool) -> Tensor:
-        batch = cls._batch_size(size)
-        return se2.from_parts(SO2._sample(draw, size, uniform), draw(batch, 2))
+        numbers = draw(cls._batch_size(size), 3)
+        return se2.from_parts(_random_rotation(numbers[:, 2:], uniform), numbers[:, :2])
 
     @property
     def rotation(self) -> SO2:

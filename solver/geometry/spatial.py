@@ -96,13 +96,15 @@ class SO3(Rotation):
 
     @classmethod
     def _sample(cls, draw: Callable[..., Tensor], size: tuple[int, ...], uniform: bool) -> Tensor:
-        numbers = draw(cls._batch_size(size), 3)
+        batch = cls._batch_size(size)
         if not uniform:
-            return so3.exp(math.pi * numbers)
-        # A uniform point of the 3-sphere is two uniform phases, whose squared amplitudes split 1 uniformly.
-        share, phases = numbers[:, :1], 2 * math.pi * numbers[:, 1:]
-        amplitudes = torch.cat([share, 1 - share], 1).sqrt()
-        return so3.from_quaternion(torch.cat([amplitudes * phases.cos(), amplitudes * phases.sin()], 1))
+            return so3.exp(math.pi * draw(batch, 3))
+        # Shoemake: a uniform point of the 3-sphere is two uniform phases, whose squared amplitudes split 1 uniformly.
+        share, first, second = draw(3, batch)
+        a, b, first, second = (1 - share).sqrt(), share.sqrt(), 2 * math.pi * first, 2 * math.pi * second
+        return so3.from_quaternion(
+            torch.stack([a * first.sin(), a * first.cos(), b * second.sin(), b * second.cos()], 1)
+        )
 
     @classmethod
     def unit_quaternion_to_SO3(cls, quaternion: Tensor) -> Self:

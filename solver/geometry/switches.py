@@ -52,7 +52,7 @@ class _Setter:
 class no_lie_group_check(_Switch):
     """Within this context constructors do not check that a tensor is on the manifold, and read no values.
 
-    Each skipped check gives a `RuntimeWarning` unless `silent` or `silence_internal_warnings` is true.
+    Each skipped check gives a `RuntimeWarning` unless `silent` is true.
     """
 
     def __init__(self, silent: bool = False, silence_internal_warnings: bool = False) -> None:

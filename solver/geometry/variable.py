@@ -167,7 +167,8 @@ class Variable:
         for key, value in vars(new).items():
             if isinstance(value, Tensor):
                 # A subclass's own `_copy_impl` may not have cloned.
-                vars(new)[key] = value.detach().clone() if value is vars(self).get(key) else value.detach()
+                shared = value is vars(self).get(key)
+                vars(new)[key] = value.detach().clone() if shared else value.detach()
         return new
 
     def __copy__(self) -> Self:
@@ -224,7 +225,7 @@ def _check_mask(mask: Tensor, name: str, *tensors: Tensor) -> None:
 def as_variable(
     value: Any, device: torch.device | str | None = None, dtype: torch.dtype | None = None, name: str | None = None
 ) -> Variable:
-    """A Variable unchanged; a Python float as a (1, 1) Variable; anything else as one of its `torch.as_tensor` shape."""
+    """`value` as a Variable: unchanged if it is one, (1, 1) for a Python float, else in its `torch.as_tensor` shape."""
     if isinstance(value, Variable):
         return value
     return Variable(torch.as_tensor([[value]] if isinstance(value, float) else value, dtype=dtype, device=device), name)
