@@ -13,10 +13,11 @@ from torch.autograd.function import once_differentiable
 from solver import program, sparse
 
 from .context import solving
-from .loop import Progress, to_device
+from .implicit import settled, without_failures
+from .loop import Progress
 from .model import Model
 from .native import NativeKernel
-from .plan import Point, detached, select
+from .plan import Point, detached
 from .problem import Problem
 
 
@@ -102,17 +103,12 @@ class _Dlm(torch.autograd.Function):
 
 
 def dlm(progress: Progress, start: Point, factorize: sparse.Factoriser, epsilon: float) -> Point:
-    kept, solution = ~progress.failed, detached(progress.point)
-    problem, both, _ = progress.problem.only(kept, solution + start)
-    point = both[: len(start)]
+    problem, point, _ = settled(progress, start)
     if problem.limits:
-        with torch.no_grad():
-            slope = problem.gradient(point)
-        point = problem.limits.attach(point, both[len(start) :], slope)
         problem = replace(problem, limits=problem.limits.map(Tensor.detach))
     inputs = _inputs(problem)
     bare, costs = _with_inputs(problem, [x.detach() for x in inputs]), []
     with torch.no_grad():
         captured = program.captured_by(lambda: costs.append(bare.cost(detached(point))))
     attached = _Dlm.apply(_Nudge(bare, factorize, epsilon, captured, costs[0]), *point, *inputs, *captured)
-    return attached if kept.all() else select(to_device(kept, point[0]), attached, solution)
+    return without_failures(progress, attached)

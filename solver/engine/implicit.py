@@ -16,6 +16,7 @@ from torch import Tensor
 
 from solver import sparse
 
+from .constraints import constraint_groups, invert_kkt, optimality, without_graph_of_multipliers
 from .loop import Progress, to_device
 from .model import round_off_pivot
 from .plan import Point, detached, select, with_derivative_of
@@ -110,25 +111,44 @@ def invert_hessian(
     return lambda v: torch.where(exact[:, None], gauged.solve(v), approximate.solve(v)), exact
 
 
+def settled(progress: Progress, start: Point) -> tuple[Problem, Point, Tensor | None]:
+    """The problem and solution without their failed elements, and the held coordinates, which alone have a graph."""
+    problem, both, _ = progress.problem.only(~progress.failed, detached(progress.point) + start)
+    point, start = both[: len(start)], both[len(start) :]
+    if not problem.limits:
+        return problem, point, None
+    with torch.no_grad():
+        slope = problem.gradient(point)
+    return problem, problem.limits.attach(point, start, slope), problem.limits.held(point, slope)
+
+
+def without_failures(progress: Progress, attached: Point) -> Point:
+    """`attached`, with each failed element's last good value in its place."""
+    if not progress.failed.any():
+        return attached
+    return select(to_device(progress.failed, attached[0]), detached(progress.point), attached)
+
+
 def implicit(progress: Progress, start: Point, gauss_newton: bool) -> tuple[Point, np.ndarray]:
     """The solution with its gradient attached, and which elements had to use the Gauss-Newton matrix."""
-    kept, solution = ~progress.failed, detached(progress.point)
-    problem, both, _ = progress.problem.only(kept, solution + start)
-    point, held = both[: len(start)], None
-    if problem.limits:
-        with torch.no_grad():
-            slope = problem.gradient(point)
-        held = problem.limits.held(point, slope)
-        point = problem.limits.attach(point, both[len(start) :], slope)
-    gradient = problem.gradient(point)
-    if not gradient.requires_grad:
-        return solution, np.zeros_like(kept)
+    problem, point, held = settled(progress, start)
+    constraints, like, size = constraint_groups(problem), point[0], problem.plan.pattern.size
+    if constraints:
+        problem = without_graph_of_multipliers(problem)
 
-    like = point[0]
+    def condition(step: Tensor | None) -> Tensor:
+        if constraints:
+            return optimality(problem, point, step)
+        return problem.gradient(point if step is None else problem.retract(point, step))
+
+    first = condition(None)
+    if not first.requires_grad:
+        return detached(progress.point), np.zeros(problem.batch, bool)
     factorize = sparse.choose(problem.plan.pattern, problem.batch, like.dtype, like.device)
     inverse, exact = invert_hessian(problem, detached(point), held, factorize, gauss_newton)
-    step = chord_steps(gradient, lambda h: problem.gradient(problem.retract(point, h)), inverse, exact)
-    attached = tuple(map(with_derivative_of, point, problem.retract(point, step)))
-    if not kept.all():
-        attached = select(to_device(kept, like), attached, solution)
-    return attached, kept & ~exact.cpu().numpy() & (not gauss_newton)
+    if constraints:
+        with torch.no_grad():
+            inverse = invert_kkt(inverse, problem.linearize(point)[1], constraints)
+    step = chord_steps(first, condition, inverse, exact)
+    attached = tuple(map(with_derivative_of, point, problem.retract(point, step[:, :size] if constraints else step)))
+    return without_failures(progress, attached), ~progress.failed & ~exact.cpu().numpy() & (not gauss_newton)

@@ -26,12 +26,16 @@ class Stop(enum.IntEnum):
     SMALL_COST = 1
     SMALL_CHANGE = 2
     SMALL_RELATIVE_CHANGE = 3
-    ITERATION_LIMIT = 4
+    ROUND_OFF = 4
+    ITERATION_LIMIT = 5
     BAD_START = -1
     BAD_JACOBIAN = -2
     SINGULAR = -3
     BAD_STEP = -4
     INFEASIBLE = -5
+
+
+_RUNNING = int(Stop.RUNNING)  # NumPy compares with an enum member several times more slowly.
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,6 +49,7 @@ class Method:
     relative_tolerance: float
     step_size: Tensor | float = 1.0  # (B or 1, 1)
     transform: Callable[[Tensor, int], Tensor] | None = None  # Of each step and its iteration.
+    constraint_tolerance: float = 0.0
     constant_directions: bool = False  # Gradients pass through the retractions alone.
 
 
@@ -68,6 +73,9 @@ class Progress:
     initial_cost: np.ndarray
     stop: np.ndarray
     iterations: np.ndarray
+    allowed: np.ndarray  # The count of iterations at which an element stops.
+    state: State
+    unpenalised: np.ndarray | None = None  # Under constraints, the cost without their terms.
     iteration: int = 0  # How many the batch has finished.
     delta: Tensor | None = None  # The latest direction.
     singular: dict[int, Tensor] = field(default_factory=dict)  # For an element that failed so, the (N,) mask.
@@ -78,6 +86,17 @@ class Progress:
     @property
     def failed(self) -> np.ndarray:
         return self.stop < 0
+
+    @property
+    def reported(self) -> np.ndarray:
+        return self.cost if self.unpenalised is None else self.unpenalised
+
+    def resume(self, elements: np.ndarray, method: Method) -> None:
+        """Starts some elements on another minimisation, from where they are."""
+        self.stop[elements] = Stop.RUNNING
+        self.allowed[elements] = self.iterations[elements] + method.max_iterations
+        control = np.where(elements[:, None], method.policy.start(len(elements)).control, self.state.control)
+        self.state = self.state._replace(control=control)
 
     def clock(self, phase: str) -> None:
         """Books the time since the last call."""
@@ -106,11 +125,11 @@ def feasible(problem: Problem, point: Point) -> Point:
     return problem.limits.project(point) if problem.limits else point
 
 
-def begin(problem: Problem, start: Point) -> Progress:
-    point = feasible(problem, start)
+def begin(problem: Problem, point: Point, method: Method) -> Progress:
     cost = measure(problem, point)
-    stop = np.where(np.isfinite(cost), Stop.RUNNING, Stop.BAD_START)
-    return Progress(problem, point, cost, cost, stop, np.zeros(problem.batch, np.int64), tainted=bool(stop.any()))
+    stop = np.where(np.isfinite(cost), Stop.RUNNING if method.max_iterations else Stop.ITERATION_LIMIT, Stop.BAD_START)
+    done, state = np.zeros(problem.batch, np.int64), method.policy.start(problem.batch)
+    return Progress(problem, point, cost, cost, stop, done, done + method.max_iterations, state)
 
 
 def scaled(method: Method, direction: Direction, iteration: int) -> Tensor:
@@ -124,16 +143,11 @@ def scaled(method: Method, direction: Direction, iteration: int) -> Tensor:
 
 def iterate(progress: Progress, method: Method, observe: Observer | None, log: Callable[[Step], None] | None) -> None:
     """Iterates until no element is running. With gradients enabled, the graph covers every accepted step."""
-    policy, state = method.policy, method.policy.start(progress.problem.batch)
-    graph = torch.is_grad_enabled()
+    policy, graph = method.policy, torch.is_grad_enabled()
     model: Model | None = None
-    while True:
-        running = progress.stop == Stop.RUNNING
-        progress.stop[running & (progress.iterations >= method.max_iterations)] = Stop.ITERATION_LIMIT
-        running &= progress.iterations < method.max_iterations
-        if not running.any():
-            return
-        problem, point = progress.problem, progress.point
+    stalled = np.zeros(progress.problem.batch, bool)  # Some step has failed to lower the cost.
+    while (running := progress.stop == _RUNNING).any():
+        problem, point, state = progress.problem, progress.point, progress.state
         with torch.set_grad_enabled(graph and not method.constant_directions):
             if model is None:
                 model = Model.at(problem, point)
@@ -142,16 +156,23 @@ def iterate(progress: Progress, method: Method, observe: Observer | None, log: C
             progress.clock("linear solver")
         step = scaled(method, direction, progress.iteration)
         candidate = feasible(problem, problem.retract(point, step))
-        cost, predicted, solved, finite = _assess(policy, model, state, direction, step, candidate)
+        cost, predicted, solved, finite, doubtful, noise = _assess(
+            policy, model, state, direction, step, candidate, stalled
+        )
 
         with np.errstate(all="ignore"):
-            trial = Trial(solved & finite & np.isfinite(cost), progress.cost, progress.cost - cost, predicted)
+            trial = Trial(solved & finite & np.isfinite(cost), progress.cost, progress.cost - cost, predicted, doubtful)
             verdict = policy.judge(state, trial)
             accepted = verdict.accepted & trial.usable & running
             progress.cost = np.where(accepted, cost, progress.cost)
             stop = _stopping(method, trial, verdict.change, progress.cost, solved, finite)
-        progress.stop[running] = stop[running]
+            if method.relative_tolerance or method.absolute_tolerance:
+                no_better = running & trial.usable & (trial.actual <= 0)
+                stop[no_better & stalled & (stop == _RUNNING) & (verdict.change <= 4 * noise)] = Stop.ROUND_OFF
+                stalled |= no_better
         progress.iterations += running
+        stop[(stop == _RUNNING) & (progress.iterations >= progress.allowed)] = Stop.ITERATION_LIMIT
+        progress.stop[running] = stop[running]
         progress.tainted |= not finite.all()
         if direction.singular is not None and not solved.all():
             for element in np.flatnonzero(running & (stop == Stop.SINGULAR)):
@@ -162,7 +183,9 @@ def iterate(progress: Progress, method: Method, observe: Observer | None, log: C
                 log(Step(progress.iteration, problem, point, state, accepted))
             progress.point = candidate if accepted.all() else partly_moved(problem, point, step, candidate, accepted)
             model = None
-        state = State(np.where(running[:, None], verdict.control, state.control), scale)
+        if scale is not None and not accepted.all():
+            scale = remembered(accepted, scale, state.scale)
+        progress.state = State(np.where(running[:, None], verdict.control, state.control), scale)
         progress.iteration += 1
         progress.delta = direction.delta
         progress.clock("trial steps")
@@ -175,31 +198,34 @@ def iterate(progress: Progress, method: Method, observe: Observer | None, log: C
 
 
 def _assess(
-    policy: Policy, model: Model, state: State, direction: Direction, step: Tensor, candidate: Point
+    policy: Policy,
+    model: Model,
+    state: State,
+    direction: Direction,
+    step: Tensor,
+    candidate: Point,
+    stalled: np.ndarray,
 ) -> tuple[np.ndarray, ...]:
-    """The new cost, the predicted decrease, whether the system was solved, and whether the model is finite.
-
-    They reach the host together, in the iteration's only synchronisation.
-    """
+    """The new cost, the predicted decrease, whether the system was solved, the model finite and the step doubtful,
+    and, once some element has stalled, the cost's round-off. They reach the host in the iteration's one transfer."""
     problem = model.problem
     with torch.no_grad():
         cost = problem.cost(candidate)
-        predicted = policy.predict(model, state, problem.limits.clip(model.point, step) if problem.limits else step)
-        size = (model.gradient + model.diagonal).amax(1)
-        table = to_host(torch.stack([cost, cost if predicted is None else predicted, direction.ok.to(cost), size]))
-    return table[0], table[1], table[2] > 0, np.isfinite(table[3])
+        straight = step if direction.tangent is None else direction.tangent
+        predicted = policy.predict(
+            model, state, problem.limits.clip(model.point, straight) if problem.limits else straight
+        )
+        noise = model.round_off() if stalled.any() else None
+        rows = [cost, predicted, direction.ok, (model.gradient + model.diagonal).amax(1), direction.doubtful, noise]
+        found = iter(to_host(torch.stack([row for row in rows if row is not None])))
+    new, fall, solved, size, doubtful, floor = (np.zeros(problem.batch) if row is None else next(found) for row in rows)
+    return new, fall, solved > 0, np.isfinite(size), doubtful > 0, floor
 
 
 def _stopping(
     method: Method, trial: Trial, change: np.ndarray, cost: np.ndarray, solved: np.ndarray, finite: np.ndarray
 ) -> np.ndarray:
-    stop = np.zeros(len(cost), np.int64)
-    if method.relative_tolerance:
-        stop[trial.usable & (change < method.relative_tolerance * np.abs(trial.cost))] = Stop.SMALL_RELATIVE_CHANGE
-        stop[trial.usable & (cost == 0)] = Stop.SMALL_COST
-    if method.absolute_tolerance:
-        stop[trial.usable & (change < method.absolute_tolerance)] = Stop.SMALL_CHANGE
-        stop[trial.usable & (np.abs(cost) < method.absolute_tolerance)] = Stop.SMALL_COST
+    stop = convergence(method.absolute_tolerance, method.relative_tolerance, trial.usable, trial.cost, change, cost)
     if not trial.usable.all():
         if not method.policy.survives_overflow:
             stop[~trial.usable] = Stop.BAD_STEP
@@ -207,6 +233,11 @@ def _stopping(
             stop[~solved] = Stop.SINGULAR
         stop[~finite] = Stop.BAD_JACOBIAN
     return stop
+
+
+def remembered(stepped: np.ndarray, new: Tensor, old: Tensor | None) -> Tensor:
+    """A policy's memory, which only a step that is taken changes."""
+    return torch.where(to_device(stepped, new)[:, None], new, 0 if old is None else old)
 
 
 def partly_moved(problem: Problem, point: Point, step: Tensor, candidate: Point, accepted: np.ndarray) -> Point:

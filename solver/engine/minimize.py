@@ -10,9 +10,10 @@ import torch
 
 from solver import sparse
 
+from .constraints import AugmentedLagrangian, constraint_groups
 from .dlm import dlm
 from .implicit import implicit
-from .loop import Method, Observer, Progress, begin, iterate
+from .loop import Method, Observer, Progress, begin, feasible, iterate
 from .model import Factoring
 from .plan import Point, detached
 from .problem import Problem
@@ -58,26 +59,34 @@ def minimize(problem: Problem, start: Point, method: Method, backward: Backward,
     mode, wanted = backward.mode, torch.is_grad_enabled()
     unrolled = mode in (BackwardMode.UNROLL, BackwardMode.FIRST_ORDER)
     method = replace(method, constant_directions=mode is BackwardMode.FIRST_ORDER)
-    log = None
-    if wanted and (unrolled or mode is BackwardMode.TRUNCATED):
+    constrained, log = bool(constraint_groups(problem)), None
+    if constrained and mode in (BackwardMode.TRUNCATED, BackwardMode.DLM):
+        raise ValueError(f"backward_mode={mode.name.lower()!r} does not work with constraints; use 'implicit'.")
+    if wanted and not constrained and (unrolled or mode is BackwardMode.TRUNCATED):
         log = Log(problem.batch, max(1, method.max_iterations if unrolled else backward.steps))
     with torch.set_grad_enabled(wanted and unrolled):
-        progress = begin(problem, start if torch.is_grad_enabled() else detached(start))
+        point = feasible(problem, start if torch.is_grad_enabled() else detached(start))
+        if constrained:
+            observe = lagrangian = AugmentedLagrangian(problem, point, method, observe)
+            problem = lagrangian.problem
+        progress = begin(problem, point, method)
         if observe is not None:
             observe(progress)
+        progress.initial_cost = progress.reported
         iterate(progress, method, observe, log)
 
     point, approximate = progress.point, np.zeros(problem.batch, bool)
+    spoilt = progress.tainted or progress.failed.any()
     if not wanted or progress.failed.all():
         point = detached(point)
-    elif mode is BackwardMode.IMPLICIT:
+    elif mode is BackwardMode.IMPLICIT or (constrained and spoilt):  # The multipliers' updates cannot be replayed.
         point, approximate = implicit(progress, start, backward.gauss_newton)
     elif mode is BackwardMode.DLM:
         like = start[0]
         chosen = sparse.choose(problem.plan.pattern, problem.batch, like.dtype, like.device)
         factorize = method.solve.factorize if isinstance(method.solve, Factoring) else chosen
         point = dlm(progress, start, factorize, backward.epsilon)
-    elif log is not None and (not unrolled or progress.tainted or progress.failed.any()):
+    elif log is not None and (not unrolled or spoilt):
         point = replay(progress, method, start, log)
     progress.clock("preparing gradients")
-    return Solution(point, progress, approximate, log is not None and not log.cut.any())
+    return Solution(point, progress, approximate, not log.cut.any() if log else unrolled and not spoilt)

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple, Protocol
 
 import torch
@@ -10,7 +12,7 @@ from torch import Tensor
 
 from solver import sparse
 
-from .plan import Point
+from .plan import ERROR, SCALE, Point
 from .problem import Problem
 
 
@@ -31,6 +33,10 @@ class Direction(NamedTuple):
     delta: Tensor  # (B, N)
     ok: Tensor  # bool (B,): the system could be solved
     singular: Tensor | None = None  # bool (B, N): where it could not
+    resolve: Callable[[Tensor], Tensor] | None = None  # Solves the same system for another right-hand side.
+    # For a step that bends: the straight step, which the model predicts, and bool (B,) where it bent too far.
+    tangent: Tensor | None = None
+    doubtful: Tensor | None = None
 
 
 class LinearSolver(Protocol):
@@ -66,6 +72,22 @@ class Model:
     def decrease(self, step: Tensor) -> Tensor:
         return -(self.gradient * step).sum(1) - 0.5 * self.curvature(step)
 
+    def second_derivative(self, step: Tensor) -> list[Tensor]:
+        """Of the residuals along the step, by a finite difference over a tenth of it."""
+        scales = self.problem.values(SCALE, self.point)
+        errors = self.problem.values(ERROR, self.problem.retract(self.point, 0.1 * step))
+        parts = zip(scales, errors, self.residuals, self.jacobian.matvec(step))
+        return [200 * (scale * error - residual) - 20 * slope for scale, error, residual, slope in parts]
+
+    @torch.no_grad()
+    def round_off(self) -> Tensor:
+        """(B,): the cost of the error that merely storing the point makes."""
+        total = torch.zeros_like(self.gradient[:, 0])
+        for space, x in zip(self.problem.plan.spaces, self.point):
+            size = x if space.retraction is None else x.flatten(2).abs().amax(2, keepdim=True)
+            total += (space.part(self.diagonal) * size.square()).sum((1, 2))
+        return total * torch.finfo(total.dtype).eps ** 2
+
     def added_diagonal(self, damping: Damping | None) -> Tensor | None:
         if damping is None:
             return None
@@ -85,6 +107,7 @@ class Factoring:
         added = model.added_diagonal(damping)
         tolerance = round_off_pivot(model.gradient.dtype) if damping is None else 0.0
         factor = self.factorize(model.jacobian, added, fixed=model.held, tolerance=tolerance, reuse=self._spare)
-        delta = sparse.solve(factor, model.jacobian, added, -model.gradient)
+        resolve = partial(sparse.solve, factor, model.jacobian, added)
+        delta = resolve(-model.gradient)
         self._spare = None if delta.requires_grad else factor
-        return Direction(delta, factor.ok, factor.singular)
+        return Direction(delta, factor.ok, factor.singular, resolve)

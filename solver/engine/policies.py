@@ -18,7 +18,7 @@ from .model import Damping, Direction, LinearSolver, Model
 
 class State(NamedTuple):
     control: np.ndarray  # (B, any): what the policy adapts
-    scale: Tensor | None = None  # (B, N): what it remembers of earlier models
+    scale: Tensor | None = None  # (B, N): what it remembers of the models at which it took a step
 
 
 class Trial(NamedTuple):
@@ -28,6 +28,7 @@ class Trial(NamedTuple):
     cost: np.ndarray  # Before the step.
     actual: np.ndarray  # The decrease of the cost...
     predicted: np.ndarray  # ...and of the model.
+    doubtful: np.ndarray  # The policy's own mark on the step.
 
     @property
     def gain(self) -> np.ndarray:
@@ -93,28 +94,54 @@ class Backtracking(_Predicting):
 
 @dataclass(frozen=True, eq=False)
 class LevenbergMarquardt(_Predicting):
-    """Damping that follows the gain ratio, scaled by the largest diagonal of JᵀJ seen so far (Moré's scaling)."""
+    """Damping that follows the gain ratio, in proportion to the diagonal of JᵀJ.
 
-    damping: Tensor | float  # (B or 1, 1), the starting value; control holds the multiple of it and its next growth.
+    The scale of a coordinate falls by at most a factor of four a step. The bare diagonal lets a parameter run off to
+    where it no longer matters; its running maximum (Moré's choice) strands one whose effect rightly shrinks.
+
+    With `bends`, steps follow the curvature of the residuals (Transtrum and Sethna's geodesic acceleration). That
+    takes one more evaluation and solve, and gets through the narrow valleys of small fits.
+    """
+
+    damping: Tensor | float  # (B or 1, 1), the starting value
     initial: np.ndarray  # The same on the host, (B or 1,).
     epsilon: float  # Of the dtype.
+    bends: bool
 
     survives_singularity = True
 
     def start(self, batch: int) -> State:
-        return State(np.tile([1.0, 2.0], (batch, 1)))
+        # The multiple of `damping`, its growth at the next rejection, and the highest cost so far.
+        return State(np.tile([1.0, 2.0, 0.0], (batch, 1)))
 
     def propose(self, model: Model, state: State, solve: LinearSolver) -> tuple[Direction, Tensor | None]:
-        scale = model.diagonal
-        if state.scale is not None:
-            scale = torch.where(scale >= state.scale, scale, state.scale)
-        strength = self.damping * _column(state.control[:, 0], scale)
+        scale = model.diagonal if state.scale is None else torch.maximum(model.diagonal, state.scale)
         # A coordinate that nothing touches has no gradient either, so any scale leaves it alone.
-        return solve(model, Damping(strength, scale.masked_fill(scale == 0, 1))), scale
+        metric = scale.masked_fill(scale == 0, 1)
+        direction = solve(model, Damping(self.damping * _column(state.control[:, 0], scale), metric))
+        return self._bent(model, direction, metric) if self.bends else direction, 0.25 * scale
+
+    def _bent(self, model: Model, direction: Direction, metric: Tensor) -> Direction:
+        def bend(step: Tensor) -> Tensor:
+            assert direction.resolve is not None
+            return -0.5 * direction.resolve(model.jacobian.rmatvec(model.second_derivative(step)))
+
+        tangent = direction.delta
+        with torch.no_grad():
+            correction = bend(tangent)
+            gentle = (metric * correction.square()).sum(1) <= 0.375**2 * (metric * tangent.square()).sum(1)
+            # Near the optimum the difference is round-off.
+            squares = sum(r.square().sum((1, 2)) for r in model.residuals)
+            used = (gentle & (-(model.gradient * tangent).sum(1) > self.epsilon**0.5 * squares))[:, None]
+        if tangent.requires_grad:  # Again, without the steps whose difference may not be finite.
+            correction = bend(torch.where(used, tangent, 0))
+        return direction._replace(delta=tangent + torch.where(used, correction, 0), tangent=tangent, doubtful=~gentle)
 
     def judge(self, state: State, trial: Trial) -> Verdict:
-        multiple, growth = state.control.T
-        gain = trial.gain
+        multiple, growth, highest = state.control.T
+        highest = np.fmax(highest, trial.cost)
+        # A step that bends sharply may lower the cost and still land on a plateau. Small ones are no such danger.
+        gain = np.where(trial.doubtful & (trial.predicted > self.epsilon**0.5 * highest), -np.inf, trial.gain)
         accepted = gain > 1e-3
         # Heavy damping makes any step small; dividing it out keeps that from passing for convergence.
         choke = np.maximum(1, multiple * self.initial)
@@ -122,7 +149,7 @@ class LevenbergMarquardt(_Predicting):
         factor = np.where(gain > 0.75, 0.1, np.where(gain > 0.25, 1.0, np.where(accepted, 2.0, growth)))
         multiple = np.clip(multiple * factor, self.epsilon**2 / self.initial, self.epsilon**-2 / self.initial)
         growth = np.where(accepted, 2.0, np.minimum(2 * growth, 1e6))
-        return Verdict(accepted, change, np.stack([multiple, growth], axis=1))
+        return Verdict(accepted, change, np.stack([multiple, growth, highest], axis=1))
 
 
 @dataclass(frozen=True, eq=False)

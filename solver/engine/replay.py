@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .loop import Method, Progress, Step, feasible, scaled, to_device
+from .loop import Method, Progress, Step, feasible, remembered, scaled, to_device
 from .model import Model
 from .plan import Point, detached, select, with_derivative_of
 from .policies import State
@@ -52,7 +52,7 @@ def replay(progress: Progress, method: Method, start: Point, log: Log) -> Point:
             mask, step = to_device(oldest == i, like), log.steps[i]
             resumed = select(mask, step.point, resumed)
             if step.state.scale is not None:
-                scale = torch.where(mask[:, None], step.state.scale, 0 if scale is None else scale)
+                scale = remembered(oldest == i, step.state.scale, scale)
         if progress.problem.limits:
             with torch.no_grad():
                 gradient = progress.problem.gradient(resumed)
@@ -79,7 +79,6 @@ def _repeat(
     with torch.set_grad_enabled(not method.constant_directions):
         direction, new_scale = method.policy.propose(Model.at(problem, inner), state, method.solve)
     moved = feasible(problem, problem.retract(inner, scaled(method, direction, latest.iteration)))
-    mask = to_device(chosen >= 0, point[0])
     if new_scale is not None:
-        scale = torch.where(mask[:, None], new_scale, 0 if scale is None else scale)
-    return select(mask, moved, point), scale
+        scale = remembered(chosen >= 0, new_scale, scale)
+    return select(to_device(chosen >= 0, point[0]), moved, point), scale

@@ -56,7 +56,7 @@ class AutomaticSolver(LinearSolver):
             if damping is not None:
                 strength = per_element("damping", damping, model.problem.batch, model.gradient)
                 added = Damping(strength, model.diagonal, damping_eps) if ellipsoidal_damping else Damping(strength)
-            delta, ok, singular = self._factoring(model.jacobian.pattern, model.gradient)(model, added)
+            delta, ok, singular, *_ = self._factoring(model.jacobian.pattern, model.gradient)(model, added)
         if singular is not None and not ok.all():
             element = int(ok.byte().argmin())
             cause = why_singular(system.layout, model, element, singular[element])

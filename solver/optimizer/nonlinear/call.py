@@ -10,16 +10,19 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from solver.core import Objective
+from solver.core import Array, Objective
 from solver.core.stack import Stack
+from solver.engine import constraints
 from solver.engine.loop import Method, Progress, Stop
 from solver.engine.minimize import Backward, BackwardMode, Solution, minimize
-from solver.engine.plan import Point
+from solver.engine.plan import REPORTED, Point
 from solver.engine.problem import Problem
 
 from ..diagnosis import why_failed
 from ..options import Options
 from .info import NonlinearOptimizerInfo, Tracker
+
+_UNCONVERGED = [int(Stop.RUNNING), int(Stop.ITERATION_LIMIT)]
 
 
 def read_backward(options: Options, max_iterations: int) -> Backward:
@@ -57,21 +60,26 @@ class Call:
     def observe(self, progress: Progress) -> tuple[Problem, Point] | None:
         self.tracker.note(progress)
         if self.verbose:
-            print(f"Nonlinear optimizer. Iteration: {progress.iteration}. Error: {progress.cost.mean()}")
+            print(f"Nonlinear optimizer. Iteration: {progress.iteration}. Error: {progress.reported.mean()}")
         if self.on_progress is not None:
-            self.on_progress(progress.iteration, progress.cost.copy())
-        if self.callback is None or progress.delta is None or not (progress.stop == Stop.RUNNING).any():
+            self.on_progress(progress.iteration, progress.reported.copy())
+        if self.callback is None or progress.delta is None or not np.isin(progress.stop, _UNCONVERGED).any():
             return None
         # The callback sees the variables updated, and whatever it changes holds from the next iteration on.
         with torch.set_grad_enabled(self.grad_enabled):
             self.objective._store(self.layout, progress.point, ())
-            delta = progress.delta[:, self.optimizer.linear_solver.linearization._columns(self.layout)]
-            self.callback(self.optimizer, self.tracker.info(progress), delta, progress.iteration - 1)
+            info, step = self.tracker.info(progress), self.for_callback(progress)
+            self.callback(self.optimizer, info, step, progress.iteration - 1)
             layout, problem, point = self.objective._bind(inference=self.inference)
         if layout.plan.pattern is not self.layout.plan.pattern or problem.batch != self.problem.batch:
             raise RuntimeError("end_iter_callback may change values, but not the objective's structure or batch size.")
         self.layout = layout
         return problem, point
+
+    def for_callback(self, progress: Progress) -> Any:
+        """The third argument of `end_iter_callback`."""
+        assert progress.delta is not None
+        return progress.delta[:, self.optimizer.linear_solver.linearization._columns(self.layout)]
 
     def run(self, method: Method, backward: Backward, learned: dict[str, Any]) -> Solution:
         watched = self.tracker.needed or self.verbose or self.callback or self.on_progress
@@ -128,6 +136,8 @@ class Call:
             f"unknowns, {sum(g.count * g.routine.dim for g in plan.groups)} residuals in "
             f"{sum(g.count for g in plan.groups)} costs, {self.objective.dtype} on {self.objective.device}"
         )
+        if self.objective.constraints:
+            self._report_constraints(progress, info)
         if len(failed):
             assert info.reason is not None
             info.reason[failed[0]] = why
@@ -139,3 +149,24 @@ class Call:
                 stacklevel=4,
             )
         return info
+
+    @torch.no_grad()
+    def _report_constraints(self, progress: Progress, info: NonlinearOptimizerInfo) -> None:
+        errors, excess = progress.problem.values(REPORTED, progress.point), {}
+        for g, values in constraints.multipliers(progress.problem, progress.point).items():
+            members, counts = self.layout.members[g], self.layout.counts[g]
+            beyond = errors[g].abs() if members.relation == "==" else errors[g].relu()
+            for cost, part, error in zip(members.costs, values.split(counts, 1), beyond.split(counts, 1)):
+                over_arrays = any(isinstance(v, Array) for v in cost._all_variables())
+                info.multipliers[cost.name] = part if over_arrays else part[:, 0]
+                excess[cost.name] = error.amax((1, 2))
+        info.violation, worst = torch.stack(list(excess.values())).max(0)
+        if len(infeasible := np.flatnonzero(progress.stop == Stop.INFEASIBLE)):
+            first = int(infeasible[0])
+            warnings.warn(
+                f"The constraints of {len(infeasible)} of {self.problem.batch} batch elements cannot be met, and those "
+                f"get no gradient. For element {first}, {list(excess)[int(worst[first])]!r} is still violated by "
+                f"{info.violation[first]:.3g}. Look for constraints that contradict each other, or start elsewhere.",
+                RuntimeWarning,
+                stacklevel=5,
+            )

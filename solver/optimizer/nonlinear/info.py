@@ -30,6 +30,7 @@ _MEANINGS = {
     Stop.SMALL_COST: (NonlinearOptimizerStatus.CONVERGED, "the cost is below abs_err_tolerance"),
     Stop.SMALL_CHANGE: (NonlinearOptimizerStatus.CONVERGED, "the cost changed by less than abs_err_tolerance"),
     Stop.SMALL_RELATIVE_CHANGE: (NonlinearOptimizerStatus.CONVERGED, "the cost changed by less than rel_err_tolerance"),
+    Stop.ROUND_OFF: (NonlinearOptimizerStatus.CONVERGED, "the steps are below what the dtype can resolve"),
     Stop.ITERATION_LIMIT: (NonlinearOptimizerStatus.MAX_ITERATIONS, "max_iterations was reached"),
     Stop.BAD_START: (NonlinearOptimizerStatus.FAIL, "the cost is not finite at the starting values"),
     Stop.BAD_JACOBIAN: (NonlinearOptimizerStatus.FAIL, "a Jacobian is not finite"),
@@ -115,15 +116,20 @@ class Tracker:
 
     def note(self, progress: Progress) -> None:
         if self.costs is not None:
-            self.costs.append(progress.cost)
+            self.costs.append(progress.reported)
         if self.states is not None:
             self.states.append(tuple(x.cpu() for x in detached(progress.point)))
         if self.tracks_best:
             point = detached(progress.point)
-            best, cost, when = self.best or (point, progress.cost, np.zeros_like(progress.iterations))
-            better = progress.cost < cost
+            best, cost, when = self.best or (point, progress.reported, np.zeros_like(progress.iterations))
+            # Under constraints a lower cost may just be a less feasible point, so the latest counts as the best.
+            better = (progress.reported < cost) | (progress.unpenalised is not None and progress.iteration > 0)
             best = select(to_device(better, point[0]), point, best)
-            self.best = (best, np.where(better, progress.cost, cost), np.where(better, progress.iteration - 1, when))
+            self.best = (
+                best,
+                np.where(better, progress.reported, cost),
+                np.where(better, progress.iteration - 1, when),
+            )
 
     def _by_name(self, point: Point) -> dict[str, Tensor]:
         return {variable.name: tensor for variable, tensor in self.layout.named(point).items()}
@@ -141,7 +147,7 @@ class Tracker:
             converged_iter=torch.from_numpy(np.where(converged, progress.iterations, -1)),
             best_iter=torch.zeros(len(like), dtype=torch.long),
             err_history=None,
-            last_err=to_device(progress.cost.copy(), like).to(like.dtype),
+            last_err=to_device(progress.reported.copy(), like).to(like.dtype),
             best_err=None,
             state_history=None,
             initial_err=to_device(progress.initial_cost.copy(), like).to(like.dtype),

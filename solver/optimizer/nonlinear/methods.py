@@ -14,6 +14,7 @@ from solver.engine.loop import to_host
 from ..options import Options, per_element
 from .nonlinear_least_squares import NonlinearLeastSquares
 
+_SMALL = 32  # Unknowns.
 _CLASSIC_OPTIONS = {
     "ellipsoidal_damping": False,
     "damping_eps": 1e-8,
@@ -56,7 +57,18 @@ class LevenbergMarquardt(NonlinearLeastSquares):
                 warnings.warn(
                     f"{name} only applies to Theseus's rule; select that with adaptive_damping.", stacklevel=4
                 )
-        return policies.LevenbergMarquardt(damping, initial, epsilon)
+        return policies.LevenbergMarquardt(damping, initial, epsilon, self._bends(options))
+
+    def _bends(self, options: Options) -> bool:
+        """Only for small problems, and only if the steps are taken as proposed."""
+        step_size = options.get("step_size", self.params.step_size)
+        altered = (
+            isinstance(step_size, Tensor) or step_size != 1 or options.get("step_callback") or self.objective._bounds
+        )
+        if altered or type(self).compute_delta is not NonlinearLeastSquares.compute_delta:
+            return False
+        layout = self.objective._layout
+        return options.get("geodesic_acceleration", layout is not None and layout.plan.pattern.size <= _SMALL)
 
 
 class TrustRegion(NonlinearLeastSquares):

@@ -123,7 +123,8 @@ class NonlinearLeastSquares(NonlinearOptimizer):
                 policy = OwnStep(policy, hook, self)
             step_size = per_element("step_size", options.get("step_size", self.params.step_size), len(like), like)
             transform = self._transform(options.get("step_callback"), call)
-            method = Method(policy, solve, max_iterations, absolute, relative, step_size, transform)
+            slack = options.get("constraint_tolerance", 1e-8 if like.dtype == torch.float64 else 1e-4)
+            method = Method(policy, solve, max_iterations, absolute, relative, step_size, transform, slack)
             if hook is None and type(self).reset is NonlinearLeastSquares.reset:
                 options.warn_unknown()  # Otherwise they may be meant for the user's own code.
             solution = call.run(method, backward, {"step_size": step_size, "damping": kwargs.get("damping")})

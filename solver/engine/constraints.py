@@ -1,0 +1,179 @@
+"""Constraints c = 0 and c ≤ 0, by an augmented Lagrangian.
+
+A constraint is a group whose residual is √μ·c + λ/√μ, cut at zero for an inequality. Whenever a batch element has
+minimised that sum, its multipliers λ and penalty μ are updated and it runs again, in the same loop as the others.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from solver.sparse import BlockJacobian
+
+from .loop import Method, Observer, Progress, Stop, to_device, to_host
+from .plan import ERROR, Point
+from .problem import Problem
+
+_ROUNDS = 40
+
+
+def constraint_groups(problem: Problem) -> list[int]:
+    return [g for g, group in enumerate(problem.plan.groups) if group.relation is not None]
+
+
+def _positions(problem: Problem, g: int) -> tuple[int, int]:
+    """Where a constraint's multipliers and penalty root lie in the data."""
+    multipliers, root = problem.plan.groups[g].sources[-2:]
+    return multipliers - len(problem.plan.spaces), root - len(problem.plan.spaces)
+
+
+def _with(problem: Problem, multipliers: Sequence[Tensor], root: Tensor) -> Problem:
+    data = list(problem.data)
+    for g, values in zip(constraint_groups(problem), multipliers):
+        where = _positions(problem, g)
+        data[where[0]], data[where[1]] = values, root
+    return replace(problem, data=tuple(data))
+
+
+def _state(problem: Problem) -> tuple[list[Tensor], Tensor]:
+    positions = [_positions(problem, g) for g in constraint_groups(problem)]
+    return [problem.data[i] for i, _ in positions], problem.data[positions[0][1]]
+
+
+def _shifted(problem: Problem, point: Point) -> list[Tensor]:
+    errors = problem.values(ERROR, point)
+    return [errors[g] for g in constraint_groups(problem)]
+
+
+class AugmentedLagrangian:
+    """The observer that runs the outer iteration, around the caller's own observer."""
+
+    def __init__(self, problem: Problem, point: Point, method: Method, observe: Observer | None) -> None:
+        self.method, self.observe = method, observe
+        self.growth = np.ones(problem.batch)  # Of the penalty, since the start.
+        self.rounds = np.zeros(problem.batch, np.int64)
+        self.last_gap = np.full(problem.batch, np.inf)
+        self.finished = np.zeros(problem.batch, bool)
+        self.first_penalty = self._first_penalty(problem, point)
+        shapes = [
+            (problem.batch, (p := problem.plan.groups[g]).count, p.routine.dim) for g in constraint_groups(problem)
+        ]
+        self.problem = _with(problem, [point[0].new_zeros(shape) for shape in shapes], self._root(point[0]))
+
+    @staticmethod
+    @torch.no_grad()
+    def _first_penalty(problem: Problem, point: Point) -> np.ndarray:
+        """A power of ten that makes the constraints somewhat stiffer than the costs, whatever their units."""
+        multipliers, root = _state(problem)
+        all_active = _with(problem, [torch.full_like(m, 1e15) for m in multipliers], root)
+        stiffness = np.zeros((2, problem.batch))
+        for group, block in zip(problem.plan.groups, all_active.linearize(point)[1].blocks):
+            row = int(group.relation is not None)
+            stiffness[row] = np.maximum(stiffness[row], to_host(block.square().sum(2).amax((1, 2))))
+        with np.errstate(all="ignore"):
+            exponent = np.nan_to_num(np.log10(stiffness[0] / stiffness[1]), nan=0, posinf=0, neginf=0)
+        return 10 ** (np.floor(exponent.clip(-12, 12) + 0.47) + 1)  # Ratios that are round numbers lie off the steps.
+
+    def _root(self, like: Tensor) -> Tensor:
+        return to_device(np.sqrt(self.first_penalty * self.growth)[:, None, None], like).to(like.dtype)
+
+    def __call__(self, progress: Progress) -> tuple[Problem, Point] | None:
+        ended = (progress.stop > Stop.RUNNING) & ~self.finished
+        updated = ended.any() and self._next_round(progress, ended)
+        with torch.no_grad():
+            progress.unpenalised = to_host(self.problem.unpenalised_cost(progress.point))
+        changed = self.observe(progress) if self.observe else None
+        if changed is not None:
+            self.problem = _with(changed[0], *_state(self.problem))
+            return self.problem, changed[1]
+        return (self.problem, progress.point) if updated else None
+
+    def _next_round(self, progress: Progress, ended: np.ndarray) -> bool:
+        like, (old, root) = progress.point[0], _state(self.problem)
+        with torch.set_grad_enabled(torch.is_grad_enabled() and not self.method.constant_directions):
+            new = [root * error for error in _shifted(self.problem, progress.point)]
+        # How far the constraints are from holding, or their multipliers from vanishing where they have slack.
+        gap = to_host(torch.cat([((a - b) / root.square()).flatten(1) for a, b in zip(new, old)], 1).abs().amax(1))
+        self.rounds += ended
+        unmet = ended & ~(gap <= self.method.constraint_tolerance)
+        hopeless = unmet & (self.growth >= torch.finfo(like.dtype).eps ** -0.6) & ~(gap < 0.9 * self.last_gap)
+        again = unmet & ~hopeless & (self.rounds < _ROUNDS)
+        progress.stop[unmet] = Stop.ITERATION_LIMIT
+        progress.stop[hopeless] = Stop.INFEASIBLE
+        self.finished |= ended & ~again
+        if not again.any():
+            return False
+        self.growth[again & (gap > 0.1 * self.last_gap)] *= 10
+        self.last_gap[again] = gap[again]
+        progress.resume(again, self.method)
+        mask = to_device(again, like)[:, None, None]
+        self.problem = _with(self.problem, [torch.where(mask, a, b) for a, b in zip(new, old)], self._root(like))
+        return True
+
+
+@torch.no_grad()
+def multipliers(problem: Problem, point: Point) -> dict[int, Tensor]:
+    """For each constraint group, (B, K, m): the λ with ∇cost + Σ λ ∇c = 0."""
+    root = _state(problem)[1]
+    return {g: root * error for g, error in zip(constraint_groups(problem), _shifted(problem, point))}
+
+
+def without_graph_of_multipliers(problem: Problem) -> Problem:
+    old, root = _state(problem)
+    return _with(problem, [m.detach() for m in old], root)
+
+
+def optimality(problem: Problem, point: Point, unknowns: Tensor | None) -> Tensor:
+    """The KKT conditions, up to constants, after a step in the point and the multipliers: (B, N + constraints)."""
+    moved = problem
+    if unknowns is not None:
+        old, root = _state(problem)
+        step, *changes = unknowns.split([problem.plan.pattern.size, *(m[0].numel() for m in old)], dim=1)
+        point = problem.retract(point, step)
+        moved = _with(problem, [m + root * change.reshape(m.shape) for m, change in zip(old, changes)], root)
+    return torch.cat([moved.gradient(point), *(error.flatten(1) for error in _shifted(problem, point))], dim=1)
+
+
+def invert_kkt(
+    inverse: Callable[[Tensor], Tensor], jacobian: BlockJacobian, groups: list[int]
+) -> Callable[[Tensor], Tensor]:
+    """Solves [[M, Aᵀ], [A, 0]], given M⁻¹, by conjugate gradients on A M⁻¹ Aᵀ. Since M holds AᵀA, with A scaled by
+    the penalty, that matrix is near the identity on the active constraints."""
+    shapes = [block.shape[:3] for block in jacobian.blocks]
+    sizes, size = [shapes[g][1] * shapes[g][2] for g in groups], jacobian.pattern.size
+    active = torch.cat([jacobian.blocks[g].any(3).flatten(1) for g in groups], dim=1)
+
+    def forward(x: Tensor) -> Tensor:
+        parts = jacobian.matvec(x)
+        return torch.cat([parts[g].flatten(1) for g in groups], dim=1)
+
+    def back(y: Tensor) -> Tensor:
+        parts = dict(zip(groups, y.split(sizes, dim=1)))
+        return jacobian.rmatvec(
+            [parts[g].reshape(s).contiguous() if g in parts else y.new_zeros(s) for g, s in enumerate(shapes)]
+        )
+
+    def solve(v: Tensor) -> Tensor:
+        top = v[:, :size].contiguous()
+        residual = forward(inverse(top)) - v[:, size:] * active
+        y, direction, square = torch.zeros_like(residual), residual, residual.square().sum(1, keepdim=True)
+        enough = square * torch.finfo(v.dtype).eps ** 1.5
+        for _ in range(10 + 4 * sum(sizes)):
+            going = square > enough
+            if not going.any():
+                break
+            image = forward(inverse(back(direction)))
+            curvature = (direction * image).sum(1, keepdim=True)
+            going &= curvature > 0
+            length = torch.where(going, square / curvature, 0)
+            y, residual = y + length * direction, residual - length * image
+            before, square = square, residual.square().sum(1, keepdim=True) * going
+            direction = residual + torch.where(going, square / before, 0) * direction
+        return torch.cat([inverse(top - back(y)), y], dim=1)
+
+    return solve
