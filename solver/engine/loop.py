@@ -222,6 +222,20 @@ def _assess(
     return new, fall, solved > 0, np.isfinite(size), doubtful > 0, floor
 
 
+def convergence(
+    absolute: float, relative: float, usable: np.ndarray, before: np.ndarray, change: np.ndarray, cost: np.ndarray
+) -> np.ndarray:
+    """For each batch element, the `Stop` of the tolerance that it meets, or RUNNING."""
+    stop = np.zeros(len(cost), np.int64)
+    if relative:
+        stop[usable & (change < relative * np.abs(before))] = Stop.SMALL_RELATIVE_CHANGE
+        stop[usable & (cost == 0)] = Stop.SMALL_COST
+    if absolute:
+        stop[usable & (change < absolute)] = Stop.SMALL_CHANGE
+        stop[usable & (np.abs(cost) < absolute)] = Stop.SMALL_COST
+    return stop
+
+
 def _stopping(
     method: Method, trial: Trial, change: np.ndarray, cost: np.ndarray, solved: np.ndarray, finite: np.ndarray
 ) -> np.ndarray:
