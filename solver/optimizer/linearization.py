@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -154,6 +154,17 @@ class SparseLinearization(Linearization):
     @property
     def A_row_ptr(self) -> np.ndarray:
         return np.concatenate([[0], self._entries()[1].bincount().cumsum(0).cpu().numpy()])
+
+    def structure(self) -> SparseStructure:
+        """Where A's stored entries lie, which is the same for every batch element."""
+        return SparseStructure(self.A_col_ind, self.A_row_ptr, self.num_rows, self.num_cols)
+
+
+class SparseStructure(NamedTuple):
+    col_ind: np.ndarray
+    row_ptr: np.ndarray
+    num_rows: int
+    num_cols: int
 
 
 class System:

@@ -2,6 +2,7 @@
 
 from solver.engine.minimize import BackwardMode
 
+from .dcem import DCEM
 from .info import NonlinearOptimizerInfo, NonlinearOptimizerStatus
 from .methods import Dogleg, GaussNewton, LevenbergMarquardt, TrustRegion
 from .nonlinear_least_squares import NonlinearLeastSquares
@@ -9,6 +10,7 @@ from .nonlinear_optimizer import NonlinearOptimizer, NonlinearOptimizerParams
 
 __all__ = [
     "BackwardMode",
+    "DCEM",
     "Dogleg",
     "GaussNewton",
     "LevenbergMarquardt",

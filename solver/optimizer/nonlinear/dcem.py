@@ -1,0 +1,311 @@
+"""The differentiable cross-entropy method, which needs the objective's values but not its Jacobians."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from numbers import Integral
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from solver import sparse
+from solver.core import Objective
+from solver.core.array import specimen
+from solver.engine import mapping
+from solver.engine.context import ordinary, solving
+from solver.engine.dlm import dlm
+from solver.engine.limits import Limits
+from solver.engine.loop import Progress, Stop, convergence, feasible, to_device, to_host
+from solver.engine.minimize import BackwardMode, Solution
+from solver.engine.plan import REPORTED, Point, detached, select
+from solver.engine.policies import State
+from solver.engine.problem import Problem
+from solver.geometry import Vector
+
+from ..options import Options
+from ..variable_ordering import VariableOrdering
+from .call import Call, read_backward
+from .info import NonlinearOptimizerInfo
+from .nonlinear_optimizer import NonlinearOptimizer
+
+Coordinates = float | Sequence[float] | Tensor
+
+
+class DCEM(NonlinearOptimizer):
+    """The cross-entropy method with a differentiable choice of elites, for objectives over `Vector` variables.
+
+    Each iteration draws `n_sample` points Xᵢ ~ N(μ, σ²) and scores them by fᵢ = E(Xᵢ), standardised if `normalize`.
+    With wᵢ = sigmoid(ν − temp·fᵢ), and ν such that Σw = `n_elite`, it sets μ = ΣwᵢXᵢ/Σw and σ² = Σwᵢ(Xᵢ − μ)²/Σw.
+    The weights are a softmax for one elite, and pick the best samples outright if `temp` is None or infinite. Samples
+    whose score is not finite are left out. E is the objective's `error_metric`, which may be your own.
+
+    `init_sigma`, `lb` and `ub` broadcast against (B, N), with columns in `ordering`; `optimize` takes `init_sigma` too.
+    The start, every sample and the result keep to `lb` and `ub`, and to the objective's bounds and fixed values.
+    ν is found to round-off, so `lml_verbose` and `lml_eps` have no effect. The backward modes are unroll and dlm.
+    """
+
+    def __init__(
+        self,
+        objective: Objective,
+        vectorize: bool = False,
+        max_iterations: int = 50,
+        n_sample: int = 100,
+        n_elite: int = 5,
+        temp: float | Tensor | None = 1.0,
+        init_sigma: Coordinates = 1.0,
+        lb: Coordinates | None = None,
+        ub: Coordinates | None = None,
+        lml_verbose: bool = False,
+        lml_eps: float = 1e-3,
+        normalize: bool = True,
+        abs_err_tolerance: float = 1e-6,
+        rel_err_tolerance: float = 1e-4,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(
+            objective,
+            vectorize=vectorize,
+            abs_err_tolerance=abs_err_tolerance,
+            rel_err_tolerance=rel_err_tolerance,
+            max_iterations=max_iterations,
+            **kwargs,
+        )
+        self.ordering = VariableOrdering(objective)
+        self.n_samples, self.n_elite, self.temp, self.normalize = n_sample, n_elite, temp, normalize
+        self.init_sigma, self.lb, self.ub = init_sigma, lb, ub
+        self._check()
+
+    def _check(self) -> None:
+        samples, elites = self.n_samples, self.n_elite
+        if not (isinstance(samples, Integral) and isinstance(elites, Integral) and 1 <= elites < samples):
+            raise ValueError(f"DCEM needs whole numbers 1 <= n_elite < n_sample, but got {elites!r} and {samples!r}.")
+        if self.temp is not None and not self.temp > 0:
+            raise ValueError(f"temp must be positive, or None to pick the best samples outright, not {self.temp!r}.")
+        for name, variable in self.objective.optim_vars.items():
+            if not isinstance(element := specimen(variable), Vector):
+                raise ValueError(
+                    f"DCEM samples Vector variables only, but {name!r} is a {type(element).__name__}. "
+                    "Optimise a Vector, and apply exp_map to it in the cost."
+                )
+        if self.objective.constraints:
+            raise ValueError("DCEM keeps to bounds, but not to constraints; add them as costs with a large weight.")
+
+    def _optimize_impl(self, **kwargs: Any) -> NonlinearOptimizerInfo:
+        self._check()
+        options, (max_iterations, *tolerances) = Options(kwargs, type(self).__name__), self._stopping()
+        mode = BackwardMode.resolve(options.get("backward_mode", "unroll"))
+        if mode is not BackwardMode.UNROLL and (mode is not BackwardMode.DLM or self.objective._error_metric_fn):
+            raise NotImplementedError(
+                f"DCEM has no backward mode {mode.name.lower()!r} for this objective; use 'unroll'. "
+                "Without an error_metric_fn, 'dlm' works too."
+            )
+        backward, inference = read_backward(options, max_iterations), torch.is_inference_mode_enabled()
+        with solving(self.objective.device):
+            search = _Search(self, options, max_iterations, inference)
+            sigma = search.coordinates("init_sigma", options.get("init_sigma", self.init_sigma))
+            if not (sigma.isfinite() & (sigma >= 0)).all():
+                raise ValueError(f"init_sigma must be finite and not negative, but holds {float(sigma.min())}.")
+            options.warn_unknown()
+            with torch.set_grad_enabled(search.grad_enabled and mode is BackwardMode.UNROLL):
+                progress = search.minimize(sigma, max_iterations, *tolerances)
+            point = progress.point
+            if not search.grad_enabled or progress.failed.all():
+                point = detached(point)
+            elif mode is BackwardMode.DLM:
+                factorize = sparse.choose(search.layout.plan.pattern, len(sigma), sigma.dtype, sigma.device)
+                point = dlm(progress, search.start, factorize, backward.epsilon)
+            solution = Solution(point, progress, np.zeros(len(sigma), bool), True)
+            return search.finish(solution, f"{self.n_samples} samples", None)
+
+
+class _Search(Call):
+    """One call of DCEM. Means, deviations and samples are (..., B, N) tensors in the engine's order."""
+
+    def __init__(self, optimizer: DCEM, options: Options, max_iterations: int, inference: bool) -> None:
+        super().__init__(optimizer, options, max_iterations, inference)
+        columns = np.concatenate([self.layout.columns(v).ravel() for v in optimizer.ordering])
+        self.order = to_device(columns.argsort(), self.start[0])
+        self.problem = self.bounded(self.problem)
+
+    def for_callback(self, progress: Progress) -> dict[str, Tensor]:
+        return {name: variable.tensor for name, variable in self.objective.optim_vars.items()}
+
+    def coordinates(self, name: str, value: Coordinates) -> Tensor:
+        like, shape = self.start[0], (self.problem.batch, len(self.order))
+        tensor = ordinary(torch.as_tensor(value, dtype=like.dtype, device=like.device))
+        try:
+            return tensor.expand(shape)[:, self.order]
+        except RuntimeError:
+            raise ValueError(f"{name} has shape {tuple(tensor.shape)}, and must broadcast to {shape}.") from None
+
+    def split(self, flat: Tensor) -> Point:
+        return tuple(space.part(flat) for space in self.layout.plan.spaces)
+
+    def bounded(self, problem: Problem) -> Problem:
+        """The problem with `lb` and `ub` among its limits. Fixed values stay as they are, even outside them."""
+        lb, ub, spaces = self.optimizer.lb, self.optimizer.ub, problem.plan.spaces
+        if lb is None and ub is None:
+            return problem
+        limits = problem.limits or Limits(spaces, None, (None,) * len(spaces))
+        lower = self.coordinates("lb", -math.inf if lb is None else lb)
+        upper = self.coordinates("ub", math.inf if ub is None else ub)
+        if limits.fixed is not None:
+            lower, upper = lower.masked_fill(limits.fixed, -math.inf), upper.masked_fill(limits.fixed, math.inf)
+        bounds = tuple(
+            (low, up) if own is None else (low.maximum(own[0]), up.minimum(own[1]))
+            for low, up, own in zip(self.split(lower), self.split(upper), limits.bounds)
+        )
+        if not all((low <= up).all() for low, up in bounds):
+            raise ValueError("lb and ub leave no room: one is NaN, or they cross each other or the objective's bounds.")
+        return replace(problem, limits=replace(limits, bounds=bounds))
+
+    def metric(self, problem: Problem, flat: Tensor) -> Tensor:
+        """E, (S, B), at (S, B, N) values. The problem's batch is S·B."""
+        point, own = self.split(flat.flatten(0, 1)), self.objective._error_metric_fn
+        if own is None:
+            return problem.cost(point).view(flat.shape[:2])
+        errors = torch.cat([part.flatten(1) for part in problem.values(REPORTED, point)], dim=1)[:, self.layout.rows]
+        errors = errors.unflatten(0, flat.shape[:2])
+        try:
+            # The function may hold tensors with a batch axis, so it must see one batch of B.
+            scores = torch.vmap(own, randomness="different")(errors) if len(errors) > 1 else own(errors[0])[None]
+        except RuntimeError:
+            scores = torch.stack([own(error) for error in errors])
+        if scores.shape != flat.shape[:2]:
+            raise ValueError(f"error_metric_fn must return shape ({flat.shape[1]},), not {tuple(scores.shape[1:])}.")
+        return scores
+
+    def scorer(self, problem: Problem, point: Point) -> Callable[[Tensor], Tensor]:
+        """`metric` for all samples at once, as one batch of S·B."""
+        if any(getattr(kernel, "mapping", None) is mapping.by_cost for kernel in problem.kernels):
+            # Some function holds a tensor with a batch axis, and so takes no other batch size.
+            return lambda samples: torch.cat([self.metric(problem, sample) for sample in samples.split(1)])
+
+        def tiled(x: Tensor) -> Tensor:
+            return x.expand(self.optimizer.n_samples, *x.shape).flatten(0, 1)
+
+        point, data = tuple(map(tiled, point)), tuple(x if len(x) == 1 else tiled(x) for x in problem.data)
+        wide = Problem.bind(problem.plan, point, data, None, native=self.objective.native, inference=self.inference)
+        return lambda samples: self.metric(wide, samples)
+
+    def measure(self, problem: Problem, point: Point) -> np.ndarray:
+        with torch.no_grad():
+            return to_host(self.metric(problem, _flat(point)[None])[0])
+
+    def minimize(self, sigma: Tensor, max_iterations: int, absolute: float, relative: float) -> Progress:
+        point = feasible(self.problem, self.start)
+        cost = self.measure(self.problem, point)
+        stop = np.where(np.isfinite(cost), Stop.RUNNING, Stop.BAD_START)
+        done = np.zeros(len(cost), np.int64)
+        progress = Progress(self.problem, point, cost, cost, stop, done, done + max_iterations, State(done[:, None]))
+        self.observe(progress)
+        sampler = None
+        while (running := progress.stop == Stop.RUNNING).any() and progress.iteration < max_iterations:
+            # Failed elements repeat a sound one, since their NaN would reach the gradients of shared parameters.
+            if sampler is None:
+                problem, point, _ = progress.problem.only(~progress.failed, progress.point)
+                sampler = _Sampler(self.optimizer, self.scorer(problem, point), problem.limits)
+            noise = torch.randn(self.optimizer.n_samples, *sigma.shape, dtype=sigma.dtype, device=sigma.device)
+            mean, spread, enough = sampler.refit(_flat(point), sigma, noise[..., self.order])
+            candidate = self.split(mean)
+            cost = self.measure(problem, candidate)
+            accepted = running & np.isfinite(cost) & enough.cpu().numpy()
+            with np.errstate(invalid="ignore"):
+                stop = convergence(absolute, relative, accepted, progress.cost, np.abs(progress.cost - cost), cost)
+            moved = to_device(accepted, sigma)
+            point, sigma = select(moved, candidate, point), torch.where(moved[:, None], spread, sigma / 2)
+            progress.point = select(to_device(progress.failed, sigma), detached(progress.point), point)
+            progress.stop[running], progress.cost = stop[running], np.where(accepted, cost, progress.cost)
+            progress.iterations += running
+            progress.iteration += 1
+            progress.delta = mean
+            progress.clock("samples")
+            if (changed := self.observe(progress)) is not None:
+                progress.problem, sampler = self.bounded(changed[0]), None
+                progress.point = feasible(progress.problem, changed[1])
+                progress.cost = self.measure(progress.problem, progress.point)
+            progress.clock("callbacks")
+        progress.stop[running] = Stop.ITERATION_LIMIT
+        return progress
+
+
+def _flat(point: Point) -> Tensor:
+    return torch.cat([x.flatten(1) for x in point], dim=1)
+
+
+@dataclass(frozen=True)
+class _Sampler:
+    settings: DCEM
+    score: Callable[[Tensor], Tensor]
+    limits: Limits | None
+
+    def allowed(self, values: Tensor, mean: Tensor) -> Tensor:
+        """(..., B, N) values within the bounds, and with the mean's fixed coordinates."""
+        if self.limits is None:
+            return values
+        rows = values.flatten(0, -2)
+        parts = tuple(s.part(rows).unflatten(0, values.shape[:-1]) for s in self.limits.spaces)
+        values = torch.cat([x.flatten(-2) for x in self.limits.project(parts)], dim=-1)
+        return values if self.limits.fixed is None else torch.where(self.limits.fixed, mean, values)
+
+    def refit(self, mean: Tensor, sigma: Tensor, noise: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """The next mean and deviation, and which batch elements had enough finite scores for them."""
+        samples = self.allowed(mean + sigma * noise, mean)
+        scores = self.score(samples)
+        finite = scores.isfinite()
+        if not finite.all():  # A zero weight would not keep NaN out of the gradients, so score a sound point instead.
+            first = finite.byte().argmax(0)[None, :, None].expand(1, -1, mean.shape[1])
+            sound = torch.where(finite.any(0)[:, None], samples.gather(0, first), mean)
+            samples = torch.where(finite[..., None], samples, sound.detach())
+            scores = self.score(samples)
+        enough = finite.sum(0) > self.settings.n_elite
+        weights = self.weights(scores, finite | ~enough)[..., None]
+        weights = weights / weights.sum(0)
+        centre = self.allowed((weights * samples).sum(0), mean)
+        return centre, _root((weights * (samples - centre).square()).sum(0)), enough
+
+    def weights(self, scores: Tensor, counted: Tensor) -> Tensor:
+        elites, temp = self.settings.n_elite, self.settings.temp
+        if temp is None or temp == math.inf:
+            best = scores.masked_fill(~counted, math.inf).topk(elites, dim=0, largest=False).indices
+            return torch.zeros_like(scores).scatter_(0, best, 1)
+        if self.settings.normalize:
+            count = counted.sum(0)
+            scores = (scores - (scores * counted).sum(0) / count) * counted
+            scale = scores.detach().abs().amax(0).clamp(min=1)  # Keeps the squares from overflowing.
+            scores = scores / (scale * _root((scores / scale).square().sum(0) / (count - 1)) + 1e-6)
+        logits = (-temp * scores).masked_fill(~counted, -math.inf)
+        return logits.softmax(0) if elites == 1 else _soft_top(logits, elites)
+
+
+def _root(x: Tensor) -> Tensor:
+    """√x, with derivative zero at zero, where bounds and fixed values put the variance."""
+    return torch.where(x > 0, torch.where(x > 0, x, 1).sqrt(), 0)
+
+
+def _soft_top(logits: Tensor, count: int) -> Tensor:
+    """sigmoid(ν + logits), with ν such that each column sums to `count`."""
+    edge = logits.detach().topk(count + 1, dim=0).values[-2:]
+    logits, epsilon = logits - edge[0], torch.finfo(logits.dtype).eps
+    with torch.no_grad():  # Newton's method within a bracket.
+        margin = math.log(len(logits))
+        low, high = torch.full_like(edge[0], -margin), edge[0] - edge[1] + margin
+        shift = (low + high) / 2
+        for _ in range(100):
+            weights = (logits + shift).sigmoid()
+            total, slope = weights.sum(0), (weights * (1 - weights)).sum(0).clamp(min=epsilon)
+            unsettled = (total - count).abs() > 8 * epsilon * count
+            if not unsettled.any():
+                break
+            low, high = torch.where(total < count, shift, low), torch.where(total > count, shift, high)
+            newton = shift - (total - count) / slope
+            better = torch.where((low < newton) & (newton < high), newton, (low + high) / 2)
+            shift = torch.where(unsettled, better, shift)
+    for _ in range(2 if logits.requires_grad else 0):  # Each step is zero, and makes one more derivative of ν right.
+        total = (logits + shift).sigmoid().sum(0)
+        shift = shift - (total - total.detach()) / slope
+    return (logits + shift).sigmoid()
