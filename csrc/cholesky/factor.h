@@ -61,13 +61,22 @@ template <class T>
 void factor_task(const Symbolic& symbolic, Task task, const System<T>& system, int64_t element, T* values,
                  bool* singular, Progress* progress, FactorScratch<T>& scratch) {
   const int64_t base = element * symbolic.size();
+  // Assembly runs one supernode ahead, so that its masked stores have landed by the time that they are read.
+  const auto prepare = [&](int s) {
+    if (s == task.end) return;
+    const Supernode& node = symbolic.supernodes[s];
+    for (int j = 0; system.damping && j < node.width; j += 5)
+      __builtin_prefetch(system.damping + base + symbolic.permutation[node.column + j]);
+    assemble(symbolic, node, system, element, values + node.panel);
+  };
+  prepare(task.begin);
   for (int s = task.begin; s < task.end; ++s) {
     const Supernode& node = symbolic.supernodes[s];
     const int32_t* unknowns = symbolic.permutation.data() + node.column;
     T *panel = values + node.panel, *thresholds = scratch.thresholds.data();
     T** columns = scratch.columns.data();
 
-    assemble(symbolic, node, system, element, panel);
+    prepare(s + 1);
     for (int j = 0; j < node.width; ++j) {
       T& diagonal = panel[j * node.height + j];
       if (system.damping) diagonal += system.damping[base + unknowns[j]];

@@ -23,8 +23,14 @@ void gather_clique(const Symbolic& symbolic, const int32_t* rows, int64_t count,
     }
     for (; j < count && places[j] < owner.width; ++j) {
       const T* column = inverse + owner.panel + places[j] * owner.height;
-      for (int64_t i = j; i < count; ++i) clique[j * count + i] = clique[i * count + j] = column[places[i]];
+      for (int64_t i = j; i < count; ++i) clique[j * count + i] = column[places[i]];
     }
+  }
+  constexpr int64_t kStrip = 8;  // Mirroring in strips uses the whole of each cache line that it reads.
+  for (int64_t first = 0; first < count; first += kStrip) {
+    const int64_t end = std::min(first + kStrip, count);
+    for (int64_t j = 0; j < end; ++j)
+      for (int64_t i = std::max(first, j + 1); i < end; ++i) clique[i * count + j] = clique[j * count + i];
   }
 }
 

@@ -15,6 +15,7 @@ namespace {
 
 constexpr double kWorkPerThread = 1e5;  // Multiply-adds that repay waking a thread.
 constexpr int kColumnsPerSolve = 8;
+constexpr int kSpins = 4000;
 
 // Which supernodes are finished. Tasks are drawn in an order in which each waits only for earlier ones, which
 // are therefore running or done: there is no deadlock, however few threads the runtime grants.
@@ -26,7 +27,13 @@ class Progress {
     done_[element * supernodes_ + s].store(true, std::memory_order_release);
   }
   void wait(int64_t element, int64_t s) const {
-    while (!done_[element * supernodes_ + s].load(std::memory_order_acquire)) std::this_thread::yield();
+    // Most waits are shorter than a panel takes, while yielding on a busy machine loses a whole time slice.
+    for (int64_t spins = 0; !done_[element * supernodes_ + s].load(std::memory_order_acquire); ++spins) {
+      if (spins > kSpins) std::this_thread::yield();
+#ifdef SOLVER_X86
+      _mm_pause();
+#endif
+    }
   }
 
  private:
@@ -104,6 +111,8 @@ void sweep(const Symbolic& symbolic, int64_t batch, int threads, bool downwards,
     }
   });
 }
+
+bool any(const bool* flags, int64_t count) { return count && std::memchr(flags, true, count); }
 
 // Touching a new factor's small pages for the first time can take longer than computing it.
 void prefer_huge_pages([[maybe_unused]] void* memory, [[maybe_unused]] size_t bytes) {
@@ -214,16 +223,16 @@ void Numeric<T>::factor(const Symbolic& symbolic, Batch batch, const System<T>& 
                                     singular, progress, scratch));
       });
   std::fill_n(ok, batch.size, true);
-  if (!std::memchr(singular, true, batch.size * size)) return;
+  if (!any(singular, batch.size * size)) return;
   share_evenly(
       batch.size, threads, [] { return 0; },
       [&](int64_t element, int) {
         bool* pinned = singular + element * size;
-        if (!std::memchr(pinned, true, size)) return;
+        if (!any(pinned, size)) return;
         clear_pinned_rows(symbolic, pinned, values + element * symbolic.storage);
         if (system.fixed)
           for (int64_t j = 0; j < size; ++j) pinned[j] &= !system.fixed[element * size + j];
-        ok[element] = !std::memchr(pinned, true, size);
+        ok[element] = !any(pinned, size);
       });
 }
 

@@ -2,9 +2,13 @@
 //
 // Each supernode works on a dense copy `x` of its rows of the vector.
 
+// A solve reads each value of the factor once, in pieces too short for the hardware to see what comes next.
+constexpr int64_t kValuesAhead = 256;
+
 template <class T, int kWidth>
 struct Forward {
   static void run(const T* top, int64_t stride, int rows, T* x) {
+    const int64_t ahead = std::max(kValuesAhead, kColumns * stride);
     T solved[kWidth];
     SOLVER_UNROLL for (int j = 0; j < kWidth; ++j) {
       T sum = x[j];
@@ -14,6 +18,7 @@ struct Forward {
     }
     for (int row = kWidth; row < rows; row += kLanes<T>) {
       Vector<T> sum = load(x + row);
+      SOLVER_UNROLL for (int j = 0; j < kWidth; ++j) __builtin_prefetch(top + j * stride + row + ahead);
       SOLVER_UNROLL for (int j = 0; j < kWidth; ++j) sum -= load(top + j * stride + row) * solved[j];
       store(x + row, sum);
     }
@@ -23,10 +28,12 @@ struct Forward {
 template <class T, int kWidth>
 struct Backward {
   static void run(const T* top, int64_t stride, int rows, T* x) {
+    const int64_t ahead = std::max(kValuesAhead, kColumns * stride);
     Vector<T> sums[kWidth] = {};
     for (int row = kWidth; row < rows; row += kLanes<T>) {
       const Lanes lanes = first_lanes<T>(rows - row);
       const Vector<T> known = load(x + row, lanes);
+      SOLVER_UNROLL for (int j = 0; j < kWidth; ++j) __builtin_prefetch(top + j * stride + row - ahead);
       SOLVER_UNROLL for (int j = 0; j < kWidth; ++j) sums[j] += load(top + j * stride + row, lanes) * known;
     }
     T solved[kWidth];

@@ -13,7 +13,7 @@ from .libraries import scipy_lu
 from .pattern import Pattern
 from .supernodal import NOT_BUILT, block_cholesky
 
-_WIDE = 64  # Torch squares Jacobian blocks this wide faster than the native assembly, which is made for small ones.
+_WIDE = 512  # Torch squares Jacobian blocks this wide faster than the native assembly, which is made for small ones.
 _DENSE_WITHOUT_KERNELS = 1500  # Unknowns.
 _FACTOR_SHARE = 0.4  # Of memory. The factor's padding, the Jacobians and a backward pass need the rest.
 

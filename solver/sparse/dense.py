@@ -75,7 +75,7 @@ def _assemble(matrix: Matrix, damping: Tensor | None, fixed: Tensor | None, tole
     check_arguments(matrix, damping, fixed, tolerance)
     size = matrix.pattern.size
     memory.require(
-        DENSE_COPIES * matrix.batch * size**2 * matrix.dtype.itemsize,
+        (DENSE_COPIES * matrix.batch * size**2 + matrix.gram_scratch()) * matrix.dtype.itemsize,
         matrix.device,
         f"a dense system of {size:,} unknowns at batch size {matrix.batch}",
         "use a sparse solver, such as BlockCholeskySolver, or a smaller batch",

@@ -99,10 +99,10 @@ class _IterativeFactor(Factor):
         return step.add_(_multiply(self._landmarks, residual - self._apply(step))) if self._landmarks else step
 
     def _solve(self, rhs: Tensor) -> Tensor:
-        if rhs.ndim == 2:
+        if rhs.ndim == 2 and rhs.numel():
             return self._iterate(rhs)
         x = torch.empty_like(rhs)
-        for column in range(rhs.shape[2]):
+        for column in range(rhs.shape[2] if rhs.numel() else 0):
             x[..., column] = self._iterate(rhs[..., column])
         return x
 

@@ -53,6 +53,10 @@ class _BlockMatrix:
 
         return self.pattern.cached(("same unknown", g, self.device), make)
 
+    def gram_scratch(self) -> int:
+        """How many values `gram` needs besides its result."""
+        return (self.batch + 2) * sum(block.shape[1] * block.shape[3] ** 2 for block in self.blocks)
+
     def _sum_squares(self, squares: Sequence[Tensor]) -> Tensor:
         size = self.pattern.size
         total = self.blocks[0].new_zeros(self.batch, size * size)
@@ -145,8 +149,15 @@ class BlockJacobian(_BlockMatrix):
         """Each cost's share of JᵀJ: (B, K, d, d) for each group."""
         return tuple(block.mT @ block for block in self.blocks)
 
+    def gram_scratch(self) -> int:
+        rows = sum(block.shape[1] * block.shape[2] for block in self.blocks)
+        return min(super().gram_scratch(), 2 * self.batch * rows * self.pattern.size)
+
     def gram(self) -> Tensor:
         """JᵀJ, (B, N, N)."""
+        if self.gram_scratch() < super().gram_scratch():  # Many wide costs with few rows each.
+            dense = self.to_dense()
+            return dense.mT @ dense
         return self._sum_squares(self.squares())
 
 

@@ -43,6 +43,7 @@ AWKWARD = {
     "bundle": bundle_pattern,
     "bundle with split cameras": lambda: bundle_pattern(camera_sizes=(6, 1, 2)),
     "wide blocks": lambda: _pattern([130, 5, 70], [[0, 1]], [[1, 2]], [[2, 2]]),
+    "many wide costs": lambda: _pattern([50], [[0]] * 30),
     "hub": lambda: _pattern([1] * 201, [[i, i + 1, 200] for i in range(199)]),
     "no links": lambda: _pattern([2] * 40, np.arange(40)[:, None]),
     "repeated pair": lambda: _pattern([2, 3, 2, 3], [[2, 1, 2, 1], [0, 3, 2, 1]]),

@@ -205,7 +205,7 @@ def test_choice_follows_structure_and_memory(monkeypatch):
     def chosen(pattern):
         return sparse.choose(pattern, 4, torch.float64, torch.device("cpu")).__name__
 
-    assert chosen(p.grid_pattern(2)) == chosen(Pattern(np.array([300]), [np.array([[0]])])) == "dense_cholesky"
+    assert chosen(p.grid_pattern(2)) == chosen(Pattern(np.array([600]), [np.array([[0]])])) == "dense_cholesky"
     assert chosen(p.grid_pattern(10)) == chosen(p.bundle_pattern()) == "block_cholesky"
     monkeypatch.setattr(memory, "capacity", lambda device: 1e5)
     assert chosen(p.grid_pattern(10)) == "conjugate_gradient"
@@ -239,3 +239,12 @@ def test_without_scikit_sparse(monkeypatch):
     monkeypatch.setitem(sys.modules, "sksparse", None)
     with pytest.raises(ImportError, match=r'libsuitesparse-dev.*pip install "\.\[cholmod\]".*default solver'):
         sparse.cholmod(p.random_jacobian(p.grid_pattern(2)))
+
+
+@every
+@pytest.mark.parametrize(("side", "batch", "rows", "columns"), [(0, 2, 3, 1), (4, 0, 3, 1), (4, 2, 0, 1), (4, 2, 3, 0)])
+def test_empty_axes(factorise, side, batch, rows, columns):
+    pattern = p.grid_pattern(side)
+    matrix = BlockJacobian(pattern, (torch.zeros(batch, len(pattern.groups[0]), rows, 12, dtype=torch.float64),))
+    damping, rhs = p.random_damping(matrix), p.random_vector(matrix, columns)
+    p.assert_near(factorise(matrix, damping).solve(rhs), rhs / damping[..., None])
