@@ -2,7 +2,7 @@
 
 import torch as _torch
 
-from . import core, embodied, geometry, optimizer
+from . import core, embodied, geometry, optimizer, utils
 from .core import *  # noqa: F403
 from .embodied import Between, Local
 from .geometry import *  # noqa: F403

@@ -1,6 +1,28 @@
 """Ready-made costs for robotics and vision, and kinematics."""
 
-from .differences import Between, Local
+from .collision import Collision2D, EffectorObjectContactPlanar
+from .differences import Between, Local, MovingFrameBetween
+from .kinematics import IdentityModel, KinematicsModel, UrdfRobotModel
+from .motion import DoubleIntegrator, GPCostWeight, GPMotionModel, HingeCost, Nonholonomic
+from .pushing import QuasiStaticPushingPlanar
 from .reprojection import Reprojection
+from .signed_distance_field import SignedDistanceField2D
 
-__all__ = ["Between", "Local", "Reprojection"]
+__all__ = [
+    "Between",
+    "Collision2D",
+    "DoubleIntegrator",
+    "EffectorObjectContactPlanar",
+    "GPCostWeight",
+    "GPMotionModel",
+    "HingeCost",
+    "IdentityModel",
+    "KinematicsModel",
+    "Local",
+    "MovingFrameBetween",
+    "Nonholonomic",
+    "QuasiStaticPushingPlanar",
+    "Reprojection",
+    "SignedDistanceField2D",
+    "UrdfRobotModel",
+]

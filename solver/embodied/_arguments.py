@@ -9,7 +9,7 @@ from torch import Tensor
 from solver.core import CostFunction
 from solver.core.array import specimen
 from solver.core.function import Function
-from solver.core.number import as_scalar
+from solver.core.number import Numbers, as_scalar
 from solver.geometry import Manifold, Variable, Vector
 
 Scalar = float | Tensor | Variable
@@ -17,14 +17,29 @@ Scalar = float | Tensor | Variable
 
 def _describe(value: Any) -> str:
     element = specimen(value)
-    return f"a {type(element).__name__}" + (f" of dof {element.dof()}" if isinstance(element, Manifold) else "")
+    kind = f"a {type(element).__name__}"
+    if isinstance(element, Manifold):
+        return f"{kind} of dof {element.dof()}"
+    return f"{kind} of shape {tuple(value.shape)} and {value.dtype}" if isinstance(value, (Variable, Tensor)) else kind
 
 
-def hold(cost: CostFunction, unknowns: dict[str, Variable], data: dict[str, Variable]) -> None:
-    """Stores and registers each argument under its parameter's name."""
-    vars(cost).update(unknowns, **data)
-    cost.register_optim_vars(list(unknowns))
-    cost.register_aux_vars(list(data))
+def _role(holder: object, name: str) -> str:
+    return f"{name} of {type(holder).__name__}" + (f" {holder._name!r}" if isinstance(holder, Function) else "")
+
+
+def mismatch(holder: object, name: str, needed: str, value: Any) -> ValueError:
+    return ValueError(f"{_role(holder, name)} must be {needed}, but is {_describe(value)}.")
+
+
+def hold(function: Function, unknowns: dict[str, Variable], data: dict[str, Variable]) -> None:
+    """Stores and registers each argument under its parameter's name. Numbers take the first argument's dtype."""
+    vars(function).update(unknowns, **data)
+    function.register_optim_vars(list(unknowns))
+    function.register_aux_vars(list(data))
+    for variable in data.values():
+        if type(variable) is Numbers:
+            like = specimen(next(iter((unknowns or data).values())))
+            variable.to(like.device, like.dtype)
 
 
 def require_alike(cost: CostFunction, **variables: Variable) -> None:
@@ -39,14 +54,14 @@ def require_alike(cost: CostFunction, **variables: Variable) -> None:
             )
 
 
-def require_class(cost: CostFunction, kind: type[Manifold], **variables: Variable) -> None:
+def require_class(cost: CostFunction, kind: type[Manifold], /, **variables: Variable) -> None:
     """The arguments, or their elements, must be of this class."""
     for name, variable in variables.items():
         if not isinstance(specimen(variable), kind):
             raise mismatch(cost, name, f"a th.{kind.__name__}", variable)
 
 
-def require_vector(cost: CostFunction, dof: int, **variables: Variable) -> None:
+def require_vector(cost: CostFunction, dof: int, /, **variables: Variable) -> None:
     """The arguments, or their elements, must be Vectors of this dof."""
     for name, variable in variables.items():
         element = specimen(variable)
@@ -54,10 +69,13 @@ def require_vector(cost: CostFunction, dof: int, **variables: Variable) -> None:
             raise mismatch(cost, name, f"a th.Vector of dof {dof}", variable)
 
 
-def mismatch(cost: CostFunction, name: str, needed: str, value: Any) -> ValueError:
-    return ValueError(f"{name} of {type(cost).__name__} {cost.name!r} must be {needed}, but is {_describe(value)}.")
+def require_positive(holder: object, name: str, variable: Variable) -> None:
+    if not (smallest := float(variable.tensor.detach().min())) > 0:
+        raise ValueError(f"{_role(holder, name)} must be positive, but holds {smallest:g}.")
 
 
-def scalar(function: Function, name: str, value: Scalar) -> Variable:
-    """The argument as a variable of shape (B, 1)."""
-    return as_scalar(value, f"{name} of {type(function).__name__} {function.name!r}")
+def scalar(holder: object, name: str, value: Scalar, label: str | None = None) -> Variable:
+    """The argument as a variable of shape (B, 1). If it is not one already, the variable is named `label`."""
+    if isinstance(value, Vector) and value.dof() == 1:
+        return value  # Bundle adjustment comes here three times for each observation.
+    return as_scalar(value, _role(holder, name), label)

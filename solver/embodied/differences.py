@@ -62,3 +62,34 @@ class Between(CostFunction):
 
     def error(self) -> Tensor:
         return self.measurement.local(self.v0.between(self.v1))
+
+
+class MovingFrameBetween(CostFunction):
+    """Log(measurement⁻¹·(frame1⁻¹·pose1)⁻¹·(frame2⁻¹·pose2)): `Between` for poses that are seen from a moving frame."""
+
+    frame1: Any
+    frame2: Any
+    pose1: Any
+    pose2: Any
+    measurement: Any
+
+    def __init__(
+        self,
+        frame1: Variable,
+        frame2: Variable,
+        pose1: Variable,
+        pose2: Variable,
+        measurement: Variable,
+        cost_weight: CostWeight,
+        name: str | None = None,
+    ) -> None:
+        super().__init__(cost_weight, name)
+        unknowns = {"frame1": frame1, "frame2": frame2, "pose1": pose1, "pose2": pose2}
+        require_alike(self, **unknowns, measurement=measurement)
+        hold(self, unknowns, {"measurement": measurement})
+
+    def dim(self) -> int:
+        return specimen(self.frame1).dof()
+
+    def error(self) -> Tensor:
+        return self.measurement.local(self.frame1.between(self.pose1).between(self.frame2.between(self.pose2)))
