@@ -1,5 +1,6 @@
 """Ready-made costs for robotics and vision, and kinematics."""
 
+from .cameras import CameraReprojection
 from .collision import Collision2D, EffectorObjectContactPlanar
 from .differences import Between, Local, MovingFrameBetween
 from .kinematics import IdentityModel, KinematicsModel, UrdfRobotModel
@@ -10,6 +11,7 @@ from .signed_distance_field import SignedDistanceField2D
 
 __all__ = [
     "Between",
+    "CameraReprojection",
     "Collision2D",
     "DoubleIntegrator",
     "EffectorObjectContactPlanar",

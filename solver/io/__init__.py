@@ -1,7 +1,8 @@
-"""Pose graphs and bundle adjustment problems, from files to objectives and back."""
+"""Pose graphs and bundle adjustment problems, from files to objectives and back. See docs/files.md."""
 
-from ._files import read
+from ._bundle import BALProblem, Reconstruction
+from ._files import read, write
 from ._pose_graph import PoseGraph
 from ._source import MAX_BYTES, DataWarning, FormatError
 
-__all__ = ["MAX_BYTES", "DataWarning", "FormatError", "PoseGraph", "read"]
+__all__ = ["MAX_BYTES", "BALProblem", "DataWarning", "FormatError", "PoseGraph", "Reconstruction", "read", "write"]

@@ -1,16 +1,139 @@
-"""Chooses the reader by a file's content."""
+"""Chooses the reader by a file's content, and the writer by the data and the file's name."""
 
 from __future__ import annotations
 
+import itertools
 import os
+from pathlib import Path
+from typing import Any
 
-from ._g2o import read_graph
+import numpy as np
+
+from . import _colmap_binary, _colmap_text
+from ._bal import bal_text, read_bal
+from ._bundle import BALProblem, Reconstruction
+from ._colmap import assemble, disassemble
+from ._g2o import graph_text, read_graph
+from ._output import SUFFIXES, write_file, write_folder
 from ._pose_graph import PoseGraph
-from ._source import MAX_BYTES, PathLike, Source
+from ._source import MAX_BYTES, FormatError, PathLike, Source, warn
 from ._text import read_lines
 
+Data = PoseGraph | BALProblem | Reconstruction
 
-def read(path: PathLike, *, skip_unknown: bool = False, max_bytes: int = MAX_BYTES) -> PoseGraph:
-    """Reads a g2o or TORO file."""
+FORMATS = {
+    "g2o": PoseGraph,
+    "toro": PoseGraph,
+    "bal": BALProblem,
+    "colmap-binary": Reconstruction,
+    "colmap-text": Reconstruction,
+}
+# Where a folder holds both forms, COLMAP reads the binary one.
+_FORMS: dict[str, tuple[str, Any]] = {"colmap-binary": (".bin", _colmap_binary), "colmap-text": (".txt", _colmap_text)}
+_PARTS = ("cameras", "images", "points3D")
+_PACKED = ("", *SUFFIXES.values())
+_MODEL_FILES = ["".join(name) for name in itertools.product([*_PARTS, "rigs", "frames"], (".bin", ".txt"), _PACKED)]
+
+
+def read(path: PathLike, *, skip_unknown: bool = False, max_bytes: int = MAX_BYTES) -> Data:
+    """Reads a g2o, TORO or BAL file, or a COLMAP folder. Format and compression are told by content.
+
+    Args:
+        skip_unknown: Leaves out records of unknown kinds, with a warning, where by default they are refused.
+        max_bytes: The most that one file may hold once decompressed.
+
+    Raises:
+        FormatError: With the file, the line and the cause.
+        OSError: If the file cannot be opened.
+    """
+    if os.path.isdir(path):
+        return _read_folder(Path(path), skip_unknown, max_bytes)
     source = Source(os.fspath(path), max_bytes)
-    return read_graph(source, read_lines(source), skip_unknown)
+    if Path(path).name in _MODEL_FILES and os.path.exists(path):
+        return _read_folder(Path(path).parent, skip_unknown, max_bytes)
+    pieces = read_lines(source)
+    try:
+        if (first := next(pieces, None)) is None:
+            raise source.error("the file is empty, or holds only comments.")
+        if first.text[0][0] in "+-0123456789":
+            return read_bal(source, first, pieces)
+        return read_graph(source, itertools.chain([first], pieces), skip_unknown)
+    finally:
+        pieces.close()
+
+
+def _read_folder(folder: Path, skip_unknown: bool, max_bytes: int) -> Reconstruction:
+    def find(name: str) -> Source | None:
+        paths = (folder / (name + packed) for packed in _PACKED)
+        return next((Source(str(path), max_bytes) for path in paths if path.is_file()), None)
+
+    missing = {}
+    for format, (suffix, form) in _FORMS.items():
+        sources = [find(part + suffix) for part in _PARTS]
+        missing[format] = [part + suffix for part, source in zip(_PARTS, sources) if source is None]
+        if missing[format]:
+            continue
+        # The images hold their own poses, so rigs and frames add nothing unless a rig ties cameras together.
+        rigs = find("rigs" + suffix)
+        if rigs and (tied := [line for sensors, line in form.read_rig_sizes(rigs) if sensors > 1]):
+            if not skip_unknown:
+                remedy = "to treat the images as independent, pass skip_unknown=True (--skip-unknown)"
+                raise rigs.error(f"rigs of several cameras are not supported; {remedy}.", tied[0])
+            warn(f"{rigs.path}: skipped the rigs; their images are independent.")
+        readers = (form.read_cameras, form.read_images, form.read_points)
+        (cameras, images, points), places = zip(*(reader(source) for reader, source in zip(readers, sources)))
+        return assemble(cameras, images, points, list(places), skip_unknown, format)
+    inner = next((name for name in ("0", "sparse/0") if (folder / name).is_dir()), None)
+    absent = ", ".join(min(reversed(missing.values()), key=len))
+    hint = f"; try {folder / inner}" if inner else ""
+    raise FormatError(str(folder), None, f"a folder is read as a COLMAP model, but this one lacks {absent}{hint}.")
+
+
+def choose_format(path: PathLike, data: Data, format: str | None) -> str:
+    if not isinstance(data, Data):
+        raise TypeError(f"write(path, data) takes what read() returns, not a {type(data).__name__}.")
+    if format is None:
+        name = Path(path)
+        named = (name.with_suffix("") if name.suffix.lower() in SUFFIXES.values() else name).suffix.lower()[1:]
+        format = named if named in FORMATS else "bal" if isinstance(data, BALProblem) else data.format
+    if not isinstance(data, FORMATS.get(format, ())):
+        choices = " or ".join(name for name, kind in FORMATS.items() if isinstance(data, kind))
+        raise ValueError(f"A {type(data).__name__} is written as {choices}, not as {format!r}.")
+    return format
+
+
+def _check_finite(data: Data) -> None:
+    for name, value in vars(data).items():
+        for array in value if isinstance(value, list) else [value]:
+            if isinstance(array, np.ndarray):
+                absent = isinstance(data, PoseGraph) and name in ("poses", "landmarks")
+                if not np.isfinite(array[~np.isnan(array).all(1)] if absent else array).all():
+                    raise ValueError(f"Nothing was written, because {name} holds a number that is not finite.")
+
+
+def write(path: PathLike, data: Data, *, format: str | None = None, compression: str | None = None) -> None:
+    """Writes a file, or for a `Reconstruction` a folder, whole or not at all. Numbers keep every digit.
+
+    Args:
+        format: "g2o", "toro", "bal", "colmap-text" or "colmap-binary". By default a name ending in .g2o or .toro
+            decides, and otherwise the format that the data was read from.
+        compression: "gzip" or "bzip2". By default a file's name decides, by ending in .gz or .bz2.
+    """
+    format = choose_format(path, data, format)
+    if compression not in (None, *SUFFIXES):
+        raise ValueError(f"compression is None, 'gzip' or 'bzip2', not {compression!r}.")
+    _check_finite(data)
+    if isinstance(data, Reconstruction):
+        suffix, form = _FORMS[format]
+        suffix += SUFFIXES[compression] if compression else ""
+        writers = (form.write_cameras, form.write_images, form.write_points)
+        files = {part + suffix: writer(table) for part, writer, table in zip(_PARTS, writers, disassemble(data))}
+        # COLMAP would prefer the poses in an older model's frames, or its binary files, to the new ones.
+        write_folder(path, files, _MODEL_FILES, compression)
+        return
+    compression = compression or next(
+        (c for c, ending in SUFFIXES.items() if Path(path).suffix.lower() == ending), None
+    )
+    write_file(
+        path, bal_text(data) if isinstance(data, BALProblem) else graph_text(data, format == "toro"), compression
+    )

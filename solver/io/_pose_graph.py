@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from solver.core import Array, AutoDiffCostFunction, MatrixCostWeight, Objective
+from solver.core import AutoDiffCostFunction, MatrixCostWeight, Objective
 from solver.embodied import Between
 from solver.geometry import SE2, SE3, Point2, Point3, Variable
 from solver.lie import se2, se3
@@ -112,7 +112,7 @@ class PoseGraph:
         Args:
             init: "file" keeps the file's values and fills gaps along a spanning tree; "tree" and "chordal" replace all
                 that are not held. Held are those in `fixed`, and the first pose of any component without one.
-            loss: "huber", "cauchy", "welsch", "tukey", or "gnc" for `th.graduated_non_convexity`.
+            loss: "huber", "cauchy", "welsch", "tukey", or "gnc" for `th.GraduatedNonConvexity`.
             loss_scale: The norm of a weighted residual at which the loss sets in; by default that of χ² at 99%.
             trust_odometry: Moves the edges in `odometry` to a cost of that name, which has no loss.
         """

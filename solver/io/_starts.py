@@ -19,9 +19,14 @@ def _adjacency(count: int, pairs: np.ndarray) -> csr_matrix:
     return csr_matrix((np.ones(len(pairs)), (pairs[:, 0], pairs[:, 1])), shape=(count, count))
 
 
+def components(count: int, pairs: np.ndarray) -> np.ndarray:
+    """The number of each vertex's connected component."""
+    return csgraph.connected_components(_adjacency(count, pairs), directed=False)[1]
+
+
 def anchored(held: np.ndarray, pairs: np.ndarray) -> np.ndarray:
     """The mask `held`, plus the first vertex of each connected component in which nothing is held."""
-    labels = csgraph.connected_components(_adjacency(len(held), pairs), directed=False)[1]
+    labels = components(len(held), pairs)
     firsts = np.unique(labels, return_index=True)[1]
     result = held.copy()
     result[firsts[np.bincount(labels, held) == 0]] = True

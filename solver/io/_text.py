@@ -8,7 +8,7 @@ import itertools
 import math
 import re
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from dataclasses import dataclass
 from decimal import Decimal
 from typing import Any
@@ -118,7 +118,7 @@ def _decoded(source: Source) -> Iterator[str]:
     yield decoder.decode(b"", final=True)
 
 
-def read_lines(source: Source, comment: re.Pattern[str] = COMMENT) -> Iterator[Lines]:
+def read_lines(source: Source, comment: re.Pattern[str] = COMMENT) -> Generator[Lines, None, None]:
     """The file in pieces, none of them empty. Afterwards `source.line` is the last line that held anything."""
     source.line = last = 1
     unfinished: list[str] = []
@@ -160,12 +160,12 @@ def require_rotations(quaternions: np.ndarray, source: Source, lines: np.ndarray
     require((size > 1e-6) & (size < 1e6), source, lines, "the quaternion is zero or huge, so it is not a rotation.")
 
 
-def format_rows(tag: str, *columns: np.ndarray, separator: str = " ") -> Iterator[bytes]:
+def format_rows(tag: str, *columns: np.ndarray) -> Iterator[bytes]:
     """One line a row. `repr` gives the shortest digits that read back as the same number."""
     for start in range(0, len(columns[0]), 8192):
         parts: list[Sequence[Any]] = []
         for column in columns:
             part = column[start : start + 8192]
             parts += part.reshape(len(part), -1).T.tolist()
-        line = (tag + " " if tag else "") + separator.join(["%r"] * len(parts)) + "\n"
+        line = (tag + " " if tag else "") + " ".join(["%r"] * len(parts)) + "\n"
         yield "".join(line % row for row in zip(*parts)).encode()

@@ -3,6 +3,7 @@
 from solver.engine.minimize import BackwardMode
 
 from .dcem import DCEM
+from .gnc import GraduatedNonConvexity
 from .info import NonlinearOptimizerInfo, NonlinearOptimizerStatus
 from .methods import Dogleg, GaussNewton, LevenbergMarquardt, TrustRegion
 from .nonlinear_least_squares import NonlinearLeastSquares
@@ -13,6 +14,7 @@ __all__ = [
     "DCEM",
     "Dogleg",
     "GaussNewton",
+    "GraduatedNonConvexity",
     "LevenbergMarquardt",
     "NonlinearLeastSquares",
     "NonlinearOptimizer",

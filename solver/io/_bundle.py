@@ -1,0 +1,269 @@
+"""Bundle adjustment problems as their files hold them, and the objectives that they stand for."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from solver.core import Array, Objective, ScaleCostWeight
+from solver.embodied.cameras import MODELS, CameraReprojection
+from solver.geometry import SE3, Point2, Point3, Variable, Vector
+from solver.lie import se3, so3
+
+from ._building import Builder, Device, Solution, solved
+from ._poses import from_group, to_group
+from ._source import counted, warn
+from ._starts import components
+
+HELD = ("nothing", "principal-point", "intrinsics")
+
+
+class _Cameras(NamedTuple):
+    """The cameras of one model. `of_image` is each image's row of `parameters`, or -1 if it has another model."""
+
+    model: str
+    suffix: str
+    parameters: np.ndarray
+    of_image: np.ndarray
+
+
+class Bundle(ABC):
+    """What `BALProblem` and `Reconstruction` share: I images, P `points`, and K `observations` (image, point)."""
+
+    points: np.ndarray
+    observations: np.ndarray
+
+    @abstractmethod
+    def camera_from_world(self) -> Tensor:
+        """(I, 3, 4) each image's pose."""
+
+    @abstractmethod
+    def _cameras(self) -> list[_Cameras]: ...
+
+    @abstractmethod
+    def _pixels(self) -> np.ndarray: ...
+
+    def objective(
+        self,
+        *,
+        hold: str = "nothing",
+        anchor: bool = False,
+        loss: str | None = None,
+        loss_scale: float | None = None,
+        dtype: torch.dtype = torch.float64,
+        device: Device = None,
+    ) -> Objective:
+        """½ Σ ‖w·(projection − pixel)‖² over the observations.
+
+        The unknowns are the arrays "poses" (world to camera), "points" and "intrinsics". The data are "pixels" and
+        "weights" (w, all 1). The cost is "reprojections". With several camera models in a scene, each has its own
+        intrinsics and cost, named like "intrinsics_OPENCV".
+
+        Args:
+            hold: Keeps the "intrinsics", or only the "principal-point", at the file's values.
+            anchor: Removes the freedom to move, turn and scale each connected part of the scene. Covariances and
+                undamped optimizers need that; Levenberg-Marquardt does not.
+            loss: "huber", "cauchy", "welsch", "tukey", or "gnc" for `th.GraduatedNonConvexity`.
+            loss_scale: The error in pixels at which the loss sets in; by default 3.03, from χ² at 99%.
+        """
+        build = Builder(dtype, device, loss, loss_scale)
+        if hold not in HELD:
+            raise ValueError(f"hold is one of {HELD}, not {hold!r}.")
+        objective, used = self._objective(build, hold)
+        if not used.all():
+            warn(f"{counted(int((~used).sum()), 'observation')} by cameras of unsupported models left out.")
+        image, point = self.observations[used].T
+        _fix_unused(objective, objective.optim_vars["poses"], image)
+        _fix_unused(objective, objective.optim_vars["points"], point)
+        if anchor:
+            self._anchor(objective, image, point)
+        return objective
+
+    def _objective(self, build: Builder, hold: str) -> tuple[Objective, np.ndarray]:
+        """The costs, and a mask of the observations in them."""
+        groups = [(cameras, rows) for cameras, rows in self._groups() if rows.any()]
+        if not groups:
+            raise ValueError("The scene has no observations that can be projected, so there is nothing to solve.")
+        objective, (image, point) = build.objective(), self.observations.T
+        poses, points = build.array(SE3, self.camera_from_world(), "poses"), build.array(Point3, self.points, "points")
+        pixels = build.array(Point2, self._pixels(), "pixels")
+        weights = build.array(Variable, np.ones((len(image), 1)), "weights")
+        for cameras, rows in groups:
+            intrinsics = build.array(Vector, cameras.parameters, "intrinsics" + cameras.suffix)
+            camera = cameras.of_image[image[rows]]
+            pixel, weight = (array if rows.all() else array[rows] for array in (pixels, weights))
+            unknowns = poses[image[rows]], intrinsics[camera], points[point[rows]]
+            name = "reprojections" + cameras.suffix
+            objective.add(
+                build.robust(CameraReprojection(*unknowns, pixel, cameras.model, ScaleCostWeight(weight), name))
+            )
+            _fix_unused(objective, intrinsics, camera)
+            names = MODELS[cameras.model].parameters
+            if hold == "intrinsics":
+                objective.fix(intrinsics)
+            elif hold == "principal-point" and "cx" in names:
+                objective.fix(intrinsics, [names.index("cx"), names.index("cy")])
+        return objective, np.any([rows for _, rows in groups], axis=0)
+
+    def _groups(self) -> list[tuple[_Cameras, np.ndarray]]:
+        """Each model's cameras, and a mask of their observations."""
+        return [(cameras, cameras.of_image[self.observations[:, 0]] >= 0) for cameras in self._cameras()]
+
+    def _anchor(self, objective: Objective, image: np.ndarray, point: np.ndarray) -> None:
+        """Holds each part's first pose, and one coordinate of the pose that is furthest from it."""
+        poses, centres = objective.optim_vars["poses"], se3.inverse(self.camera_from_world())[:, :, 3].numpy()
+        labels = components(len(poses) + len(self.points), np.column_stack([image, len(poses) + point]))[: len(poses)]
+        for label in np.unique(labels[image]):
+            members = np.flatnonzero(labels == label)
+            baselines = np.abs(centres[members] - centres[members[0]])
+            furthest, axis = divmod(int(baselines.argmax()), 3)
+            objective.fix(poses[members[:1]])
+            objective.fix(poses[members[[furthest]]], [axis])
+
+    def reprojection_errors(self) -> np.ndarray:
+        """(K,) each observation's distance from its projection in pixels; NaN for a camera of an unsupported model."""
+        errors, (image, point) = np.full(len(self.observations), np.nan), self.observations.T
+        seen = se3.act(self.camera_from_world()[image], torch.from_numpy(self.points[point]))
+        for cameras, rows in self._groups():
+            parameters = torch.from_numpy(cameras.parameters[cameras.of_image[image[rows]]])
+            projected = MODELS[cameras.model].pixel(seen[rows, :2] / seen[rows, 2:], parameters)
+            errors[rows] = np.hypot(*(projected.numpy() - self._pixels()[rows]).T)
+        return errors
+
+
+def _fix_unused(objective: Objective, array: Array, used: np.ndarray) -> None:
+    if (unused := np.bincount(used, minlength=len(array)) == 0).any():
+        objective.fix(array[unused])
+
+
+@dataclass(eq=False, repr=False)
+class BALProblem(Bundle):
+    """A problem of "Bundle Adjustment in the Large", where each image has its own camera.
+
+    Attributes:
+        cameras: (I, 9) rotation vector, translation, f, k1, k2.
+        points: (P, 3).
+        observations: (K, 2) a row of `cameras` and a row of `points`.
+        pixels: (K, 2).
+    """
+
+    cameras: np.ndarray
+    points: np.ndarray
+    observations: np.ndarray
+    pixels: np.ndarray
+
+    def __repr__(self) -> str:
+        sizes = zip(map(len, (self.cameras, self.points, self.observations)), ("camera", "point", "observation"))
+        return f"BAL problem: {', '.join(counted(*size) for size in sizes)}"
+
+    def camera_from_world(self) -> Tensor:
+        cameras = torch.tensor(self.cameras, dtype=torch.float64)
+        return se3.from_parts(so3.exp(cameras[:, :3]), cameras[:, 3:6])
+
+    def _cameras(self) -> list[_Cameras]:
+        return [_Cameras("BAL", "", self.cameras[:, 6:], np.arange(len(self.cameras)))]
+
+    def _pixels(self) -> np.ndarray:
+        return self.pixels
+
+    def with_solution(self, solution: Solution, element: int = 0) -> BALProblem:
+        """A problem with the cameras and points of one batch element of an objective, or of a layer's output."""
+        poses, intrinsics = (solved(solution, name, len(self.cameras), element) for name in ("poses", "intrinsics"))
+        cameras = torch.cat([so3.log(poses[:, :, :3]), poses[:, :, 3], intrinsics], dim=1)
+        points = solved(solution, "points", len(self.points), element)
+        return replace(self, cameras=cameras.numpy(), points=points.numpy())
+
+
+@dataclass(eq=False, repr=False)
+class Reconstruction(Bundle):
+    """A COLMAP model of C cameras, I images with T keypoints in all, P points and K observations, in the files' order.
+
+    Attributes:
+        camera_ids: (C,).
+        camera_models: C names, such as "OPENCV".
+        camera_sizes: (C, 2) width and height.
+        camera_parameters: C arrays.
+        image_ids: (I,).
+        image_names: I names.
+        image_cameras: (I,) rows of the cameras.
+        poses: (I, 7) world to camera, as (x, y, z, qx, qy, qz, qw).
+        keypoints: (T, 2) pixels, image after image.
+        keypoint_starts: (I + 1,) where each image's keypoints begin.
+        point_ids: (P,).
+        points: (P, 3).
+        colors: (P, 3) uint8.
+        errors: (P,) mean reprojection error, as stored.
+        observations: (K, 2) a row of the images and a row of the points.
+        observed_keypoints: (K,) rows of `keypoints`.
+        format: "colmap-text" or "colmap-binary".
+    """
+
+    camera_ids: np.ndarray
+    camera_models: list[str]
+    camera_sizes: np.ndarray
+    camera_parameters: list[np.ndarray]
+    image_ids: np.ndarray
+    image_names: list[str]
+    image_cameras: np.ndarray
+    poses: np.ndarray
+    keypoints: np.ndarray
+    keypoint_starts: np.ndarray
+    point_ids: np.ndarray
+    points: np.ndarray
+    colors: np.ndarray
+    errors: np.ndarray
+    observations: np.ndarray
+    observed_keypoints: np.ndarray
+    format: str = "colmap-text"
+
+    def __repr__(self) -> str:
+        arrays = (self.camera_ids, self.image_ids, self.points, self.observations)
+        sizes = zip(map(len, arrays), ("camera", "image", "point", "observation"))
+        return f"COLMAP model: {', '.join(counted(*size) for size in sizes)}"
+
+    def camera_from_world(self) -> Tensor:
+        return to_group(self.poses)
+
+    def _members(self) -> dict[str, list[int]]:
+        members: dict[str, list[int]] = {}
+        for row, model in enumerate(self.camera_models):
+            if model in MODELS and model != "BAL":
+                members.setdefault(model, []).append(row)
+        return members
+
+    def _cameras(self) -> list[_Cameras]:
+        members, found = self._members(), []
+        for model, rows in members.items():
+            place = np.full(len(self.camera_ids), -1)
+            place[rows] = np.arange(len(rows))
+            parameters = np.array([self.camera_parameters[row] for row in rows], dtype=float)
+            found.append(_Cameras(model, f"_{model}" * (len(members) > 1), parameters, place[self.image_cameras]))
+        return found
+
+    def _pixels(self) -> np.ndarray:
+        return self.keypoints[self.observed_keypoints]
+
+    def with_solution(self, solution: Solution, element: int = 0) -> Reconstruction:
+        """A model with the poses, points and intrinsics of one batch element of an objective, or of a layer's output.
+
+        The points' `errors` are computed afresh.
+        """
+        parameters, members = list(self.camera_parameters), self._members()
+        for cameras, seen in self._groups():
+            if seen.any():
+                rows = members[cameras.model]
+                for row, values in zip(rows, solved(solution, "intrinsics" + cameras.suffix, len(rows), element)):
+                    parameters[row] = values.numpy()
+        poses = from_group(solved(solution, "poses", len(self.poses), element), 7)
+        points = solved(solution, "points", len(self.points), element).numpy()
+        result = replace(self, camera_parameters=parameters, poses=poses, points=points)
+        errors = result.reprojection_errors()
+        point, errors = self.observations[np.isfinite(errors), 1], errors[np.isfinite(errors)]
+        totals, counts = (np.bincount(point, weights, len(points)) for weights in (errors, None))
+        result.errors = np.where(counts > 0, totals / np.maximum(counts, 1), self.errors)
+        return result

@@ -1,0 +1,99 @@
+"""Writes files whole or not at all."""
+
+from __future__ import annotations
+
+import bz2
+import errno
+import gzip
+import os
+import secrets
+import shutil
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager, nullcontext
+from pathlib import Path
+from typing import Any
+
+from ._source import PathLike
+
+SUFFIXES = {"gzip": ".gz", "bzip2": ".bz2"}
+
+
+def check_target(path: PathLike, folder: bool) -> Path:
+    """The real path, after raising the error that writing there is bound to meet."""
+    given, target = Path(path), Path(os.path.realpath(path))
+    if given.exists() and given.is_dir() != folder:
+        code = errno.ENOTDIR if folder else errno.EISDIR
+    elif given.exists() and not (folder or given.is_file()):
+        return given  # A pipe or a device.
+    elif not target.parent.is_dir():
+        code = errno.ENOENT
+    elif not all(os.access(p, os.W_OK) for p in (target, target.parent)[: 1 + (not target.is_dir())] if p.exists()):
+        code = errno.EACCES
+    else:
+        return target
+    raise OSError(code, os.strerror(code), os.fspath(path))
+
+
+@contextmanager
+def _staging(parent: Path, target: PathLike) -> Iterator[Path]:
+    """A scratch folder on the target's file system, from which renaming is atomic."""
+    scratch = parent / f".solver-{secrets.token_hex(6)}"
+    try:
+        scratch.mkdir()
+        yield scratch
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, os.fspath(target)) from error
+    finally:
+        shutil.rmtree(scratch, ignore_errors=True)
+
+
+def _fill(path: Path, content: Iterable[bytes], compression: str | None) -> None:
+    with open(path, "wb") as raw:
+        packed: Any = nullcontext(raw)
+        if compression is not None:
+            packed = gzip.GzipFile("", "wb", 6, raw, mtime=0) if compression == "gzip" else bz2.BZ2File(raw, "wb")
+        with packed as stream:
+            for piece in content:
+                stream.write(piece)
+        raw.flush()
+        if path.is_file():
+            os.fsync(raw.fileno())
+
+
+def write_file(path: PathLike, content: Iterable[bytes], compression: str | None = None) -> None:
+    target = check_target(path, folder=False)
+    if target.exists() and not target.is_file():
+        _fill(target, content, compression)
+        return
+    with _staging(target.parent, path) as scratch:
+        _fill(scratch / "new", content, compression)
+        if target.exists():
+            shutil.copymode(target, scratch / "new")
+        os.replace(scratch / "new", target)
+
+
+def write_folder(
+    path: PathLike, files: Mapping[str, Iterable[bytes]], replaced: Iterable[str], compression: str | None
+) -> None:
+    """Puts `files` in place of those named in `replaced`, and leaves the folder's other files alone."""
+    target = check_target(path, folder=True)
+    with _staging(target if target.exists() else target.parent, path) as scratch:
+        new, old = scratch / "new", scratch / "old"
+        new.mkdir()
+        for name, content in files.items():
+            _fill(new / name, content, compression)
+        if not target.exists():
+            os.replace(new, target)
+            return
+        old.mkdir()
+        # All the old files leave before a new one comes, so that the folder never holds a mixture.
+        moves = [(target / name, old / name) for name in replaced if (target / name).is_file()]
+        moves += [(new / name, target / name) for name in files]
+        try:
+            for origin, destination in moves:
+                os.replace(origin, destination)
+        except BaseException:
+            for origin, destination in reversed(moves):
+                if not os.path.lexists(origin):
+                    os.replace(destination, origin)
+            raise

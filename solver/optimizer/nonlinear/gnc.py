@@ -1,0 +1,148 @@
+"""Graduated non-convexity: rejects outliers without a good starting point."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from solver.core import GemanMcClureLoss, GNCRobustCostFunction
+from solver.core.array import Array, owner
+from solver.geometry import Variable
+
+from ..optimizer import Optimizer
+from .info import NonlinearOptimizerInfo
+from .nonlinear_least_squares import NonlinearLeastSquares
+
+_LAST_SOLVE_ONLY = ("backward_", "implicit_", "dlm_", "track_")
+
+
+@dataclass
+class GNCInfo(NonlinearOptimizerInfo):
+    """The info of the last solve, except that `initial_err` and `iterations` cover the whole schedule.
+
+    Attributes:
+        inliers: Cost name to bool: the squared weighted error is within the radius. The shape is (B,), or (B, K) for a
+            cost over arrays, with one more axis for the residuals under `flatten_dims`.
+        stages: (B,) number of solves before the last.
+    """
+
+    inliers: dict[str, Tensor] = field(default_factory=dict)
+    stages: Tensor | None = None
+
+
+class GraduatedNonConvexity(Optimizer):
+    """Runs an optimizer while lowering μ, the `gnc_control_val` of every cost with `GemanMcClureLoss`, to 1.
+
+    Each batch element starts from μ = 2·max(s/c) over its squared weighted errors s and radii c, where the loss is
+    nearly quadratic, takes up to `stage_iterations` steps, and divides μ by `factor`. The last solve, at μ = 1, has
+    the optimizer's own settings, and is the one that gradients pass through. Afterwards the control values are 1.
+
+        layer = th.TheseusLayer(th.GraduatedNonConvexity(th.LevenbergMarquardt(objective)))
+        solution, info = layer(inputs, {"backward_mode": "implicit"})
+        info.inliers["loop_closures"]
+    """
+
+    def __init__(self, optimizer: NonlinearLeastSquares, factor: float = 1.4, stage_iterations: int = 2) -> None:
+        if not isinstance(optimizer, NonlinearLeastSquares):
+            raise ValueError(f"Pass an optimizer such as th.LevenbergMarquardt(...), not a {type(optimizer).__name__}.")
+        if not (factor > 1 and stage_iterations >= 1):
+            raise ValueError(f"Need factor > 1 and stage_iterations >= 1, but got {factor} and {stage_iterations}.")
+        super().__init__(optimizer.objective)
+        self.optimizer, self.factor, self.stage_iterations = optimizer, factor, stage_iterations
+        if not self._costs():
+            raise ValueError("The objective has no th.GNCRobustCostFunction with th.GemanMcClureLoss to anneal.")
+
+    def explain(self) -> str:
+        return self.optimizer.explain()
+
+    def _costs(self) -> dict[str, GNCRobustCostFunction]:
+        return {
+            name: cost
+            for name, cost in self.objective.cost_functions.items()
+            if isinstance(cost, GNCRobustCostFunction) and issubclass(cost.loss_cls, GemanMcClureLoss)
+        }
+
+    def _optimize_impl(self, **kwargs: Any) -> GNCInfo:
+        controls = list(dict.fromkeys(owner(cost.gnc_control_val) for cost in self._costs().values()))
+        starts = {variable: variable.tensor for variable in self.objective.optim_vars.values()}
+        report, done = kwargs.get("progress_callback"), 0
+
+        def progress(iteration: int, costs: Any) -> None:
+            nonlocal done
+            if report is not None and (iteration or not done):
+                done += iteration > 0
+                report(done, costs)
+
+        options = kwargs if report is None else {**kwargs, "progress_callback": progress}
+        try:
+            with torch.no_grad():
+                _assign(controls, torch.ones(1))
+                initial = self.objective.error_metric()
+                stages, iterations = self._anneal(controls, options)
+        except BaseException:
+            for variable, tensor in starts.items():
+                variable.tensor = tensor
+            raise
+        finally:
+            _assign(controls, torch.ones(1))
+        self._reconnect_fixed(starts)
+        last = self.optimizer.optimize(**options)
+        with torch.no_grad():
+            inliers = {name: ratio <= 1 for name, ratio in self._ratios(controls).items()}
+        whole = {"initial_err": initial, "iterations": last.iterations + iterations}
+        return GNCInfo(**{**vars(last), **whole}, inliers=inliers, stages=stages)
+
+    def _ratios(self, controls: list[Variable]) -> dict[str, Tensor]:
+        """s/c for each cost. With a huge μ the loss is s itself, so one evaluation of the objective gives them all."""
+        _assign(controls, torch.tensor([torch.finfo(self.objective.dtype).eps ** -2]))
+        try:
+            squares = self.objective.error().square()
+        finally:
+            _assign(controls, torch.ones(1))
+        every, ratios = self.objective.cost_functions, {}
+        parts = dict(zip(every, squares.split([cost._count() * cost.dim() for cost in every.values()], dim=1)))
+        for name, cost in self._costs().items():
+            radius = cost.log_loss_radius.tensor.exp()
+            ratio = parts[name].reshape(len(squares), -1, cost.dim()) / radius.reshape(len(radius), -1, 1)
+            ratio = ratio if cost.flatten_dims else ratio.sum(2)
+            ratios[name] = ratio if any(isinstance(v, Array) for v in cost._all_variables()) else ratio[:, 0]
+        return ratios
+
+    def _anneal(self, controls: list[Variable], options: dict[str, Any]) -> tuple[Tensor, Tensor]:
+        """Every solve but the last. Returns each element's numbers of stages and iterations."""
+        ratios = torch.cat([ratio.reshape(len(ratio), -1) for ratio in self._ratios(controls).values()], dim=1)
+        mu = (2 * ratios.amax(1)).nan_to_num(1, posinf=1).to("cpu", torch.float64)
+        stages, iterations = torch.zeros(2, len(mu), dtype=torch.long)
+        options = {name: value for name, value in options.items() if not name.startswith(_LAST_SOLVE_ONLY)}
+        params = self.optimizer.params
+        self.optimizer.params = replace(params, max_iterations=min(self.stage_iterations, params.max_iterations))
+        try:
+            while (active := mu > 1).any():
+                _assign(controls, mu.clamp(min=1))
+                before = {} if active.all() else {v: v.tensor for v in self.objective.optim_vars.values()}
+                iterations += self.optimizer.optimize(**options).iterations * active
+                # An element whose schedule has ended waits, so that it gets the result that it would get alone.
+                for variable, tensor in before.items():
+                    moving = active.to(tensor.device).view(-1, *[1] * (tensor.ndim - 1))
+                    variable.tensor = torch.where(moving, variable.tensor, tensor)
+                stages, mu = stages + active, mu / self.factor
+        finally:
+            self.optimizer.params = params
+        return stages, iterations
+
+    def _reconnect_fixed(self, starts: dict[Variable, Tensor]) -> None:
+        """The stages ran without a graph, but the solution depends on the fixed values."""
+        for variable, fixed in self.objective._fixed.items():
+            start = starts[variable]
+            if start.requires_grad and variable.tensor is not start:
+                rows = torch.from_numpy(fixed.any(1)).to(start).view(1, -1, *[1] * (start.ndim - 2))
+                variable.tensor = variable.tensor + rows * (start - start.detach())
+
+
+def _assign(controls: list[Variable], mu: Tensor) -> None:
+    for control in controls:
+        shape = control.shape[1:]
+        control.tensor = mu.to(control.tensor).view(-1, *[1] * len(shape)).repeat(1, *shape)
