@@ -11,7 +11,19 @@ from solver.program._dispatch import captured_by
 from solver.program._lower import lower
 from solver.program._program import Program, available
 from solver.program._record import Recording, record
+from solver.program._rows import sum_rows, take_rows
 from solver.program._tape import Unsupported
 from solver.program._trace import Trace
 
-__all__ = ["Program", "Recording", "Trace", "Unsupported", "available", "captured_by", "lower", "record"]
+__all__ = [
+    "Program",
+    "Recording",
+    "Trace",
+    "Unsupported",
+    "available",
+    "captured_by",
+    "lower",
+    "record",
+    "sum_rows",
+    "take_rows",
+]

@@ -4,21 +4,26 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
+from solver import _cuda
 from solver.program._extension import BUILT, native
+from solver.program._rows import device_index, sum_rows
 from solver.program._scalars import ZERO, Scalars
 from solver.program._tape import Unsupported
+
+if TYPE_CHECKING:
+    from solver._cuda_native import Code
 
 
 def available(device: torch.device) -> bool:
     """Whether programs can run on this device."""
-    return BUILT and device.type == "cpu"
+    return BUILT and (device.type == "cpu" or _cuda.serves(device))
 
 
 @contextmanager
@@ -43,6 +48,7 @@ class Program:
         self._outputs = tuple(outputs)
         self._shapes = [output.shape for output in outputs]
         self._adjoints: dict[tuple[tuple[int, ...], tuple[int, ...]], Program] = {}
+        self._on_device: dict[torch.device, Code] = {}
         self.code = graph.copy().assemble(operands, outputs)
         self.size = len(self.code.instructions)
 
@@ -73,7 +79,17 @@ class Program:
         outputs = tuple([operands[0].new_empty((batch, count, *shape)) for shape in self._shapes])
         operands = [operand.contiguous() for operand in operands]
         indices = [index if index is None else index.contiguous() for index in indices]
-        _launch(self.code, operands, indices, outputs, batch, count)
+        device = operands[0].device
+        if not _cuda.serves(device):
+            self.code.run(operands, indices, outputs, batch, count, torch.get_num_threads())
+            return outputs
+        if len(indices) != len(operands) or any(operand.ndim < 2 for operand in operands):
+            raise ValueError("each operand needs a batch axis and a row axis, and an index or None")
+        tables = [None if i is None else device_index(i, x.shape[1], device) for x, i in zip(operands, indices)]
+        with _cuda.queue(device) as queue:
+            if device not in self._on_device:
+                self._on_device[device] = _cuda.extension().Code(queue, self.code)
+            self._on_device[device].run(queue, operands, tables, outputs, batch, count)
         return outputs
 
     def _adjoint(self, wanted: tuple[int, ...], given: tuple[int, ...]) -> Program:
@@ -88,18 +104,6 @@ class Program:
                 program = Program(graph, [*self._operands, *cotangents], graph.resolve(parts, gradient[:0]))
             self._adjoints[wanted, given] = program
         return self._adjoints[wanted, given]
-
-
-def _launch(
-    code: native.Code,
-    operands: Sequence[Tensor],
-    indices: Sequence[Tensor | None],
-    outputs: Sequence[Tensor],
-    batch: int,
-    count: int,
-) -> None:
-    """Fills the outputs. All tensors are contiguous; the back end checks the rest."""
-    code.run(operands, indices, outputs, batch, count, torch.get_num_threads())
 
 
 def _join(arrays: Sequence[np.ndarray]) -> np.ndarray:
@@ -144,7 +148,7 @@ def _gather_gradient(gradient: Tensor, shape: torch.Size, index: Tensor | None) 
     if shape[0] != gradient.shape[0]:
         gradient = gradient.sum(0, keepdim=True)
     if index is not None:
-        gradient = gradient.new_zeros(shape[0], shape[1], gradient.shape[2]).index_add_(1, index, gradient)
+        gradient = sum_rows(gradient, index, shape[1])
     elif shape[1] != gradient.shape[1]:
         gradient = gradient.sum(1, keepdim=True)
     return gradient.reshape(shape)

@@ -1,0 +1,134 @@
+// A program's and an index's tables on one device, and the checked calls that use them.
+#pragma once
+
+#include "cuda/queue.h"
+
+namespace solver::cuda {
+
+// `count` row numbers below `rows`. They are checked once, here, so that no later call has to read them back.
+class DeviceIndex : public Resident {
+ public:
+  DeviceIndex(const Queue& queue, py::handle index, int64_t rows) : Resident(queue), rows(rows) {
+    const auto numbers = records<int64_t>(index);
+    for (int64_t row : numbers)
+      if (row < 0 || row >= rows)
+        throw std::invalid_argument("an operand has " + std::to_string(rows) + " rows, but its index holds " +
+                                    std::to_string(row));
+    count = narrowed(numbers.size());
+    readers_ = keep(HostLists<int32_t>(rows, [&](auto add) {
+      for (int32_t k = 0; k < count; ++k) add(numbers[k], k);
+    }));
+    data = keep(std::vector<int32_t>(numbers.begin(), numbers.end()));
+  }
+
+  void sum_rows(Queue& queue, py::handle values, py::handle out, int64_t batch, int64_t width) const {
+    use(queue);
+    require(batch >= 0 && width >= 0, "batch and width must not be negative");
+    const Buffer input = queue.buffer(values, "values");
+    with_dtype(input, [&](auto zero) {
+      using T = decltype(zero);
+      Products<T>::sum_rows(queue.stream, batch, readers_, input.as<const T>(batch * count * width), count,
+                            width, queue.buffer(out, "out").as<T>(batch * rows * width));
+    });
+  }
+
+  int64_t rows, count;
+  const int32_t* data;
+
+ private:
+  ItemLists<int32_t> readers_;  // The places in the index that hold each row.
+};
+
+class DeviceCode : Resident {
+ public:
+  // `code` has the attributes of the CPU extension's `Code`.
+  DeviceCode(const Queue& queue, py::handle code)
+      : Resident(queue),
+        registers_(code.attr("registers").cast<int64_t>()),
+        operand_sizes_(code.attr("operand_sizes").cast<std::vector<int64_t>>()),
+        output_sizes_(code.attr("output_sizes").cast<std::vector<int64_t>>()) {
+    const auto instructions = records<program::Instruction, int32_t>(code.attr("instructions"));
+    const auto constants = records<double>(code.attr("constants"));
+    require(registers_ > 0 && registers_ < 1 << 24, "the program has too many registers");
+    for (const program::Instruction& instruction : instructions)
+      require(valid(instruction, constants.size()), "the program has an invalid instruction");
+    length_ = instructions.size();
+    instructions_ = keep(instructions);
+    constants_ = keep(constants);
+  }
+
+  void run(Queue& queue, const py::sequence& operands, const std::vector<const DeviceIndex*>& indices,
+           const py::sequence& outputs, int64_t batch, int64_t count) const {
+    use(queue);
+    if (operands.size() != operand_sizes_.size() || indices.size() != operands.size() ||
+        outputs.size() != output_sizes_.size())
+      throw std::invalid_argument("the program takes " + std::to_string(operand_sizes_.size()) +
+                                  " operands and as many indices, and gives " +
+                                  std::to_string(output_sizes_.size()) + " outputs");
+    require(batch >= 0 && count >= 0, "batch and count must not be negative");
+    if (outputs.size() == 0) return;
+    with_dtype(queue.buffer(py::object(outputs[0]), "an operand"), [&](auto zero) {
+      using T = decltype(zero);
+      std::vector<Source<T>> sources;
+      std::vector<Destination<T>> destinations;
+      for (size_t i = 0; i < indices.size(); ++i)
+        sources.push_back(read_operand<T>(queue, operands[i], indices[i], i, batch, count));
+      for (int64_t size : output_sizes_) {
+        const py::object output = outputs[destinations.size()];
+        destinations.push_back({queue.buffer(output, "an output").as<T>(batch * count * size), size});
+      }
+      Interpretation<T> job{
+          instructions_,        instructions_ + length_,   constants_, registers_, batch, count,
+          queue.table(sources), queue.table(destinations), nullptr};
+      job.spill = queue.scratch<T>(job.spill_size());
+      job.run(queue.stream);
+    });
+  }
+
+ private:
+  bool valid(const program::Instruction& instruction, size_t constants) const {
+    using program::Op;
+    const auto [op, target, a, b, c] = instruction;
+    const auto below = [](int32_t number, uint64_t end) { return number >= 0 && uint64_t(number) < end; };
+    if (op == Op::kStore)
+      return below(target, output_sizes_.size()) && below(b, output_sizes_[target]) && below(a, registers_);
+    if (!below(target, registers_)) return false;
+    if (op == Op::kConstant) return below(a, constants);
+    if (op == Op::kLoad) return below(a, operand_sizes_.size()) && below(b, operand_sizes_[a]);
+    return op > Op::kStore && op < Op::kStop && below(a, registers_) && below(b, registers_) &&
+           below(c, registers_);
+  }
+
+  template <class T>
+  Source<T> read_operand(const Queue& queue, py::object tensor, const DeviceIndex* index, size_t number,
+                         int64_t batch, int64_t count) const {
+    const auto fail = [&](const std::string& cause) {
+      throw std::invalid_argument("operand " + std::to_string(number) + " " + cause);
+    };
+    const Buffer buffer = queue.buffer(tensor, "an operand");
+    const py::tuple shape = tensor.attr("shape");
+    if (shape.size() < 2) fail("needs a batch axis and a row axis");
+    const int64_t elements = shape[0].cast<int64_t>(), rows = shape[1].cast<int64_t>();
+    const int64_t size = operand_sizes_[number];
+    if (elements != batch && elements != 1)
+      fail("has batch size " + std::to_string(elements) + ", not 1 or " + std::to_string(batch));
+    if (buffer.dtype() != dtype_of<T>()) fail("differs from the others in dtype");
+    if (buffer.size() != elements * rows * size)
+      fail("must hold " + std::to_string(size) + " values in each row");
+    if (index) {
+      index->use(queue);
+      if (index->rows != rows || index->count != count) fail("has an index of the wrong size");
+    } else if (rows != count && rows != 1) {
+      fail("has " + std::to_string(rows) + " rows, not 1 or " + std::to_string(count));
+    }
+    return {buffer.as<const T>(buffer.size()), index ? index->data : nullptr, elements == 1 ? 0 : rows * size,
+            rows == 1 ? 0 : size};
+  }
+
+  int64_t registers_, length_;
+  std::vector<int64_t> operand_sizes_, output_sizes_;
+  const program::Instruction* instructions_;
+  const double* constants_;
+};
+
+}  // namespace solver::cuda

@@ -1,0 +1,110 @@
+// The plain data that kernels read. See docs/internals/cuda.md.
+#pragma once
+
+#include <cstdint>
+
+namespace solver::cuda {
+
+// ---- Sums over lists
+
+constexpr int kLongList = 128;   // A longer list is summed by a thread block, a shorter one by a thread.
+constexpr int kTallCost = 2048;  // With more rows than this in one cost, every list counts as long.
+
+// Which of a kernel's outputs have a long list. If all have, `long_ones` is not read.
+struct Outputs {
+  int64_t count, long_count;
+  const int32_t* long_ones;
+};
+
+// Output i sums items[starts[i] : starts[i + 1]].
+template <class Item>
+struct ItemLists {
+  Outputs outputs;
+  const int32_t* starts;
+  const Item* items;
+};
+
+// One group's Jacobians or Hessians, (batch, costs, rows, width), and residuals, (batch, costs, rows).
+template <class T>
+struct Blocks {
+  const T *values, *residuals;
+  int64_t costs, rows, width;
+};
+
+// A column of one cost's Jacobian.
+struct Column {
+  int32_t group, cost, column;
+};
+
+// A `Tile` of cholesky/layout.h, with its place in the factor and among all the tiles' entries.
+struct PlacedTile {
+  int64_t offset;
+  int32_t stride, height, first_entry;
+  int32_t terms_begin, terms_end;
+};
+
+// ---- The factor
+
+constexpr int kPanelWidth = 32;  // Wider supernodes are cut.
+constexpr int kSlabRows = 64;    // The rows, square included, that one thread block factors.
+constexpr int kPatch = 16;       // The side of the part of a panel that one warp updates.
+constexpr int kLongPatch = 32;   // A patch with more products than this is shared by several warps.
+
+// Consecutive columns of a supernode, from their diagonal down: a square, and the rows below it.
+//
+// The square's lower triangle keeps its unfactored values, which every slab of the panel reads. L(i, j) of
+// the square is thus stored at (j, i), and 1 / L(j, j) in a vector of its own; 0 there marks a pinned column.
+struct Panel {
+  int64_t offset;  // Of the square's first entry.
+  int32_t stride;  // Between columns.
+  int32_t column, width, below;
+  int32_t rows_begin;  // Of the rows below, in `unknown_of_row` and in a solve's contributions.
+};
+
+// A panel's square, and as many of the rows below it as fit, from `row` on.
+struct Slab {
+  int32_t panel, row;
+};
+
+// A source panel's share of a patch. Bit i of `rows` tells that the source has the patch's row i; those that
+// it has are consecutive there, from `row` on. Likewise for the columns.
+struct Product {
+  int64_t source;
+  int32_t stride, depth, row, column;
+  uint16_t rows, columns;
+};
+
+// What the panels of one level subtract from up to kPatch x kPatch entries of a later panel.
+struct Patch {
+  int64_t offset;
+  int32_t stride;
+  int32_t products_begin, products_end;
+  uint16_t rows, columns;  // The union of its products' masks.
+};
+
+// Panels that need only earlier levels.
+struct Level {
+  int32_t panels_begin, panels_end;
+  int32_t slabs_begin, slabs_end;
+  int32_t patches_begin, long_patches_begin, patches_end;
+  int32_t width;  // The largest of its panels'.
+  int32_t work;   // The most values that a solve reads for one of its panels.
+};
+
+// ---- Residual programs
+
+// Instance (b, k) reads its scalars from data + b * batch_stride + (index ? index[k] : k) * row_stride.
+template <class T>
+struct Source {
+  const T* data;
+  const int32_t* index;
+  int64_t batch_stride, row_stride;
+};
+
+template <class T>
+struct Destination {
+  T* data;
+  int64_t size;  // Scalars per instance.
+};
+
+}  // namespace solver::cuda

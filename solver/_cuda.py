@@ -1,0 +1,58 @@
+"""Loads the CUDA extension on first use, and says where its work goes."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+if TYPE_CHECKING:
+    from solver._cuda_native import Queue
+
+
+@functools.cache
+def extension() -> Any:
+    """The module that solver/_cuda_native.pyi describes. Raises ImportError if it was not built."""
+    return importlib.import_module("solver._cuda_native")
+
+
+def serves(device: torch.device) -> bool:
+    """Whether the kernels run on this device. If it is a GPU and they do not, a warning says why, once."""
+    return device.type == "cuda" and _works(torch.cuda.current_device() if device.index is None else device.index)
+
+
+@contextmanager
+def queue(device: torch.device) -> Iterator[Queue]:
+    """Torch's current stream on the device, which is made the current one meanwhile."""
+    with torch.cuda.device(device):
+        yield extension().Queue(torch.cuda.current_stream(device))
+
+
+def obstacle(index: int) -> str:
+    """Why the kernels cannot run on this GPU, or ""."""
+    try:
+        extension()
+        with queue(torch.device("cuda", index)) as work:
+            return work.obstacle()
+    except ImportError as error:
+        return f"the CUDA extension is not built ({error})"
+    except RuntimeError as error:
+        return str(error)
+
+
+@functools.cache
+def _works(index: int) -> bool:
+    if reason := obstacle(index):
+        warnings.warn(
+            f"solver has no kernels for cuda:{index}: {reason}. Residuals will run through torch, and large linear "
+            "systems through the CPU, which is much slower. For the fast path, put an nvcc that suits the driver "
+            "and the GPU on the PATH, and reinstall with `SOLVER_BUILD=program,cholesky,cuda pip install .`",
+            RuntimeWarning,
+            stacklevel=2,
+        )
+    return not reason
