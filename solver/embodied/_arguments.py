@@ -76,6 +76,8 @@ def require_positive(holder: object, name: str, variable: Variable) -> None:
 
 def scalar(holder: object, name: str, value: Scalar, label: str | None = None) -> Variable:
     """The argument as a variable of shape (B, 1). If it is not one already, the variable is named `label`."""
-    if isinstance(value, Vector) and value.dof() == 1:
-        return value  # Bundle adjustment comes here three times for each observation.
+    if isinstance(value, Vector):
+        if value.dof() != 1:
+            raise mismatch(holder, name, "a number, a (B, 1) tensor or a th.Vector of dof 1", value)
+        return value
     return as_scalar(value, _role(holder, name), label)

@@ -90,7 +90,7 @@ class UrdfRobotModel(KinematicsModel, Opaque):
 
         self._mounts, self._bases = mounts, bases
         self._twists = np.array([joint.twist for joint in moving]).reshape(-1, 6)
-        self._motions = np.array([_motion(b.offset, t) for b, t in zip(bases, self._twists)]).reshape(-1, 4, 3, 4)
+        self._motions = np.array([_motion(b.offset, t) for b, t in zip(bases, self._twists)]).reshape(-1, 4, 4, 4)
         self._coupling = _coupling(moving, self.joint_names)
 
     def forward_kinematics(  # type: ignore[override]
@@ -113,26 +113,27 @@ class UrdfRobotModel(KinematicsModel, Opaque):
         gains, offsets = self._coupling if states.shape[1] == self.dof else (np.eye(count), np.zeros(count))
         gains = gains[used]
 
-        # Tensors that are made here from plain numbers are constants of a residual program, where most of them fold.
-        q = states[:, np.abs(gains).argmax(1).tolist()] if used else states[:, :0]
-        q = q * _constant(gains.sum(1), q) + _constant(offsets[used], q)
-        basis = torch.stack([torch.ones_like(q), q, q.sin(), q.cos()], dim=2)
-        steps = (basis[..., None, None] * _constant(self._motions[used], q)).sum(2)
+        # Poses are homogeneous matrices and all joints are treated at once, since the cost of recording a residual,
+        # and of running it eagerly, is its number of torch calls. A program folds away the extra zeros and ones.
+        q = states[:, [int(np.abs(row).argmax()) for row in gains]]
+        q = (q * _constant(gains.sum(1), q) + _constant(offsets[used], q))[:, :, None, None]
+        constant, linear, sine, cosine = _constant(self._motions[used], q).unbind(1)
+        steps = constant + q * linear + q.sin() * sine + q.cos() * cosine
         frames: dict[int, Tensor] = {}
         for j, step in zip(used, steps.unbind(1)):
-            frames[j] = se3.compose(frames[chain[-1]], step) if (chain := self._bases[j].chain) else step
+            frames[j] = frames[chain[-1]] @ step if (chain := self._bases[j].chain) else step
 
         poses = {}
         for name, (chain, offset) in mounts.items():
-            fixed = _constant(offset[None, :3], q)
-            poses[name] = se3.compose(frames[chain[-1]], fixed) if chain else fixed.repeat(len(q), 1, 1)
+            fixed = _constant(offset, q)
+            poses[name] = frames[chain[-1]][:, :3] @ fixed if chain else fixed[:3].repeat(len(q), 1, 1)
         if jacobians is not None:
-            twists = q.new_zeros(len(q), 6, 0)
-            for j in used:
-                twists = torch.cat([twists, se3.adjoint(frames[j]) @ _constant(self._twists[j, :, None], q)], dim=2)
+            placed = (torch.stack(list(frames.values()), dim=1) if used else steps)[:, :, :3]
+            v, omega = (placed[..., :3] @ _constant(self._twists[used].reshape(-1, 2, 3).swapaxes(1, 2), q)).unbind(3)
+            twists = torch.cat([v + torch.linalg.cross(placed[..., 3], omega), omega], dim=2).mT
             for name, mount in mounts.items():
                 spatial = twists @ _constant(gains * np.isin(used, mount.chain)[:, None], q)
-                jacobians[name] = se3.adjoint(se3.inverse(poses[name])) @ spatial if use_body_jacobians else spatial
+                jacobians[name] = _in_body(poses[name], spatial) if use_body_jacobians else spatial
         return {name: SE3._wrap(pose) for name, pose in poses.items()}
 
     def _checked(self, joint_states: Tensor | Vector) -> Tensor:
@@ -145,7 +146,15 @@ class UrdfRobotModel(KinematicsModel, Opaque):
 
 
 def _constant(values: np.ndarray, like: Tensor) -> Tensor:
-    return torch.tensor(values.tolist(), dtype=like.dtype, device=like.device).reshape(values.shape)
+    """A tensor made at each call. A residual program takes it as a constant, and a stored one as an input."""
+    return torch.tensor(values, dtype=like.dtype, device=like.device)
+
+
+def _in_body(pose: Tensor, twists: Tensor) -> Tensor:
+    """Ad(pose⁻¹)·twists, for (B, 6, n) twists."""
+    (rotation, position), (v, omega) = pose.split(3, dim=2), twists.split(3, dim=1)
+    shifted = torch.stack([v - torch.linalg.cross(position, omega, dim=1), omega], dim=1)
+    return (rotation.mT[:, None] @ shifted).flatten(1, 2)
 
 
 def _snapped(matrix: np.ndarray) -> np.ndarray:
@@ -155,11 +164,11 @@ def _snapped(matrix: np.ndarray) -> np.ndarray:
 
 
 def _motion(origin: np.ndarray, twist: np.ndarray) -> np.ndarray:
-    """(4, 3, 4): the coefficients of 1, q, sin q and cos q in origin·Exp(q·twist), by Rodrigues' formula."""
+    """(4, 4, 4): the coefficients of 1, q, sin q and cos q in origin·Exp(q·twist), by Rodrigues' formula."""
     generator, zero = se3.hat(torch.from_numpy(twist)).numpy(), np.zeros((4, 4))
     square = generator @ generator
     terms = (np.eye(4) + square, zero, generator, -square) if twist[3:].any() else (np.eye(4), generator, zero, zero)
-    return origin[:3] @ np.stack(terms)
+    return origin @ np.stack(terms)
 
 
 def _coupling(moving: list[_urdf.Joint], free: list[str]) -> tuple[np.ndarray, np.ndarray]:
