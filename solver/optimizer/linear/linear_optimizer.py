@@ -13,6 +13,7 @@ from ..linearization import Linearization
 from ..nonlinear.info import NonlinearOptimizerStatus
 from ..nonlinear.methods import GaussNewton
 from ..optimizer import Optimizer, OptimizerInfo
+from ..options import Options
 from .linear_solver import LinearSolver
 
 
@@ -34,8 +35,10 @@ class LinearOptimizer(Optimizer):
         linearization_cls: type[Linearization] | None = None,
         linearization_kwargs: dict[str, Any] | None = None,
         linear_solver_kwargs: dict[str, Any] | None = None,
+        **kwargs: Any,
     ) -> None:
         super().__init__(objective, vectorize=vectorize)
+        Options(kwargs, f"The constructor of {type(self).__name__}").warn_unknown()
         self._step = GaussNewton(
             objective, linear_solver_cls, False, linearization_cls, linearization_kwargs, linear_solver_kwargs, 0, 0, 1
         )

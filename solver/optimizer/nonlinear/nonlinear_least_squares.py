@@ -86,7 +86,8 @@ class NonlinearLeastSquares(NonlinearOptimizer):
         """The step δ, (B, N), for `linear_solver.linearization`."""
         if self._builtin_step is not None:
             return self._builtin_step()
-        system, options = self.linear_solver.linearization._current(), Options(kwargs, type(self).__name__)
+        options = Options({**kwargs, "geodesic_acceleration": False}, type(self).__name__)  # `solve` keeps no factor.
+        system = self.linear_solver.linearization._current()
         like = system.model.gradient
         policy, hook = self._policy(options, like), Hook(self.linear_solver, system.layout, kwargs)
         delta = policy.propose(system.model, policy.start(len(like)), hook)[0].delta
