@@ -1,7 +1,7 @@
 """Builds the native extensions; everything else about the package is in pyproject.toml.
 
-SOLVER_BUILD        The extensions that must build, from "program,cholesky,cuda", or "none". Without it, each is built
-                    where its compiler is found, and the library falls back on slower paths for those that are not.
+SOLVER_BUILD        The extensions that must build, from "program,cholesky,text,cuda", or "none". Without it, each is
+                    built where its compiler is found, and the library falls back on slower paths for the others.
 SOLVER_CUDA_ARCHS   Compute capabilities to compile for, such as "80,90" or "8.6", or "native" for this machine's GPUs.
 SOLVER_WERROR       If 1, warnings in the CUDA extension are errors.
 CUDA_HOME           Where to find bin/nvcc, in place of the PATH.
@@ -20,7 +20,12 @@ from setuptools import setup
 from setuptools.command.build_ext import build_ext
 from setuptools.errors import CompileError
 
-MODULES = {"program": "solver.program._native", "cholesky": "solver.sparse._native", "cuda": "solver._cuda_native"}
+MODULES = {
+    "program": "solver.program._native",
+    "cholesky": "solver.sparse._native",
+    "text": "solver.io._native",
+    "cuda": "solver._cuda_native",
+}
 REQUIRED = os.environ.get("SOLVER_BUILD") or None
 STRICT = os.environ.get("SOLVER_WERROR") == "1"
 COMMON_ARCHITECTURES = (70, 75, 80, 90, 100, 120)  # Code for x0 also runs on x6, x9 and the like.

@@ -34,7 +34,7 @@ def read_bal(source: Source, first: Lines, pieces: Iterator[Lines]) -> BALProble
             values.append(rest.values("f"))
             if held + len(values[-1]) > needed:
                 cause = f"the file holds more than the header on line {first.numbers[0]} promises; check its counts."
-                require(held + rest.counts().cumsum() <= needed, source, rest.numbers, cause)
+                require(held + rest.counts.cumsum() <= needed, source, rest.numbers, cause)
             held += len(values[-1])
     if observed < promised:
         raise source.error(f"the file ends after {observed:,} of the {promised:,} observations in its header.")

@@ -9,97 +9,86 @@ import numpy as np
 
 from ._colmap import Cameras, Images, Place, Points
 from ._source import Source
-from ._text import NUMBER, Lines, read_lines, require
-
-_SPACED_COMMENT = re.compile(r"#(?<!\S#).*")  # A file name may hold a #.
-_WORD = re.compile(r"[^\W\d_]", re.UNICODE)
+from ._text import Lines, read_lines, require
 
 
-def _each_line(source: Source, *comment: re.Pattern[str]) -> Iterator[tuple[str, int]]:
-    for piece in read_lines(source, *comment):
-        yield from zip(piece.text, piece.numbers.tolist())
+def _each_line(source: Source, *, names: bool = False) -> Iterator[Lines]:
+    for piece in read_lines(source, names=names):
+        yield from piece.each()
 
 
 def read_cameras(source: Source) -> tuple[Cameras, Place]:
     heads, models, parameters, numbers = [], [], [], []
-    for line, number in _each_line(source):
-        words = line.split()
-        if len(words) < 5:
-            raise source.error("a camera needs an id, a model, a width, a height and parameters.", number)
-        heads.append(" ".join([words[0], *words[2:4]]))
-        models.append(words[1].upper())
-        parameters.append(Lines(source, [" ".join(words[4:])], np.array([number])).values("f"))
-        numbers.append(number)
-    whole = Lines(source, heads, np.array(numbers)).table("iii", "a camera")[0]
+    for line in _each_line(source):
+        if line.counts[0] < 5:
+            raise line.error("a camera needs an id, a model, a width, a height and parameters.")
+        heads.append(line.read(line.firsts + [0, 2, 3], "i"))
+        models.append(line.words(1, 2).text().upper())
+        parameters.append(line.words(4).values("f"))
+        numbers.append(line.numbers[0])
+    whole = np.array(heads, np.int64).reshape(-1, 3)
     return Cameras(whole[:, 0], models, whole[:, 1:], parameters), Place(source, np.array(numbers))
 
 
-def _is_image(line: str) -> bool:
+def _is_image(line: Lines) -> bool:
     """Editors strip the empty line of an image without keypoints, so the order of lines cannot tell."""
-    words = line.split(None, 10)
-    return len(words) == 10 or (len(words) > 10 and len(line) < 4096 and _is_name(line.rsplit(None, 1)[1]))
+    count = int(line.counts[0])
+    if count <= 10:
+        return count == 10
+    # A name with spaces, or else keypoints, which end in an id.
+    first, last = int(line.firsts[0]), int(line.firsts[0]) + count - 1
+    return count < 64 and bool(np.isnan(line.reals[last]) and np.isfinite(line.reals[first : first + 9]).all())
 
 
-def _is_name(word: str) -> bool:
-    return not NUMBER.fullmatch(word) and bool(_WORD.search(word)) and word.lower().lstrip("+-") not in ("nan", "inf")
-
-
-def _keypoints(lines: Lines) -> tuple[np.ndarray, np.ndarray]:
-    values = lines.values("f")
+def _keypoints(line: Lines) -> tuple[np.ndarray, np.ndarray]:
+    values = line.values("f")
     if len(values) % 3:
-        cause = f"keypoints need 3 numbers each (x, y, point id), but the line has {len(values)}."
-        raise lines.source.error(cause, lines.numbers[0])
-    ids = values[2::3]
-    if ((ids != ids.round()) | (np.abs(ids) >= 2**53)).any():  # Read them again, exactly.
-        words = ["-1" if word == str(2**64 - 1) else word for word in lines.text[0].split()[2::3]]
-        ids = Lines(lines.source, [" ".join(words)], lines.numbers).values("i")
-    return values.reshape(-1, 3)[:, :2], ids.astype(np.int64)
+        raise line.error(f"keypoints need 3 numbers each (x, y, point id), but the line has {len(values)}.")
+    seen, ids = values[2::3] != 2.0**64, np.full(len(values) // 3, -1)  # Some writers print -1 as unsigned.
+    ids[seen] = line.read(line.firsts[0] + 2 + 3 * np.flatnonzero(seen), "i")
+    return values.reshape(-1, 3)[:, :2], ids
 
 
 def read_images(source: Source) -> tuple[Images, Place]:
-    heads, names, numbers, counts = [], [], [], []
+    heads, poses, names, numbers = [], [], [], []
+    counts: list[int] = []
     keypoints, point_ids = [np.empty((0, 2))], [np.empty(0, np.int64)]
-    for line, number in _each_line(source, _SPACED_COMMENT):
+    for line in _each_line(source, names=True):
         if counts and not counts[-1] and not _is_image(line):
-            pixels, ids = _keypoints(Lines(source, [line], np.array([number])))
+            pixels, ids = _keypoints(line)
             keypoints.append(pixels)
             point_ids.append(ids)
             counts[-1] = len(ids)
             continue
-        *head, name = line.split(None, 9)
-        if len(head) < 9:
-            cause = f"an image needs 10 fields (id, quaternion, translation, camera, name), but has {len(head) + 1}."
-            raise source.error(cause, number)
-        heads.append(" ".join(head))
-        names.append(name)
-        numbers.append(number)
+        if (count := line.counts[0]) < 10:
+            raise line.error(f"an image needs 10 fields (id, quaternion, translation, camera, name), but has {count}.")
+        heads.append(line.read(line.firsts + [0, 8], "i"))
+        poses.append(line.words(1, 8).values("f"))
+        names.append(line.words(9).text())
+        numbers.append(line.numbers[0])
         counts.append(0)
-    whole, poses = Lines(source, heads, np.array(numbers)).table("ifffffffi", "an image")
+    ids, cameras = np.array(heads, np.int64).reshape(-1, 2).T
     seen = np.array(counts, np.int64), np.concatenate(keypoints), np.concatenate(point_ids)
-    return Images(whole[:, 0], poses, whole[:, 1], names, *seen), Place(source, np.array(numbers))
+    return Images(ids, np.array(poses).reshape(-1, 7), cameras, names, *seen), Place(source, np.array(numbers))
 
 
 def _point_rows(piece: Lines) -> tuple[np.ndarray, ...]:
-    words = [line.split(None, 8) for line in piece.text]
-    heads = Lines(piece.source, [" ".join(row[:8]) for row in words], piece.numbers)
-    tails = Lines(piece.source, [row[8] if len(row) > 8 else "" for row in words], piece.numbers)
-    whole, reals = heads.table("ifffiiif", "a point (id, position, colour, error)")
-    tracks, counts = tails.values("i"), tails.counts()
+    whole, reals = piece.words(0, 8).table("ifffiiif", "a point (id, position, colour, error)")
+    tracks, counts = piece.words(8).values("i"), piece.counts - 8
     require(counts % 2 == 0, piece.source, piece.numbers, "a track needs pairs of numbers (image, keypoint).")
     return piece.numbers, whole[:, 0], reals[:, :3], whole[:, 1:], reals[:, 3], counts // 2, tracks.reshape(-1, 2)
 
 
 def read_points(source: Source) -> tuple[Points, Place]:
-    parts = list(map(_point_rows, read_lines(source))) or [_point_rows(Lines(source, [], np.empty(0, np.int64)))]
+    parts = list(map(_point_rows, read_lines(source))) or [_point_rows(Lines.of(source, b""))]
     numbers, *columns = map(np.concatenate, zip(*parts))
     return Points(*columns), Place(source, numbers)
 
 
 def read_rig_sizes(source: Source) -> Iterator[tuple[int, int | None]]:
     """Each rig's number of sensors, and its line."""
-    for line, number in _each_line(source):
-        head = Lines(source, [" ".join(line.split()[:2])], np.array([number]))
-        yield int(head.table("ii", "a rig")[0][0, 1]), number
+    for piece in read_lines(source):
+        yield from zip(piece.words(0, 2).table("ii", "a rig")[0][:, 1].tolist(), piece.numbers.tolist())
 
 
 def _line(*fields: object) -> bytes:
@@ -116,8 +105,8 @@ def write_images(images: Images) -> Iterator[bytes]:
     yield b"# IMAGE_ID QW QX QY QZ TX TY TZ CAMERA_ID NAME\n# POINTS2D[] as (X Y POINT3D_ID)\n"
     for image, pose, camera, name, count, end in zip(*images[:5], images.counts.cumsum()):
         head = _line(image, *pose.tolist(), camera, name)
-        text = head.decode(errors="surrogateescape")[:-1]
-        if not name or name != name.strip() or re.search(r"[\r\n\0\ufeff]|\s#", text) or not _is_image(text):
+        line = Lines.of(Source("", 0), head)
+        if re.search(r"[\r\n\0\ufeff]|(^|\s)#", name) or not _is_image(line) or line.words(9).text() != name:
             raise ValueError(f"The image name {name!r} cannot be kept in a text file; use format='colmap-binary'.")
         yield head
         x, y = images.keypoints[end - count : end].T.tolist()

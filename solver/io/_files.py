@@ -55,7 +55,7 @@ def read(path: PathLike, *, skip_unknown: bool = False, max_bytes: int = MAX_BYT
     try:
         if (first := next(pieces, None)) is None:
             raise source.error("the file is empty, or holds only comments.")
-        if first.text[0][0] in "+-0123456789":
+        if first.text()[0] in "+-0123456789":
             return read_bal(source, first, pieces)
         return read_graph(source, itertools.chain([first], pieces), skip_unknown)
     finally:

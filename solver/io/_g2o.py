@@ -43,7 +43,7 @@ RECORDS = {
     "EQUIV": Record("equivalent", None, 2),
 }
 _TORO_ORDER = [0, 1, 4, 2, 5, 3]  # Where xx xy xθ yy yθ θθ stand in TORO's xx xy yy θθ xθ yθ.
-_IDENTITY = "".join(f" {int(i == j)}" for i, j in zip(*np.triu_indices(6)))
+_IDENTITY = np.eye(6)[np.triu_indices(6)]
 
 
 class Rows(NamedTuple):
@@ -64,11 +64,12 @@ def _joined(parts: list[Rows]) -> Rows:
 def _parse(tag: str, lines: Lines) -> Rows:
     record, numbers = RECORDS[tag], lines.numbers
     if tag == "FIX":
-        require(lines.counts() > 0, lines.source, numbers, "FIX needs at least one id.")
+        require(lines.counts > 0, lines.source, numbers, "FIX needs at least one id.")
         ids = lines.values("i")[:, None]
-        return Rows(numbers.repeat(lines.counts()), ids, np.empty((len(ids), 0)), np.empty((len(ids), 0)))
-    if tag == "EDGE3":
-        lines.text = [line + _IDENTITY if len(line.split()) == 8 else line for line in lines.text]
+        return Rows(numbers.repeat(lines.counts), ids, np.empty((len(ids), 0)), np.empty((len(ids), 0)))
+    if tag == "EDGE3" and (bare := lines.counts == 8).any():
+        ids, reals = lines[bare].table("iiffffff", tag)
+        return _joined([Rows(numbers[bare], ids, reals, np.tile(_IDENTITY, (len(ids), 1))), _parse(tag, lines[~bare])])
     ids, reals = lines.table("i" * record.ids + "f" * (record.width + record.dof * (record.dof + 1) // 2), tag)
     if record.width == 7:
         require_rotations(reals[:, 3:7], lines.source, numbers)
@@ -79,14 +80,13 @@ def _scan(source: Source, pieces: Iterable[Lines], skip_unknown: bool) -> dict[s
     found: dict[str, list[Rows]] = defaultdict(list)
     skipped: Counter[str] = Counter()
     for piece in pieces:
-        words = [line.split(None, 1) for line in piece.text]
-        by_tag: dict[str, list[int]] = defaultdict(list)
-        for row, pair in enumerate(words):
-            by_tag[pair[0]].append(row)
-        for spelling, rows in by_tag.items():
+        by_tag: dict[bytes, list[int]] = defaultdict(list)
+        for row, word in enumerate(piece.words(0, 1).texts()):
+            by_tag[word].append(row)
+        for word, rows in by_tag.items():
+            spelling = word.decode(errors="replace")
             if (tag := spelling.upper()) in RECORDS:
-                rests = [words[row][1] if len(words[row]) > 1 else "" for row in rows]
-                found[tag].append(_parse(tag, Lines(source, rests, piece.numbers[rows])))
+                found[tag].append(_parse(tag, piece[np.array(rows)].words(1)))
             elif skip_unknown:
                 skipped[shown(tag) if len(skipped) < 10 or shown(tag) in skipped else "others"] += len(rows)
             else:

@@ -1,4 +1,4 @@
-"""Lines of numbers. NumPy's parser reads them in bulk; where it objects, a slow pass says which field is wrong."""
+"""Text files as lines of words. Numbers are checked in bulk; only a word that fails is looked at alone."""
 
 from __future__ import annotations
 
@@ -7,19 +7,19 @@ import io
 import itertools
 import math
 import re
-import warnings
 from collections.abc import Generator, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from decimal import Decimal
 from typing import Any
 
 import numpy as np
 
+from ._scan import scan
 from ._source import Source
 
 MAX_LINE = 64 << 20
-COMMENT = re.compile(r"#.*")
-NUMBER = re.compile(r"[-+]?(\d+(\.\d*)?|\.\d+)([eE][-+]?\d+)?", re.ASCII)
+_COMMENT, _SPACED_COMMENT = re.compile(r"#.*"), re.compile(r"#(?<![^ \t\n\r\f\v]#).*")
+_NUMBER = re.compile(r"[-+]?(\d+(\.\d*)?|\.\d+)([eE][-+]?\d+)?", re.ASCII)
 
 
 def shown(word: str) -> str:
@@ -29,50 +29,81 @@ def shown(word: str) -> str:
 
 @dataclass
 class Lines:
-    """Lines that are not blank, without comments or surrounding space, and their numbers in the file."""
+    """Lines that are not blank. Line i is number `numbers[i]` in the file, and has `counts[i]` words from `firsts[i]` on.
+
+    Word j is `data[spans[j, 0] : spans[j, 1]]`, and its value is `reals[j]`.
+    """
 
     source: Source
-    text: list[str]
+    data: bytes
+    reals: np.ndarray
+    spans: np.ndarray
+    firsts: np.ndarray
+    counts: np.ndarray
     numbers: np.ndarray
 
-    def __len__(self) -> int:
-        return len(self.text)
+    @classmethod
+    def of(cls, source: Source, data: bytes, first_number: int = 1) -> Lines:
+        reals, spans, firsts, lines = scan(data)
+        firsts, numbers = firsts.astype(np.int64), lines.astype(np.int64) + first_number
+        return cls(source, data, reals, spans.reshape(-1, 2), firsts, np.diff(firsts, append=len(reals)), numbers)
 
-    def __getitem__(self, part: slice) -> Lines:
-        return Lines(self.source, self.text[part], self.numbers[part])
+    def __len__(self) -> int:
+        return len(self.numbers)
+
+    def __getitem__(self, rows: slice | np.ndarray) -> Lines:
+        return replace(self, firsts=self.firsts[rows], counts=self.counts[rows], numbers=self.numbers[rows])
+
+    def each(self) -> Iterator[Lines]:
+        return (self[row : row + 1] for row in range(len(self)))
+
+    def words(self, start: int, stop: int = MAX_LINE) -> Lines:
+        """The same lines, cut to those of their words."""
+        return replace(self, firsts=self.firsts + start, counts=np.maximum(np.minimum(self.counts, stop) - start, 0))
+
+    def texts(self) -> list[bytes]:
+        """Each line from its first word to its last."""
+        starts, ends = self.spans[self.firsts, 0].tolist(), self.spans[self.firsts + self.counts - 1, 1].tolist()
+        return [self.data[start:end] for start, end in zip(starts, ends)]
+
+    def text(self) -> str:
+        """The first line."""
+        return self[:1].texts()[0].decode(errors="surrogateescape")
+
+    def error(self, cause: str) -> Exception:
+        return self.source.error(cause, self.numbers[0])
 
     def table(self, columns: str, what: str) -> tuple[np.ndarray, np.ndarray]:
         """The integer and the real columns of lines that each hold `columns`, such as "iifff"."""
-        dtype = np.dtype([("", np.int64 if kind == "i" else np.float64) for kind in columns])
-        rows = _bulk(self.text, dtype) if all(self.text) else None
-        if rows is not None and (parts := _split(rows, columns)) and np.isfinite(parts[1]).all():
-            return parts
-        parsed = []
-        for line, number in zip(self.text, self.numbers):
-            words = line.split()
-            parsed.append(tuple(self._value(word, kind, number) for word, kind in zip(words, columns)))
-            if len(words) != len(columns):
-                raise self.source.error(f"{what} needs {len(columns)} numbers, but has {len(words)}.", number)
-        return _split(np.array(parsed, dtype), columns)
+        if len(wrong := self[self.counts != len(columns)]):
+            wrong[:1].values("f")  # A word that is no number is the likelier cause.
+            raise wrong.error(f"{what} needs {len(columns)} numbers, but has {wrong.counts[0]}.")
+        kinds = np.array(list(columns))
+        whole, reals = (self.read(self.firsts[:, None] + np.flatnonzero(kinds == kind), kind) for kind in "if")
+        return whole, reals
 
     def values(self, kind: str) -> np.ndarray:
         """All the numbers, integer ("i") or real ("f"), however they are spread over the lines."""
-        dtype = np.dtype(np.int64 if kind == "i" else np.float64)
-        found = _bulk([" ".join(self.text)], dtype) if any(self.text) else None
-        if found is not None and np.isfinite(found).all():
-            return found
-        pairs = zip(self.text, self.numbers)
-        return np.array([self._value(word, kind, number) for line, number in pairs for word in line.split()], dtype)
+        shifts = self.firsts - (self.counts.cumsum() - self.counts)
+        return self.read(shifts.repeat(self.counts) + np.arange(self.counts.sum()), kind)
 
-    def counts(self) -> np.ndarray:
-        """The number of words on each line."""
-        return np.fromiter(map(len, map(str.split, self.text)), np.int64, len(self))
+    def read(self, words: np.ndarray, kind: str) -> np.ndarray:
+        """The values of the words with these numbers."""
+        values = self.reals[words]
+        good = np.isfinite(values) if kind == "f" else (np.abs(values) < 2**53) & (values == np.floor(values))
+        if kind == "i":
+            values = np.where(good, values, 0).astype(np.int64)
+        if not good.all():
+            lines = self.numbers[np.searchsorted(self.firsts, words[~good], "right") - 1].tolist()
+            texts = (self.data[a:b].decode(errors="replace") for a, b in self.spans[words[~good]].tolist())
+            values[~good] = [self._value(text, kind, line) for text, line in zip(texts, lines)]
+        return values
 
     def _value(self, word: str, kind: str, line: int) -> Any:
-        if not NUMBER.fullmatch(word):
+        if not _NUMBER.fullmatch(word):
             if word.lower().lstrip("+-").startswith(("nan", "inf")):
                 cause = "is not a finite number"
-            elif NUMBER.fullmatch(word.replace(",", ".")) and not word.endswith(","):
+            elif _NUMBER.fullmatch(word.replace(",", ".")) and not word.endswith(","):
                 cause = "has a comma; write numbers with a decimal point, and without separators"
             else:
                 cause = "is not a number" + ("; separate fields with spaces" if {",", ";"} & set(word) else "")
@@ -90,22 +121,6 @@ class Lines:
         raise self.source.error(f"{shown(word)} {cause}.", line)
 
 
-def _bulk(text: list[str], dtype: np.dtype) -> np.ndarray | None:
-    if not text:
-        return None
-    with warnings.catch_warnings():
-        warnings.simplefilter("error", DeprecationWarning)  # Older NumPy truncates 1.5 to an integer, and only warns.
-        try:
-            return np.loadtxt(text, dtype, comments=None, ndmin=1)
-        except (ValueError, DeprecationWarning):
-            return None
-
-
-def _split(rows: np.ndarray, columns: str) -> tuple[np.ndarray, np.ndarray]:
-    cells, whole = rows.view(np.int64).reshape(len(rows), len(columns)), np.array([c == "i" for c in columns])
-    return cells.compress(whole, axis=1), cells.compress(~whole, axis=1).view(np.float64)
-
-
 def _decoded(source: Source) -> Iterator[str]:
     blocks = source.blocks()
     first = next(blocks, b"")
@@ -118,8 +133,11 @@ def _decoded(source: Source) -> Iterator[str]:
     yield decoder.decode(b"", final=True)
 
 
-def read_lines(source: Source, comment: re.Pattern[str] = COMMENT) -> Generator[Lines, None, None]:
-    """The file in pieces, none of them empty. Afterwards `source.line` is the last line that held anything."""
+def read_lines(source: Source, *, names: bool = False) -> Generator[Lines, None, None]:
+    """The file in pieces, none of them empty. Afterwards `source.line` is the last line that held anything.
+
+    With `names`, the file holds file names, in which a # or a no-break space is an ordinary character.
+    """
     source.line = last = 1
     unfinished: list[str] = []
     for piece in itertools.chain(_decoded(source), ["\n"]):
@@ -136,15 +154,11 @@ def read_lines(source: Source, comment: re.Pattern[str] = COMMENT) -> Generator[
         first = source.line
         source.line += body.count("\n") + 1
         body = body.replace("\ufeff", "")  # Joined files have byte-order marks in the middle.
-        body = comment.sub("", body) if "#" in body else body
-        if not body or body.isspace():
-            continue
-        text = list(map(str.strip, body.split("\n")))
-        numbers = np.arange(first, first + len(text))
-        if not all(text):
-            numbers, text = numbers[np.fromiter(map(bool, text), bool, len(text))], list(filter(None, text))
-        last = int(numbers[-1])
-        yield Lines(source, text, numbers)
+        body = body if names else body.replace("\xa0", " ")
+        body = (_SPACED_COMMENT if names else _COMMENT).sub("", body) if "#" in body else body
+        if lines := Lines.of(source, body.encode(errors="surrogateescape"), first):
+            last = int(lines.numbers[-1])
+            yield lines
     source.line = last
 
 

@@ -1,0 +1,3 @@
+import numpy as np
+
+def scan(data: bytes) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]: ...
