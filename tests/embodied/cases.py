@@ -5,6 +5,7 @@ from typing import NamedTuple
 import torch
 
 import solver as th
+from solver.embodied.cameras import MODELS
 
 F64 = torch.float64
 BATCH, COUNT = 2, 3
@@ -59,10 +60,17 @@ def gaussian_process(dof):
     return th.eb.GPCostWeight, [Values(th.Variable, root @ root.mT + torch.eye(dof)), uniform(0.5, 1, 1)]
 
 
+def distant_point():
+    return Values(th.Point3, vector(3).tensor - torch.tensor([0, 0, 4.0]))
+
+
+def camera(model):
+    return [element(th.SE3), vector(len(MODELS[model].parameters)), distant_point(), element(th.Point2), model]
+
+
 def reprojection():
-    point = Values(th.Point3, vector(3).tensor - torch.tensor([0, 0, 4.0]))
     lens = [uniform(1, 2, 1, kind=th.Vector), vector(1), vector(1)]
-    return [element(th.SE3), point, element(th.Point2), *lens]
+    return [element(th.SE3), distant_point(), element(th.Point2), *lens]
 
 
 GROUPS = (th.Vector, th.Point2, th.SO2, th.SE2, th.SO3, th.SE3, th.Sim3)
@@ -76,6 +84,7 @@ CASES = {
     "GPMotionModel-Point2": lambda: (integrator(th.Point2), gaussian_process(2)),
     "GPMotionModel-SE2": lambda: (integrator(th.SE2), gaussian_process(3)),
     "Reprojection": lambda: (reprojection(), scale()),
+    **{f"CameraReprojection-{model}": lambda model=model: (camera(model), scale()) for model in MODELS},
     "HingeCost": lambda: ([vector(4), uniform(-0.6, -0.3, 4), uniform(0.3, 0.6, 4), uniform(0, 0.2, 4)], scale()),
     "Nonholonomic-SE2": lambda: ([element(th.SE2), vector(3)], scale()),
     "Nonholonomic-Vector": lambda: ([vector(3), vector(3)], scale()),
@@ -89,11 +98,13 @@ CASES = {
 class Case:
     def __init__(self, name):
         self.cls = getattr(th.eb, name.partition("-")[0])
-        self.arguments, (self.weight_cls, self.weight_arguments) = CASES[name]()
+        arguments, (self.weight_cls, self.weight_arguments) = CASES[name]()
+        self.arguments = [argument for argument in arguments if isinstance(argument, Values)]
+        self.options = arguments[len(self.arguments) :]
 
     def _build(self, wrap):
         weight = self.weight_cls(*map(wrap, self.weight_arguments))
-        return self.cls(*map(wrap, self.arguments), weight)
+        return self.cls(*map(wrap, self.arguments), *self.options, weight)
 
     def plain(self):
         """COUNT costs."""
