@@ -5,6 +5,7 @@ from solver.geometry import Variable, masked_variables
 from .array import Array
 from .autodiff import AutoDiffCostFunction, AutogradMode
 from .cost_function import CostFunction, masked_jacobians
+from .cost_function import ErrFnType as ErrFnType
 from .cost_weight import CostWeight, DiagonalCostWeight, MatrixCostWeight, ScaleCostWeight
 from .number import as_variable
 from .objective import Objective, Vectorize
