@@ -1,8 +1,11 @@
 """Differentiable nonlinear least squares for PyTorch: `import solver as th`."""
 
+import importlib as _importlib
+from types import ModuleType as _ModuleType
+
 import torch as _torch
 
-from . import core, embodied, geometry, optimizer, utils
+from . import core, embodied, geometry, optimizer
 from .core import *  # noqa: F403
 from .embodied import Between, Local
 from .geometry import *  # noqa: F403
@@ -17,3 +20,28 @@ __version__ = "0.1.0"
 eb = embodied
 Difference = Local
 DeviceType = str | _torch.device | None
+
+__all__ = [
+    "Between",
+    "DenseLinearization",
+    "DeviceType",
+    "Difference",
+    "Linearization",
+    "Local",
+    "OptimizerInfo",
+    "SparseLinearization",
+    "TheseusLayer",
+    "VariableOrdering",
+    "eb",
+    "set_global_params",
+]
+__all__ += core.__all__
+__all__ += geometry.__all__
+__all__ += optimizer.linear.__all__
+__all__ += optimizer.nonlinear.__all__
+
+
+def __getattr__(name: str) -> _ModuleType:
+    if name in ("io", "plot", "utils"):  # Imported on first use, since most programs need none of them.
+        return _importlib.import_module(f"{__name__}.{name}")
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -28,3 +28,9 @@ def data():
         return root / name
 
     return find
+
+
+@pytest.fixture(params=[True, False], ids=["native", "eager"])
+def native(request):
+    """For Objective(native=...): runs a test on both paths."""
+    return request.param

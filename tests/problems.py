@@ -63,7 +63,8 @@ class Graph:
         return size * torch.randn(self.batch, count, self.dof, dtype=F64, generator=self.generator)
 
     def flat(self, values):
-        return self.kind(tensor=values.flatten(0, 1), disable_checks=True)
+        with th.no_lie_group_check(silent=True):
+            return self.kind(tensor=values.flatten(0, 1))
 
     def moved(self, values, steps):
         return self.flat(values).retract(steps.flatten(0, 1)).tensor.unflatten(0, values.shape[:2])

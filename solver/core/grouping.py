@@ -6,13 +6,14 @@ from collections.abc import Container, Hashable, Iterable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from solver.geometry import Variable
+from solver.geometry import Manifold, Variable
 
 from .array import Array, owner
 from .cost_function import CostFunction
 from .number import Numbers
 from .structure import Signature
 
+_LARGE = 16_000  # Values. Costs over different images or maps stay apart, since a group copies data for each member.
 _VALUE_ATTRIBUTES = frozenset({"tensor", "name"})
 
 
@@ -29,6 +30,8 @@ def kind_of(variable: Variable) -> Kind:
         element, shape = variable._prototype, owner(variable).tensor.shape[2:]
     else:
         element, shape = variable, variable.tensor.shape[1:]
+    if shape.numel() > _LARGE and not isinstance(element, Manifold):
+        shape = (shape, id(variable))  # type: ignore[assignment]
     if type(element) is Numbers:
         return Kind(((Variable,), shape), True, True)
     signature = Signature({})

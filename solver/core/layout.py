@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import inspect
 from collections.abc import Container, Hashable, Iterable, Sequence
 from dataclasses import replace
 from typing import Any
@@ -23,10 +24,10 @@ from .stack import Misshapen, Stack
 
 
 def _is_flat(element: Variable) -> bool:
-    cls = type(element)
-    return issubclass(cls, Vector) and all(
-        getattr(cls, name) is getattr(Vector, name) for name in ("retract", "_retract_impl", "_compose_impl", "exp_map")
-    )
+    """Whether its retraction is addition."""
+    methods = ("retract", "_retract_impl", "_compose_impl", "exp_map")
+    inherited = (inspect.getattr_static(element, name) is inspect.getattr_static(Vector, name) for name in methods)
+    return isinstance(element, Vector) and all(inherited)
 
 
 class Layout:

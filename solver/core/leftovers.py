@@ -54,7 +54,6 @@ class Leftovers:
         for fates, variables in (([fate, *earlier], unknowns), ([fate], data)):
             if held := {v: v.tensor for v in variables if v.tensor.requires_grad and not v.tensor.is_leaf}:
                 self._entries.append(_Entry(fates, held))
-        self.release()
 
     def release(self) -> None:
         entries = []

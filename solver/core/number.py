@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from solver.geometry import Variable
+from solver.geometry import Manifold, Variable
 
 from .array import Array, specimen
 
@@ -56,7 +56,7 @@ def as_scalar(value: Any, what: str, name: str | None = None) -> Variable:
             raise ValueError(
                 f"{what} must be an Array of shape (batch, K, 1), but its elements have {tuple(shape[1:])}."
             )
-    elif sum(size != 1 for size in shape) > 1:
+    elif sum(size != 1 for size in shape) > 1 or (isinstance(variable, Manifold) and shape[1:] != (1,)):
         raise ValueError(f"{what} must hold one value for each batch element, (B, 1), but has shape {tuple(shape)}.")
     elif shape[1:] != (1,):
         variable.tensor = variable.tensor.reshape(-1, 1)

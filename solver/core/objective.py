@@ -188,6 +188,7 @@ class Objective(Restrictions):
             stacks = [stack for stack, x in zip(layout.data, data) if x.requires_grad and isinstance(stack, Stack)]
             bounds = [bound for pair in self._bounds.values() for bound in pair]
             self._leftovers.note(point, layout.pool_of, [*(v for stack in stacks for v in stack.variables), *bounds])
+        self._leftovers.release()
 
     @contextmanager
     def _evaluating(self, inputs: Inputs | None = None, keep: bool = False) -> Iterator[tuple[Layout, Problem, Point]]:

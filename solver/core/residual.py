@@ -51,8 +51,10 @@ class Residual:
                 variables[i] = variables[i]._like(variables[i].retract(step).tensor)
         return rebuild(self.template, {id(p): v for p, v in zip(self.prototypes, variables)})
 
-    def _stated_jacobian(self, cost: CostFunction, batch: int) -> Tensor:
-        jacobians = cost._innermost().weighted_jacobians_error()[0]
+    def _stated(self, cost: CostFunction) -> tuple[Tensor, Tensor]:
+        """The cost's own weighted Jacobian, (n, m, dof), and error."""
+        jacobians, error = cost._innermost().weighted_jacobians_error()
+        cost._check_error(error)
         expected = [(self.dim, self.dofs[slot]) for slot in self.arguments]
         if [tuple(J.shape[1:]) for J in jacobians] != expected:
             raise ValueError(
@@ -62,28 +64,32 @@ class Residual:
         blocks: list[Any] = [None] * len(self.dofs)
         for slot, J in zip(self.arguments, jacobians):
             blocks[slot] = J if blocks[slot] is None else blocks[slot] + J
-        return torch.cat([J.expand(batch, -1, -1) for J in blocks], dim=2)
+        return torch.cat([J.expand(len(error), -1, -1) for J in blocks], dim=2), error
 
-    def _stated_error(self, order: int, delta: Tensor, tensors: Sequence[Tensor]) -> tuple[CostFunction, Tensor]:
-        """An error that has the cost's own Jacobian as its derivative: by Euler's rule to first order, and by the
-        trapezoidal rule to second."""
+    def _stated_terms(self, order: int, delta: Tensor, tensors: Sequence[Tensor]) -> tuple[Tensor, ...]:
+        """With an error that has the cost's own Jacobian as its derivative: by Euler's rule to first order, and by
+        the trapezoidal rule to second."""
         origin = delta.detach() if order == 1 else None
         cost = self._stand_in(tensors, origin)
-        error = cost._innermost().weighted_error()
-        slope = self._stated_jacobian(cost, len(error))
+        slope, start = self._stated(cost)
         if order == 2:
-            slope = (slope + self._stated_jacobian(self._stand_in(tensors, delta), len(error))) / 2
-        return cost, error + (slope * (delta if origin is None else delta - origin)[:, None]).sum(2)
+            slope = (slope + self._stated(self._stand_in(tensors, delta))[0]) / 2
+        error = (start + (slope * (delta if origin is None else delta - origin)[:, None]).sum(2)).to(delta.dtype)
+        scale, squares, reported = cost._robustify(error)
+        if type(cost._innermost()).weighted_error is not CostFunction.weighted_error:
+            # A class that weights itself may, like a robust cost, linearise another error than it reports.
+            _, value, reported = cost._robustify(cost._innermost().weighted_error())
+            squares = value + (squares - cost._robustify(start)[1])
+        return error, scale, squares, reported
 
     def __call__(self, order: int, delta: Tensor, *tensors: Tensor) -> Terms:
         with no_lie_group_check(silent=True):
             if order and self.states_jacobians:
-                cost, error = self._stated_error(order, delta, tensors)
+                error, scale, squares, reported = self._stated_terms(order, delta, tensors)
             else:
                 cost = self._stand_in(tensors, delta if order else None)
-                error = cost._innermost().weighted_error()
-            error = error.to(tensors[0].dtype)
-            scale, squares, reported = cost._robustify(error)
+                error = cost._innermost().weighted_error().to(delta.dtype)
+                scale, squares, reported = cost._robustify(error)
         if self.relation is not None:
             # The augmented Lagrangian's term, from the multipliers and the root of the penalty.
             multipliers, root = tensors[-2:]

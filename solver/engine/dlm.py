@@ -14,7 +14,7 @@ from solver import program, sparse
 
 from .context import solving
 from .implicit import settled, without_failures
-from .loop import Progress
+from .loop import Progress, to_device
 from .model import Model
 from .native import NativeKernel
 from .plan import Point, detached
@@ -39,6 +39,7 @@ class _Nudge:
     epsilon: float
     captured: tuple[Tensor, ...]  # What eager kernels capture. They read it themselves, so it cannot be replaced.
     cost: Tensor
+    kept: Tensor  # bool (B,). The others only repeat one of these, and even a zero cotangent nudges them.
 
     def step(self, problem: Problem, point: Point, cotangents: Sequence[Tensor]) -> Tensor:
         """One Gauss-Newton step on cost + ‖εx − cotangent/2‖², the norm being over stored entries."""
@@ -95,10 +96,10 @@ class _Dlm(torch.autograd.Function):
             needed = ctx.needs_input_grad[1:]
             wanted = [x.requires_grad_() for x, need in zip([*leaves, *nudge.captured], needed) if need]
             with torch.enable_grad():
-                difference = (problem.cost(point) - problem.cost(problem.retract(point, step))).sum() / nudge.epsilon
+                difference = (problem.cost(point) - problem.cost(problem.retract(point, step))) * nudge.kept
                 # The point itself needs a gradient only for the bounds and fixed values that hold it.
                 direct = sum((x * g).sum() for x, g in zip(point, cotangents))
-                found = iter(_partial_derivatives(difference + direct, wanted))
+                found = iter(_partial_derivatives(difference.sum() / nudge.epsilon + direct, wanted))
         return None, *(next(found) if need else None for need in needed)
 
 
@@ -108,7 +109,9 @@ def dlm(progress: Progress, start: Point, factorize: sparse.Factoriser, epsilon:
         problem = replace(problem, limits=problem.limits.map(Tensor.detach))
     inputs = _inputs(problem)
     bare, costs = _with_inputs(problem, [x.detach() for x in inputs]), []
+    still = detached(point)
     with torch.no_grad():
-        captured = program.captured_by(lambda: costs.append(bare.cost(detached(point))))
-    attached = _Dlm.apply(_Nudge(bare, factorize, epsilon, captured, costs[0]), *point, *inputs, *captured)
+        captured = program.captured_by(lambda: costs.append(bare.cost(still)))
+    nudge = _Nudge(bare, factorize, epsilon, captured, costs[0], to_device(~progress.failed, costs[0]))
+    attached = _Dlm.apply(nudge, *point, *inputs, *captured)
     return without_failures(progress, attached)

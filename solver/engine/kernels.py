@@ -19,22 +19,25 @@ from .plan import ERROR, Operands, Routine
 Kernel = NativeKernel | EagerKernel
 
 
-def bind(routine: Routine, operands: Operands, *, native: bool, inference: bool) -> Kernel:
-    """A kernel for the routine as it behaves now. `inference`: the caller was in inference mode."""
+def bind(routine: Routine, operands: Operands, *, native: bool, inference: bool, order: int = 1) -> Kernel:
+    """A kernel for the routine as it behaves now. `inference`: the caller was in inference mode. A routine with its own
+    Jacobians is traced to the given `order`; any other is right to every order."""
     like = operands.tensors[0]
-    key = (like.dtype, like.device, native)
+    key = (like.dtype, like.device, native, order)
     if routine.pure and key in routine.cache:
         return routine.cache[key]
-    kernel = _choose(routine, operands, native, inference)
+    kernel = _choose(routine, operands, native, inference, order)
     if routine.pure and isinstance(kernel, NativeKernel):
         routine.cache[key] = kernel
     return kernel
 
 
-def _choose(routine: Routine, operands: Operands, native: bool, inference: bool) -> Kernel:
+def _choose(routine: Routine, operands: Operands, native: bool, inference: bool, order: int) -> Kernel:
     like = operands.tensors[0]
     try:
-        recording = program.record(partial(routine.function, 2), [like.new_zeros(1, routine.dof), *operands.first()])
+        recording = program.record(
+            partial(routine.function, order), [like.new_zeros(1, routine.dof), *operands.first()]
+        )
     except Exception:
         if operands.batch == 1:
             raise
@@ -76,7 +79,7 @@ def _fastest_mapping(kernel: EagerKernel, operands: Operands, recording: program
     for candidate in (mapping.stacked,) if recording.custom_backward else (mapping.vectorised, mapping.stacked):
         try:
             with torch.no_grad():
-                found = replace(kernel, mapping=candidate).terms(2, operands.zeros(kernel.routine.dof), operands)
+                found = replace(kernel, mapping=candidate).terms(1, operands.zeros(kernel.routine.dof), operands)
         except Exception:
             continue
         if recording.random or torch.allclose(found[ERROR][0, 0], expected, 0, slack, equal_nan=True):

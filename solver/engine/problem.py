@@ -15,6 +15,7 @@ from solver.sparse import BlockHessian, BlockJacobian
 
 from .kernels import Kernel, bind
 from .limits import Limits
+from .native import NativeKernel
 from .plan import COST, ERROR, Group, Operands, Plan, Point, Space, per_element
 
 
@@ -135,6 +136,8 @@ class Problem:
     def hessian(self, point: Point) -> BlockHessian:
         parts = []
         for group, (kernel, operands, padding) in zip(self.plan.groups, self._each(point)):
+            if group.routine.own_jacobians and isinstance(kernel, NativeKernel):
+                kernel = bind(group.routine, operands, native=True, inference=False, order=2)
             try:
                 part = kernel.hessian(operands)
             except Unsupported:  # A Hessian's program grows with the square of the unknowns.

@@ -11,6 +11,7 @@ from .factor import Factoriser
 from .iterative import conjugate_gradient
 from .libraries import scipy_lu
 from .pattern import Pattern
+from .steady import steady
 from .supernodal import NOT_BUILT, block_cholesky
 
 _WIDE = 512  # Torch squares Jacobian blocks this wide faster than the native assembly, which is made for small ones.
@@ -24,16 +25,16 @@ def choose(pattern: Pattern, batch: int, dtype: torch.dtype, device: torch.devic
     dense_fits = DENSE_COPIES * batch * size**2 * dtype.itemsize <= memory.capacity(device) / 2
     widest = max(pattern.widths, default=0)
     if size <= symbolic.SMALL or (dense_fits and widest >= max(_WIDE, size / 2)):
-        return dense_cholesky
+        return steady(dense_cholesky)
     if not backend.serves(device) and dense_fits and size <= _DENSE_WITHOUT_KERNELS:
-        return dense_cholesky
+        return steady(dense_cholesky)
     if not symbolic.BUILT:
         _warn_not_built()
         return scipy_lu
     home = device if backend.serves(device) else torch.device("cpu")
     if batch * symbolic.ordering(pattern).nonzeros * dtype.itemsize > _FACTOR_SHARE * memory.capacity(home):
         return conjugate_gradient
-    return block_cholesky
+    return steady(block_cholesky)
 
 
 @functools.cache

@@ -25,10 +25,8 @@ class _CholeskyFactor(Factor):
         return self._columns(x).reshape(like.shape)
 
     def _solve(self, rhs: Tensor) -> Tensor:
-        return self._sample(torch.linalg.solve_triangular(self._lower, self._columns(rhs), upper=False)).view(rhs.shape)
-
-    def _sample(self, noise: Tensor) -> Tensor:
-        return self._result(torch.linalg.solve_triangular(self._lower.mT, self._columns(noise), upper=True), noise)
+        half = torch.linalg.solve_triangular(self._lower, self._columns(rhs), upper=False)
+        return self._result(torch.linalg.solve_triangular(self._lower.mT, self._columns(half), upper=True), rhs)
 
 
 class _LuFactor(_CholeskyFactor):

@@ -32,10 +32,6 @@ class Factor(ABC):
         """A⁻¹ rhs, for rhs (B, N) or (B, N, R). It is exactly zero at the fixed and the singular coordinates."""
         return self._solve(self._checked("rhs", rhs))
 
-    def sample(self, noise: Tensor) -> Tensor:
-        """P L⁻ᵀ noise, (B, N, R), where A = P L Lᵀ Pᵀ: standard normal noise comes out with covariance A⁻¹."""
-        return self._sample(self._checked("noise", noise))
-
     def inverse_blocks(self, blocks: np.ndarray) -> Tensor:
         """The diagonal blocks of A⁻¹ for the given block numbers, which share a size d: (B, len(blocks), d, d)."""
         blocks, sizes = np.asarray(blocks), self.pattern.block_sizes
@@ -57,9 +53,6 @@ class Factor(ABC):
 
     @abstractmethod
     def _solve(self, rhs: Tensor) -> Tensor: ...
-
-    @abstractmethod
-    def _sample(self, noise: Tensor) -> Tensor: ...
 
     def _inverse_blocks(self, blocks: np.ndarray, size: int) -> Tensor:
         """By solving for whole columns, where a factor knows no better way."""
@@ -111,9 +104,6 @@ class _HostFactor(Factor):
 
     def _solve(self, rhs: Tensor) -> Tensor:
         return self._host.solve(rhs.cpu()).to(self.device)
-
-    def _sample(self, noise: Tensor) -> Tensor:
-        return self._host.sample(noise.cpu()).to(self.device)
 
     def _inverse_blocks(self, blocks: np.ndarray, size: int) -> Tensor:
         return self._host.inverse_blocks(blocks).to(self.device)

@@ -45,7 +45,7 @@ def conjugate_gradient(
 
     Only the preconditioner's pivots are tested here. Gauge freedom is thus not flagged, though a consistent system is
     still solved. Curvature that is not positive shows during a solve, which then updates `singular` and `ok`.
-    The factor refers to `matrix.blocks`, which must not change while it is in use. It cannot `sample`.
+    The factor refers to `matrix.blocks`, which must not change while it is in use.
     """
     check_arguments(matrix, damping, fixed, tolerance)
     if iterations is not None and iterations < 1:
@@ -140,9 +140,6 @@ class _IterativeFactor(Factor):
                 stacklevel=2,
             )
         return (x * scale).masked_fill_(self._deleted, 0)
-
-    def _sample(self, noise: Tensor) -> Tensor:
-        raise RuntimeError("conjugate gradients have no factor to sample with; use BlockCholeskySolver")
 
 
 def _kinds(pattern: Pattern) -> list[_Kind]:

@@ -76,9 +76,6 @@ class _LibraryFactor(Factor):
     def _solve(self, rhs: Tensor) -> Tensor:
         return self._each(rhs, lambda solver, columns: solver.solve(columns))
 
-    def _sample(self, noise: Tensor) -> Tensor:
-        return self._each(noise, lambda solver, columns: solver.solve(solver.root() @ columns))
-
 
 def scipy_lu(
     matrix: Matrix,

@@ -43,9 +43,6 @@ class _SupernodalFactor(Factor):
     def _solve(self, rhs: Tensor) -> Tensor:
         return self._substitute(rhs, True)
 
-    def _sample(self, noise: Tensor) -> Tensor:
-        return self._substitute(noise, False)
-
     def _inverse_blocks(self, blocks: np.ndarray, size: int) -> Tensor:
         out, scratch = self._values.new_empty(self.batch, len(blocks), size, size), torch.empty_like(self._values)
         self._kernels.invert(self._values, blocks, scratch, out, self.batch, torch.get_num_threads())

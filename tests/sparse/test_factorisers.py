@@ -61,13 +61,13 @@ def test_awkward_patterns(factorise, name):
 
 @direct
 @pytest.mark.parametrize("name", ["grid", "bundle with split cameras", "wide blocks", "repeated pair"])
-def test_samples_and_inverse_blocks(factorise, name):
+def test_inverse_and_its_blocks(factorise, name):
     matrix = p.random_jacobian(p.AWKWARD[name]())
     pattern, damping = matrix.pattern, p.random_damping(matrix)
     fixed = torch.rand(damping.shape) < 0.1
     factor, inverse = factorise(matrix, damping, fixed=fixed), p.dense_inverse(p.dense_system(matrix, damping), fixed)
-    root = factor.sample(torch.eye(pattern.size, dtype=torch.float64).expand(2, -1, -1))
-    p.assert_near(root @ root.mT, inverse)
+    found = factor.solve(torch.eye(pattern.size, dtype=torch.float64).expand(2, -1, -1))
+    p.assert_near(found, inverse)
     for size in np.unique(pattern.block_sizes):
         everything = np.flatnonzero(pattern.block_sizes == size)[::-1]
         for blocks in everything, everything[[0, 0]]:
@@ -90,8 +90,8 @@ def test_gauge_freedom_is_pinned_and_the_system_solved(factorise, side):
     x = factor.solve(rhs)
     assert factor.singular.sum(1).tolist() == [3, 3] and not factor.ok.any() and (x[factor.singular] == 0).all()
     p.assert_near(matrix.apply(x), rhs)
-    root = factor.sample(torch.eye(matrix.pattern.size, dtype=torch.float64).expand(2, -1, -1))
-    p.assert_near(root @ root.mT, p.dense_inverse(p.dense_system(matrix), factor.singular))
+    found = factor.solve(torch.eye(matrix.pattern.size, dtype=torch.float64).expand(2, -1, -1))
+    p.assert_near(found, p.dense_inverse(p.dense_system(matrix), factor.singular))
 
 
 @direct

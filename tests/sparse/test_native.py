@@ -114,7 +114,7 @@ def check_kernels():
             matrix = p.random_jacobian(make(), dtype=dtype)
             check_products(matrix)
             laws.check_solve(block_cholesky, matrix, hessian=dtype == torch.float32, fix=True)
-    laws.test_samples_and_inverse_blocks(block_cholesky, "grid")
+    laws.test_inverse_and_its_blocks(block_cholesky, "grid")
     laws.test_poison_stays_in_its_coordinate(block_cholesky, float("nan"), "grid")
     print(_native.isa())
 

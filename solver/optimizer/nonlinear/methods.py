@@ -42,7 +42,7 @@ class LevenbergMarquardt(NonlinearLeastSquares):
     def _policy(self, options: Options, like: Tensor) -> policies.Policy:
         adaptive = options.get("adaptive_damping")
         classic = adaptive is not None or not self._has_builtin_solver()
-        damping = per_element("damping", options.get("damping", 1e-3 if classic else 1e-4), len(like), like)
+        damping = per_element("damping", options.get("damping", 1e-3 if classic else 1e-5), len(like), like)
         initial = to_host(damping)[:, 0] if isinstance(damping, Tensor) else np.array([damping])
         if not (np.isfinite(initial) & (initial >= 0)).all():
             raise ValueError(f"damping must be finite and not negative, but is {initial.min()}.")

@@ -1,0 +1,318 @@
+"""Fixed values, bounds, constraints and covariances."""
+
+import math
+
+import numpy as np
+import pytest
+import scipy.optimize
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from torch.autograd import gradcheck, gradgradcheck
+
+import solver as th
+from tests.problems import F64, TIGHT, Graph, directional_check, exponential, exponential_data, tensor, vector_problem
+
+IMPLICIT = {"backward_mode": "implicit"}
+Status = th.NonlinearOptimizerStatus
+
+
+@pytest.mark.parametrize("mode", ["implicit", "unroll", "truncated"])
+@pytest.mark.parametrize("coordinates", [None, [0, 1, 2], [3, 4, 5]])
+def test_fixed_poses_stay_and_get_gradients(native, mode, coordinates):
+    graph = Graph(th.SE3, n=12, noise=0.05)
+    objective = graph.objective(anchored=coordinates is not None)
+    objective.fix(objective.optim_vars["poses"][[0, 7]], coordinates)
+    layer = th.TheseusLayer(th.GaussNewton(objective, max_iterations=14, **TIGHT))
+
+    def solve(shift):
+        objective.native = native or not torch.is_grad_enabled()
+        options = {"backward_mode": mode, "backward_num_iterations": 12}
+        return layer({"poses": graph.moved(graph.start, shift)}, options)[0]["poses"]
+
+    zero = 0 * graph.noise(12, 1)
+    held = {None: slice(None), 0: slice(3, 4), 3: slice(3)}[coordinates and coordinates[0]]
+    torch.testing.assert_close(solve(zero)[:, [0, 7], :, held], graph.start[:, [0, 7], :, held])
+    assert "block_cholesky" in layer.optimizer.explain() and directional_check(solve, [zero]) < 1e-6
+
+
+def test_fix_and_free_coordinates_of_a_vector(native):
+    objective = vector_problem(lambda x: torch.cat([x - 1, x[:, :1] - x[:, 1:]], 1), [[5.0, 0.0]], 3, native)
+    layer, start = th.TheseusLayer(th.GaussNewton(objective)), tensor([[5.0, 0.0]]).requires_grad_()
+    objective.fix("x", [0])
+    for mode in ("implicit", "dlm"):
+        x = layer({"x": start}, {"backward_mode": mode, "dlm_epsilon": 1e-6})[0]["x"]
+        assert x[0].tolist() == pytest.approx([5, 3])
+        assert torch.autograd.grad(x.sum(), start)[0][0].tolist() == pytest.approx([1.5, 0], abs=1e-4)
+    objective.free("x")
+    assert layer()[0]["x"][0].tolist() == pytest.approx([1, 1])
+
+
+@given(st.integers(0, 9999))
+def test_bounds_match_scipy_and_every_iterate_is_feasible(seed):
+    rng = np.random.default_rng(seed)
+    lower = tensor(rng.uniform(0.5, 1.8, (3, 2)))
+    upper, y = lower + tensor(rng.uniform(0.05, 0.6, (3, 2))), exponential_data(3, seed=seed)
+    objective = vector_problem(exponential, [[1.0, 1.0]], 6, data={"y": y})
+    objective.set_bounds("x", lower, upper)
+    optimizer = th.LevenbergMarquardt(objective, max_iterations=100, abs_err_tolerance=0, rel_err_tolerance=1e-14)
+    out, info = th.TheseusLayer(optimizer)({}, {"track_state_history": True})
+    path = info.state_history["x"]
+    assert ((path >= lower[..., None]) & (path <= upper[..., None]) | path.isinf()).all()
+    for b in range(3):
+        residual = lambda p: exponential(tensor(p)[None], y[b : b + 1])[0].numpy()  # noqa: B023, E731
+        limits = (lower[b].numpy(), upper[b].numpy())
+        expected = scipy.optimize.least_squares(
+            residual, np.mean(limits, 0), "3-point", limits, ftol=1e-15, xtol=1e-15, gtol=1e-15
+        )
+        assert out["x"][b].tolist() == pytest.approx(expected.x, abs=1e-6) and info.status[b] is Status.CONVERGED
+
+
+def smoothing(native=True, n=60):
+    """A batch of noisy signals to smooth, as an array: a sparse problem."""
+    signal = torch.sin(torch.arange(n, dtype=F64) / 4)[None, :, None] + 0.3 * torch.randn(2, n, 1, dtype=F64)
+    x, objective = th.Array(th.Vector, torch.zeros(2, n, 1, dtype=F64), "x"), th.Objective(dtype=F64, native=native)
+    objective.add(th.Difference(x, th.Array(th.Vector, signal, "signal"), th.ScaleCostWeight(1.0)))
+    objective.add(th.Between(x[:-1], x[1:], th.Vector(1, dtype=F64), th.ScaleCostWeight(2.0)))
+    return objective, x, signal
+
+
+@pytest.mark.parametrize("mode", ["implicit", "unroll"])
+@pytest.mark.parametrize("optimizer", [th.GaussNewton, th.LevenbergMarquardt])
+def test_bounds_on_an_array_and_their_gradients(native, optimizer, mode):
+    objective, x, signal = smoothing(native)
+    layer = th.TheseusLayer(optimizer(objective, max_iterations=15, **TIGHT))
+
+    def solve(signal, lower, upper):
+        objective.set_bounds(x, lower, upper)
+        return layer({"x": 0 * signal.detach(), "signal": signal}, {"backward_mode": mode})[0]["x"]
+
+    inputs = [signal, tensor([-0.5]), tensor([[[0.4]], [[0.6]]])]
+    matrix = np.vstack([np.eye(60), 2 * np.diff(np.eye(60), axis=0)])
+    expected = scipy.optimize.lsq_linear(matrix, np.append(signal[0].numpy(), [0] * 59), (-0.5, 0.4), "bvls").x
+    assert solve(*inputs)[0, :, 0].tolist() == pytest.approx(expected, abs=1e-8)
+    assert "block_cholesky" in layer.optimizer.explain() and directional_check(solve, inputs, step=1e-4) < 1e-5
+
+
+def test_bounds_by_name_and_bad_bounds():
+    objective = vector_problem(lambda x: x - 3, [[0.0]], 1)
+    objective.set_bounds("x", upper=th.Variable(tensor([[1.0]]), "top"))
+    assert th.TheseusLayer(th.GaussNewton(objective))({"top": tensor([[2.0], [4.0]])})[0]["x"].flatten().tolist() == [
+        2,
+        3,
+    ]
+    with pytest.raises(ValueError, match="lower bound of 'x' is above"):
+        objective.set_bounds("x", 2.0, 1.0)
+    with pytest.raises(ValueError, match="Bounds apply to a Vector"):
+        Graph().objective().set_bounds("poses", 0.0, 1.0)
+
+
+R2 = math.sqrt(2)
+# Number: residuals, equalities, inequalities (at most zero), start, and the published optimum of Σ r².
+HOCK_SCHITTKOWSKI = {
+    6: (lambda a, b: [1 - a], lambda a, b: [10 * (b - a**2)], None, [-1.2, 1], 0),
+    14: (
+        lambda a, b: [a - 2, b - 1],
+        lambda a, b: [a - 2 * b + 1],
+        lambda a, b: [a**2 / 4 + b**2 - 1],
+        [2, 2],
+        9 - 2.875 * 7**0.5,
+    ),
+    18: (lambda a, b: [0.1 * a, b], None, lambda a, b: [25 - a * b, 25 - a**2 - b**2, 2 - a], [2, 2], 5),
+    22: (lambda a, b: [a - 2, b - 1], None, lambda a, b: [a + b - 2, a**2 - b], [2, 2], 1),
+    23: (
+        lambda a, b: [a, b],
+        None,
+        lambda a, b: [1 - a - b, 1 - a**2 - b**2, 9 - 9 * a**2 - b**2, b - a**2, a - b**2],
+        [3, 1],
+        2,
+    ),
+    27: (lambda a, b, c: [0.1 * (a - 1), b - a**2], lambda a, b, c: [a + c**2 + 1], None, [2, 2, 2], 0.04),
+    28: (lambda a, b, c: [a + b, b + c], lambda a, b, c: [a + 2 * b + 3 * c - 1], None, [-4, 1, 1], 0),
+    42: (
+        lambda a, b, c, d: [a - 1, b - 2, c - 3, d - 4],
+        lambda a, b, c, d: [a - 2, c**2 + d**2 - 2],
+        None,
+        [1] * 4,
+        28 - 10 * R2,
+    ),
+    52: (
+        lambda a, b, c, d, e: [4 * a - b, b + c - 2, d - 1, e - 1],
+        lambda a, b, c, d, e: [a + 3 * b, c + d - 2 * e, b - e],
+        None,
+        [2] * 5,
+        1859 / 349,
+    ),
+    60: (
+        lambda a, b, c: [a - 1, a - b, (b - c) ** 2],
+        lambda a, b, c: [a * (1 + b**2) + c**4 - 4 - 3 * R2],
+        None,
+        [2] * 3,
+        0.03256820025,
+    ),
+    65: (
+        lambda a, b, c: [a - b, (a + b - 10) / 3, c - 5],
+        None,
+        lambda a, b, c: [a**2 + b**2 + c**2 - 48],
+        [-4.5, 4.5, 0],
+        0.9535288567,
+    ),
+    79: (
+        lambda a, b, c, d, e: [a - 1, a - b, b - c, (c - d) ** 2, (d - e) ** 2],
+        lambda a, b, c, d, e: [a + b**2 + c**3 - 2 - 3 * R2, b - c**2 + d + 2 - 2 * R2, a * e - 2],
+        None,
+        [2] * 5,
+        0.0787768209,
+    ),
+}
+
+
+def on_columns(function):
+    return lambda x, *data: torch.cat(function(*x.split(1, dim=1), *data), dim=1)
+
+
+def constrain(objective, function, dim, relation, name, aux=()):
+    def err_fn(optim_vars, aux_vars):
+        return function(optim_vars[0].tensor, *(v.tensor for v in aux_vars))
+
+    objective.add_constraint(
+        th.AutoDiffCostFunction([objective.optim_vars["x"]], err_fn, dim, aux_vars=aux, name=name), relation
+    )
+
+
+@pytest.mark.parametrize("number", HOCK_SCHITTKOWSKI)
+def test_hock_schittkowski(number):
+    residuals, equal, at_most, start, optimum = HOCK_SCHITTKOWSKI[number]
+    objective, conditions = vector_problem(on_columns(residuals), [start], len(residuals(*start))), []
+    for function, relation, kind in ((equal, "==", "eq"), (at_most, "<=", "ineq")):
+        if function:
+            constrain(objective, on_columns(function), len(function(*start)), relation, kind)
+            conditions.append({"type": kind, "fun": lambda x, f=function: -np.array(f(*x))})
+    optimizer = th.LevenbergMarquardt(objective, max_iterations=100, abs_err_tolerance=1e-20, rel_err_tolerance=1e-13)
+    out, info = th.TheseusLayer(optimizer)()
+    expected = scipy.optimize.minimize(
+        lambda x: np.square(residuals(*x)).sum(),
+        start,
+        method="SLSQP",
+        jac="3-point",
+        constraints=conditions,
+        tol=1e-14,
+    )
+    assert info.status[0] is Status.CONVERGED and info.violation.item() <= 1e-8
+    assert 2 * info.last_err.item() == pytest.approx(optimum, abs=1e-7) == expected.fun
+    assert out["x"][0].tolist() == pytest.approx(expected.x, abs=1e-5)
+
+
+@pytest.mark.parametrize("mode", ["implicit", "unroll"])
+@pytest.mark.parametrize("relation", ["==", "<="])
+def test_projection_on_a_ball(native, relation, mode):
+    """The nearest point is y·ρ/‖y‖, with multiplier (‖y‖/ρ − 1)/2; inside the ball, the inequality has slack."""
+    y, radius = tensor([[2.0, 1.0], [0.3, -0.7]]).requires_grad_(), tensor([[1.0]]).requires_grad_()
+    objective = vector_problem(lambda x, y: x - y, [[0.5, -0.1]], 2, native, {"y": y})
+    constrain(objective, lambda x, r: x.square().sum(1, True) - r**2, 1, relation, "ball", [th.Variable(radius, "r")])
+    layer = th.TheseusLayer(
+        th.LevenbergMarquardt(objective, max_iterations=40, abs_err_tolerance=0, rel_err_tolerance=1e-14)
+    )
+    out, info = layer({}, {"backward_mode": mode})
+    ratio = y.norm(dim=1, keepdim=True) / radius
+    ratio = ratio if relation == "==" else ratio.clamp(min=1)
+    torch.testing.assert_close((out["x"], info.multipliers["ball"]), (y / ratio, (ratio - 1) / 2), atol=1e-6, rtol=0)
+    torch.testing.assert_close(info.last_err, objective.error_metric())
+    found, expected = (
+        torch.autograd.grad(x.sin().sum(), (y, radius), create_graph=True) for x in (out["x"], y / ratio)
+    )
+    torch.testing.assert_close(found, expected, atol=1e-6 if mode == "implicit" else 1e-4, rtol=0)
+    if mode == "implicit":
+        second = [torch.autograd.grad(g[0].square().sum() + g[1].sum(), (y, radius)) for g in (found, expected)]
+        torch.testing.assert_close(*second, atol=1e-5, rtol=0)
+
+
+def test_constraints_on_an_array(native):
+    objective, x, signal = smoothing(native)
+    slope = th.Variable(tensor([[0.12]]), "slope")
+
+    def rise(optim_vars, aux_vars):
+        return optim_vars[1].tensor - optim_vars[0].tensor - aux_vars[0].tensor
+
+    objective.add_constraint(th.AutoDiffCostFunction([x[:-1], x[1:]], rise, 1, aux_vars=[slope], name="rise"), "<=")
+    objective.add_constraint(th.Between(x[0], x[59], th.Vector(1, dtype=F64), th.ScaleCostWeight(1.0)), "==")
+    layer = th.TheseusLayer(th.LevenbergMarquardt(objective))
+
+    def solve(signal, slope):
+        out, solve.info = layer(
+            {"x": 0 * signal.detach(), "signal": signal, "slope": slope}, {**IMPLICIT, "constraint_tolerance": 1e-10}
+        )
+        return out["x"]
+
+    found = solve(signal, slope.tensor)
+    assert found.diff(dim=1).max().item() == pytest.approx(0.12) and (found[:, 0] - found[:, 59]).abs().max() < 1e-9
+    assert solve.info.multipliers["rise"].shape == (2, 59, 1) and "block_cholesky" in layer.optimizer.explain()
+    assert directional_check(solve, [signal, tensor([[0.12]])], step=1e-4) < 1e-4
+
+
+@pytest.mark.parametrize("mode", ["implicit", "unroll"])
+def test_an_infeasible_element(native, mode):
+    top = tensor([[-1.0], [4.0]]).requires_grad_()
+    objective = vector_problem(lambda x: x - 3, [[1.0]], 1, native)
+    constrain(objective, lambda x, top: x**2 - top, 1, "<=", "cap", [th.Variable(top)])
+    with pytest.warns(RuntimeWarning, match="element 0, 'cap' is still violated by 1"):
+        out, info = th.TheseusLayer(th.LevenbergMarquardt(objective))({}, {"backward_mode": mode})
+    assert list(info.status) == [Status.INFEASIBLE, Status.CONVERGED] and out["x"][1].item() == pytest.approx(2)
+    assert torch.autograd.grad(out["x"].sum(), top)[0].flatten().tolist() == pytest.approx([0, 0.25])
+
+
+@pytest.mark.parametrize("solver", [None, th.CholeskyDenseSolver, th.BlockCholeskySolver])
+def test_covariances_are_blocks_of_the_inverse(solver):
+    objective = Graph(th.SE3, n=12).objective(loss=th.CauchyLoss)
+    optimizer, poses = th.GaussNewton(objective, solver), objective.optim_vars["poses"]
+    inverse = th.DenseLinearization(objective).AtA.inverse().view(2, 12, 6, 12, 6).transpose(2, 3)
+    torch.testing.assert_close(optimizer.covariance(poses), inverse[:, range(12), range(12)])
+    torch.testing.assert_close(optimizer.covariance(poses[[1, 9]], poses[[4, 4]]), inverse[:, [1, 9], [4, 4]])
+    torch.testing.assert_close(optimizer.covariance(poses[3], poses), inverse[:, 3])
+
+
+def test_covariances_are_differentiable_through_the_solution(native):
+    graph = Graph(th.SE2, n=20, noise=0.05)
+    objective = graph.objective(native, anchored=False)
+    poses, layer = objective.optim_vars["poses"], th.TheseusLayer(th.GaussNewton(objective, max_iterations=10, **TIGHT))
+    objective.fix(poses[0])
+
+    def blocks(noise):
+        layer({"poses": graph.start, "measured": graph.moved(graph.measured, noise)}, IMPLICIT)
+        return torch.cat([layer.optimizer.covariance(poses), layer.optimizer.covariance(poses[5], poses[11])], dim=1)
+
+    zero = 0 * graph.noise(len(graph.first), 1)
+    assert not blocks(zero)[:, 0].any() and directional_check(blocks, [zero]) < 1e-6
+
+
+def test_no_covariance_without_an_anchor():
+    with pytest.raises(RuntimeError, match="no covariance.*Fix one pose"):
+        th.LevenbergMarquardt(Graph().objective(anchored=False)).covariance("poses")
+
+
+def test_marginals_match_gtsam(data):
+    gtsam = pytest.importorskip("gtsam")
+    path = data("posegraph/intel.g2o")
+    factors, values = gtsam.readG2o(str(path), False)
+    factors.add(gtsam.PriorFactorPose2(0, values.atPose2(0), gtsam.noiseModel.Isotropic.Sigma(3, 1e-7)))
+    settings = gtsam.GaussNewtonParams()
+    settings.setRelativeErrorTol(1e-12), settings.setAbsoluteErrorTol(1e-12)
+    marginals = gtsam.Marginals(factors, gtsam.GaussNewtonOptimizer(factors, values, settings).optimize())
+    optimizer = th.GaussNewton(th.io.read(path).objective(), rel_err_tolerance=1e-12)
+    optimizer.optimize()
+    found = optimizer.covariance("poses")[0].numpy()
+    for i in range(1, len(found), 37):
+        expected = marginals.marginalCovariance(i)
+        assert np.linalg.norm(found[i] - expected) < 1e-4 * np.linalg.norm(expected)
+
+
+def test_bounded_solutions_are_twice_differentiable():
+    objective = vector_problem(exponential, [[1.0, 1.0]], 6, data={"y": exponential_data(2)})
+    layer = th.TheseusLayer(th.GaussNewton(objective, max_iterations=30, **TIGHT))
+
+    def solve(upper):
+        objective.set_bounds("x", upper=upper)
+        return layer({"x": torch.ones(2, 2, dtype=F64)}, IMPLICIT)[0]["x"]
+
+    upper = tensor([1.2, 9.0]).requires_grad_()
+    assert gradcheck(solve, upper) and gradgradcheck(solve, upper)
