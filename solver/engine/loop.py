@@ -144,6 +144,8 @@ def scaled(method: Method, direction: Direction, iteration: int) -> Tensor:
 def iterate(progress: Progress, method: Method, observe: Observer | None, log: Callable[[Step], None] | None) -> None:
     """Iterates until no element is running. With gradients enabled, the graph covers every accepted step."""
     policy, graph = method.policy, torch.is_grad_enabled()
+    epsilon = torch.finfo(progress.point[0].dtype).eps
+    residuals = sum(group.count * group.routine.dim for group in progress.problem.plan.groups)
     model: Model | None = None
     stalled = np.zeros(progress.problem.batch, bool)  # Some step has failed to lower the cost.
     while (running := progress.stop == _RUNNING).any():
@@ -156,25 +158,25 @@ def iterate(progress: Progress, method: Method, observe: Observer | None, log: C
             progress.clock("linear solver")
         step = scaled(method, direction, progress.iteration)
         candidate = feasible(problem, problem.retract(point, step))
-        cost, predicted, solved, finite, doubtful, noise = _assess(
-            policy, model, state, direction, step, candidate, stalled
-        )
+        found = _assess(policy, model, state, direction, step, candidate, with_noise=bool(stalled.any()))
 
         with np.errstate(all="ignore"):
-            trial = Trial(solved & finite & np.isfinite(cost), progress.cost, progress.cost - cost, predicted, doubtful)
+            before, noise = progress.cost, found.noise * stalled
+            usable = found.solved & found.finite & np.isfinite(found.cost)
+            resolution = 8 * epsilon * before + 8 * np.sqrt(noise * before / residuals)  # Errors add at random.
+            trial = Trial(usable, before, before - found.cost, found.predicted, found.doubtful, resolution)
             verdict = policy.judge(state, trial)
-            accepted = verdict.accepted & trial.usable & running
-            progress.cost = np.where(accepted, cost, progress.cost)
-            stop = _stopping(method, trial, verdict.change, progress.cost, solved, finite)
-            if method.relative_tolerance or method.absolute_tolerance:
-                no_better = running & trial.usable & (trial.actual <= 0)
-                stop[no_better & stalled & (stop == _RUNNING) & (verdict.change <= 4 * noise)] = Stop.ROUND_OFF
-                stalled |= no_better
+            accepted = verdict.accepted & usable & running
+            # A rise within round-off is not recorded, so that many of them cannot add up.
+            unchanged = ~accepted | ((trial.actual < 0) & (trial.actual >= -resolution))
+            progress.cost = np.where(unchanged, before, found.cost)
+            stop = _stopping(method, trial, verdict.change, progress.cost, found, noise)
+            stalled |= running & usable & (trial.actual <= 0)
         progress.iterations += running
         stop[(stop == _RUNNING) & (progress.iterations >= progress.allowed)] = Stop.ITERATION_LIMIT
         progress.stop[running] = stop[running]
-        progress.tainted |= not finite.all()
-        if direction.singular is not None and not solved.all():
+        progress.tainted |= not found.finite.all()
+        if direction.singular is not None and not found.solved.all():
             for element in np.flatnonzero(running & (stop == Stop.SINGULAR)):
                 progress.singular[int(element)] = direction.singular[element].clone()
 
@@ -197,29 +199,33 @@ def iterate(progress: Progress, method: Method, observe: Observer | None, log: C
             progress.clock("callbacks")
 
 
+class _Findings(NamedTuple):
+    cost: np.ndarray
+    predicted: np.ndarray
+    solved: np.ndarray
+    finite: np.ndarray  # The model is.
+    doubtful: np.ndarray
+    noise: np.ndarray  # See Model.round_off.
+
+
+@torch.no_grad()
 def _assess(
-    policy: Policy,
-    model: Model,
-    state: State,
-    direction: Direction,
-    step: Tensor,
-    candidate: Point,
-    stalled: np.ndarray,
-) -> tuple[np.ndarray, ...]:
-    """The new cost, the predicted decrease, whether the system was solved, the model finite and the step doubtful,
-    and, once some element has stalled, the cost's round-off. They reach the host in the iteration's one transfer."""
+    policy: Policy, model: Model, state: State, direction: Direction, step: Tensor, candidate: Point, with_noise: bool
+) -> _Findings:
+    """All that the host needs to know of a step, in the iteration's one transfer."""
     problem = model.problem
-    with torch.no_grad():
-        cost = problem.cost(candidate)
-        straight = step if direction.tangent is None else direction.tangent
-        predicted = policy.predict(
-            model, state, problem.limits.clip(model.point, straight) if problem.limits else straight
-        )
-        noise = model.round_off() if stalled.any() else None
-        rows = [cost, predicted, direction.ok, (model.gradient + model.diagonal).amax(1), direction.doubtful, noise]
-        found = iter(to_host(torch.stack([row for row in rows if row is not None])))
-    new, fall, solved, size, doubtful, floor = (np.zeros(problem.batch) if row is None else next(found) for row in rows)
-    return new, fall, solved > 0, np.isfinite(size), doubtful > 0, floor
+    straight = step if direction.tangent is None else direction.tangent
+    rows = [
+        problem.cost(candidate),
+        policy.predict(model, state, problem.limits.clip(model.point, straight) if problem.limits else straight),
+        direction.ok,
+        (model.gradient + model.diagonal).amax(1),
+        direction.doubtful,
+        model.round_off() if with_noise else None,
+    ]
+    table, zeros = iter(to_host(torch.stack([row for row in rows if row is not None]))), np.zeros(problem.batch)
+    cost, predicted, solved, size, doubtful, noise = (zeros if row is None else next(table) for row in rows)
+    return _Findings(cost, predicted, solved > 0, np.isfinite(size), doubtful > 0, noise)
 
 
 def convergence(
@@ -237,15 +243,17 @@ def convergence(
 
 
 def _stopping(
-    method: Method, trial: Trial, change: np.ndarray, cost: np.ndarray, solved: np.ndarray, finite: np.ndarray
+    method: Method, trial: Trial, change: np.ndarray, cost: np.ndarray, found: _Findings, noise: np.ndarray
 ) -> np.ndarray:
     stop = convergence(method.absolute_tolerance, method.relative_tolerance, trial.usable, trial.cost, change, cost)
+    if (method.absolute_tolerance or method.relative_tolerance) and noise.any():
+        stop[trial.usable & (trial.actual <= 0) & (change < 4 * noise) & (stop == _RUNNING)] = Stop.ROUND_OFF
     if not trial.usable.all():
         if not method.policy.survives_overflow:
             stop[~trial.usable] = Stop.BAD_STEP
         if not method.policy.survives_singularity:
-            stop[~solved] = Stop.SINGULAR
-        stop[~finite] = Stop.BAD_JACOBIAN
+            stop[~found.solved] = Stop.SINGULAR
+        stop[~found.finite] = Stop.BAD_JACOBIAN
     return stop
 
 

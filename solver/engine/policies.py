@@ -29,10 +29,20 @@ class Trial(NamedTuple):
     actual: np.ndarray  # The decrease of the cost...
     predicted: np.ndarray  # ...and of the model.
     doubtful: np.ndarray  # The policy's own mark on the step.
+    resolution: np.ndarray  # The change that round-off alone can make to the cost.
+
+    @property
+    def seen(self) -> np.ndarray:
+        """The size of the change in the cost, where that is more than round-off."""
+        size = np.abs(self.actual)
+        return size * (size > self.resolution)
 
     @property
     def gain(self) -> np.ndarray:
-        return np.where(self.usable & (self.predicted > 0), self.actual / self.predicted, -np.inf)
+        # Where the cost cannot judge a step, the model is trusted: it resolves twice as many digits of the solution.
+        blind = (np.abs(self.predicted) <= self.resolution) & (self.actual >= -self.resolution)
+        gain = np.where(blind, 0.5, np.where(self.predicted > 0, self.actual / self.predicted, -np.inf))
+        return np.where(self.usable, gain, -np.inf)
 
 
 class Verdict(NamedTuple):
@@ -47,7 +57,7 @@ def _column(values: np.ndarray, like: Tensor) -> Tensor:
 
 def _change(trial: Trial, accepted: np.ndarray) -> np.ndarray:
     """A rejected step ends a solve only if the model, too, has nothing left to offer."""
-    return np.where(accepted, np.abs(trial.actual), np.maximum(np.abs(trial.actual), np.abs(trial.predicted)))
+    return np.where(accepted, trial.seen, np.maximum(trial.seen, np.abs(trial.predicted)))
 
 
 class Policy:
@@ -68,7 +78,7 @@ class Policy:
         return None
 
     def judge(self, state: State, trial: Trial) -> Verdict:
-        return Verdict(trial.usable, np.abs(trial.actual), state.control)
+        return Verdict(trial.usable, trial.seen, state.control)
 
 
 class _Predicting(Policy):
@@ -88,7 +98,7 @@ class Backtracking(_Predicting):
     def judge(self, state: State, trial: Trial) -> Verdict:
         length = state.control[:, 0]
         accepted = trial.gain > 1e-4
-        change = np.maximum(np.abs(trial.actual), np.abs(trial.predicted) / length)
+        change = np.maximum(trial.seen, np.abs(trial.predicted) / length)
         return Verdict(accepted, change, np.where(accepted, 1.0, np.maximum(length / 2, 1e-30))[:, None])
 
 
@@ -96,8 +106,9 @@ class Backtracking(_Predicting):
 class LevenbergMarquardt(_Predicting):
     """Damping that follows the gain ratio, in proportion to the diagonal of JᵀJ.
 
-    The scale of a coordinate falls by at most a factor of four a step. The bare diagonal lets a parameter run off to
-    where it no longer matters; its running maximum (Moré's choice) strands one whose effect rightly shrinks.
+    The scale of a coordinate falls by at most a factor of four a step, and only while the damping is light. The bare
+    diagonal lets a parameter run off to where it no longer matters, and stalls where a residual has a minimum of its
+    own. Its running maximum (Moré's choice) strands a parameter whose effect rightly shrinks.
 
     With `bends`, steps follow the curvature of the residuals (Transtrum and Sethna's geodesic acceleration). That
     takes one more evaluation and solve, and gets through the narrow valleys of small fits.
@@ -119,7 +130,8 @@ class LevenbergMarquardt(_Predicting):
         # A coordinate that nothing touches has no gradient either, so any scale leaves it alone.
         metric = scale.masked_fill(scale == 0, 1)
         direction = solve(model, Damping(self.damping * _column(state.control[:, 0], scale), metric))
-        return self._bent(model, direction, metric) if self.bends else direction, 0.25 * scale
+        memory = scale * _column(np.where(state.control[:, 0] * self.initial < 1e-3, 0.25, 1.0), scale)
+        return self._bent(model, direction, metric) if self.bends else direction, memory
 
     def _bent(self, model: Model, direction: Direction, metric: Tensor) -> Direction:
         def bend(step: Tensor) -> Tensor:
@@ -145,7 +157,7 @@ class LevenbergMarquardt(_Predicting):
         accepted = gain > 1e-3
         # Heavy damping makes any step small; dividing it out keeps that from passing for convergence.
         choke = np.maximum(1, multiple * self.initial)
-        change = np.maximum(np.abs(trial.actual), np.abs(trial.predicted) * choke)
+        change = np.maximum(trial.seen, np.abs(trial.predicted) * choke)
         factor = np.where(gain > 0.75, 0.1, np.where(gain > 0.25, 1.0, np.where(accepted, 2.0, growth)))
         multiple = np.clip(multiple * factor, self.epsilon**2 / self.initial, self.epsilon**-2 / self.initial)
         growth = np.where(accepted, 2.0, np.minimum(2 * growth, 1e6))

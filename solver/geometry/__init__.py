@@ -15,7 +15,7 @@ from solver.geometry.switches import (
     set_lie_group_check_enabled,
     set_lie_tangent_enabled,
 )
-from solver.geometry.variable import Variable, as_variable, masked_variables
+from solver.geometry.variable import Variable, masked_variables
 from solver.geometry.vector import Point2, Point3, Vector
 
 rand_vector, randn_vector = Vector.rand, Vector.randn
@@ -43,7 +43,6 @@ __all__ = [
     "Variable",
     "Vector",
     "adjoint",
-    "as_variable",
     "between",
     "compose",
     "enable_lie_group_check",

@@ -222,15 +222,6 @@ def _check_mask(mask: Tensor, name: str, *tensors: Tensor) -> None:
         )
 
 
-def as_variable(
-    value: Any, device: torch.device | str | None = None, dtype: torch.dtype | None = None, name: str | None = None
-) -> Variable:
-    """`value` as a Variable: unchanged if it is one, (1, 1) for a Python float, else in its `torch.as_tensor` shape."""
-    if isinstance(value, Variable):
-        return value
-    return Variable(torch.as_tensor([[value]] if isinstance(value, float) else value, dtype=dtype, device=device), name)
-
-
 @contextmanager
 def masked_variables(vars: Iterable[Variable], mask: Tensor) -> Iterator[None]:
     """Within this context each variable holds only the rows where the (B,) `mask` is true. A batch of 1 broadcasts."""

@@ -1,7 +1,6 @@
 """Factorisers that hand each batch element to another library, on the CPU and in float64."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -43,12 +42,7 @@ class _Layout:
         return sp.csc_matrix((values, self.rows, self.starts), (len(self.permutation),) * 2)
 
 
-@dataclass(frozen=True)
-class _Solver:
-    solve: Callable[[np.ndarray], np.ndarray]
-    root: Callable[[], sp.spmatrix]  # R with R Rᵀ = A, whose rows and columns are both in the order of A.
-
-
+_Solver = Callable[[np.ndarray], np.ndarray]
 # Returns the solver and each coordinate's pivot, or None if the library refuses the matrix.
 _Library = Callable[[Pattern, sp.csc_matrix], tuple[_Solver, np.ndarray] | None]
 
@@ -63,18 +57,15 @@ class _LibraryFactor(Factor):
         super().__init__(matrix, pinned if fixed is None else pinned & ~fixed)
         self._permutation, self._elements = permutation, elements
 
-    def _each(self, rhs: Tensor, function: Callable[[_Solver, np.ndarray], np.ndarray]) -> Tensor:
+    def _solve(self, rhs: Tensor) -> Tensor:
         x = torch.zeros_like(rhs)
         for b, (solver, deleted) in enumerate(self._elements if x.numel() else []):
             columns = rhs[b].double().numpy()[self._permutation]
             columns[deleted] = 0
-            columns = function(solver, columns)
+            columns = solver(columns)
             columns[deleted] = 0
             x.numpy()[b, self._permutation] = columns
         return x
-
-    def _solve(self, rhs: Tensor) -> Tensor:
-        return self._each(rhs, lambda solver, columns: solver.solve(columns))
 
 
 def scipy_lu(
@@ -152,7 +143,7 @@ def _lu_in_order(system: sp.csc_matrix) -> SuperLU:
 
 def _triangular_solver(lower: sp.csc_matrix) -> _Solver:
     lu = _lu_in_order(lower)  # No fill, and far faster than `spsolve_triangular` in older SciPy.
-    return _Solver(lambda rhs: lu.solve(lu.solve(rhs), "T"), lambda: lower)
+    return lambda rhs: lu.solve(lu.solve(rhs), "T")
 
 
 def _superlu(pattern: Pattern, system: sp.csc_matrix) -> tuple[_Solver, np.ndarray] | None:
@@ -162,10 +153,7 @@ def _superlu(pattern: Pattern, system: sp.csc_matrix) -> tuple[_Solver, np.ndarr
         return None
     if (lu.perm_r != lu.perm_c).any():  # It met a zero pivot, and took another row.
         return None
-    pivots = lu.U.diagonal()
-    return _Solver(lu.solve, lambda: (lu.L @ sp.diags(np.sqrt(pivots))).tocsr()[lu.perm_c][:, lu.perm_c]), pivots[
-        lu.perm_c
-    ]
+    return lu.solve, lu.U.diagonal()[lu.perm_c]
 
 
 def _cholmod(pattern: Pattern, system: sp.csc_matrix) -> tuple[_Solver, np.ndarray] | None:
@@ -178,11 +166,11 @@ def _cholmod(pattern: Pattern, system: sp.csc_matrix) -> tuple[_Solver, np.ndarr
             ).copy()
             factor.factorize(system)
             lower = factor.get_factor("LL", lower=True)
-            order, pivots, solve, get_lower = factor.get_perm(), lower.diagonal() ** 2, factor.solve, lambda: lower
+            order, pivots, solve = factor.get_perm(), lower.diagonal() ** 2, factor.solve
         else:
             factor = pattern.cached("cholmod", lambda: module.analyze(system)).cholesky(system)
-            order, pivots, solve, get_lower = factor.P(), factor.D(), factor.solve_A, factor.L
+            order, pivots, solve = factor.P(), factor.D(), factor.solve_A
     except module.CholmodNotPositiveDefiniteError:
         return None
     position = np.argsort(order)
-    return _Solver(solve, lambda: get_lower().tocsr()[position][:, position]), pivots[position]
+    return solve, pivots[position]

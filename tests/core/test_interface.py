@@ -11,7 +11,7 @@ import torch
 import solver as th
 
 PATHS = {
-    "core": "Variable masked_variables CostFunction CostWeight ScaleCostWeight DiagonalCostWeight "
+    "core": "Variable as_variable masked_variables CostFunction CostWeight ScaleCostWeight DiagonalCostWeight "
     "AutoDiffCostFunction AutogradMode masked_jacobians RobustLoss GNCRobustLoss WelschLoss HuberLoss HingeLoss "
     "GemanMcClureLoss RobustCostFunction GNCRobustCostFunction Objective Vectorize",
     "geometry": "Manifold LieGroup Vector Point2 Point3 SO2 SE2 SO3 SE3 local between compose inverse log_map exp_map "
@@ -33,7 +33,7 @@ PATHS = {
     "embodied": "Local Between",
 }
 OTHER_NAMES = {
-    "core": "ErrFnType as_variable",
+    "core": "ErrFnType",
     "core.cost_function": "ErrFnType",
     "optimizer": "Optimizer",
     "optimizer.nonlinear": "NonlinearOptimizer TrustRegion",

@@ -194,7 +194,7 @@ def test_dlm_tends_to_the_gauss_newton_gradient_and_reaches_captured_tensors(nat
     layer = th.TheseusLayer(optimizer(objective, solver, max_iterations=25, **TIGHT))
     for mode in ("implicit", "dlm"):
         measured, box["double"] = graph.measured.clone().requires_grad_(), 2 * gain
-        options = {"backward_mode": mode, "implicit_hessian": "gauss_newton", "dlm_epsilon": 1e-4}
+        options = {"backward_mode": mode, "implicit_hessian": "gauss_newton", "dlm_epsilon": 1e-5}
         poses = layer({"poses": graph.start, "measured": measured}, options)[0]["poses"]
         found[mode] = torch.autograd.grad((10 * poses.sin()).sum(), (measured, gain))
     for a, b in zip(found["dlm"], found["implicit"]):

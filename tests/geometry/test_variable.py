@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-import solver.geometry as th
+import solver as th
 from solver.geometry.variable import CUT_GRAPH
 from tests.geometry.examples import MANIFOLDS, Positive, draw, normal
 
