@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from solver.program import take_rows
 from solver.sparse import Pattern
 
 Point = tuple[Tensor, ...]
@@ -53,7 +54,7 @@ class Operands(NamedTuple):
 
     def gathered(self) -> list[Tensor]:
         """The inputs as (batch or 1, count or 1, ...)."""
-        return [t if i is None else t.index_select(1, i) for t, i in zip(self.tensors, self.indices)]
+        return [t if i is None else take_rows(t, i) for t, i in zip(self.tensors, self.indices)]
 
     def first(self) -> list[Tensor]:
         """The inputs of the first instance, as (1, ...)."""

@@ -1,12 +1,14 @@
 """The one place that decides which native kernels serve a device."""
 
-from typing import Protocol
+from typing import Protocol, runtime_checkable
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from . import symbolic
+from solver import _cuda
+
+from . import cuda, symbolic
 from .pattern import Pattern
 
 
@@ -48,6 +50,11 @@ class Cholesky(Protocol):
     def solve(self, values: Tensor, rhs: Tensor, forward: bool, x: Tensor, batch: int, threads: int) -> None:
         """x = A⁻¹ rhs, or P L⁻ᵀ Pᵀ rhs without `forward`; both are (B, N) or (B, N, R)."""
 
+
+@runtime_checkable
+class Inverting(Protocol):
+    """What a `Cholesky` may have besides."""
+
     def invert(
         self, values: Tensor, blocks: np.ndarray, scratch: Tensor, out: Tensor, batch: int, threads: int
     ) -> None:
@@ -59,13 +66,17 @@ _CPU = torch.device("cpu")
 
 def serves(device: torch.device) -> bool:
     """Whether `cholesky` has kernels for this device."""
-    return symbolic.BUILT and device == _CPU
+    return symbolic.BUILT and (device == _CPU or _cuda.serves(device))
 
 
 def products(pattern: Pattern, device: torch.device) -> Products | None:
     """None where torch's own operations must do."""
+    if _cuda.serves(device):
+        return pattern.cached(("products", device), lambda: cuda.Products(pattern, device))
     return symbolic.structure(pattern) if symbolic.BUILT and device == _CPU else None
 
 
 def cholesky(pattern: Pattern, device: torch.device) -> Cholesky:
+    if _cuda.serves(device):
+        return pattern.cached(("cholesky", device), lambda: cuda.Cholesky(pattern, device))
     return symbolic.analyse(pattern)

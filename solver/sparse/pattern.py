@@ -8,6 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from solver import _cuda
+from solver.program import sum_rows, take_rows
+
 T = TypeVar("T")
 
 
@@ -66,10 +69,16 @@ class Pattern:
 
         return self.cached(("columns", g, device), make)
 
+    def _flat_columns(self, g: int, device: torch.device) -> Tensor:
+        """Always the same tensor, because the CUDA kernels keep their tables with it."""
+        return self.cached(("flat columns", g, device), lambda: self.columns(g, device).flatten())
+
     def gather(self, x: Tensor) -> tuple[Tensor, ...]:
         """The (B, K, d) values of x (B, N) that each group's costs see."""
-        columns = (self.columns(g, x.device) for g in range(len(self.groups)))
-        return tuple(x.index_select(1, c.flatten()).view(len(x), *c.shape) for c in columns)
+        return tuple(
+            take_rows(x, self._flat_columns(g, x.device)).view(len(x), len(group), self.widths[g])
+            for g, group in enumerate(self.groups)
+        )
 
     def scatter(self, parts: Sequence[Tensor]) -> Tensor:
         """Sums one (B, K, d) tensor for each group into (B, N): the transpose of `gather`."""
@@ -77,7 +86,11 @@ class Pattern:
             raise ValueError(f"scatter needs one tensor for each of the {len(self.groups)} groups, not {len(parts)}")
         total = parts[0].new_zeros(len(parts[0]), self.size)
         for g, part in enumerate(parts):
-            total = add_at(total, self.columns(g, part.device).flatten(), part.flatten(1))
+            columns, values = self._flat_columns(g, part.device), part.flatten(1)
+            if _cuda.serves(part.device):
+                total = total + sum_rows(values, columns, self.size)
+            else:
+                total = add_at(total, columns, values)
         return total
 
 

@@ -44,6 +44,8 @@ class _SupernodalFactor(Factor):
         return self._substitute(rhs, True)
 
     def _inverse_blocks(self, blocks: np.ndarray, size: int) -> Tensor:
+        if not isinstance(self._kernels, backend.Inverting):
+            return super()._inverse_blocks(blocks, size)
         out, scratch = self._values.new_empty(self.batch, len(blocks), size, size), torch.empty_like(self._values)
         self._kernels.invert(self._values, blocks, scratch, out, self.batch, torch.get_num_threads())
         return out

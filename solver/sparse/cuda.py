@@ -1,0 +1,65 @@
+"""The CUDA kernels behind the interfaces of `backend`. Each object holds one pattern's tables on one device."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from solver import _cuda
+
+from . import symbolic
+from .pattern import Pattern
+
+
+class Products:
+    def __init__(self, pattern: Pattern, device: torch.device) -> None:
+        columns = [pattern.columns(g).numpy().astype(np.int32) for g in range(len(pattern.groups))]
+        self._device = device
+        with _cuda.queue(device) as queue:
+            self._native = _cuda.extension().Products(queue, pattern.size, columns)
+
+    def matvec(self, blocks: list[Tensor], x: Tensor, out: list[Tensor], batch: int, threads: int) -> None:
+        with _cuda.queue(self._device) as queue:
+            self._native.matvec(queue, blocks, x, out, batch)
+
+    def rmatvec(
+        self,
+        blocks: list[Tensor],
+        residuals: list[Tensor],
+        gradient: Tensor | None,
+        diagonal: Tensor | None,
+        batch: int,
+        threads: int,
+    ) -> None:
+        with _cuda.queue(self._device) as queue:
+            self._native.rmatvec(queue, blocks, residuals, gradient, diagonal, batch)
+
+
+class Cholesky:
+    def __init__(self, pattern: Pattern, device: torch.device) -> None:
+        shapes = np.array([[len(group), width] for group, width in zip(pattern.groups, pattern.widths)], np.int64)
+        self._device = device
+        with _cuda.queue(device) as queue:
+            self._native = _cuda.extension().Cholesky(queue, shapes, symbolic.analyse(pattern))
+        self.storage: int = self._native.storage
+
+    def factor(
+        self,
+        blocks: list[Tensor],
+        hessian: bool,
+        damping: Tensor | None,
+        fixed: Tensor | None,
+        tolerance: float,
+        values: Tensor,
+        singular: Tensor,
+        ok: Tensor,
+        batch: int,
+        threads: int,
+    ) -> None:
+        with _cuda.queue(self._device) as queue:
+            self._native.factor(queue, blocks, hessian, damping, fixed, tolerance, values, singular, ok, batch)
+
+    def solve(self, values: Tensor, rhs: Tensor, forward: bool, x: Tensor, batch: int, threads: int) -> None:
+        if not forward:
+            raise NotImplementedError("the CUDA back end has no solve with one triangle alone")
+        with _cuda.queue(self._device) as queue:
+            self._native.solve(queue, values, rhs, x, batch)
