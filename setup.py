@@ -1,7 +1,7 @@
 """Builds the native extensions; everything else about the package is in pyproject.toml.
 
-SOLVER_BUILD        The extensions that must build, from "program,cholesky,text,cuda", or "none". Without it, each is
-                    built where its compiler is found, and the library falls back on slower paths for the others.
+SOLVER_BUILD        The extensions that must build, from "program,cholesky,text,cuda", or "all" or "none". Without it,
+                    each is built where its compiler is found, and the library takes slower paths for the others.
 SOLVER_CUDA_ARCHS   Compute capabilities to compile for, such as "80,90" or "8.6", or "native" for this machine's GPUs.
 SOLVER_WERROR       If 1, warnings in the CUDA extension are errors.
 CUDA_HOME           Where to find bin/nvcc, in place of the PATH.
@@ -119,9 +119,11 @@ class Build(build_ext):
 
 if REQUIRED is None:
     names = [name for name in MODULES if name != "cuda" or (os.name == "posix" and find_nvcc())]
+elif REQUIRED == "all":
+    names = list(MODULES)
 else:
     names = [name for name in REQUIRED.replace(" ", "").split(",") if name != "none"]
 if unknown := set(names) - set(MODULES):
-    raise SystemExit(f"SOLVER_BUILD names {sorted(unknown)}; choose from {list(MODULES)} or 'none'.")
+    raise SystemExit(f"SOLVER_BUILD names {sorted(unknown)}; choose from {list(MODULES)}, 'all' or 'none'.")
 ParallelCompile().install()
 setup(ext_modules=[extension(name) for name in MODULES if name in names], cmdclass={"build_ext": Build})
