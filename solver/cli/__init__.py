@@ -1,43 +1,63 @@
-"""The command line: `solver solve FILE`."""
+"""The command line: `solver solve FILE` and `solver info`."""
 
 from __future__ import annotations
 
-import argparse
-import json
+import signal
 import sys
-import time
+import threading
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
 
-import torch
+from solver._build_info import describe
 
-from solver import io
-from solver.optimizer.nonlinear import LevenbergMarquardt
+from ._arguments import parse
+from ._solve import solve
+
+__all__ = ["main"]
 
 
-def main() -> int:
-    parser = argparse.ArgumentParser(prog="solver")
-    solve = parser.add_subparsers(required=True).add_parser("solve")
-    solve.add_argument("file")
-    solve.add_argument("--iterations", type=int, default=200)
-    solve.add_argument("--tolerance", type=float)
-    solve.add_argument("--json", action="store_true")
-    args = parser.parse_args()
+def _say(message: object) -> None:
+    print("solver:", *str(message).splitlines(), file=sys.stderr)
+
+
+@contextmanager
+def _as_a_program() -> Iterator[None]:
+    """Warnings become single lines, and being terminated cleans up as Ctrl-C does."""
+
+    def show(message: Any, *args: Any, **kwargs: Any) -> None:
+        _say(f"warning: {message}")
+
+    in_charge = threading.current_thread() is threading.main_thread()
+    previous = signal.signal(signal.SIGTERM, signal.default_int_handler) if in_charge else None
     try:
-        graph = io.read(args.file)
-    except (OSError, io.FormatError) as error:
-        print(f"solver: {error}", file=sys.stderr)
-        return 1
-    began = time.perf_counter()
-    optimizer = LevenbergMarquardt(graph.objective(), max_iterations=args.iterations)
-    if args.tolerance is not None:
-        optimizer.set_params(abs_err_tolerance=args.tolerance, rel_err_tolerance=args.tolerance)
-    with torch.no_grad():
-        info = optimizer.optimize(progress_callback=lambda i, c: print(f"{i:4} {c[0]:.9g}", file=sys.stderr))
-    result = {
-        "initial_cost": float(info.initial_err),
-        "final_cost": float(info.last_err),
-        "iterations": int(info.iterations),
-        "status": info.status[0].name,
-        "solve_seconds": time.perf_counter() - began,
-    }
-    print(json.dumps(result) if args.json else info.summary())
-    return 0
+        with warnings.catch_warnings():
+            warnings.showwarning = show
+            yield
+    finally:
+        if previous is not None:
+            signal.signal(signal.SIGTERM, previous)
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """Runs a command. The status is 0 on success, 1 on failure, 2 for bad arguments and 130 if interrupted."""
+    options = parse(arguments)
+    try:
+        with _as_a_program():
+            if options.command == "info":
+                print(describe())
+            else:
+                solve(options)
+    except KeyboardInterrupt:
+        _say("interrupted")
+        return 130
+    except OSError as error:
+        _say(f"{error.filename}: {error.strerror}" if error.filename else error)
+    except MemoryError as error:
+        _say(f"out of memory. {error}")
+    except (ValueError, RuntimeError, ImportError) as error:
+        _say(error)
+    else:
+        return 0
+    return 1

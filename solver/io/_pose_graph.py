@@ -170,15 +170,24 @@ class PoseGraph:
             )
         return roots, sighting_roots
 
-    def _pose_start(self, init: str, held: np.ndarray, measured: Tensor, roots: np.ndarray) -> Tensor:
+    def _start(self) -> tuple[Tensor, Tensor]:
+        """The file's poses and landmarks, with the gaps filled."""
+        poses = self._filled_poses(to_group(self.measurements))
+        if not len(self.sightings):
+            return poses, torch.tensor(self.landmarks)
+        return poses, self._landmark_start("file", np.zeros(len(self.landmarks), bool), poses)
+
+    def _filled_poses(self, measured: Tensor) -> Tensor:
         poses, known = to_group(self.poses), ~np.isnan(self.poses).any(1)
-        if not known.all():
-            if known.any() and init == "file":  # A mistyped id looks just like this.
-                warn(
-                    f"{counted(int((~known).sum()), 'pose has', 'poses have')} no vertex line (first: id "
-                    f"{self.ids[~known][0]}); the starting values come from a spanning tree."
-                )
-            poses = spanning_tree(poses, known, self.edges, measured)
+        return poses if known.all() else spanning_tree(poses, known, self.edges, measured)
+
+    def _pose_start(self, init: str, held: np.ndarray, measured: Tensor, roots: np.ndarray) -> Tensor:
+        poses, missing = self._filled_poses(measured), self.ids[np.isnan(self.poses).any(1)]
+        if 0 < len(missing) < len(self.ids):  # A mistyped id looks just like this.
+            warn(
+                f"{counted(len(missing), 'pose has', 'poses have')} no vertex line (first: id {missing[0]}); the "
+                "starting values come from the edges."
+            )
         if init == "file" or not len(self.edges):
             return poses
         held = anchored(held, self.edges)

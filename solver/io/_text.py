@@ -29,7 +29,7 @@ def shown(word: str) -> str:
 
 @dataclass
 class Lines:
-    """Lines that are not blank. Line i is number `numbers[i]` in the file, and has `counts[i]` words from `firsts[i]` on.
+    """Lines that are not blank. Line i is the file's `numbers[i]`, and has `counts[i]` words from `firsts[i]` on.
 
     Word j is `data[spans[j, 0] : spans[j, 1]]`, and its value is `reals[j]`.
     """

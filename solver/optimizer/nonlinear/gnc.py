@@ -26,19 +26,23 @@ class GNCInfo(NonlinearOptimizerInfo):
     Attributes:
         inliers: Cost name to bool: the squared weighted error is within the radius. The shape is (B,), or (B, K) for a
             cost over arrays, with one more axis for the residuals under `flatten_dims`.
-        stages: (B,) number of solves before the last.
+        annealed: (B,) bool. The result is the schedule's; otherwise a direct solve from the start was as good.
     """
 
     inliers: dict[str, Tensor] = field(default_factory=dict)
-    stages: Tensor | None = None
+    annealed: Tensor | None = None
 
 
 class GraduatedNonConvexity(Optimizer):
     """Runs an optimizer while lowering μ, the `gnc_control_val` of every cost with `GemanMcClureLoss`, to 1.
 
     Each batch element starts from μ = 2·max(s/c) over its squared weighted errors s and radii c, where the loss is
-    nearly quadratic, takes up to `stage_iterations` steps, and divides μ by `factor`. The last solve, at μ = 1, has
-    the optimizer's own settings, and is the one that gradients pass through. Afterwards the control values are 1.
+    nearly quadratic, takes up to `stage_iterations` steps, and divides μ by `factor`. That needs no good start, but it
+    also throws one away, and many outliers can then bend the solution for good. So each element is also solved
+    directly at μ = 1, and takes the route that ends at the lower cost.
+
+    The last solve of that route has the optimizer's own settings, and is the one that gradients pass through.
+    Afterwards the control values are 1.
 
         layer = th.TheseusLayer(th.GraduatedNonConvexity(th.LevenbergMarquardt(objective)))
         solution, info = layer(inputs, {"backward_mode": "implicit"})
@@ -67,8 +71,7 @@ class GraduatedNonConvexity(Optimizer):
 
     def _optimize_impl(self, **kwargs: Any) -> GNCInfo:
         controls = list(dict.fromkeys(owner(cost.gnc_control_val) for cost in self._costs().values()))
-        starts = {variable: variable.tensor for variable in self.objective.optim_vars.values()}
-        report, done = kwargs.get("progress_callback"), 0
+        starts, report, done = self._values(), kwargs.get("progress_callback"), 0
 
         def progress(iteration: int, costs: Any) -> None:
             nonlocal done
@@ -77,23 +80,33 @@ class GraduatedNonConvexity(Optimizer):
                 report(done, costs)
 
         options = kwargs if report is None else {**kwargs, "progress_callback": progress}
+        trial = {name: value for name, value in options.items() if not name.startswith(_LAST_SOLVE_ONLY)}
         try:
             with torch.no_grad():
                 _assign(controls, torch.ones(1))
-                initial = self.objective.error_metric()
-                stages, iterations = self._anneal(controls, options)
+                direct = self.optimizer.optimize(**trial)
+                _restore(starts)
+                iterations, staged = self._anneal(controls, trial), self._values()
+                _assign(controls, torch.ones(1))
+                gradual = self.optimizer.optimize(**trial)
+                # The margin keeps round-off from choosing between two routes to one minimum.
+                annealed = gradual.last_err < direct.last_err * (1 - 1e-5)
+                _restore(staged)
+                _restore(starts, ~annealed)
         except BaseException:
-            for variable, tensor in starts.items():
-                variable.tensor = tensor
-            raise
-        finally:
+            _restore(starts)
             _assign(controls, torch.ones(1))
+            raise
         self._reconnect_fixed(starts)
         last = self.optimizer.optimize(**options)
         with torch.no_grad():
             inliers = {name: ratio <= 1 for name, ratio in self._ratios(controls).items()}
-        whole = {"initial_err": initial, "iterations": last.iterations + iterations}
-        return GNCInfo(**{**vars(last), **whole}, inliers=inliers, stages=stages)
+        iterations = sum((info.iterations for info in (direct, gradual, last)), iterations)
+        whole = {**vars(last), "initial_err": direct.initial_err, "iterations": iterations}
+        return GNCInfo(**whole, inliers=inliers, annealed=annealed.cpu())
+
+    def _values(self) -> dict[Variable, Tensor]:
+        return {variable: variable.tensor for variable in self.objective.optim_vars.values()}
 
     def _ratios(self, controls: list[Variable]) -> dict[str, Tensor]:
         """s/c for each cost. With a huge μ the loss is s itself, so one evaluation of the objective gives them all."""
@@ -111,35 +124,41 @@ class GraduatedNonConvexity(Optimizer):
             ratios[name] = ratio if any(isinstance(v, Array) for v in cost._all_variables()) else ratio[:, 0]
         return ratios
 
-    def _anneal(self, controls: list[Variable], options: dict[str, Any]) -> tuple[Tensor, Tensor]:
-        """Every solve but the last. Returns each element's numbers of stages and iterations."""
+    def _anneal(self, controls: list[Variable], options: dict[str, Any]) -> Tensor:
+        """The stages with μ above 1. Returns each element's number of iterations."""
         ratios = torch.cat([ratio.reshape(len(ratio), -1) for ratio in self._ratios(controls).values()], dim=1)
         mu = (2 * ratios.amax(1)).nan_to_num(1, posinf=1).to("cpu", torch.float64)
-        stages, iterations = torch.zeros(2, len(mu), dtype=torch.long)
-        options = {name: value for name, value in options.items() if not name.startswith(_LAST_SOLVE_ONLY)}
-        params = self.optimizer.params
+        iterations, params = torch.zeros(len(mu), dtype=torch.long), self.optimizer.params
         self.optimizer.params = replace(params, max_iterations=min(self.stage_iterations, params.max_iterations))
         try:
             while (active := mu > 1).any():
                 _assign(controls, mu.clamp(min=1))
-                before = {} if active.all() else {v: v.tensor for v in self.objective.optim_vars.values()}
-                iterations += self.optimizer.optimize(**options).iterations * active
+                before = self._values()
+                iterations = iterations + self.optimizer.optimize(**options).iterations * active
                 # An element whose schedule has ended waits, so that it gets the result that it would get alone.
-                for variable, tensor in before.items():
-                    moving = active.to(tensor.device).view(-1, *[1] * (tensor.ndim - 1))
-                    variable.tensor = torch.where(moving, variable.tensor, tensor)
-                stages, mu = stages + active, mu / self.factor
+                _restore(before, ~active)
+                mu = mu / self.factor
         finally:
             self.optimizer.params = params
-        return stages, iterations
+        return iterations
 
     def _reconnect_fixed(self, starts: dict[Variable, Tensor]) -> None:
         """The stages ran without a graph, but the solution depends on the fixed values."""
         for variable, fixed in self.objective._fixed.items():
             start = starts[variable]
-            if start.requires_grad and variable.tensor is not start:
+            if start.requires_grad:
                 rows = torch.from_numpy(fixed.any(1)).to(start).view(1, -1, *[1] * (start.ndim - 2))
                 variable.tensor = variable.tensor + rows * (start - start.detach())
+
+
+def _restore(values: dict[Variable, Tensor], elements: Tensor | None = None) -> None:
+    """Gives the variables these values: for some batch elements, or for all."""
+    if elements is None or elements.any():
+        for variable, tensor in values.items():
+            if elements is not None:
+                chosen = elements.to(tensor.device).view(-1, *[1] * (tensor.ndim - 1))
+                tensor = torch.where(chosen, tensor, variable.tensor)
+            variable.tensor = tensor
 
 
 def _assign(controls: list[Variable], mu: Tensor) -> None:

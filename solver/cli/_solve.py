@@ -1,0 +1,145 @@
+"""`solver solve`."""
+
+from __future__ import annotations
+
+import json
+import math
+import os
+import time
+from argparse import Namespace
+from contextlib import closing
+from typing import Any
+
+import numpy as np
+import torch
+
+from solver import io
+from solver.core import Objective
+from solver.io._files import Data, choose_format
+from solver.io._output import check_target, write_file
+from solver.optimizer.nonlinear import GraduatedNonConvexity, NonlinearOptimizerStatus
+
+from ._arguments import OPTIMIZERS
+from ._progress import Progress
+
+
+def solve(options: Namespace) -> None:
+    _check_device(options.device, getattr(torch, options.dtype))
+    data = io.read(options.file, skip_unknown=options.skip_unknown, max_bytes=options.max_bytes)
+    _check_options(options, data)
+    with closing(Progress(None if options.loss == "gnc" else options.iterations, options.quiet)) as progress:
+        began = time.perf_counter()
+        objective = _objective(options, data)
+        info = _optimize(options, objective, progress)
+        seconds = time.perf_counter() - began
+
+    status, rejected = info.status[0], _rejected(data, objective, info)
+    result = {
+        "initial_cost": float(info.initial_err),
+        "final_cost": float(info.last_err),
+        "iterations": int(info.iterations),
+        "status": status.name,
+        "solve_seconds": seconds,
+    }
+    if status is not NonlinearOptimizerStatus.FAIL:
+        _save(options, data, objective, rejected, progress.costs)
+    if options.json:
+        finite = {name: None if isinstance(v, float) and not math.isfinite(v) else v for name, v in result.items()}
+        print(json.dumps(finite | {f"rejected_{name}": np.flatnonzero(m).tolist() for name, m in rejected.items()}))
+    if status is NonlinearOptimizerStatus.FAIL:
+        raise RuntimeError(f"{options.file}: the solve failed, and nothing was written: {info.reason[0]}")
+    if not (options.json or options.quiet):
+        print(_summary(options, data, result, info.reason[0], rejected))
+
+
+def _check_device(name: str, dtype: torch.dtype) -> None:
+    try:
+        torch.zeros(1, dtype=dtype, device=name).cpu()
+    except Exception as error:  # Each back end has its own kind.
+        raise ValueError(f"Device {name!r} cannot be used: {str(error).splitlines()[0]}") from None
+
+
+def _check_options(options: Namespace, data: Data) -> None:
+    """Finds before the solve what would go wrong after it."""
+    if isinstance(data, io.PoseGraph):
+        if options.hold != "nothing":
+            raise ValueError(f"--hold is for cameras, but {options.file} is a pose graph; use FIX lines.")
+    elif options.init != "file" or options.trust_odometry is not None:
+        raise ValueError(f"--init and --trust-odometry are for pose graphs, which {options.file} is not.")
+    if options.output is not None:
+        choose_format(options.output, data, options.format)
+        check_target(options.output, folder=isinstance(data, io.Reconstruction))
+    if options.plot is not None:
+        from solver.plot._report import picture_format
+
+        picture_format(options.plot)
+        others = (os.path.realpath(path) for path in (options.file, options.output) if path is not None)
+        if str(check_target(options.plot, folder=False)) in others:
+            raise ValueError(f"--plot {options.plot} would overwrite the input or the solution.")
+
+
+def _objective(options: Namespace, data: Data) -> Objective:
+    dtype = getattr(torch, options.dtype)
+    shared = {"loss": options.loss, "loss_scale": options.loss_scale, "dtype": dtype, "device": options.device}
+    try:
+        if not isinstance(data, io.PoseGraph):
+            return data.objective(hold=options.hold, anchor=options.optimizer != "lm", **shared)
+        trust = options.loss == "gnc" if options.trust_odometry is None else options.trust_odometry
+        return data.objective(init=options.init, trust_odometry=trust, **shared)
+    except ValueError as error:
+        raise ValueError(f"{options.file}: {error}") from None
+
+
+def _optimize(options: Namespace, objective: Objective, progress: Progress) -> Any:
+    optimizer: Any = OPTIMIZERS[options.optimizer](objective, max_iterations=options.iterations)
+    if options.tolerance is not None:
+        optimizer.set_params(abs_err_tolerance=options.tolerance, rel_err_tolerance=options.tolerance)
+    if options.loss == "gnc" and set(objective.cost_functions) != {"odometry"}:
+        optimizer = GraduatedNonConvexity(optimizer)
+    with torch.no_grad():
+        return optimizer.optimize(progress_callback=progress)
+
+
+def _rejected(data: Data, objective: Objective, info: Any) -> dict[str, np.ndarray]:
+    """After graduated non-convexity, a mask over each kind of measurement, in the file's order."""
+    outliers = {name: ~mask[0].cpu().numpy() for name, mask in getattr(info, "inliers", {}).items()}
+    if not outliers:
+        return {}
+    if isinstance(data, io.PoseGraph):
+        if "edges" in outliers and "odometry" in objective.cost_functions:
+            every = np.zeros(len(data.edges), bool)
+            every[~data.odometry] = outliers["edges"]
+            outliers["edges"] = every
+        return outliers
+    every = np.zeros(len(data.observations), bool)
+    for cameras, rows in data._groups():
+        every[rows] = outliers.get("reprojections" + cameras.suffix, False)
+    return {"observations": every}
+
+
+def _save(options: Namespace, data: Data, objective: Objective, rejected: dict[str, np.ndarray], costs: Any) -> None:
+    if options.output is None and options.plot is None:
+        return
+    solution = data.with_solution(objective)
+    if options.output is not None:
+        io.write(options.output, solution, format=options.format)
+    if options.plot is not None:
+        from solver.plot._report import picture_format, report
+
+        title = os.path.basename(os.path.abspath(options.file))
+        picture = report(data, solution, rejected.get("edges"), costs, title, picture_format(options.plot))
+        write_file(options.plot, [picture])
+
+
+def _summary(options: Namespace, data: Data, result: dict[str, Any], reason: str, rejected: dict[str, Any]) -> str:
+    if result["status"] == "MAX_ITERATIONS":
+        reason = "raise --iterations to go on"
+    rows = {
+        "problem": repr(data),
+        "cost": f"{result['initial_cost']:.9g} -> {result['final_cost']:.9g}",
+        "status": f"{result['status']} ({reason})",
+        "iterations": f"{result['iterations']} in {result['solve_seconds']:.3g} s",
+        "rejected": ", ".join(f"{mask.sum():,} of {len(mask):,} {name}" for name, mask in rejected.items()),
+        "wrote": ", ".join(path for path in (options.output, options.plot) if path is not None),
+    }
+    return "\n".join(f"{name:11}{text}" for name, text in rows.items() if text)
