@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import shutil
 import sys
 from typing import Any
 
@@ -18,7 +19,7 @@ class Progress:
     def __call__(self, iteration: int, costs: np.ndarray) -> None:
         self.costs.append(float(costs[0]))
         if self._bar is not None:
-            self._bar.set_postfix_str(f"cost {costs[0]:.8g}", refresh=False)
+            self._bar.set_postfix_str(f"cost {costs[0]:.8g}", refresh=not iteration)
             self._bar.update(iteration - self._bar.n)
         elif not self._quiet:
             print(f"iteration {iteration:3}  cost {costs[0]:.9g}", file=sys.stderr)
@@ -34,5 +35,7 @@ def _bar(total: int | None) -> Any:
     except ImportError:
         return None
     # Most solves stop long before the cap, so an estimate of the time left would mislead.
-    count = "{n_fmt}" if total is None else "{bar:30} {n_fmt} of at most {total_fmt}"
-    return tqdm(total=total, file=sys.stderr, leave=False, bar_format=count + " iterations, {elapsed}{postfix}")
+    count = "{n_fmt}" if total is None else "|{bar:20}| {n_fmt} of at most {total_fmt}"
+    layout = count + " iterations, {elapsed}{postfix}"
+    columns, rows = shutil.get_terminal_size()  # Left to itself, tqdm hides the bar where a terminal reports no size.
+    return tqdm(total=total, file=sys.stderr, leave=False, bar_format=layout, ncols=columns or 80, nrows=rows or 24)

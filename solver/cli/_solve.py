@@ -6,6 +6,7 @@ import json
 import math
 import os
 import time
+import warnings
 from argparse import Namespace
 from contextlib import closing
 from typing import Any
@@ -96,7 +97,8 @@ def _optimize(options: Namespace, objective: Objective, progress: Progress) -> A
         optimizer.set_params(abs_err_tolerance=options.tolerance, rel_err_tolerance=options.tolerance)
     if options.loss == "gnc" and set(objective.cost_functions) != {"odometry"}:
         optimizer = GraduatedNonConvexity(optimizer)
-    with torch.no_grad():
+    with torch.no_grad(), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "The solve failed", RuntimeWarning)  # It is reported as an error.
         return optimizer.optimize(progress_callback=progress)
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -63,7 +63,7 @@ class Place(NamedTuple):
     source: Source
     lines: np.ndarray | None = None
 
-    def require(self, good: np.ndarray, cause: str, *values: np.ndarray) -> None:
+    def require(self, good: Any, cause: str, *values: np.ndarray) -> None:
         require(good, self.source, self.lines, cause, *values)
 
     def repeat(self, counts: np.ndarray) -> Place:

@@ -84,9 +84,11 @@ def _read_folder(folder: Path, skip_unknown: bool, max_bytes: int) -> Reconstruc
         (cameras, images, points), places = zip(*(reader(source) for reader, source in zip(readers, sources)))
         return assemble(cameras, images, points, list(places), skip_unknown, format)
     inner = next((name for name in ("0", "sparse/0") if (folder / name).is_dir()), None)
-    absent = ", ".join(min(reversed(missing.values()), key=len))
+    absent = min(missing["colmap-text"], missing["colmap-binary"], key=len)
     hint = f"; try {folder / inner}" if inner else ""
-    raise FormatError(str(folder), None, f"a folder is read as a COLMAP model, but this one lacks {absent}{hint}.")
+    raise FormatError(
+        str(folder), None, f"a folder is read as a COLMAP model, but this one lacks {', '.join(absent)}{hint}."
+    )
 
 
 def choose_format(path: PathLike, data: Data, format: str | None) -> str:

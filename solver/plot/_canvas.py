@@ -57,7 +57,7 @@ def finish(ax: Any, title: str | None) -> Figure:
     return ax.figure
 
 
-def segments(ax: Any, ends: np.ndarray, **style: Any) -> None:
+def segments(ax: Any, ends: Any, **style: Any) -> None:
     """Draws (K, 2, dim) straight lines."""
     if len(ends):
         ax.add_collection((Line3DCollection if ends.shape[2] == 3 else LineCollection)(ends, **style), autolim=False)

@@ -1,0 +1,141 @@
+import dataclasses
+import os
+
+import numpy as np
+import pytest
+
+import solver as th
+from tests.io.samples import SAMPLES, assert_same, colmap_texts, cost, graph_text, load, solve
+
+
+def contents(folder):
+    return {path: path.read_bytes() if path.is_file() else None for path in folder.rglob("*")}
+
+
+@pytest.mark.parametrize("compression", [None, "gzip", "bzip2"])
+@pytest.mark.parametrize("name", SAMPLES)
+def test_writing_loses_nothing(tmp_path, name, compression):
+    data = load(tmp_path, SAMPLES[name])
+    th.io.write(tmp_path / "out", data, compression=compression)
+    assert_same(data, th.io.read(tmp_path / "out"))
+
+
+def test_oddities_survive(tmp_path):
+    big = 2**62 + 1
+    edge = f"EDGE_SE3:QUAT {big} -3 1e-300 -0.0 0.1 0 0 0.6 -0.9 " + " ".join(["-1.5"] * 21) + "\n"
+    graph = load(tmp_path, edge * 2 + f"VERTEX_SE3:QUAT -3 0 0 0 0 0 0 1.01\nFIX {big}\nEQUIV -3 {big}\n")
+    assert graph.ids.tolist() == [-3, big] and graph.measurements[0, -1] == -0.9
+    cost(graph)
+    assert (graph.information == -1.5).all()
+    th.io.write(tmp_path / "out.g2o.bz2", graph)
+    assert (tmp_path / "out.g2o.bz2").read_bytes().startswith(b"BZh")
+    assert_same(graph, th.io.read(tmp_path / "out.g2o.bz2"))
+
+
+@pytest.mark.parametrize(
+    ("name", "to"), [("g2o-2d", "toro"), ("g2o-3d", "toro"), ("toro-2d", "g2o"), ("toro-3d", "g2o")]
+)
+def test_conversion_keeps_the_cost(tmp_path, name, to):
+    graph = load(tmp_path, SAMPLES[name])
+    th.io.write(tmp_path / f"out.{to}", graph)
+    converted = th.io.read(tmp_path / f"out.{to}")
+    assert converted.format == to and cost(converted) == pytest.approx(cost(graph), rel=1e-10)
+
+
+def test_euler_angles_at_gimbal_lock(tmp_path):
+    turn = f"0 0 0 0.3 {np.pi / 2} -1.1"
+    graph = load(tmp_path, f"VERTEX3 0 0 0 0 0 0 0\nVERTEX3 1 {turn}\nEDGE3 0 1 {turn}\n")
+    assert cost(graph.with_solution(graph.objective())) < 1e-25
+
+
+def test_binary_colmap_keeps_everything_and_replaces_the_older_model(tmp_path):
+    model = load(tmp_path, SAMPLES["colmap"] | {"frames.txt": "stale", "project.ini": "mine"})
+    model.image_names[0] = "a folder/ünï #1.jpg"
+    with pytest.raises(ValueError, match="colmap-binary"):
+        th.io.write(tmp_path / "sample", model)
+    th.io.write(tmp_path / "sample", model, format="colmap-binary")
+    assert sorted(os.listdir(tmp_path / "sample")) == ["cameras.bin", "images.bin", "points3D.bin", "project.ini"]
+    assert_same(model, th.io.read(tmp_path / "sample"), ignore=["format"])
+
+
+@pytest.mark.parametrize("name", ["two words.jpg", "0001", "a b c", "ünï\xa0code.png"])
+def test_image_names_in_text(tmp_path, name):
+    model = load(tmp_path, colmap_texts())
+    model.image_names[1:3] = name, name + "x"
+    th.io.write(tmp_path / "out", model)
+    assert_same(model, th.io.read(tmp_path / "out"))
+
+
+@pytest.mark.parametrize(
+    ("name", "step", "calls"),
+    [("bal", "fsync", 0), ("bal", "replace", 0), ("colmap", "fsync", 2), *(("colmap", "replace", k) for k in range(6))],
+)
+def test_an_interrupted_write_changes_nothing(tmp_path, monkeypatch, name, step, calls):
+    data = load(tmp_path, SAMPLES[name])
+    before, real, count = contents(tmp_path), getattr(os, step), iter(range(99))
+
+    def interrupted(*args):
+        if next(count) == calls:
+            raise KeyboardInterrupt
+        return real(*args)
+
+    monkeypatch.setattr(os, step, interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        th.io.write(tmp_path / "sample", dataclasses.replace(data, points=data.points + 1))
+    assert contents(tmp_path) == before
+
+
+def test_links_and_permissions_are_kept(tmp_path):
+    graph = load(tmp_path, SAMPLES["g2o-2d"])
+    (tmp_path / "real").touch(mode=0o600)
+    (tmp_path / "link").symlink_to("real")
+    th.io.write(tmp_path / "link", graph)
+    assert (tmp_path / "link").is_symlink() and (tmp_path / "real").stat().st_mode & 0o777 == 0o600
+    assert_same(graph, th.io.read(tmp_path / "real"))
+
+
+def test_what_cannot_be_written(tmp_path):
+    graph = load(tmp_path, SAMPLES["g2o-2d"])
+    with pytest.raises(ValueError, match="g2o or toro"):
+        th.io.write(tmp_path / "out.bal", graph)
+    with pytest.raises(FileNotFoundError):
+        th.io.write(tmp_path / "absent" / "out", graph)
+    with pytest.raises(IsADirectoryError):
+        th.io.write(tmp_path, graph)
+    graph.poses[0, 0] = np.nan
+    with pytest.raises(ValueError, match="poses"):
+        th.io.write(tmp_path / "out", graph)
+    assert os.listdir(tmp_path) == ["sample"]
+
+
+@pytest.mark.parametrize("dim", [2, 3])
+def test_gtsam_opens_our_g2o(tmp_path, dim):
+    gtsam = pytest.importorskip("gtsam")
+    solution, final = solve(load(tmp_path, graph_text(dim)))
+    th.io.write(tmp_path / "out.g2o", solution)
+    factors, values = gtsam.readG2o(str(tmp_path / "out.g2o"), dim == 3)
+    assert factors.error(values) == pytest.approx(final, rel=1e-6)
+
+
+@pytest.mark.parametrize("dim", [2, 3])
+def test_gtsam_opens_our_toro(tmp_path, dim):
+    gtsam = pytest.importorskip("gtsam")
+    graph, path = load(tmp_path, graph_text(dim)), str(tmp_path / "out.toro")
+    graph.information[:] = 4 * np.eye(3 * dim - 3)  # GTSAM takes only diagonal matrices here, with rotation first.
+    th.io.write(path, graph)
+    planar = (None, 0, False, True, gtsam.NoiseFormat.NoiseFormatTORO)  # By default it takes Ω for a covariance.
+    factors, values = gtsam.load2D(path, *planar) if dim == 2 else gtsam.load3D(path)
+    assert factors.error(values) == pytest.approx(cost(graph), rel=1e-6)
+
+
+@pytest.mark.parametrize("format", ["colmap-text", "colmap-binary"])
+def test_pycolmap_opens_ours_and_we_open_its(tmp_path, format):
+    pycolmap = pytest.importorskip("pycolmap")
+    model, _ = solve(load(tmp_path, SAMPLES["colmap"]), 3)
+    th.io.write(tmp_path / "out", model, format=format)
+    theirs = pycolmap.Reconstruction(tmp_path / "out")
+    theirs.update_point_3d_errors()
+    np.testing.assert_allclose([theirs.points3D[i].error for i in model.point_ids.tolist()], model.errors, rtol=1e-9)
+    (theirs.write_text if format == "colmap-text" else theirs.write_binary)(tmp_path / "out")
+    again = th.io.read(tmp_path / "out")
+    assert sorted(again.image_names) == sorted(model.image_names) and cost(again) == pytest.approx(cost(model))

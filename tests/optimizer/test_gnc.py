@@ -1,0 +1,107 @@
+import pytest
+import torch
+
+import solver as th
+
+# Five points near (1, 2), and two outliers that agree with each other.
+POINTS = torch.tensor([[1.1, 2], [0.9, 2], [1, 2.2], [1, 1.7], [1.05, 2.1], [30, -20], [30.1, -20]]).double()[None]
+INLIERS = [True] * 5 + [False] * 2
+
+
+def location(points, start, arrays=True, flatten=False, **settings):
+    """A robust mean, with radius 1."""
+    x, objective = th.Vector(tensor=start.to(points), name="x"), th.Objective(dtype=points.dtype)
+    single = {f"p{k}": th.Vector(tensor=point) for k, point in enumerate(points.unbind(1))}
+    for name, target in ({"all": th.Array(th.Vector, points, name="points")} if arrays else single).items():
+        cost = th.Difference(x, target, th.ScaleCostWeight(1.0))
+        objective.add(th.GNCRobustCostFunction(cost, th.GemanMcClureLoss, 0.0, 1.0, flatten, name=name))
+    return x, th.GraduatedNonConvexity(th.LevenbergMarquardt(objective, **settings))
+
+
+def reference(points):
+    """The fixed point of reweighting with ρ′ = 1/(1 + s)², from the inliers' mean."""
+    x = points[:, :5].mean(1)
+    for _ in range(60):
+        weights = (1 + (points - x[:, None]).square().sum(2, keepdim=True)) ** -2
+        x = (weights * points).sum(1) / weights.sum(1)
+    return x
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize("arrays", [True, False])
+def test_escapes_a_start_among_the_outliers(arrays, dtype):
+    x, gnc = location(POINTS.to(dtype), POINTS[:, 5], arrays)
+    gnc.optimizer.optimize()
+    assert x.tensor[0, 0] > 29
+    info = gnc.optimize()
+    torch.testing.assert_close(x.tensor, reference(POINTS).to(dtype), atol=1e-3, rtol=0)
+    found = info.inliers["all"] if arrays else torch.stack(list(info.inliers.values()), dim=1)
+    assert found.tolist() == [INLIERS] and info.annealed.all()
+    assert all((cost.gnc_control_val.tensor == 1).all() for cost in gnc.objective)
+    assert (
+        info.last_err.item() == pytest.approx(gnc.objective.error_metric().item())
+        and gnc.optimizer.params.max_iterations == 20
+    )
+
+
+def test_keeps_a_good_start_that_the_convex_stage_would_lose():
+    # The far point drags the mean to the pair, where the schedule then settles.
+    points = torch.tensor([0, 0.1, -0.1, 20, 20.1, 22, 24, 18, 16, 60]).double().view(1, -1, 1)
+    x, gnc = location(points, torch.full((1, 1), 0.5))
+    assert not gnc.optimize().annealed.any() and x.tensor.abs() < 0.01
+
+
+def test_a_batch_equals_its_elements():
+    points, starts = torch.cat([POINTS, POINTS * 7, POINTS * 0.01]), torch.tensor([[30.0, -20], [0, 0], [0, 0]])
+    x, gnc = location(points, starts)
+    info = gnc.optimize()
+    for b in range(3):
+        alone, single = location(points[b : b + 1], starts[b : b + 1])
+        expected = single.optimize()
+        torch.testing.assert_close(x.tensor[b], alone.tensor[0], atol=1e-12, rtol=0)
+        assert info.iterations[b] == expected.iterations and info.annealed[b] == expected.annealed
+        assert torch.equal(info.inliers["all"][b], expected.inliers["all"][0])
+
+
+def test_flattened_costs_report_each_residual():
+    points = POINTS.clone()
+    points[0, 0, 1] = 9
+    inliers = location(points, points[:, 1], flatten=True)[1].optimize().inliers["all"]
+    assert inliers.shape == (1, 7, 2) and inliers[0, :2].tolist() == [[True, False], [True, True]]
+
+
+@pytest.mark.parametrize(("mode", "tolerance"), [("implicit", 1e-7), ("unroll", 1e-4)])
+def test_gradients_pass_through_the_last_solve(mode, tolerance):
+    points = POINTS.clone().requires_grad_()
+    layer = th.TheseusLayer(location(POINTS, POINTS[:, 5], abs_err_tolerance=0, rel_err_tolerance=0)[1])
+    found = layer({"points": points}, {"backward_mode": mode})[0]["x"]
+    gradients = [torch.autograd.grad(x[0, 0], points)[0] for x in (found, reference(points))]
+    torch.testing.assert_close(*gradients, atol=tolerance, rtol=0)
+
+
+def test_fixed_values_keep_their_gradients():
+    origin = torch.zeros(1, 1, 2, dtype=torch.float64, requires_grad=True)
+    places, objective = th.Array(th.Vector, torch.cat([origin, POINTS[:, 5:6]], 1)), th.Objective(dtype=torch.float64)
+    cost = th.Between(places[0], places[1], th.Array(th.Vector, POINTS), th.ScaleCostWeight(1.0))
+    objective.add(th.GNCRobustCostFunction(cost, th.GemanMcClureLoss, 0.0, 1.0))
+    objective.fix(places[0])
+    assert th.GraduatedNonConvexity(th.LevenbergMarquardt(objective)).optimize(backward_mode="implicit").annealed
+    places.tensor[0, 1, 0].backward()
+    torch.testing.assert_close(origin.grad.flatten(), torch.tensor([1.0, 0]).double())
+
+
+def test_progress_counts_through_the_whole_schedule():
+    seen = []
+    info = location(POINTS, POINTS[:, 5])[1].optimize(progress_callback=lambda i, costs: seen.append(i))
+    assert seen == list(range(info.iterations.item() + 1))
+
+
+def test_refuses_what_it_cannot_anneal():
+    objective = th.Objective()
+    objective.add(th.Difference(th.Vector(1), th.Vector(1), th.ScaleCostWeight(1.0)))
+    with pytest.raises(ValueError, match="GemanMcClureLoss"):
+        th.GraduatedNonConvexity(th.GaussNewton(objective))
+    with pytest.raises(ValueError, match="factor"):
+        th.GraduatedNonConvexity(th.GaussNewton(objective), factor=1)
+    with pytest.raises(ValueError, match="Pass an optimizer"):
+        th.GraduatedNonConvexity(objective)
