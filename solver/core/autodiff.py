@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from solver.engine.derivatives import central_differences
-from solver.geometry import Manifold, Variable, Vector
+from solver.geometry import Variable, Vector
 
 from .cost_function import CostFunction, ErrFnType, Jacobians, common_batch
 from .cost_weight import CostWeight, ScaleCostWeight
@@ -43,7 +43,7 @@ class AutoDiffCostFunction(CostFunction):
 
     def __init__(
         self,
-        optim_vars: Sequence[Manifold],
+        optim_vars: Sequence[Variable],
         err_fn: ErrFnType,
         dim: int,
         cost_weight: CostWeight | None = None,

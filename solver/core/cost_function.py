@@ -117,7 +117,9 @@ class CostFunction(Function, ABC):
             return CostFunction.jacobians(twin)
 
         def error_at(steps: dict[Variable, Tensor]) -> Tensor:
-            new = {id(v): v._like(ordinary(v.tensor).expand(batch, *v.shape[1:]).clone()) for v in variables}
+            new: dict[int, Any] = {
+                id(v): v._like(ordinary(v.tensor).expand(batch, *v.shape[1:]).clone()) for v in variables
+            }
             new.update({id(v): v._like(new[id(v)].retract(step).tensor) for v, step in steps.items()})
             return rebuild(self, new)._bare_error()
 
@@ -165,7 +167,7 @@ class CostFunction(Function, ABC):
         return self._overrides_jacobians(CostFunction)
 
     @classmethod
-    def _overrides_jacobians(cls, base: type[CostFunction]) -> bool:
+    def _overrides_jacobians(cls, base: Any) -> bool:
         return cls.jacobians is not base.jacobians or cls.weighted_jacobians_error is not base.weighted_jacobians_error
 
     def _innermost(self) -> CostFunction:

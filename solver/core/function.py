@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import functools
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeVar
@@ -22,6 +23,17 @@ class Edits:
     """Counts changes to existing costs and weights, so that an objective need not look at each one at every call."""
 
     count = 0
+
+
+@functools.lru_cache(1024)
+def _registered(optim_names: Names, aux_names: Names, new: tuple[str, ...], optim: bool) -> Names:
+    """The names of one role with `new` added. The cache lets thousands of like costs share them."""
+    for i, name in enumerate(new):
+        if not isinstance(name, str):
+            raise ValueError("registers variables by attribute name; use register_vars for objects.")
+        if name in (*optim_names, *aux_names, *new[:i]):
+            raise ValueError(f"has already registered its attribute {name!r}.")
+    return Names((optim_names if optim else aux_names) + new)
 
 
 class Function(Node):
@@ -58,15 +70,16 @@ class Function(Node):
             Edits.count += 1
         object.__setattr__(self, name, value)
 
-    def _register(self, attribute: str, optim: bool) -> None:
-        if not isinstance(attribute, str):
-            raise ValueError(f"{self._name!r} registers variables by attribute name; use register_vars for objects.")
-        if attribute in self._optim_names or attribute in self._aux_names:
-            raise ValueError(f"{self._name!r} has already registered its attribute {attribute!r}.")
-        if attribute in self.__dict__:
-            self._check_variable(self.__dict__[attribute], attribute, optim)
-        role = "_optim_names" if optim else "_aux_names"
-        vars(self)[role] = Names((*getattr(self, role), attribute))
+    def _register(self, attributes: Iterable[str], optim: bool) -> None:
+        held, attributes = self.__dict__, tuple(attributes)
+        try:
+            names = _registered(self._optim_names, self._aux_names, attributes, optim)
+        except ValueError as error:
+            raise ValueError(f"{self._name!r} {error}") from None
+        for attribute in attributes:
+            if attribute in held and not isinstance(held[attribute], Manifold):
+                self._check_variable(held[attribute], attribute, optim)
+        held["_optim_names" if optim else "_aux_names"] = names
 
     def _check_variable(self, variable: Any, attribute: str, optim: bool) -> None:
         kind = variable.kind if isinstance(variable, Array) else type(variable)
@@ -76,19 +89,17 @@ class Function(Node):
 
     def register_optim_var(self, attr_name: str) -> None:
         """Marks the variable in this attribute as one to optimise."""
-        self._register(attr_name, True)
+        self._register([attr_name], True)
 
     def register_aux_var(self, attr_name: str) -> None:
         """Marks the variable in this attribute as data."""
-        self._register(attr_name, False)
+        self._register([attr_name], False)
 
     def register_optim_vars(self, variable_names: Sequence[str]) -> None:
-        for name in variable_names:
-            self._register(name, True)
+        self._register(variable_names, True)
 
     def register_aux_vars(self, aux_var_names: Sequence[str]) -> None:
-        for name in aux_var_names:
-            self._register(name, False)
+        self._register(aux_var_names, False)
 
     def register_vars(self, vars: Iterable[Variable], is_optim_vars: bool = False) -> None:
         """Registers variables, each of which becomes an attribute under its own name."""
@@ -101,7 +112,7 @@ class Function(Node):
         # The attribute goes by position, so that costs over differently named variables still compare equal.
         attribute = f"_variable_{len(self._optim_names) + len(self._aux_names)}"
         vars(self)[attribute] = variable
-        self._register(attribute, optim)
+        self._register([attribute], optim)
         if not hasattr(self, variable.name):
             vars(self)["_aliases"] = {**self._aliases, variable.name: attribute}
 
@@ -110,7 +121,7 @@ class Function(Node):
         return [(self, name) for name in (self._optim_names if optim else self._aux_names)]
 
     def _variables(self, optim: bool) -> list[Any]:
-        return [getattr(holder, name) for holder, name in self._places(optim)]
+        return [getattr(self, name) for name in (self._optim_names if optim else self._aux_names)]
 
     def _all_variables(self) -> Iterator[Variable]:
         return iter(self._variables(True) + self._variables(False))

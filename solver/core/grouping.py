@@ -11,7 +11,7 @@ from solver.geometry import Manifold, Variable
 from .array import Array, owner
 from .cost_function import CostFunction
 from .number import Numbers
-from .structure import Signature
+from .structure import Signature, is_builtin
 
 _LARGE = 16_000  # Values. Costs over different images or maps stay apart, since a group copies data for each member.
 _VALUE_ATTRIBUTES = frozenset({"tensor", "name"})
@@ -34,6 +34,8 @@ def kind_of(variable: Variable) -> Kind:
         shape = (shape, id(variable))  # type: ignore[assignment]
     if type(element) is Numbers:
         return Kind(((Variable,), shape), True, True)
+    if len(vars(element)) == len(_VALUE_ATTRIBUTES) and is_builtin(type(element)):
+        return Kind(((type(element),), shape), True, True)
     signature = Signature({})
     return Kind((signature.attributes(element, _VALUE_ATTRIBUTES), shape), signature.watched, signature.pure)
 

@@ -31,6 +31,9 @@ def _is_flat(element: Variable) -> bool:
 
 
 class Layout:
+    plan: Plan
+    sparsity: list[np.ndarray]  # The unknowns' sizes, and the unknowns that each group's costs touch.
+
     def __init__(
         self,
         unknowns: Iterable[Variable],

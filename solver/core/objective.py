@@ -88,17 +88,22 @@ class Objective(Restrictions):
         """Assigns the inputs, and takes them back if the body fails or they are not to be kept."""
         self._follow_edits()
         self._leftovers.release()
-        before, batch_size = [], self._batch_size
+        before: dict[Variable, Tensor] = {}
+        batch_size, dtype, plain = self._batch_size, self.dtype, mask is None and self.device.type == "cpu"
         try:
             for name, tensor in (inputs or {}).items():
                 variable = self.optim_vars.get(name) or self.aux_vars.get(name)
                 if variable is None:
                     self._warn_unknown(name)
                     continue
-                if isinstance(tensor, Variable):
-                    tensor = tensor.tensor
-                self._check_input(name, tensor)
-                before.append((variable, variable.tensor))
+                old = before[variable] = variable.tensor
+                # There may be tens of thousands of inputs, and nearly always each is just like the one it replaces.
+                if plain and type(tensor) is Tensor and type(variable).update is Variable.update:
+                    shape = tensor.shape
+                    if shape == old.shape and len(shape) > 1 and tensor.dtype is dtype and tensor.is_cpu:
+                        variable.tensor = tensor
+                        continue
+                self._check_input(name, tensor.tensor if isinstance(tensor, Variable) else tensor)
                 variable.update(tensor, mask)
             yield
         except BaseException:
@@ -107,7 +112,7 @@ class Objective(Restrictions):
         finally:
             if not keep:
                 self._batch_size = batch_size
-                for variable, tensor in before:
+                for variable, tensor in before.items():
                     variable.tensor = tensor
 
     def _warn_unknown(self, name: str) -> None:
@@ -182,8 +187,9 @@ class Objective(Restrictions):
 
     def _store(self, layout: Layout, point: Point, data: Iterable[Tensor]) -> None:
         """Leaves a solve's result in the variables."""
-        for variable, tensor in layout.named(point).items():
-            variable.tensor = tensor
+        for pool, x in zip(layout.pools, point):
+            for variable, tensor in zip(pool.variables, pool.split(x)):
+                variable.tensor = tensor
         if any(x.requires_grad for x in point):
             stacks = [stack for stack, x in zip(layout.data, data) if x.requires_grad and isinstance(stack, Stack)]
             bounds = [bound for pair in self._bounds.values() for bound in pair]

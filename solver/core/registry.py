@@ -66,16 +66,17 @@ class Registry(Opaque):
     def _enter(self, unknowns: list[Variable], data: list[Variable], user: str) -> None:
         """Registers variables: all of them or, if one does not fit, none."""
         new: dict[str, tuple[Variable, dict[str, Any]]] = {}
+        again: set[str] = set()
         for variables, mine, other in (
             (unknowns, self.optim_vars, self.aux_vars),
             (data, self.aux_vars, self.optim_vars),
         ):
             for variable in map(owner, variables):
-                if (
-                    type(variable) is Numbers
-                    and variable.renamable
-                    and mine.get(variable.name, variable) is not variable
-                ):
+                present = mine.get(variable.name)
+                if present is variable:
+                    again.add(variable.name)
+                    continue
+                if present is not None and type(variable) is Numbers and variable.renamable:
                     variable.name = f"{variable.name}_{Variable._default_name()}"
                     Edits.count += 1
                 name = variable.name
@@ -97,6 +98,8 @@ class Registry(Opaque):
             if type(variable) is Numbers:
                 variable.to(self.device, self.dtype)
             role[name] = variable
+            self._uses[name] = 1
+        for name in again:
             self._uses[name] += 1
 
     def _leave(self, variables: list[Variable]) -> None:
@@ -167,7 +170,7 @@ class Registry(Opaque):
     def _connected(self, variable: Variable | str, optim: bool) -> list[CostFunction | CostWeight]:
         found = owner(self._find(variable, optim))
         functions = dict.fromkeys(f for cost, _ in self._terms() for f in (cost, cost.weight))
-        return [f for f in functions if found in map(owner, f._variables(optim))]  # type: ignore[misc]
+        return [f for f in functions if found in map(owner, f._variables(optim))]
 
     def get_functions_connected_to_optim_var(self, variable: Variable | str) -> list[CostFunction | CostWeight]:
         return self._connected(variable, True)

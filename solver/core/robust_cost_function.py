@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import warnings
+from typing import Any
 
 from torch import Tensor
 
@@ -51,6 +52,9 @@ class RobustCostFunction(CostFunction):
 
     def _places(self, optim: bool) -> list[tuple[Function, str]]:
         return self.cost_function._places(optim) + super()._places(optim)
+
+    def _variables(self, optim: bool) -> list[Any]:
+        return self.cost_function._variables(optim) + super()._variables(optim)
 
     def dim(self) -> int:
         return self.cost_function.dim()

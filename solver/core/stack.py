@@ -60,10 +60,12 @@ class Stack:
         return ordinary(stacked).contiguous()
 
     def split(self, stacked: Tensor) -> Sequence[Tensor]:
-        """Each variable's part, in memory of its own."""
+        """Each variable's part: contiguous, and free to be changed in place."""
         if not self.has_arrays:
-            return torch.unbind_copy(stacked, 1)
-        parts = torch.split_with_sizes_copy(stacked, self.lengths, 1)
+            # Unlike `unbind`, this gives no views in autograd's eyes. It is safe since nothing else holds the copy.
+            rows = stacked.transpose(0, 1).clone(memory_format=torch.contiguous_format)
+            return rows.flatten(0, 1).unsafe_split(stacked.shape[0])
+        parts = torch.ops.aten.split_with_sizes_copy.default(stacked, self.lengths, 1)
         return [part if isinstance(v, Array) else part[:, 0] for v, part in zip(self.variables, parts)]
 
 

@@ -10,7 +10,7 @@ import copy
 import functools
 import types
 from collections import OrderedDict
-from collections.abc import Container, Hashable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -35,19 +35,20 @@ class Opaque:
     """A base for objects that the walks never enter."""
 
 
-@functools.cache
 def is_builtin(kind: type) -> bool:
     return kind.__module__.startswith("solver.")
 
 
-@functools.cache
-def _is_plain(kind: type) -> bool:
+def _has_plain_state(kind: type) -> bool:
     """Whether all of an instance's state is in its __dict__."""
     if kind is types.SimpleNamespace:
         return True
     if kind is object or issubclass(kind, (torch.nn.Module, Variable, Opaque)):
         return False
     return kind.__new__ is object.__new__ and not any(vars(base).get("__slots__") for base in kind.__mro__)
+
+
+_is_plain: Callable[[type], bool] = functools.lru_cache(1024)(_has_plain_state)
 
 
 def _parts(value: Any) -> Mapping[Any, Any] | None:
@@ -113,23 +114,24 @@ class Signature:
         self.pure = True  # It runs none of the user's code, and reads nothing but its variables.
         self._seen: dict[int, int] = {}
 
-    def node(self, node: Node) -> Hashable:
+    def node(self, node: Node) -> object:
         if id(node) in self._seen:
             return ("again", self._seen[id(node)])
         self._seen[id(node)] = len(self._seen)
         return self.attributes(node, Node._UNCOMPARED)
 
-    def attributes(self, holder: Any, ignored: Container[str]) -> Hashable:
+    def attributes(self, holder: Any, ignored: Container[str]) -> object:
         if not is_builtin(type(holder)):
             self.watched = self.pure = False
-        slots, key = self.slots, [type(holder)]
+        slots = self.slots
+        key: list[object] = [type(holder)]
         for name, value in vars(holder).items():
             if name not in ignored:
                 slot = slots.get(id(value))
-                key.append((name, self.of(value)) if slot is None else (name, slot, None))  # type: ignore[arg-type]
+                key.append((name, self.of(value)) if slot is None else (name, slot, None))
         return tuple(key)
 
-    def of(self, value: Any) -> Hashable:
+    def of(self, value: Any) -> object:
         kind = type(value)
         if kind is Names:
             return value

@@ -8,6 +8,7 @@ from functools import partial
 import torch
 
 from solver import program
+from solver._missing import warn_not_built
 
 from . import mapping
 from .context import ordinary
@@ -50,6 +51,8 @@ def _choose(routine: Routine, operands: Operands, native: bool, inference: bool,
         reason = "residual programs are switched off"
     elif not program.available(like.device):
         reason = f"this build has no interpreter for {like.device.type} tensors"
+        if like.is_cpu:
+            warn_not_built()
     else:
         try:
             extras = tuple(ordinary(c).to(like).reshape(1, 1, -1) for c in recording.captured)

@@ -146,6 +146,7 @@ def iterate(progress: Progress, method: Method, observe: Observer | None, log: C
     policy, graph = method.policy, torch.is_grad_enabled()
     epsilon = torch.finfo(progress.point[0].dtype).eps
     residuals = sum(group.count * group.routine.dim for group in progress.problem.plan.groups)
+    heeds_round_off = policy.survives_overflow or method.absolute_tolerance or method.relative_tolerance
     model: Model | None = None
     stalled = np.zeros(progress.problem.batch, bool)  # Some step has failed to lower the cost.
     while (running := progress.stop == _RUNNING).any():
@@ -171,7 +172,8 @@ def iterate(progress: Progress, method: Method, observe: Observer | None, log: C
             unchanged = ~accepted | ((trial.actual < 0) & (trial.actual >= -resolution))
             progress.cost = np.where(unchanged, before, found.cost)
             stop = _stopping(method, trial, verdict.change, progress.cost, found, noise)
-            stalled |= running & usable & (trial.actual <= 0)
+            if heeds_round_off:
+                stalled |= running & usable & (trial.actual <= 0)
         progress.iterations += running
         stop[(stop == _RUNNING) & (progress.iterations >= progress.allowed)] = Stop.ITERATION_LIMIT
         progress.stop[running] = stop[running]

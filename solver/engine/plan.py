@@ -50,7 +50,7 @@ class Operands(NamedTuple):
     tensors: tuple[Tensor, ...]
     indices: tuple[Tensor | None, ...]  # None: n is count, or 1 for a value that all share
     batch: int
-    count: int
+    count: int  # type: ignore[assignment]
 
     def gathered(self) -> list[Tensor]:
         """The inputs as (batch or 1, count or 1, ...)."""

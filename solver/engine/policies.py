@@ -191,6 +191,7 @@ class ClassicLevenbergMarquardt(Policy):
         if not self.adaptive:
             return None
         added = model.added_diagonal(self._damping(model, state)._replace(floor=0.0))
+        assert added is not None
         return 0.5 * (step * (step * added - model.gradient)).sum(1)
 
     def judge(self, state: State, trial: Trial) -> Verdict:

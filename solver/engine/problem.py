@@ -58,8 +58,8 @@ def _operands(group: Group, tensors: Sequence[Tensor], batch: int) -> Operands:
     return Operands(tuple([tensors[i] for i in group.sources]), group.indices, batch, group.count)
 
 
-def _moving(space: Space, x: Tensor, step: Tensor) -> Operands:
-    return Operands((x, step), (None, None), x.shape[0], space.count)
+def _moving(space: Space, x: Tensor, step: Tensor | None) -> Operands:
+    return Operands((x, x.new_zeros(1, 1, space.dof) if step is None else step), (None, None), x.shape[0], space.count)
 
 
 @dataclass(frozen=True, eq=False)
@@ -86,13 +86,9 @@ class Problem:
             kernels.append(bind(group.routine, operands, native=native, inference=inference))
             paddings.append(padding)
         retractions = tuple(
-            space.retraction
-            and bind(
-                space.retraction,
-                _moving(space, x, x.new_zeros(1, 1, space.dof)),
-                native=native,
-                inference=inference,
-            )
+            None
+            if space.retraction is None
+            else bind(space.retraction, _moving(space, x, None), native=native, inference=inference)
             for space, x in zip(plan.spaces, point)
         )
         return Problem(plan, data, batch, tuple(kernels), tuple(paddings), retractions, limits)
@@ -155,7 +151,7 @@ class Problem:
     def storage_jacobians(self, point: Point) -> list[Tensor | None]:
         """For each space, (B, n, stored entries, dof): how a step moves the stored entries. None: the identity."""
         return [
-            kernel and kernel.linearize(_moving(space, x, x.new_zeros(1, 1, space.dof)))[1]
+            None if kernel is None else kernel.linearize(_moving(space, x, None))[1]
             for space, kernel, x in zip(self.plan.spaces, self.retractions, point)
         ]
 

@@ -1,9 +1,8 @@
 """Picks a factoriser from the structure and the device."""
 
-import functools
-import warnings
-
 import torch
+
+from solver._missing import warn_not_built
 
 from . import backend, memory, symbolic
 from .dense import DENSE_COPIES, dense_cholesky
@@ -12,7 +11,7 @@ from .iterative import conjugate_gradient
 from .libraries import scipy_lu
 from .pattern import Pattern
 from .steady import steady
-from .supernodal import NOT_BUILT, block_cholesky
+from .supernodal import block_cholesky
 
 _WIDE = 512  # Torch squares Jacobian blocks this wide faster than the native assembly, which is made for small ones.
 _DENSE_WITHOUT_KERNELS = 1500  # Unknowns.
@@ -29,16 +28,9 @@ def choose(pattern: Pattern, batch: int, dtype: torch.dtype, device: torch.devic
     if not backend.serves(device) and dense_fits and size <= _DENSE_WITHOUT_KERNELS:
         return steady(dense_cholesky)
     if not symbolic.BUILT:
-        _warn_not_built()
+        warn_not_built()
         return scipy_lu
     home = device if backend.serves(device) else torch.device("cpu")
     if batch * symbolic.ordering(pattern).nonzeros * dtype.itemsize > _FACTOR_SHARE * memory.capacity(home):
         return conjugate_gradient
     return steady(block_cholesky)
-
-
-@functools.cache
-def _warn_not_built() -> None:
-    warnings.warn(
-        f"using SciPy's sparse LU, which is several times slower, as {NOT_BUILT}", RuntimeWarning, stacklevel=3
-    )

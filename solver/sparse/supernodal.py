@@ -4,14 +4,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from solver._missing import REMEDY
+
 from . import backend, memory, symbolic
 from .factor import Factor, check_arguments, through_cpu
 from .matrix import BlockHessian, Matrix, contiguous
 
-NOT_BUILT = (
-    "the native extension solver.sparse._native is not built; install a C++ compiler, then reinstall the package "
-    "with `pip install .`"
-)
+NOT_BUILT = f"the native extension solver.sparse._native is not built; {REMEDY}"
 
 
 class _SupernodalFactor(Factor):

@@ -1,0 +1,45 @@
+# Each target sets up what it needs. PYTHON is the interpreter from which the virtual environment is made.
+PYTHON ?= python3
+PY := .venv/bin/python
+PIP := $(PY) -m pip install --quiet --constraint constraints.txt
+NATIVE := $(wildcard csrc/common/* csrc/program/* csrc/cholesky/* csrc/text/*)
+VENV := .venv/.installed
+DEV := .venv/.dev
+
+.PHONY: demo test lint docs install-check
+
+demo: $(VENV) ## Train a small network through the solver, and save a picture
+	$(PY) examples/demo.py
+
+test: $(DEV) ## Run the tests
+	$(PY) -m pytest -q -n auto --dist loadfile
+
+lint: $(DEV) ## Check style, types and layers
+	$(PY) -m ruff check .
+	$(PY) -m ruff format --check .
+	$(PY) -m mypy
+	.venv/bin/lint-imports
+	.venv/bin/clang-format --dry-run --Werror $$(git ls-files '*.h' '*.cpp' '*.cu' '*.cuh')
+
+docs: $(DEV) ## Build the manual into site/
+	$(PY) -m mkdocs build --strict --quiet
+
+install-check: $(DEV) ## Build an sdist and a wheel from it, and use the wheel outside the checkout
+	PY=$(abspath $(PY)) bash .ci/install-check
+
+$(PY):
+	$(PYTHON) -m venv .venv
+
+# The CUDA kernels take minutes to compile and neither the demo nor most tests use them: see cuda.mk.
+$(VENV): pyproject.toml setup.py constraints.txt $(NATIVE) | $(PY)
+	$(PIP) torch
+	SOLVER_BUILD=program,cholesky,text $(PIP) --editable ".[plot,progress]"
+	touch $@
+
+$(DEV): pyproject.toml constraints.txt | $(VENV)
+	$(PIP) --upgrade "pip>=25.1"
+	$(PIP) --group dev
+	touch $@
+
+include cuda.mk
+-include benchmarks.mk
