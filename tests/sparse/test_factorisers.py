@@ -222,7 +222,7 @@ def test_a_huge_dense_system_is_refused():
 def test_without_the_extension(monkeypatch):
     monkeypatch.setattr(symbolic, "BUILT", False)
     monkeypatch.delattr(symbolic, "_native")
-    choice._warn_not_built.cache_clear()
+    choice.warn_not_built.cache_clear()
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         for pattern in p.grid_pattern(2), p.grid_pattern(17), p.grid_pattern(18):
