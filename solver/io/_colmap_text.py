@@ -61,6 +61,7 @@ def read_images(source: Source) -> tuple[Images, Place]:
             counts[-1] = len(ids)
             continue
         if (count := line.counts[0]) < 10:
+            line.words(0, count - 1).values("f")  # A word that is no number is the likelier cause.
             raise line.error(f"an image needs 10 fields (id, quaternion, translation, camera, name), but has {count}.")
         heads.append(line.read(line.firsts + [0, 8], "i"))
         poses.append(line.words(1, 8).values("f"))
