@@ -33,7 +33,7 @@ gpu-check: gpu-build ## Build offline, then test, time and sanitize on a GPU
 gpu-build:
 	$(GPU_PY) -c "import sys, torch; torch.cuda.is_available() or sys.exit('gpu-check needs a GPU; torch finds none')"
 	mkdir -p build/gpu && ln -sf $(addprefix ../../,setup.py csrc solver) build/gpu/
-	cd build/gpu && SOLVER_BUILD=program,cholesky,cuda SOLVER_CUDA_ARCHS=$${SOLVER_CUDA_ARCHS:-native} \
+	cd build/gpu && SOLVER_BUILD=all SOLVER_CUDA_ARCHS=$${SOLVER_CUDA_ARCHS:-native} \
 	    $(GPU_PY) setup.py -q build_ext --inplace --force
 
 gpu-test:

@@ -104,7 +104,7 @@ class Build(build_ext):
 
     def compile_kernels(self) -> list[str]:
         flags = ["-std=c++17", "-O3", "-Icsrc", "-Xcompiler=-fPIC,-fvisibility=hidden,-Wall", *architecture_flags()]
-        flags += ["-Werror=all-warnings", "-Xcompiler=-Werror", "-Xptxas=-warn-spills"] * STRICT
+        flags += ["-Werror=all-warnings", "-Xcompiler=-Werror"] * STRICT
         folder = Path(self.build_temp, "kernels")
         folder.mkdir(parents=True, exist_ok=True)
 

@@ -10,7 +10,11 @@ import torch
 import solver
 from solver import _cuda
 
-_EXTENSIONS = {"residual programs": "solver.program._native", "block Cholesky": "solver.sparse._native"}
+_EXTENSIONS = {
+    "residual programs": "solver.program._native",
+    "block Cholesky": "solver.sparse._native",
+    "text scanner": "solver.io._native",
+}
 # Distribution: module, and what it is for.
 _OPTIONAL = {
     "matplotlib": ("matplotlib", "plots"),
@@ -52,9 +56,10 @@ def _missing(error: ImportError, needs: str) -> str:
 
 def _cpu_extension(module: str) -> str:
     try:
-        return f"built, using the {importlib.import_module(module).isa()} instruction set"
+        native = importlib.import_module(module)
     except ImportError as error:
         return _missing(error, "a C++ compiler")
+    return f"built, using the {native.isa()} instruction set" if hasattr(native, "isa") else "built"
 
 
 def _cuda_extension() -> str:

@@ -51,7 +51,7 @@ def _works(index: int) -> bool:
         warnings.warn(
             f"solver has no kernels for cuda:{index}: {reason}. Residuals will run through torch, and large linear "
             "systems through the CPU, which is much slower. For the fast path, put an nvcc that suits the driver "
-            "and the GPU on the PATH, and reinstall with `SOLVER_BUILD=program,cholesky,text,cuda pip install .`",
+            "and the GPU on the PATH, and reinstall with `SOLVER_BUILD=all pip install .`",
             RuntimeWarning,
             stacklevel=2,
         )

@@ -29,8 +29,7 @@ def build(sanitize):
 
     shared = [ROOT / "csrc" / name for name in ("common/buffer.h", "cholesky/layout.h", "program/instruction.h")]
     inputs = sorted([*KERNELS.iterdir(), *SHIM.iterdir(), *shared])
-    # Fortified longjmp refuses to change stacks.
-    flags = "-std=c++17 -fPIC -fvisibility=hidden -fno-strict-aliasing -U_FORTIFY_SOURCE -Wall -Wno-unknown-pragmas"
+    flags = "-std=c++17 -fPIC -fvisibility=hidden -fno-strict-aliasing -Wall -Wno-unknown-pragmas"
     flags = [*flags.split(), "-DSOLVER_CUDA_MEMORY=kCpu", f"-I{SHIM}", f"-I{KERNELS.parent}"]
     flags += [f"-I{pybind11.get_include()}", f"-I{sysconfig.get_path('include')}"]
     recipe = repr([COMPILER, flags, SANITIZERS, pybind11.__version__, [path.read_bytes() for path in inputs]])

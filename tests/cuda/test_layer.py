@@ -82,7 +82,8 @@ def test_second_derivatives(kernels, mode):
 
 def test_float32(kernels):
     def step(device):
-        return train(*pose_graph(device, torch.float32, th.GaussNewton), backward_mode="implicit")
+        problem = pose_graph(device, torch.float32, th.GaussNewton, linear_solver_cls=th.BlockCholeskySolver)
+        return train(*problem, backward_mode="implicit")
 
     check(kernels, step, 2e-3)
 
@@ -158,12 +159,7 @@ def test_one_synchronisation_an_iteration(kernels, optimizer, mode):
 
 
 @pytest.mark.cuda
-def test_a_side_stream_and_both_spellings_of_the_device(gpu):
+def test_both_spellings_of_the_device(gpu):
     layer, inputs = pose_graph("cuda")
-    expected, stream = train(layer, inputs), torch.cuda.Stream()
-    layer.to("cuda:0")
-    stream.wait_stream(torch.cuda.current_stream())
-    with torch.cuda.stream(stream):
-        torch.cuda._sleep(10**8)  # A kernel on any other stream would run before its input is made.
-        actual = train(layer, {**inputs, "poses": inputs["poses"] * 1})
-    assert all(map(torch.equal, actual, expected))
+    expected = train(layer, inputs)
+    assert all(map(torch.equal, train(layer.to("cuda:0"), inputs), expected))

@@ -198,6 +198,19 @@ def test_the_boundary_refuses_bad_sizes_and_indices(kernels):
                 native.solve(queue, x, x.to("meta"), x, 2)
 
 
+@pytest.mark.cuda
+def test_work_goes_on_the_current_stream(gpu):
+    matrix = moved(p.random_jacobian(p.grid_pattern(5), rows=12), gpu)
+    rhs, stream = p.random_vector(matrix).to(gpu), torch.cuda.Stream()
+    expected = sparse.block_cholesky(matrix).solve(rhs)
+    late = BlockJacobian(matrix.pattern, [torch.zeros_like(matrix.blocks[0])])
+    torch.cuda.synchronize()
+    with torch.cuda.stream(stream):
+        torch.cuda._sleep(10**8)  # A kernel on any other stream would find the blocks still zero.
+        late.blocks[0].copy_(matrix.blocks[0])
+        assert torch.equal(sparse.block_cholesky(late).solve(rhs), expected)
+
+
 def test_every_barrier_is_needed_and_its_removal_is_noticed(host):
     barriers = [
         (path.name, number)

@@ -4,7 +4,6 @@
 // again in a new random order every time. So a result that relies on any order that CUDA does not promise
 // comes out wrong, or differs between seeds. Shared memory starts as NaN, and under AddressSanitizer it ends
 // where the launch said that it would.
-#include <setjmp.h>
 #include <ucontext.h>
 
 #include <algorithm>
@@ -37,7 +36,7 @@ namespace shim {
 namespace {
 
 struct Fibre {
-  jmp_buf resume;
+  void* resume[5];
   const void* stack = nullptr;
   size_t stack_bytes = 0;
   int barrier = 0;  // The line where it waits, or 0 if it has returned.
@@ -50,11 +49,13 @@ std::string removed_file;
 int removed_line = 0;
 int64_t launches = 0;
 
-// swapcontext would make a system call every time.
-[[gnu::noinline]] void transfer(Fibre& from, Fibre& to) {
-  if (!_setjmp(from.resume)) {
+// swapcontext would make a system call every time, and so would longjmp under AddressSanitizer.
+[[gnu::noinline, gnu::no_sanitize_address]] void jump(Fibre& to) { __builtin_longjmp(to.resume, 1); }
+
+[[gnu::noinline, gnu::no_sanitize_address]] void transfer(Fibre& from, Fibre& to) {
+  if (!__builtin_setjmp(from.resume)) {
     __sanitizer_start_switch_fiber(nullptr, to.stack, to.stack_bytes);
-    _longjmp(to.resume, 1);
+    jump(to);
   }
   [[maybe_unused]] const bool resumed = &to == &scheduler;
   __sanitizer_finish_switch_fiber(nullptr, resumed ? &to.stack : nullptr,
@@ -70,7 +71,7 @@ void serve() {
   }
 }
 
-[[gnu::noinline]] void start(Fibre& fibre) {
+[[gnu::noinline, gnu::no_sanitize_address]] void start(Fibre& fibre) {
   static std::unique_ptr<char[]> stacks[kMostThreads];
   std::unique_ptr<char[]>& stack = stacks[&fibre - fibres];
   stack.reset(new char[kStackBytes]);
@@ -79,7 +80,7 @@ void serve() {
   fibre.stack = context.uc_stack.ss_sp = stack.get();
   fibre.stack_bytes = context.uc_stack.ss_size = kStackBytes;
   makecontext(&context, serve, 0);
-  if (!_setjmp(scheduler.resume)) {
+  if (!__builtin_setjmp(scheduler.resume)) {
     __sanitizer_start_switch_fiber(nullptr, fibre.stack, fibre.stack_bytes);
     setcontext(&context);
   }
