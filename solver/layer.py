@@ -23,8 +23,9 @@ from solver.optimizer.uncertainty import draw_samples
 class TheseusLayer(nn.Module):
     """Solves an objective in the forward pass, and passes gradients back through the solution.
 
-    Modules that costs hold, such as an `err_fn` that is an `nn.Module`, become submodules. The variables' values are
-    not part of the state dict. `vectorize` and `empty_cuda_cache` are accepted for programs written for Theseus.
+    Modules that costs hold, such as an `err_fn` that is an `nn.Module`, become submodules; those behind a closure or
+    a bound method do not. The variables' values are not part of the state dict. `vectorize` and `empty_cuda_cache` are
+    accepted for programs written for Theseus.
     """
 
     def __init__(self, optimizer: Optimizer, vectorize: bool = True, empty_cuda_cache: bool = False) -> None:
@@ -39,7 +40,8 @@ class TheseusLayer(nn.Module):
         if not self.objective.optim_vars:
             return []
         groups = self.objective._current_layout().members
-        parts = (part for members in groups if not members.pure for part in loose_parts(members.costs[0]))
+        # The owner of a method is usually the model that holds this layer, and torch cannot walk a cycle of modules.
+        parts = (part for group in groups if not group.pure for part in loose_parts(group.costs[0], methods=False))
         return list(dict.fromkeys(part for part in parts if isinstance(part, nn.Module)))
 
     @property

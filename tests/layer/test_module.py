@@ -237,3 +237,20 @@ def test_inside_a_compiled_model(native):
     model = Model(native)
     model.compile(backend="aot_eager")
     torch.testing.assert_close(step(model, y), step(Model(native), y))
+
+
+class OwnResidual(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.target, objective = nn.Parameter(torch.tensor([1.0, 2.0])), th.Objective()
+        objective.add(th.AutoDiffCostFunction([th.Vector(2, name="x")], self.residual, 2))
+        self.layer = th.TheseusLayer(th.GaussNewton(objective))
+
+    def residual(self, optim_vars, aux_vars):
+        return optim_vars[0].tensor - self.target
+
+
+def test_an_err_fn_that_is_a_method_of_the_parent():
+    model = copy.deepcopy(OwnResidual()).double().eval()
+    model.layer()[0]["x"].sum().backward()
+    assert list(model.state_dict()) == ["target"] and model.target.grad.tolist() == pytest.approx([1, 1])
