@@ -120,7 +120,7 @@ def draw(graphs: Graphs, results: dict[str, tuple[Tensor, Tensor]], losses: list
         ax.legend(loc="upper center", bbox_to_anchor=(0.5, -0.12), ncols=3, frameon=False, fontsize="small")
     maps[1].sharex(maps[0])
     maps[1].sharey(maps[0])
-    maps[0].update_datalim(maps[1].dataLim)
+    maps[1].autoscale()
     curve.plot(range(1, len(losses) + 1), losses, color="#0072b2")
     curve.set(title="Training loss", xlabel="step", ylabel="position error (m)", ylim=(0, None))
     curve.grid(alpha=0.3)
