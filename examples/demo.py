@@ -115,7 +115,7 @@ def draw(graphs: Graphs, results: dict[str, tuple[Tensor, Tensor]], losses: list
         ax.plot(*graphs.truth[shown, :, :2].T, color="0.8", linewidth=4, label="truth", zorder=1)
         ax.plot(*poses[shown, :, :2].T, ".-", color="#0072b2", linewidth=1.2, markersize=4, label="solution")
         label = f"false closures, trusted at {trust[shown, false].mean():.0%}"
-        ax.add_collection(LineCollection(claims[false].numpy(), colors="#d55e00", alpha=0.5, label=label))
+        ax.add_collection(LineCollection(claims[false].tolist(), colors="#d55e00", alpha=0.5, label=label))
         ax.set(title=f"{title}: error {error[shown]:.2f} m", xlabel="x (m)", ylabel="y (m)", aspect="equal")
         ax.legend(loc="upper center", bbox_to_anchor=(0.5, -0.12), ncols=3, frameon=False, fontsize="small")
     maps[1].sharex(maps[0])
