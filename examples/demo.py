@@ -176,4 +176,5 @@ def main(argv: Sequence[str] | None = None) -> tuple[float, float]:
 
 
 if __name__ == "__main__":
+    torch.set_num_threads(1)  # These graphs are small, and on a busy machine threads only wait for each other.
     main()
