@@ -1,0 +1,1 @@
+"""The benchmarks behind docs/performance.md: `make benchmarks`, or `python -m benchmarks --help`."""

@@ -1,0 +1,97 @@
+"""Runs each measurement in a fresh process, and checks that the results can be compared.
+
+Nothing outside `jobs` imports torch: on Linux a child's peak memory starts from its parent's.
+"""
+
+from __future__ import annotations
+
+import json
+import math
+import os
+import subprocess
+import sys
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+ROOT = Path(__file__).resolve().parent.parent
+THREADS = 2
+TIME_LIMIT = 300  # Seconds for one process.
+
+Result = dict[str, Any]
+
+
+class Skipped(Exception):
+    """A peer or a file is missing."""
+
+
+class Failed(Exception):
+    """A process crashed or ran out of time."""
+
+
+class Mismatch(Exception):
+    """Two runs did not solve the same problem, so their times say nothing."""
+
+
+def _folder(variable: str, default: str) -> Path:
+    return (ROOT / os.environ.get(variable, default)).resolve()
+
+
+@dataclass(frozen=True)
+class Setup:
+    """Where things are. `quick` shrinks every section, to see that it runs."""
+
+    peers_venv: Path = ROOT / "build/peers"
+    ceres_driver: Path = ROOT / "build/ceres_driver"
+    programs: Path = field(default_factory=lambda: _folder("SOLVER_PEERS", "../shared/peers"))
+    datasets: Path = field(default_factory=lambda: _folder("SOLVER_DATA", "../shared/data"))
+    quick: bool = False
+
+    def program(self, name: str) -> str:
+        return _existing(self.programs / name, "SOLVER_PEERS")
+
+    def data(self, name: str) -> str:
+        return _existing(self.datasets / name, "SOLVER_DATA")
+
+
+def _existing(path: Path, variable: str) -> str:
+    if not path.exists():
+        raise Skipped(f"{path} is missing; set {variable} to the folder that holds it")
+    return str(path)
+
+
+def run(command: Sequence[object], *, peer: bool = False) -> Result:
+    """The JSON object on the last line that a command prints."""
+    words = [str(word) for word in command]
+    settings = {"OMP_NUM_THREADS": str(THREADS), "MKL_NUM_THREADS": str(THREADS), "PYTHONPATH": str(ROOT)}
+    settings["OPENBLAS_NUM_THREADS"] = "1" if peer else str(THREADS)  # More BLAS threads slow CHOLMOD.
+    try:
+        done = subprocess.run(
+            words, cwd=ROOT, env=os.environ | settings, capture_output=True, text=True, timeout=TIME_LIMIT
+        )
+    except subprocess.TimeoutExpired:
+        raise Failed(f"`{' '.join(words)}` took more than {TIME_LIMIT} s") from None
+    if done.returncode:
+        raise Failed(f"`{' '.join(words)}` ended with status {done.returncode}:\n{done.stderr[-2000:]}")
+    return json.loads(done.stdout.splitlines()[-1])
+
+
+def job(name: str, *, python: str | None = None, **arguments: Any) -> Result:
+    """Calls `module.function` of `benchmarks.jobs`, in our Python unless a peer's is given."""
+    command = [python or sys.executable, "-m", "benchmarks.jobs", name, json.dumps(arguments)]
+    return run(command, peer=python is not None)
+
+
+def in_turns(rounds: int, **runs: Callable[[], Result]) -> dict[str, list[Result]]:
+    """Alternates between the runs, so that a slow spell of the machine hits them all."""
+    results: dict[str, list[Result]] = {name: [] for name in runs}
+    for _ in range(rounds):
+        for name, once in runs.items():
+            results[name].append(once())
+    return results
+
+
+def require_same(what: str, ours: float, theirs: float, tolerance: float) -> None:
+    if not (math.isfinite(ours) and math.isclose(ours, theirs, rel_tol=tolerance)):
+        raise Mismatch(f"{what}: {ours!r} and {theirs!r} differ by more than {tolerance:g} of their size")

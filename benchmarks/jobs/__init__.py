@@ -1,0 +1,1 @@
+"""What runs inside the measured processes. A job is a function from JSON arguments to a JSON object."""
