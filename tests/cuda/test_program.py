@@ -6,7 +6,8 @@ import pytest
 import torch
 
 from solver import lie
-from solver.program import _native, sum_rows, take_rows
+from solver.program import sum_rows, take_rows
+from solver.program._extension import native
 from tests.program.compare import random, trace_of
 
 dtypes = pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
@@ -38,7 +39,7 @@ def test_every_opcode(kernels, dtype):
     program = compiled(everything, x[7])
     masked = trace_of(lambda x: torch.where(x[0] > 0, x[0] * x[1], 1).sqrt().where(x[1] > 0, 2), x[7])
     slopes = masked.compile([masked.jacobian(masked.outputs[0], masked.inputs[0])])
-    unused = {name for name, code in _native.OPCODES.items() if code not in opcodes(program) | opcodes(slopes)}
+    unused = {name for name, code in native.OPCODES.items() if code not in opcodes(program) | opcodes(slopes)}
     assert unused <= ({"Stop"} if dtype == torch.float64 else {"Stop", "Narrow"})
     with kernels() as device:
         values, derivatives = (run([x[None].to(device)], [None], 1, 300)[0].cpu() for run in (program, slopes))
