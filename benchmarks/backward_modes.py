@@ -36,14 +36,9 @@ def measure(setup: Setup, iterations: Sequence[int] = ITERATIONS) -> Result:
     return results
 
 
-def _error(gradient: Sequence[float], reference: Sequence[float]) -> float:
-    return math.dist(gradient, reference) / math.hypot(*reference)
-
-
 def _errors(results: Result, mode: str) -> list[float]:
-    """The first-order mode gives no gradient to the data, so it is judged on the one that it does give."""
-    leaf = "step_size" if mode == "first_order" else "weights"
-    return [_error(r[leaf], exact[leaf]) for r, exact in zip(results["modes"][mode], results["differences"]["runs"])]
+    pairs = zip(results["modes"][mode], results["differences"]["runs"])
+    return [math.dist(r["gradient"], exact["gradient"]) / math.hypot(*exact["gradient"]) for r, exact in pairs]
 
 
 def tables(results: Result) -> list[Table]:
@@ -68,7 +63,7 @@ def tables(results: Result) -> list[Table]:
 
 
 def plot(results: Result, path: Path) -> None:
-    titles = {"Forward (s)": "forward", "Backward (s)": "backward", "Peak memory above imports (MB)": "mb"}
+    titles = {"Forward (s)": "forward", "Backward (s)": "backward", "Peak memory (MB)": "mb"}
     panels = {
         title: {mode: [r[key] for r in runs] for mode, runs in results["modes"].items()}
         for title, key in titles.items()

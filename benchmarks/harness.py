@@ -77,7 +77,7 @@ def run(command: Sequence[object], *, peer: bool = False) -> Result:
     return json.loads(done.stdout.splitlines()[-1])
 
 
-def job(name: str, *, python: str | None = None, **arguments: Any) -> Result:
+def job(name: str, /, *, python: str | None = None, **arguments: Any) -> Result:
     """Calls `module.function` of `benchmarks.jobs`, in our Python unless a peer's is given."""
     command = [python or sys.executable, "-m", "benchmarks.jobs", name, json.dumps(arguments)]
     return run(command, peer=python is not None)

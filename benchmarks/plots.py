@@ -41,12 +41,14 @@ def bars(table: Table, path: Path) -> None:
 
 
 def curves(label: str, xs: Sequence[int], panels: Mapping[str, Mapping[str, Sequence[float]]], path: Path) -> None:
-    """Log-log panels, each with the same named curves."""
+    """Panels with the same named curves. One that spans over a factor of 100 is logarithmic."""
     figure = _figure(3 * len(panels), 3.4)
     for axes, (title, named) in zip(figure.subplots(1, len(panels)), panels.items()):
         for (name, ys), marker in zip(named.items(), "os^vDPX"):
-            axes.loglog(xs, ys, marker=marker, fillstyle="none", label=name)
-        axes.set(title=title, xlabel=label)
+            axes.semilogx(xs, ys, marker=marker, fillstyle="none", label=name)
+        values = [y for ys in named.values() for y in ys]
+        scale = {"yscale": "log"} if max(values) > 100 * min(values) > 0 else {"ylim": (0, None)}
+        axes.set(title=title, xlabel=label, **scale)
         axes.set_xticks(xs, map(str, xs))
         axes.set_xticks([], minor=True)
         axes.grid(alpha=0.3)

@@ -87,12 +87,12 @@ def test_gradient_errors_are_relative_to_the_differences():
     run = {"loss": 1.0, "forward": 2.0, "backward": 0.5, "mb": 7}
     results = {
         "iterations": [3],
-        "differences": {"runs": [{"loss": 1.0, "weights": [3, 4], "step_size": [2]}]},
-        "modes": {"unroll": [run | {"weights": [3, 4.5]}], "first_order": [run | {"step_size": [3]}]},
+        "differences": {"runs": [{"loss": 1.0, "gradient": [3, 4]}]},
+        "modes": {"unroll": [run | {"gradient": [3, 4.5]}], "first_order": [run | {"gradient": [0, 4]}]},
         "training": {"forward": 10, "backward": 3, "preparing": 2},
     }
     modes, training = map(cells, backward_modes.tables(results))
-    assert [row[-1] for row in modes] == ["1.0e-01", "5.0e-01"]
+    assert [row[-1] for row in modes] == ["1.0e-01", "6.0e-01"]
     assert [row[-3:] for row in training] == [["0.3×", "≤ 0.5×", "met"], ["0.625×", "≤ 0.5×", "**missed**"]]
 
 

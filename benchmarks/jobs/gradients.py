@@ -49,11 +49,11 @@ def finite_differences(counts: list[int], batch: int, h: float = 1e-5) -> Result
     runs = []
     for iterations in counts:
         fit = _Fit(iterations, batch)
-        run: Result = {"loss": fit.loss(**fit.leaves).item()}
+        run: Result = {"loss": fit.loss(**fit.leaves).item(), "gradient": []}
         for name, leaf in fit.leaves.items():
             shifts = h * torch.eye(len(leaf), dtype=F64)
             up, down = ([fit.loss(**fit.leaves | {name: x}).item() for x in leaf + s * shifts] for s in (1, -1))
-            run[name] = [(a - b) / (2 * h) for a, b in zip(up, down)]
+            run["gradient"] += [(a - b) / (2 * h) for a, b in zip(up, down)]
         runs.append(run)
     return {"runs": runs}
 
@@ -61,16 +61,15 @@ def finite_differences(counts: list[int], batch: int, h: float = 1e-5) -> Result
 def mode(name: str, iterations: int, batch: int) -> Result:
     fit, options = _Fit(iterations, batch), {"backward_mode": name}
     extra = {"backward_num_iterations": min(_TRUNCATED_STEPS, iterations)} if name == "truncated" else {}
-    learned = "step_size" if name == "first_order" else "weights"
-    leaf, result = fit.leaves[learned].requires_grad_(), {}
+    leaves, result = [leaf.requires_grad_() for leaf in fit.leaves.values()], {}
     forwards, backwards = [], []
 
     def step() -> None:
         forward, loss = timed(lambda: fit.loss(**fit.leaves, **options, **extra))
-        backward, (gradient,) = timed(lambda: torch.autograd.grad(loss, leaf))
+        backward, gradients = timed(lambda: torch.autograd.grad(loss, leaves, materialize_grads=True))
         forwards.append(forward)
         backwards.append(backward)
-        result.update({"loss": loss.item(), learned: gradient.tolist()})
+        result.update({"loss": loss.item(), "gradient": torch.cat(gradients).tolist()})
 
     step()
     used = peak_mb() - _BASELINE
