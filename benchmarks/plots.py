@@ -47,7 +47,7 @@ def curves(label: str, xs: Sequence[int], panels: Mapping[str, Mapping[str, Sequ
         for (name, ys), marker in zip(named.items(), "os^vDPX"):
             axes.semilogx(xs, ys, marker=marker, fillstyle="none", label=name)
         values = [y for ys in named.values() for y in ys]
-        scale = {"yscale": "log"} if max(values) > 100 * min(values) > 0 else {"ylim": (0, None)}
+        scale = {"yscale": "log"} if max(values) > 100 * min(values) > 0 else {"ylim": (0, 1.08 * max(values))}
         axes.set(title=title, xlabel=label, **scale)
         axes.set_xticks(xs, map(str, xs))
         axes.set_xticks([], minor=True)

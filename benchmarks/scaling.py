@@ -18,7 +18,9 @@ def _measure_marginals(setup: Setup) -> Result:
 def _marginal_tables(results: Result) -> list[Table]:
     rows = []
     for name, r in results.items():
-        require_same(f"{name}, a variance from the marginals and from a solve", *r["variances"], 1e-6)
+        require_same(
+            f"{name}, a variance from the marginals and from a solve", r["variances"][0], r["variances"][1], 1e-6
+        )
         cells = [f"{name}, {r['count']:,} poses", seconds(r["factorisation"]), seconds(r["best"])]
         rows.append(Row(cells, Target(r["best"] / r["factorisation"], 5, at_most=True)))
     return [Table("All marginal covariances", ["Graph", "Factorisation", "Marginals", "In factorisations"], rows)]
