@@ -75,7 +75,7 @@ def _plot_workloads(results: Result, path: Path) -> None:
 def _measure_wide(setup: Setup) -> Result:
     python = peers.python_with(setup, "theseus")
     small, large, points = (16, 64, 100) if setup.quick else (64, 256, 1000)
-    compared = {
+    compared: dict[str, Result] = {
         f"6 unknowns, {small}×{small} image": {"problem": "image", "size": small},
         f"network, {points:,} points": {"problem": "network", "size": points},
     }

@@ -59,13 +59,15 @@ def finite_differences(counts: list[int], batch: int, h: float = 1e-5) -> Result
 
 
 def mode(name: str, iterations: int, batch: int) -> Result:
-    fit, options = _Fit(iterations, batch), {"backward_mode": name}
-    extra = {"backward_num_iterations": min(_TRUNCATED_STEPS, iterations)} if name == "truncated" else {}
+    fit = _Fit(iterations, batch)
+    options: dict[str, Any] = {"backward_mode": name}
+    if name == "truncated":
+        options["backward_num_iterations"] = min(_TRUNCATED_STEPS, iterations)
     leaves, result = [leaf.requires_grad_() for leaf in fit.leaves.values()], {}
     forwards, backwards = [], []
 
     def step() -> None:
-        forward, loss = timed(lambda: fit.loss(**fit.leaves, **options, **extra))
+        forward, loss = timed(lambda: fit.loss(**fit.leaves, **options))
         backward, gradients = timed(lambda: torch.autograd.grad(loss, leaves, materialize_grads=True))
         forwards.append(forward)
         backwards.append(backward)
