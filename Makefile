@@ -30,7 +30,7 @@ install-check: $(DEV) ## Build an sdist and a wheel from it, and use the wheel o
 $(PY):
 	$(PYTHON) -m venv .venv
 
-# The CUDA kernels take minutes to compile and neither the demo nor most tests use them: see cuda.mk.
+# The CUDA kernels are slow to compile, and neither the demo nor most tests use them: see cuda.mk.
 $(VENV): pyproject.toml setup.py constraints.txt $(NATIVE) | $(PY)
 	$(PIP) torch
 	SOLVER_BUILD=program,cholesky,text $(PIP) --editable ".[plot,progress]"

@@ -3,6 +3,8 @@
 import functools
 import warnings
 
+from solver._messages import caller
+
 REMEDY = "install a C++ compiler (GCC or Clang), then reinstall the package with `pip install .`"
 
 
@@ -12,5 +14,5 @@ def warn_not_built() -> None:
         "solver was installed without its native extensions, so residuals run through torch and sparse systems through "
         f"SciPy. The results are the same, but many times slower. For the fast path, {REMEDY}.",
         RuntimeWarning,
-        stacklevel=3,
+        stacklevel=caller(),
     )

@@ -13,7 +13,6 @@ from torch import Tensor, nn
 
 from solver.core import Objective, Vectorize
 from solver.core.checks import check_jacobians
-from solver.core.structure import loose_parts
 from solver.geometry.variable import CUT_GRAPH, ParameterView
 from solver.optimizer import Optimizer
 from solver.optimizer.linear import LinearSolver
@@ -23,9 +22,8 @@ from solver.optimizer.uncertainty import draw_samples
 class TheseusLayer(nn.Module):
     """Solves an objective in the forward pass, and passes gradients back through the solution.
 
-    Modules that costs hold, such as an `err_fn` that is an `nn.Module`, become submodules; those behind a closure or
-    a bound method do not. The variables' values are not part of the state dict. `vectorize` and `empty_cuda_cache` are
-    accepted for programs written for Theseus.
+    Each `err_fn` that is an `nn.Module` becomes a submodule. The variables' values are not part of the state dict.
+    `vectorize` and `empty_cuda_cache` are accepted for programs written for Theseus.
     """
 
     def __init__(self, optimizer: Optimizer, vectorize: bool = True, empty_cuda_cache: bool = False) -> None:
@@ -40,9 +38,9 @@ class TheseusLayer(nn.Module):
         if not self.objective.optim_vars:
             return []
         groups = self.objective._current_layout().members
-        # The owner of a method is usually the model that holds this layer, and torch cannot walk a cycle of modules.
-        parts = (part for group in groups if not group.pure for part in loose_parts(group.costs[0], methods=False))
-        return list(dict.fromkeys(part for part in parts if isinstance(part, nn.Module)))
+        # Other modules that a cost reaches may own this layer, and torch cannot walk a cycle of modules.
+        functions = (vars(group.costs[0]._innermost()).get("_err_fn") for group in groups)
+        return list(dict.fromkeys(function for function in functions if isinstance(function, nn.Module)))
 
     @property
     def device(self) -> torch.device:
@@ -118,7 +116,10 @@ def _solve(
     objective = optimizer.objective
     with objective._given(inputs):
         info = optimizer.optimize(**options)
-    return {name: variable.tensor for name, variable in objective.optim_vars.items()}, info
+    values = {name: variable.tensor for name, variable in objective.optim_vars.items()}
+    for variable in objective._fixed:  # One that is wholly fixed still holds what it was given.
+        values[variable.name] = variable.tensor.expand(objective.batch_size or 1, *variable.shape[1:]).clone()
+    return values, info
 
 
 @functools.cache

@@ -140,8 +140,8 @@ void factor(const Analysis& analysis, const py::list& blocks, bool hessian, py::
   });
 }
 
-void solve(const Analysis& analysis, py::handle values, py::handle rhs, bool forward, py::handle x,
-           int64_t batch, int threads) {
+void solve(const Analysis& analysis, py::handle values, py::handle rhs, py::handle x, int64_t batch,
+           int threads) {
   const Buffer storage(values, "values"), input(rhs, "rhs");
   with_dtype(storage, [&](auto zero) {
     using T = decltype(zero);
@@ -150,7 +150,7 @@ void solve(const Analysis& analysis, py::handle values, py::handle rhs, bool for
     const T* in = input.as<const T>(unknowns * columns);
     T* out = Buffer(x, "x").as<T>(unknowns * columns);
     py::gil_scoped_release release;
-    Numeric<T>::solve(analysis, {batch, threads}, factors, in, columns, forward, out);
+    Numeric<T>::solve(analysis, {batch, threads}, factors, in, columns, out);
   });
 }
 

@@ -238,7 +238,7 @@ void Numeric<T>::factor(const Symbolic& symbolic, Batch batch, const System<T>& 
 
 template <class T>
 void Numeric<T>::solve(const Symbolic& symbolic, Batch batch, const T* values, const T* rhs, int64_t columns,
-                       bool forward, T* x) {
+                       T* x) {
   const int64_t size = symbolic.size(), chunks = (columns + kColumnsPerSolve - 1) / kColumnsPerSolve;
   const int64_t room = size * std::min<int64_t>(columns, kColumnsPerSolve);
   share_evenly(
@@ -253,7 +253,7 @@ void Numeric<T>::solve(const Symbolic& symbolic, Batch batch, const T* values, c
         for (int64_t c = 0; c < count; ++c)
           for (int64_t j = 0; j < size; ++j)
             vectors[c * size + j] = rhs[base + symbolic.permutation[j] * columns + c];
-        if (forward) SOLVER_DISPATCH(solve_forward(symbolic, factor, vectors, count, vectors + room));
+        SOLVER_DISPATCH(solve_forward(symbolic, factor, vectors, count, vectors + room));
         SOLVER_DISPATCH(solve_backward(symbolic, factor, vectors, count, vectors + room));
         for (int64_t c = 0; c < count; ++c)
           for (int64_t j = 0; j < size; ++j)

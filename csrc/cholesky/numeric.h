@@ -39,9 +39,8 @@ struct Numeric {
   static void rmatvec(const Structure&, Batch, const std::vector<Blocks<T>>&,
                       const std::vector<const T*>& residuals, T* gradient, T* diagonal);
   static void factor(const Symbolic&, Batch, const System<T>&, T* values, bool* singular, bool* ok);
-  // rhs and x are size x columns, row-major. Without `forward`, only the transposed factor is applied.
-  static void solve(const Symbolic&, Batch, const T* values, const T* rhs, int64_t columns, bool forward,
-                    T* x);
+  // rhs and x are size x columns, row-major.
+  static void solve(const Symbolic&, Batch, const T* values, const T* rhs, int64_t columns, T* x);
   // The square blocks of the inverse that start at the given factor columns. `scratch` is as large as
   // `values`.
   static void invert(const Symbolic&, Batch, const T* values, const std::vector<int32_t>& columns, int size,

@@ -1,4 +1,5 @@
-// A checked view of a torch tensor's memory, read through its Python attributes so that nothing links to libtorch.
+// A checked view of a torch tensor's memory, read through its Python attributes so that nothing links to
+// libtorch.
 #pragma once
 
 #include <pybind11/pybind11.h>

@@ -13,7 +13,8 @@ namespace solver {
 
 enum class Isa { kPortable, kAvx2, kAvx512 };
 
-// The widest set that the processor has. SOLVER_ISA=portable or avx2 lowers it, so that one machine tests them all.
+// The widest set that the processor has. SOLVER_ISA=portable or avx2 lowers it, so that one machine tests
+// them all.
 inline Isa isa() {
   static const Isa chosen = [] {
 #ifdef SOLVER_X86
@@ -39,7 +40,7 @@ inline const char* isa_name() {
 
 // SOLVER_DISPATCH(f<T>(x)) calls the copy of f that was compiled for this processor.
 #ifdef SOLVER_X86
-#define SOLVER_DISPATCH(...)                                  \
+#define SOLVER_DISPATCH(...)                                       \
   (::solver::isa() == ::solver::Isa::kAvx512 ? avx512::__VA_ARGS__ \
    : ::solver::isa() == ::solver::Isa::kAvx2 ? avx2::__VA_ARGS__   \
                                              : portable::__VA_ARGS__)

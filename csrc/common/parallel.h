@@ -1,7 +1,7 @@
 // Runs work on torch's own OpenMP threads, without linking against torch or OpenMP.
 //
-// A pool of our own would compete for the cores with torch's, whose idle threads spin. Every OpenMP runtime that
-// torch ships on Linux and macOS exports GOMP_parallel, so we look it up in the process.
+// A pool of our own would compete for the cores with torch's, whose idle threads spin. Every OpenMP runtime
+// that torch ships on Linux and macOS exports GOMP_parallel, so we look it up in the process.
 #pragma once
 
 #include <dlfcn.h>
@@ -34,8 +34,9 @@ inline void run_team(void (*body)(void*), void* data, int threads) {
 
 }  // namespace detail
 
-// Calls work(worker) on up to `threads` threads, with distinct workers in [0, threads). The runtime may grant fewer
-// threads than asked, so workers must draw tasks from a shared queue and never wait for a particular worker.
+// Calls work(worker) on up to `threads` threads, with distinct workers in [0, threads). The runtime may grant
+// fewer threads than asked, so workers must draw tasks from a shared queue and never wait for a particular
+// worker.
 template <class Work>
 void parallel(int threads, Work&& work) {
   static const int cores = std::max(1u, std::thread::hardware_concurrency());

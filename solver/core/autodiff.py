@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from solver.engine.derivatives import central_differences
+from solver.engine.derivatives import central_differences, step_scale
 from solver.geometry import Variable, Vector
 
 from .cost_function import CostFunction, ErrFnType, Jacobians, common_batch
@@ -85,12 +85,12 @@ class AutoDiffCostFunction(CostFunction):
         error, unknowns, jacobians = self.error(), self._variables(True), []
         batch = max(len(error), common_batch(list(self._all_variables())))
         for i, x in enumerate(unknowns):
-            size = x.tensor.detach().abs().clamp(min=1) if isinstance(x, Vector) else x.tensor.new_ones(1, x.dof())
+            size = step_scale(x.tensor) if isinstance(x, Vector) else x.tensor.new_ones(1, x.dof())
 
             def moved(step: Tensor, i: int = i) -> Tensor:
                 return self._evaluate([*unknowns[:i], unknowns[i].retract(step), *unknowns[i + 1 :]])
 
-            jacobians.append(central_differences(moved, size.expand(batch, -1)))
+            jacobians.append(central_differences(moved, size.expand(batch, -1), error))
         return jacobians, error
 
     def _states_jacobians(self) -> bool:

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from solver._messages import caller
 from solver.geometry import Variable
 
 from .array import Array, specimen
@@ -78,7 +79,7 @@ class DiagonalCostWeight(_Scaling):
     def __init__(self, diagonal: Sequence[float] | Tensor | Variable, name: str | None = None) -> None:
         super().__init__(name)
         if getattr(diagonal, "ndim", None) == 1 or (isinstance(diagonal, Sequence) and isinstance(diagonal[0], float)):
-            warnings.warn(f"The 1-D diagonal of {self._name!r} is taken as (1, m), a batch of one.", stacklevel=2)
+            warnings.warn(f"The 1-D diagonal of {self._name!r} is taken as (1, m): a batch of 1.", stacklevel=caller())
         self.diagonal = _batched(diagonal, 1)
         if len(shape := specimen(self.diagonal).shape) != 2:
             raise ValueError(f"The diagonal of {self._name!r} must have shape (B, m), but has {tuple(shape)}.")

@@ -6,6 +6,7 @@ import warnings
 
 import torch
 
+from solver._messages import caller
 from solver.engine.plan import Point
 from solver.engine.problem import Problem
 
@@ -26,7 +27,7 @@ def examine(layout: Layout, problem: Problem, point: Point) -> None:
                 f"The Jacobian of cost {cost.name!r} for variable {members.slots[0][slot].name!r} is always zero. If "
                 "the residual passes through NumPy, .item() or detach(), use autograd_mode='numeric' or write "
                 "jacobians(); if it does not use the variable, remove that from the cost.",
-                stacklevel=2,
+                stacklevel=caller(),
             )
 
 

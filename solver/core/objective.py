@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from solver._messages import caller
 from solver.engine.context import solving
 from solver.engine.plan import REPORTED, Point
 from solver.engine.problem import Problem
@@ -118,7 +119,7 @@ class Objective(Restrictions):
     def _warn_unknown(self, name: str) -> None:
         nearest = difflib.get_close_matches(str(name), [*self.optim_vars, *self.aux_vars][:5000], n=1)
         hint = f"; the nearest name is {nearest[0]!r}" if nearest else ""
-        warnings.warn(f"The objective has no variable {name!r}, so that input is ignored{hint}.", stacklevel=5)
+        warnings.warn(f"The objective has no variable {name!r}, so that input is ignored{hint}.", stacklevel=caller())
 
     def _check_input(self, name: str, tensor: Tensor) -> None:
         if not isinstance(tensor, Tensor) or tensor.ndim < 2:
@@ -187,9 +188,12 @@ class Objective(Restrictions):
 
     def _store(self, layout: Layout, point: Point, data: Iterable[Tensor]) -> None:
         """Leaves a solve's result in the variables."""
+        kept = {v: v.tensor for v, fixed in self._fixed.items() if fixed.all()}  # Each may be a Parameter.
         for pool, x in zip(layout.pools, point):
             for variable, tensor in zip(pool.variables, pool.split(x)):
                 variable.tensor = tensor
+        for variable, tensor in kept.items():
+            variable.tensor = tensor
         if any(x.requires_grad for x in point):
             stacks = [stack for stack, x in zip(layout.data, data) if x.requires_grad and isinstance(stack, Stack)]
             bounds = [bound for pair in self._bounds.values() for bound in pair]

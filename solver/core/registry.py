@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from solver._messages import caller
 from solver.geometry import Variable
 
 from .array import Array, owner
@@ -45,7 +46,7 @@ class Registry(Opaque):
         name = cost.name
         present = self.cost_functions.get(name) or self.constraints.get(name, (None,))[0]
         if present is cost:
-            warnings.warn(f"Cost {name!r} is already in the objective, and is not added again.", stacklevel=3)
+            warnings.warn(f"Cost {name!r} is already in the objective, and is not added again.", stacklevel=caller())
             return False
         if present is not None:
             raise ValueError(f"The objective already has another cost named {name!r}; give each cost its own name.")
@@ -115,7 +116,7 @@ class Registry(Opaque):
         self._follow_edits()
         cost = self.cost_functions.pop(name, None) or self.constraints.pop(name, (None,))[0]
         if cost is None:
-            warnings.warn(f"The objective has no cost named {name!r}, so nothing is erased.", stacklevel=2)
+            warnings.warn(f"The objective has no cost named {name!r}, so nothing is erased.", stacklevel=caller())
             return
         self._leave(list(cost._all_variables()))
         self.current_version += 1

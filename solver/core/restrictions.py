@@ -12,7 +12,7 @@ from torch import Tensor
 
 from solver.engine.context import ordinary
 from solver.engine.limits import Limits
-from solver.geometry import Variable, Vector
+from solver.geometry import LieGroup, Variable, Vector
 
 from .array import Array, Selection, length, owner, specimen
 from .cost_function import CostFunction
@@ -21,6 +21,25 @@ from .number import Numbers
 from .registry import Registry
 
 Bound = float | Sequence[float] | Tensor | Variable | None
+
+
+def _check_holdable(variable: Variable, fixed: np.ndarray) -> None:
+    """On a manifold, steps in the free coordinates must not add up to a move in the fixed ones."""
+    partly = fixed.any(1) & ~fixed.all(1)
+    if not partly.any():
+        return
+    rows = np.unique(fixed[partly], axis=0)
+    element = specimen(variable)
+    start = element._like(element.tensor[:1].detach().expand(len(rows), *element.shape[1:]))
+    origin = start.between(start) if isinstance(start, LieGroup) else start
+    steps = torch.from_numpy(np.random.default_rng(0).uniform(-0.5, 0.5, (2, *rows.shape)) * ~rows).to(start.tensor)
+    drift = origin.local(origin.retract(steps[0]).retract(steps[1])).cpu().numpy() * rows
+    if (bad := np.abs(drift).max(1) > 1e-4).any():
+        raise ValueError(
+            f"Coordinates {np.flatnonzero(rows[bad][0]).tolist()} of {variable.name!r} cannot be fixed alone: steps in "
+            "the others would add up to a move in them. Fix all of the translation, all of the rotation or the whole "
+            "value, or state what you mean with objective.add_constraint."
+        )
 
 
 class Restrictions(Registry):
@@ -128,6 +147,8 @@ class Restrictions(Registry):
             for variable, chosen in self._fixed.items():
                 if variable in layout.pool_of:
                     mask[0, layout.columns(variable)] = chosen
+                    if layout.plan.spaces[layout.pool_of[variable]].retraction is not None:
+                        _check_holdable(variable, chosen)
             fixed = torch.from_numpy(mask).to(self.device)
         bounds = tuple(self._pool_bounds(pool.variables) for pool in layout.pools)
         return Limits(layout.plan.spaces, fixed, bounds)

@@ -7,6 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
+from solver._messages import caller
 from solver.geometry import Variable
 
 from .cost_function import CostFunction, Jacobians
@@ -86,11 +87,11 @@ class RobustCostFunction(CostFunction):
         return [scale[..., None] * J for J in jacobians], scale * error
 
     def error(self) -> Tensor:
-        warnings.warn(f"Robust cost {self._name!r} has no unweighted error; this is the weighted one.", stacklevel=3)
+        warnings.warn(f"Robust cost {self._name!r} gives only its weighted error.", stacklevel=caller())
         return self.weighted_error()
 
     def jacobians(self) -> Jacobians:
-        warnings.warn(f"Robust cost {self._name!r} has no unweighted Jacobians; these are weighted.", stacklevel=3)
+        warnings.warn(f"Robust cost {self._name!r} gives only its weighted Jacobians.", stacklevel=caller())
         return self.weighted_jacobians_error()
 
 

@@ -185,15 +185,13 @@ def _rebuilt(value: Any, new: dict[int, Any], fresh: bool) -> Any:
     return copy.copy(value) if fresh and isinstance(value, (list, dict)) else value
 
 
-def loose_parts(node: Node, methods: bool = True) -> Iterator[Any]:
-    """The opaque values that a cost or weight holds, such as tensors and modules; with `methods`, through those too."""
+def loose_parts(node: Node) -> Iterator[Any]:
+    """The opaque values that a cost or weight holds, such as tensors and modules."""
     known = {id(variable) for variable in node._all_variables()}
     pending, seen = [vars(node)], {id(node)}
     while pending:
         for value in pending.pop().values():
             if type(value) in _ATOMS or type(value) is Names or id(value) in known or id(value) in seen:
-                continue
-            if type(value) is types.MethodType and not methods:
                 continue
             seen.add(id(value))
             parts = (

@@ -16,7 +16,7 @@ from torch import Tensor
 from solver.sparse import BlockJacobian
 
 from .loop import Method, Observer, Progress, Stop, to_device, to_host
-from .plan import ERROR, Point
+from .plan import ERROR, REPORTED, Point
 from .problem import Problem
 
 _ROUNDS = 40
@@ -50,6 +50,24 @@ def _shifted(problem: Problem, point: Point) -> list[Tensor]:
     return [errors[g] for g in constraint_groups(problem)]
 
 
+def _flat(parts: Sequence[Tensor]) -> Tensor:
+    return torch.cat([part.flatten(1) for part in parts], dim=1)
+
+
+def _all_active(problem: Problem, point: Point) -> BlockJacobian:
+    """The Jacobian in which every constraint appears, with a penalty of one."""
+    old, root = _state(problem)
+    return _with(problem, [torch.full_like(m, 1e15) for m in old], torch.ones_like(root)).linearize(point)[1]
+
+
+def _sizes(problem: Problem, point: Point, jacobian: BlockJacobian) -> Tensor:
+    """(B, constraints): Σ |∂c/∂x| |x|, the size of the terms that cancel in each."""
+    parts = BlockJacobian(jacobian.pattern, [block.abs() for block in jacobian.blocks]).matvec(
+        problem.magnitudes(point)
+    )
+    return _flat([parts[g] for g in constraint_groups(problem)])
+
+
 class AugmentedLagrangian:
     """The observer that runs the outer iteration, around the caller's own observer."""
 
@@ -59,25 +77,36 @@ class AugmentedLagrangian:
         self.rounds = np.zeros(problem.batch, np.int64)
         self.last_gap = np.full(problem.batch, np.inf)
         self.finished = np.zeros(problem.batch, bool)
-        self.first_penalty = self._first_penalty(problem, point)
-        shapes = [
-            (problem.batch, (p := problem.plan.groups[g]).count, p.routine.dim) for g in constraint_groups(problem)
-        ]
-        self.problem = _with(problem, [point[0].new_zeros(shape) for shape in shapes], self._root(point[0]))
+        with torch.no_grad():
+            jacobian, values = _all_active(problem, point), problem.values(REPORTED, point)
+        self.first_penalty = self._first_penalty(problem, jacobian)
+        starts = [values[g] for g in constraint_groups(problem)]
+        self.first_size = torch.maximum(_flat(starts).abs(), _sizes(problem, point, jacobian))
+        self.problem = _with(problem, [torch.zeros_like(c) for c in starts], self._root(point[0]))
 
     @staticmethod
-    @torch.no_grad()
-    def _first_penalty(problem: Problem, point: Point) -> np.ndarray:
+    def _first_penalty(problem: Problem, jacobian: BlockJacobian) -> np.ndarray:
         """A power of ten that makes the constraints somewhat stiffer than the costs, whatever their units."""
-        multipliers, root = _state(problem)
-        all_active = _with(problem, [torch.full_like(m, 1e15) for m in multipliers], root)
         stiffness = np.zeros((2, problem.batch))
-        for group, block in zip(problem.plan.groups, all_active.linearize(point)[1].blocks):
+        for group, block in zip(problem.plan.groups, jacobian.blocks):
             row = int(group.relation is not None)
             stiffness[row] = np.maximum(stiffness[row], to_host(block.square().sum(2).amax((1, 2))))
         with np.errstate(all="ignore"):
             exponent = np.nan_to_num(np.log10(stiffness[0] / stiffness[1]), nan=0, posinf=0, neginf=0)
         return 10 ** (np.floor(exponent.clip(-12, 12) + 0.47) + 1)  # Ratios that are round numbers lie off the steps.
+
+    @torch.no_grad()
+    def _judge(self, point: Point, gaps: Tensor) -> tuple[np.ndarray, ...]:
+        """Each element's largest gap, whether all are within tolerance, and whether one is far beyond round-off.
+
+        The tolerance shrinks for a constraint whose terms are small, and never asks for less than their round-off.
+        """
+        sizes, epsilon = _sizes(self.problem, point, _all_active(self.problem, point)), torch.finfo(gaps.dtype).eps
+        typical = torch.maximum(sizes, self.first_size)
+        allowed = self.method.constraint_tolerance * torch.where(typical > 0, typical.clamp(max=1), 1)
+        met, gross = gaps <= torch.maximum(allowed, 16 * epsilon * sizes), gaps > epsilon**0.5 * sizes
+        largest, all_met, any_gross = to_host(torch.stack([gaps.amax(1), met.all(1), (gross & ~met).any(1)]))
+        return largest, all_met > 0, any_gross > 0
 
     def _root(self, like: Tensor) -> Tensor:
         return to_device(np.sqrt(self.first_penalty * self.growth)[:, None, None], like).to(like.dtype)
@@ -98,13 +127,13 @@ class AugmentedLagrangian:
         with torch.set_grad_enabled(torch.is_grad_enabled() and not self.method.constant_directions):
             new = [root * error for error in _shifted(self.problem, progress.point)]
         # How far the constraints are from holding, or their multipliers from vanishing where they have slack.
-        gap = to_host(torch.cat([((a - b) / root.square()).flatten(1) for a, b in zip(new, old)], 1).abs().amax(1))
+        gap, met, gross = self._judge(progress.point, _flat([(a - b) / root.square() for a, b in zip(new, old)]).abs())
         self.rounds += ended
-        unmet = ended & ~(gap <= self.method.constraint_tolerance)
+        unmet = ended & ~met
         hopeless = unmet & (self.growth >= torch.finfo(like.dtype).eps ** -0.6) & ~(gap < 0.9 * self.last_gap)
         again = unmet & ~hopeless & (self.rounds < _ROUNDS)
         progress.stop[unmet] = Stop.ITERATION_LIMIT
-        progress.stop[hopeless] = Stop.INFEASIBLE
+        progress.stop[hopeless & gross] = Stop.INFEASIBLE
         self.finished |= ended & ~again
         if not again.any():
             return False
@@ -146,11 +175,11 @@ def invert_kkt(
     the penalty, that matrix is near the identity on the active constraints."""
     shapes = [block.shape[:3] for block in jacobian.blocks]
     sizes, size = [shapes[g][1] * shapes[g][2] for g in groups], jacobian.pattern.size
-    active = torch.cat([jacobian.blocks[g].any(3).flatten(1) for g in groups], dim=1)
+    active = _flat([jacobian.blocks[g].any(3) for g in groups])
 
     def forward(x: Tensor) -> Tensor:
         parts = jacobian.matvec(x)
-        return torch.cat([parts[g].flatten(1) for g in groups], dim=1)
+        return _flat([parts[g] for g in groups])
 
     def back(y: Tensor) -> Tensor:
         parts = dict(zip(groups, y.split(sizes, dim=1)))

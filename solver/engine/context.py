@@ -28,9 +28,19 @@ def ordinary(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.clone() if tensor.is_inference() else tensor
 
 
-class OrdinaryTensors(TorchFunctionMode):
-    """Applies `ordinary` to whatever a user's function captures."""
+class SafeCaptures(TorchFunctionMode):
+    """Makes whatever a user's function captures fit to differentiate through: `ordinary`, and, given `rows`, with
+    each NaN in a tensor of that batch size replaced from the row that stands in for its own."""
+
+    def __init__(self, rows: torch.Tensor | None) -> None:
+        super().__init__()
+        self.rows = rows
+
+    def _safe(self, tensor: torch.Tensor) -> torch.Tensor:
+        if self.rows is not None and tensor.shape[:1] == self.rows.shape and tensor.isnan().any():
+            return torch.where(tensor.isnan(), tensor.detach()[self.rows], tensor)
+        return ordinary(tensor)
 
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        args, kwargs = tree_map_only(torch.Tensor, ordinary, (args, kwargs or {}))
+        args, kwargs = tree_map_only(torch.Tensor, self._safe, (args, kwargs or {}))
         return func(*args, **kwargs)

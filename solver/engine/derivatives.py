@@ -54,11 +54,24 @@ def twice_differentiable(y: Tensor, x: Tensor) -> bool:
     return bool((left.sum() - right.sum()).abs() <= torch.finfo(y.dtype).eps ** 0.5 * size)
 
 
-def central_differences(function: Callable[[Tensor], Tensor], scale: Tensor) -> Tensor:
-    """The (..., m, d) Jacobian at zero of a function from (..., d) to (..., m), whose argument has size `scale`."""
+def step_scale(x: Tensor) -> Tensor:
+    """A scale for differences in x: its own size, with a floor that keeps them above round-off near zero."""
+    return x.detach().abs().clamp(min=torch.finfo(x.dtype).eps ** (1 / 6))
+
+
+def central_differences(function: Callable[[Tensor], Tensor], scale: Tensor, centre: Tensor | None = None) -> Tensor:
+    """The (..., m, d) Jacobian at zero of a function from (..., d) to (..., m), whose argument has size `scale`.
+
+    Given the value at the `centre`, it is one-sided where the function is undefined on the other side.
+    """
     steps = scale * torch.finfo(scale.dtype).eps ** (1 / 3)
     columns = []
     for j in range(scale.shape[-1]):
         step = steps * _unit(steps, j)
-        columns.append((function(step) - function(-step)) / (2 * steps[..., j : j + 1]))
+        sides, span = [function(step), function(-step)], 2 * steps[..., j : j + 1]
+        if centre is not None:
+            defined = [side.isfinite() for side in sides]
+            sides = [torch.where(ok, side, centre) for ok, side in zip(defined, sides)]
+            span = span * (defined[0].to(span) + defined[1].to(span)) / 2
+        columns.append((sides[0] - sides[1]) / span)
     return torch.stack(columns, dim=-1)

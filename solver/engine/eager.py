@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from contextlib import nullcontext
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from .context import OrdinaryTensors
-from .derivatives import central_differences, jacobian
-from .mapping import Mapping
+from .context import SafeCaptures
+from .derivatives import central_differences, jacobian, step_scale
+from .mapping import Mapping, by_cost
 from .plan import COST, ERROR, SCALE, Operands, Routine, with_derivative_of
 
 
@@ -24,16 +24,28 @@ class EagerKernel:
     inference: bool = False  # It may capture tensors that were made in inference mode.
     twice: bool = True  # Autograd can differentiate its backward pass; otherwise differences stand in for that.
     opaque: bool = False  # Its own Jacobians may be computed outside torch.
+    blind: tuple[int, ...] = ()  # The inputs that then reach the result outside torch, too.
+    rows: Tensor | None = None  # As `Problem.only` gives them, for the tensors that the function captures.
 
     def terms(self, order: int, delta: Tensor, operands: Operands) -> list[Tensor]:
+        def captured() -> AbstractContextManager[object]:
+            rows = self.rows if self.mapping is by_cost else None
+            return SafeCaptures(rows) if self.inference or rows is not None else nullcontext()
+
         def function(*inputs: Tensor) -> tuple[Tensor, ...]:
-            with OrdinaryTensors() if self.inference else nullcontext():
+            with captured():
                 return self.routine.function(order, *inputs)
 
         return self.mapping(function, [delta, *operands.gathered()], operands.batch, operands.count)
 
     def value(self, term: int, operands: Operands) -> Tensor:
-        return self.terms(0, operands.zeros(self.routine.dof), operands)[term]
+        def compute(operands: Operands) -> Tensor:
+            return self.terms(0, operands.zeros(self.routine.dof), operands)[term]
+
+        if not self.blind:
+            return compute(operands)
+        values = self._with_differences(lambda o: compute(o).reshape(o.batch, o.count, -1), operands)
+        return values[:, :, 0] if term == COST else values
 
     def _derivative(self, term: int, operands: Operands, at: Tensor) -> tuple[list[Tensor], Tensor]:
         """The terms at the tangent `at`, and the Jacobian of one of them."""
@@ -52,12 +64,40 @@ class EagerKernel:
             result = with_derivative_of(result, rough)
         return terms, result
 
-    def linearize(self, operands: Operands) -> tuple[Tensor, ...]:
+    def _with_differences(self, compute: Callable[[Operands], Tensor], operands: Operands) -> Tensor:
+        """`compute`, whose (batch, count, n) result gets by differences the derivatives that autograd cannot see."""
+        result = compute(operands)
+        wanted = [i for i in self.blind if operands.tensors[i].requires_grad and torch.is_grad_enabled()]
+        inputs = operands.gathered() if wanted else []
+        for i in wanted:
+            x = inputs[i].expand(operands.batch, operands.count, *inputs[i].shape[2:])
+
+            def moved(h: Tensor, i: int = i, x: Tensor = x) -> Tensor:
+                tensors = (*inputs[:i], x + h.view(x.shape), *inputs[i + 1 :])
+                return compute(operands._replace(tensors=tensors, indices=(None,) * len(tensors)))
+
+            flat = x.reshape(*x.shape[:2], -1)
+            with torch.no_grad():
+                slopes = central_differences(moved, step_scale(flat))
+            result = result + (slopes * (flat - flat.detach())[:, :, None]).sum(3)
+        return result
+
+    def _linearize(self, operands: Operands) -> tuple[Tensor, Tensor]:
         terms, matrix = self._derivative(ERROR, operands, operands.zeros(self.routine.dof))
-        return (terms[SCALE] * terms[ERROR]).contiguous(), (terms[SCALE][..., None] * matrix).contiguous()
+        return terms[SCALE] * terms[ERROR], terms[SCALE][..., None] * matrix
+
+    def linearize(self, operands: Operands) -> tuple[Tensor, ...]:
+        if not self.blind:
+            return tuple(part.contiguous() for part in self._linearize(operands))
+        both = self._with_differences(
+            lambda o: torch.cat([part.flatten(2) for part in self._linearize(o)], 2), operands
+        )
+        dim = self.routine.dim
+        return both[..., :dim].contiguous(), both[..., dim:].unflatten(2, (dim, -1)).contiguous()
 
     def gradient(self, operands: Operands) -> Tensor:
-        return self._derivative(COST, operands, operands.zeros(self.routine.dof))[1][:, :, 0]
+        zero = operands.zeros(self.routine.dof)
+        return self._with_differences(lambda o: self._derivative(COST, o, zero)[1][:, :, 0], operands)
 
     def hessian(self, operands: Operands) -> Tensor:
         delta = operands.zeros(self.routine.dof)
@@ -71,14 +111,18 @@ class EagerKernel:
                 result = jacobian(gradient, delta, graph=False, twice=False)
         return (result + result.mT) / 2
 
-    def ignored(self, operands: Operands, dofs: Sequence[int]) -> list[int]:
+    def unseen(self, operands: Operands) -> list[int]:
+        """The inputs from which autograd finds no way to the cost."""
         with torch.enable_grad():
-            unknowns = [x.detach().requires_grad_() for x in operands.tensors[: len(dofs)]]
-            error = self.value(ERROR, operands._replace(tensors=(*unknowns, *operands.tensors[len(dofs) :])))
-            if not error.requires_grad:
-                return list(range(len(dofs)))
-            found = torch.autograd.grad(error.sum(), unknowns, allow_unused=True, retain_graph=True)
+            inputs = tuple(x.detach().requires_grad_() for x in operands.tensors)
+            cost = self.value(COST, operands._replace(tensors=inputs))
+            if not cost.requires_grad:
+                return list(range(len(inputs)))
+            found = torch.autograd.grad(cost.sum(), inputs, allow_unused=True, retain_graph=True)
         return [i for i, gradient in enumerate(found) if gradient is None]
+
+    def ignored(self, operands: Operands, dofs: Sequence[int]) -> list[int]:
+        return [i for i in self.unseen(operands) if i < len(dofs)]
 
     def explain(self) -> str:
         return f"eager, {self.mapping.__doc__}: {self.reason}"

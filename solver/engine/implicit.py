@@ -7,6 +7,7 @@ pass, so they reach whatever a residual captures, and no user's function is call
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -18,11 +19,11 @@ from solver import sparse
 
 from .constraints import constraint_groups, invert_kkt, optimality, without_graph_of_multipliers
 from .loop import Progress, to_device
-from .model import round_off_pivot
 from .plan import Point, detached, select, with_derivative_of
 from .problem import Problem
 
 Inverse = Callable[[Tensor], Tensor]
+_FLAT = 1e-11  # A pivot this small, beside its diagonal entry, has too few digits to divide by.
 
 
 class _ThirdOrder(torch.autograd.Function):
@@ -83,32 +84,41 @@ def chord_steps(first: Tensor, condition: Callable[[Tensor], Tensor], inverse: I
 
 
 @torch.no_grad()
-def invert_hessian(
-    problem: Problem, point: Point, held: Tensor | None, factorize: sparse.Factoriser, gauss_newton: bool
-) -> tuple[Inverse, Tensor]:
+def invert_hessian(problem: Problem, point: Point, held: Tensor | None, gauss_newton: bool) -> tuple[Inverse, Tensor]:
     """Applies the inverse Hessian. Also which elements got the exact one, and not the Gauss-Newton matrix.
 
     Where the cost is flat, as along a pose graph's gauge, the exact Hessian's pivots are as far from zero as the solve
     is from convergence, and of either sign. Those of JᵀJ are round-off however the solve went. So JᵀJ names the flat
     coordinates, and the Hessian is inverted with them held, which fixes the gauge.
     """
-    dtype = point[0].dtype
-    floor = round_off_pivot(dtype)
+    like = point[0]
+    factorize, narrow = (
+        sparse.choose(problem.plan.pattern, problem.batch, torch.float64, like.device),
+        like.dtype != torch.float64,
+    )
+    if narrow:  # QR would take what rounding to float32 leaves of a flat direction for curvature.
+        factorize = inspect.unwrap(factorize)
+
+    def inverse(factor: sparse.Factor) -> Inverse:
+        return (lambda v: factor.solve(v.double()).float()) if narrow else factor.solve
+
     if not gauss_newton:
         hessian = problem.hessian(point)
-        clear = factorize(hessian, fixed=held, tolerance=floor**0.5)
+        clear = factorize(hessian, fixed=held, tolerance=1e-5 if narrow else 3e-7)
         if clear.ok.all():
-            return clear.solve, clear.ok
-    jacobian = problem.linearize(point)[1]
-    approximate = factorize(jacobian, fixed=held, tolerance=floor * (100 if dtype == torch.float64 else 10))
+            return inverse(clear), clear.ok
+    jacobian = sparse.BlockJacobian(
+        problem.plan.pattern, [block.double() for block in problem.linearize(point)[1].blocks]
+    )
+    approximate = factorize(jacobian, fixed=held, tolerance=_FLAT)
     if gauss_newton:
-        return approximate.solve, torch.zeros_like(approximate.ok)
+        return inverse(approximate), torch.zeros_like(approximate.ok)
     flat = approximate.singular & ~clear.ok[:, None]
-    gauged = factorize(hessian, fixed=flat if held is None else flat | held, reuse=clear)
-    exact = gauged.ok
+    gauged = factorize(hessian, fixed=flat if held is None else flat | held, tolerance=_FLAT, reuse=clear)
+    exact, first, second = gauged.ok, inverse(gauged), inverse(approximate)
     if exact.all():
-        return gauged.solve, exact
-    return lambda v: torch.where(exact[:, None], gauged.solve(v), approximate.solve(v)), exact
+        return first, exact
+    return lambda v: torch.where(exact[:, None], first(v), second(v)), exact
 
 
 def settled(progress: Progress, start: Point) -> tuple[Problem, Point, Tensor | None]:
@@ -132,7 +142,7 @@ def without_failures(progress: Progress, attached: Point) -> Point:
 def implicit(progress: Progress, start: Point, gauss_newton: bool) -> tuple[Point, np.ndarray]:
     """The solution with its gradient attached, and which elements had to use the Gauss-Newton matrix."""
     problem, point, held = settled(progress, start)
-    constraints, like, size = constraint_groups(problem), point[0], problem.plan.pattern.size
+    constraints, size = constraint_groups(problem), problem.plan.pattern.size
     if constraints:
         problem = without_graph_of_multipliers(problem)
 
@@ -144,8 +154,7 @@ def implicit(progress: Progress, start: Point, gauss_newton: bool) -> tuple[Poin
     first = condition(None)
     if not first.requires_grad:
         return detached(progress.point), np.zeros(problem.batch, bool)
-    factorize = sparse.choose(problem.plan.pattern, problem.batch, like.dtype, like.device)
-    inverse, exact = invert_hessian(problem, detached(point), held, factorize, gauss_newton)
+    inverse, exact = invert_hessian(problem, detached(point), held, gauss_newton)
     if constraints:
         with torch.no_grad():
             inverse = invert_kkt(inverse, problem.linearize(point)[1], constraints)

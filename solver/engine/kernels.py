@@ -43,9 +43,14 @@ def _choose(routine: Routine, operands: Operands, native: bool, inference: bool,
         if operands.batch == 1:
             raise
         recording = None  # If the whole batch fails as well, the user sees that error.
-    if recording is None or any(y.shape[0] != 1 for y in recording.outputs):
-        kernel = EagerKernel(routine, mapping.by_cost, "it only works on the whole batch", inference=inference)
-        return _probed(kernel, operands)
+    if (
+        recording is None
+        or any(y.shape[0] != 1 for y in recording.outputs)
+        or _heeds_position(routine, operands, recording)
+    ):
+        opaque = routine.own_jacobians and (recording is None or recording.reads_values)
+        reason = "it only works on the whole batch"
+        return _probed(EagerKernel(routine, mapping.by_cost, reason, inference=inference, opaque=opaque), operands)
 
     if not native:
         reason = "residual programs are switched off"
@@ -77,22 +82,47 @@ def _choose(routine: Routine, operands: Operands, native: bool, inference: bool,
 
 def _fastest_mapping(kernel: EagerKernel, operands: Operands, recording: program.Recording) -> mapping.Mapping:
     """The first mapping that runs, and that gives the first instance the result that it has alone."""
-    expected = recording.outputs[ERROR][0]
-    slack = torch.finfo(expected.dtype).eps ** 0.5 * float(expected.nan_to_num(0, 0, 0).abs().max() + 1)
     for candidate in (mapping.stacked,) if recording.custom_backward else (mapping.vectorised, mapping.stacked):
         try:
             with torch.no_grad():
                 found = replace(kernel, mapping=candidate).terms(1, operands.zeros(kernel.routine.dof), operands)
         except Exception:
             continue
-        if recording.random or torch.allclose(found[ERROR][0, 0], expected, 0, slack, equal_nan=True):
+        if recording.random or _close(found[ERROR][0, 0], recording.outputs[ERROR][0]):
             return candidate
     return mapping.by_instance
 
 
+@torch.no_grad()
+def _heeds_position(routine: Routine, operands: Operands, recording: program.Recording) -> bool:
+    """Whether equal batch elements get different results, as from `x - captured[: len(x)]`, which also runs on one."""
+    key, batch = (recording.key, operands.batch), operands.batch
+    if batch == 1 or routine.pure or recording.random:
+        return False
+    if routine.cache.get("alike") == key and not any(batch in c.shape for c in recording.captured):
+        return False
+    inputs = [x[None] for x in (operands.tensors[0].new_zeros(1, routine.dof), *operands.first())]
+    try:
+        errors = mapping.by_cost(partial(routine.function, 0), inputs, batch, 1)[ERROR]
+    except Exception:  # It only works on one element, and so will be given one at a time.
+        errors = None
+    if errors is not None and not _close(errors, errors[0]):
+        return True
+    routine.cache["alike"] = key
+    return False
+
+
+def _close(found: torch.Tensor, expected: torch.Tensor) -> bool:
+    slack = 1000 * torch.finfo(expected.dtype).eps * float(expected.nan_to_num(0, 0, 0).abs().max() + 1)
+    return torch.allclose(found, expected, 0, slack, equal_nan=True)
+
+
 def _probed(kernel: EagerKernel, operands: Operands) -> EagerKernel:
+    """The kernel, knowing where autograd falls short on it."""
     if kernel.routine.pure:
         return kernel
+    blind = kernel.unseen(operands) if kernel.opaque and torch.is_grad_enabled() else []
     with torch.enable_grad():
         delta = operands.zeros(kernel.routine.dof).requires_grad_()
-        return replace(kernel, twice=twice_differentiable(kernel.terms(1, delta, operands)[ERROR], delta))
+        twice = twice_differentiable(kernel.terms(1, delta, operands)[ERROR], delta)
+    return replace(kernel, twice=twice, blind=tuple(blind))

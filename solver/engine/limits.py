@@ -21,9 +21,9 @@ class Limits:
         return Limits(self.spaces, self.fixed, tuple(b and (function(b[0]), function(b[1])) for b in self.bounds))
 
     def project(self, point: Point) -> Point:
-        """The nearest feasible point. A coordinate beyond a bound takes the bound's derivative."""
+        """The nearest feasible point. A coordinate on or beyond a bound takes the bound's derivative."""
         return tuple(
-            x if b is None else torch.where(x < b[0], b[0], torch.where(x > b[1], b[1], x))
+            x if b is None else torch.where(x <= b[0], b[0], torch.where(x >= b[1], b[1], x))
             for x, b in zip(point, self.bounds)
         )
 
@@ -32,6 +32,17 @@ class Limits:
         parts = [space.part(step) for space in self.spaces]
         parts = [h if b is None else h.clamp(b[0] - x, b[1] - x) for h, x, b in zip(parts, point, self.bounds)]
         return torch.cat([h.flatten(1) for h in parts], dim=1)
+
+    def landing(self, point: Point, step: Tensor) -> Tensor:
+        """A clipped step, lengthened by round-off where it ends on a bound, so that it is sure to get there."""
+        parts = []
+        for space, x, bounds in zip(self.spaces, point, self.bounds):
+            h = space.part(step)
+            if bounds is not None:
+                ends = (h == bounds[0] - x) | (h == bounds[1] - x)
+                h = h + (ends * h.sign() * (x.abs() + h.abs()) * 4 * torch.finfo(h.dtype).eps).detach()
+            parts.append(h.flatten(1))
+        return torch.cat(parts, dim=1)
 
     def held(self, point: Point, gradient: Tensor) -> Tensor:
         """bool (B, N): the coordinates that are fixed, or that descent presses against a bound."""

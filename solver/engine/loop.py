@@ -52,6 +52,9 @@ class Method:
     constraint_tolerance: float = 0.0
     constant_directions: bool = False  # Gradients pass through the retractions alone.
 
+    def tolerance(self, cost: np.ndarray) -> np.ndarray:
+        return np.maximum(self.absolute_tolerance, self.relative_tolerance * cost)
+
 
 class Step(NamedTuple):
     """What it takes to repeat an iteration."""
@@ -145,8 +148,9 @@ def iterate(progress: Progress, method: Method, observe: Observer | None, log: C
     """Iterates until no element is running. With gradients enabled, the graph covers every accepted step."""
     policy, graph = method.policy, torch.is_grad_enabled()
     epsilon = torch.finfo(progress.point[0].dtype).eps
-    residuals = sum(group.count * group.routine.dim for group in progress.problem.plan.groups)
+    residuals = progress.problem.plan.residuals
     heeds_round_off = policy.survives_overflow or method.absolute_tolerance or method.relative_tolerance
+    stepped = np.zeros(progress.problem.batch, bool)
     model: Model | None = None
     stalled = np.zeros(progress.problem.batch, bool)  # Some step has failed to lower the cost.
     while (running := progress.stop == _RUNNING).any():
@@ -165,13 +169,18 @@ def iterate(progress: Progress, method: Method, observe: Observer | None, log: C
             before, noise = progress.cost, found.noise * stalled
             usable = found.solved & found.finite & np.isfinite(found.cost)
             resolution = 8 * epsilon * before + 8 * np.sqrt(noise * before / residuals)  # Errors add at random.
-            trial = Trial(usable, before, before - found.cost, found.predicted, found.doubtful, resolution)
+            trial = Trial(usable, before, before - found.cost, found.predicted, found.marked, resolution)
             verdict = policy.judge(state, trial)
             accepted = verdict.accepted & usable & running
             # A rise within round-off is not recorded, so that many of them cannot add up.
             unchanged = ~accepted | ((trial.actual < 0) & (trial.actual >= -resolution))
             progress.cost = np.where(unchanged, before, found.cost)
             stop = _stopping(method, trial, verdict.change, progress.cost, found, noise)
+            if not stepped.all():
+                # An element that starts at its optimum still takes one step, or unrolling would give it no gradient.
+                harmless = -trial.actual <= np.maximum(4 * noise + resolution, method.tolerance(before))
+                accepted |= running & ~stepped & (stop > _RUNNING) & harmless
+                stepped |= accepted
             if heeds_round_off:
                 stalled |= running & usable & (trial.actual <= 0)
         progress.iterations += running
@@ -206,7 +215,7 @@ class _Findings(NamedTuple):
     predicted: np.ndarray
     solved: np.ndarray
     finite: np.ndarray  # The model is.
-    doubtful: np.ndarray
+    marked: np.ndarray
     noise: np.ndarray  # See Model.round_off.
 
 
@@ -222,12 +231,12 @@ def _assess(
         policy.predict(model, state, problem.limits.clip(model.point, straight) if problem.limits else straight),
         direction.ok,
         (model.gradient + model.diagonal).amax(1),
-        direction.doubtful,
+        direction.marked,
         model.round_off() if with_noise else None,
     ]
     table, zeros = iter(to_host(torch.stack([row for row in rows if row is not None]))), np.zeros(problem.batch)
-    cost, predicted, solved, size, doubtful, noise = (zeros if row is None else next(table) for row in rows)
-    return _Findings(cost, predicted, solved > 0, np.isfinite(size), doubtful > 0, noise)
+    cost, predicted, solved, size, marked, noise = (zeros if row is None else next(table) for row in rows)
+    return _Findings(cost, predicted, solved > 0, np.isfinite(size), marked > 0, noise)
 
 
 def convergence(

@@ -16,15 +16,14 @@ Function = Callable[..., Sequence[Tensor]]
 Mapping = Callable[[Function, Sequence[Tensor], int, int], list[Tensor]]
 
 
-class WrongBatch(ValueError):
-    """A function's result has another batch size than its arguments."""
-
-
 def _call(function: Function, size: int, *inputs: Tensor) -> tuple[Tensor, ...]:
     outputs = function(*(x.clone().expand(size, *x.shape[1:]) for x in inputs))
     for y in outputs:
         if y.shape[0] not in (1, size):
-            raise WrongBatch(f"returned a batch of {y.shape[0]} for variables with a batch of {size}")
+            raise ValueError(
+                f"A residual returned a batch of {y.shape[0]} for variables with a batch of {size}. If it captures "
+                "a tensor with a batch axis, pass that as an auxiliary variable, or give the unknowns that batch size."
+            )
     return tuple(y.expand(size, *y.shape[1:]) for y in outputs)
 
 

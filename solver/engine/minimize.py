@@ -88,5 +88,10 @@ def minimize(problem: Problem, start: Point, method: Method, backward: Backward,
         point = dlm(progress, start, factorize, backward.epsilon)
     elif log is not None and (not unrolled or spoilt):
         point = replay(progress, method, start, log)
+    if wanted and mode is not BackwardMode.FIRST_ORDER and not any(x.requires_grad for x in point):
+        # No step was taken. The gradient is then zero, and a training loop should get that and not an error.
+        inputs = (*problem.data, *(x for kernel in problem.kernels for x in kernel.captured))
+        if nothing := [x.flatten()[:0].to(point[0]) for x in inputs if x.requires_grad]:
+            point = tuple(x + torch.cat(nothing).sum() for x in point)
     progress.clock("preparing gradients")
     return Solution(point, progress, approximate, not log.cut.any() if log else unrolled and not spoilt)

@@ -15,6 +15,8 @@ from solver import sparse
 from .plan import ERROR, SCALE, Point
 from .problem import Problem
 
+_PASSES = 6
+
 
 def round_off_pivot(dtype: torch.dtype) -> float:
     """The fraction of its diagonal entry below which a pivot of the normal equations is nothing but round-off."""
@@ -34,9 +36,9 @@ class Direction(NamedTuple):
     ok: Tensor  # bool (B,): the system could be solved
     singular: Tensor | None = None  # bool (B, N): where it could not
     resolve: Callable[[Tensor], Tensor] | None = None  # Solves the same system for another right-hand side.
-    # For a step that bends: the straight step, which the model predicts, and bool (B,) where it bent too far.
+    # For a step that bends: the straight step, which the model predicts.
     tangent: Tensor | None = None
-    doubtful: Tensor | None = None
+    marked: Tensor | None = None  # bool (B,): whatever the policy wants to know again when it judges the step
 
 
 class LinearSolver(Protocol):
@@ -82,11 +84,8 @@ class Model:
     @torch.no_grad()
     def round_off(self) -> Tensor:
         """(B,): the cost of the error that merely storing the point makes."""
-        total = torch.zeros_like(self.gradient[:, 0])
-        for space, x in zip(self.problem.plan.spaces, self.point):
-            size = x if space.retraction is None else x.flatten(2).abs().amax(2, keepdim=True)
-            total += (space.part(self.diagonal) * size.square()).sum((1, 2))
-        return total * torch.finfo(total.dtype).eps ** 2
+        sizes = self.problem.magnitudes(self.point)
+        return (self.diagonal * sizes.square()).sum(1) * torch.finfo(sizes.dtype).eps ** 2
 
     def added_diagonal(self, damping: Damping | None) -> Tensor | None:
         if damping is None:
@@ -106,8 +105,39 @@ class Factoring:
         damping = self.default if damping is None else damping
         added = model.added_diagonal(damping)
         tolerance = round_off_pivot(model.gradient.dtype) if damping is None else 0.0
-        factor = self.factorize(model.jacobian, added, fixed=model.held, tolerance=tolerance, reuse=self._spare)
-        resolve = partial(sparse.solve, factor, model.jacobian, added)
-        delta = resolve(-model.gradient)
+        factor, delta = self._solve(model, added, model.held, tolerance, -model.gradient)
+        if model.problem.limits and any(model.problem.limits.bounds):
+            return Direction(self._within_bounds(model, added, delta), factor.ok, factor.singular)
+        return Direction(delta, factor.ok, factor.singular, partial(sparse.solve, factor, model.jacobian, added))
+
+    def _solve(
+        self, model: Model, added: Tensor | None, held: Tensor | None, tolerance: float, rhs: Tensor
+    ) -> tuple[sparse.Factor, Tensor]:
+        factor = self.factorize(model.jacobian, added, fixed=held, tolerance=tolerance, reuse=self._spare)
+        delta = sparse.solve(factor, model.jacobian, added, rhs)
         self._spare = None if delta.requires_grad else factor
-        return Direction(delta, factor.ok, factor.singular, resolve)
+        return factor, delta
+
+    def _within_bounds(self, model: Model, added: Tensor | None, delta: Tensor) -> Tensor:
+        """Stops the coordinates that cross a bound there, and solves again for the others, while the model gains.
+
+        Merely cutting a step short leaves the others where they only made sense with the whole of it.
+        """
+        limits, point, held = model.problem.limits, model.point, model.held
+        assert limits is not None and held is not None
+        best, clipped = delta, limits.clip(point, delta)
+        with torch.no_grad():
+            gain = model.decrease(clipped).clamp(min=0)
+        for _ in range(_PASSES if delta.is_cpu else 1):  # Asking whether to go on would make the host wait.
+            crossing = (clipped != delta) & ~held
+            if delta.is_cpu and not crossing.any():
+                break
+            held = held | crossing
+            stopped = torch.where(held, clipped, 0)
+            delta = stopped + self._solve(model, added, held, 0.0, -model.gradient - model.jacobian.apply(stopped))[1]
+            clipped = limits.clip(point, delta)
+            with torch.no_grad():
+                new = model.decrease(clipped)
+                better, gain = new > gain, torch.fmax(new, gain)
+            best = torch.where(better[:, None], limits.landing(point, clipped), best)
+        return best

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from torch import Tensor
@@ -62,7 +62,8 @@ class NativeKernel:
         return self._run("gradient", operands)[0]
 
     def hessian(self, operands: Operands) -> Tensor:
-        return self._run("hessian", operands)[0]
+        wide = replace(self, extras=tuple(x.double() for x in self.extras))  # A program runs in either dtype.
+        return wide._run("hessian", operands._replace(tensors=tuple(x.double() for x in operands.tensors)))[0]
 
     def ignored(self, operands: Operands, dofs: Sequence[int]) -> list[int]:
         zero = np.split(self._program("linearize").is_zero(1).all(0), np.cumsum(dofs)[:-1])

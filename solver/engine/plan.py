@@ -101,6 +101,10 @@ class Plan:
     groups: tuple[Group, ...]
     pattern: Pattern
 
+    @property
+    def residuals(self) -> int:
+        return sum(group.count * group.routine.dim for group in self.groups)
+
 
 def per_element(mask: Tensor, like: Tensor) -> Tensor:
     """`mask` with trailing axes added, so that it broadcasts against `like`."""

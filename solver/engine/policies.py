@@ -28,7 +28,7 @@ class Trial(NamedTuple):
     cost: np.ndarray  # Before the step.
     actual: np.ndarray  # The decrease of the cost...
     predicted: np.ndarray  # ...and of the model.
-    doubtful: np.ndarray  # The policy's own mark on the step.
+    marked: np.ndarray  # The policy's own mark on the step.
     resolution: np.ndarray  # The change that round-off alone can make to the cost.
 
     @property
@@ -147,18 +147,20 @@ class LevenbergMarquardt(_Predicting):
             used = (gentle & (-(model.gradient * tangent).sum(1) > self.epsilon**0.5 * squares))[:, None]
         if tangent.requires_grad:  # Again, without the steps whose difference may not be finite.
             correction = bend(torch.where(used, tangent, 0))
-        return direction._replace(delta=tangent + torch.where(used, correction, 0), tangent=tangent, doubtful=~gentle)
+        return direction._replace(delta=tangent + torch.where(used, correction, 0), tangent=tangent, marked=~gentle)
 
     def judge(self, state: State, trial: Trial) -> Verdict:
         multiple, growth, highest = state.control.T
         highest = np.fmax(highest, trial.cost)
         # A step that bends sharply may lower the cost and still land on a plateau. Small ones are no such danger.
-        gain = np.where(trial.doubtful & (trial.predicted > self.epsilon**0.5 * highest), -np.inf, trial.gain)
+        gain = np.where(trial.marked & (trial.predicted > self.epsilon**0.5 * highest), -np.inf, trial.gain)
         accepted = gain > 1e-3
         # Heavy damping makes any step small; dividing it out keeps that from passing for convergence.
         choke = np.maximum(1, multiple * self.initial)
         change = np.maximum(trial.seen, np.abs(trial.predicted) * choke)
         factor = np.where(gain > 0.75, 0.1, np.where(gain > 0.25, 1.0, np.where(accepted, 2.0, growth)))
+        if not self.bends:  # A long chain's soft modes need the damping gone. After a bent step, this gain means less.
+            factor[np.abs(gain - 1) < 0.01] = 0.01
         multiple = np.clip(multiple * factor, self.epsilon**2 / self.initial, self.epsilon**-2 / self.initial)
         growth = np.where(accepted, 2.0, np.minimum(2 * growth, 1e6))
         return Verdict(accepted, change, np.stack([multiple, growth, highest], axis=1))
@@ -234,11 +236,15 @@ class Dogleg(_Predicting):
         a, b = torch.where(bent, dot(leg, leg), 1), dot(cauchy, leg)
         along = (torch.where(bent, b * b + a * (limit - length), 1).sqrt() - b) / a
         edge = torch.where(short, cauchy * (limit / torch.where(short, length, 1)).sqrt(), cauchy + along * leg)
-        return direction._replace(delta=torch.where(outside, edge, newton)), None
+        return direction._replace(delta=torch.where(outside, edge, newton), marked=outside[:, 0]), None
 
     def judge(self, state: State, trial: Trial) -> Verdict:
         gain = trial.gain
         accepted = gain >= self.accept
-        factor = np.where(gain < self.shrink_below, self.shrink, np.where(gain > self.expand_above, self.expand, 1))
+        # A good step that only the radius cut short says nothing about how near the optimum is.
+        hemmed = trial.marked & ((gain > self.expand_above) | (accepted & (trial.seen == 0)))
+        factor = np.where(
+            hemmed | (gain > self.expand_above), self.expand, np.where(gain < self.shrink_below, self.shrink, 1)
+        )
         radius = np.clip(state.control[:, 0] * factor, self.smallest, self.largest)
-        return Verdict(accepted, _change(trial, accepted), radius[:, None])
+        return Verdict(accepted, np.where(hemmed, np.inf, _change(trial, accepted)), radius[:, None])

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -13,45 +12,12 @@ from torch import Tensor
 from solver.program import Unsupported
 from solver.sparse import BlockHessian, BlockJacobian
 
+from .eager import EagerKernel
 from .kernels import Kernel, bind
 from .limits import Limits
 from .native import NativeKernel
-from .plan import COST, ERROR, Group, Operands, Plan, Point, Space, per_element
-
-
-class _Padding(NamedTuple):
-    """The instances of zero weight, whose inputs may be NaN. A zero cotangent would not stop that NaN, so they are
-    evaluated on another instance's inputs."""
-
-    mask: Tensor  # (batch, count)
-    donor: tuple[int, int] | None  # None: all have zero weight.
-
-    @staticmethod
-    def of(mask: Tensor | None, batch: int, count: int) -> _Padding | None:
-        if mask is None or not mask.any():
-            return None
-        mask = mask.expand(batch, count)
-        return _Padding(mask, None if mask.all() else divmod(int(mask.flatten().byte().argmin()), count))
-
-    def fill(self, operands: Operands) -> Operands:
-        tensors = []
-        for x in operands.gathered():
-            if self.donor is None:
-                x = torch.ones_like(x)
-            elif x.shape[:2] != (1, 1):
-                mask = self.mask if x.shape[1] > 1 else self.mask.all(1, keepdim=True)
-                donor = x[self.donor[0] % x.shape[0], self.donor[1] % x.shape[1]].detach()
-                x = torch.where(per_element(mask, x), donor, x)
-            tensors.append(x)
-        return operands._replace(tensors=tuple(tensors), indices=(None,) * len(tensors))
-
-
-def _cleared(padding: _Padding | None, result: Tensor) -> Tensor:
-    if padding is None:
-        return result
-    return (
-        torch.zeros_like(result) if padding.donor is None else result.masked_fill(per_element(padding.mask, result), 0)
-    )
+from .padding import Padding, cleared
+from .plan import COST, ERROR, Group, Operands, Plan, Point, Space
 
 
 def _operands(group: Group, tensors: Sequence[Tensor], batch: int) -> Operands:
@@ -68,7 +34,7 @@ class Problem:
     data: tuple[Tensor, ...]  # The auxiliary values, each (B or 1, n, ...).
     batch: int
     kernels: tuple[Kernel, ...]
-    paddings: tuple[_Padding | None, ...]
+    paddings: tuple[Padding | None, ...]
     retractions: tuple[Kernel | None, ...]
     limits: Limits | None
 
@@ -80,8 +46,8 @@ class Problem:
         kernels, paddings = [], []
         for group in plan.groups:
             operands = _operands(group, point + data, batch)
-            padding = _Padding.of(group.weightless(operands), batch, group.count)
-            if padding is not None and padding.donor is not None:
+            padding = Padding.of(group.weightless(operands), batch, group.count)
+            if padding is not None and padding.donors is not None:
                 operands = padding.fill(operands)
             kernels.append(bind(group.routine, operands, native=native, inference=inference))
             paddings.append(padding)
@@ -93,7 +59,7 @@ class Problem:
         )
         return Problem(plan, data, batch, tuple(kernels), tuple(paddings), retractions, limits)
 
-    def _each(self, point: Point) -> Iterator[tuple[Kernel, Operands, _Padding | None]]:
+    def _each(self, point: Point) -> Iterator[tuple[Kernel, Operands, Padding | None]]:
         tensors = point + self.data
         for group, kernel, padding in zip(self.plan.groups, self.kernels, self.paddings):
             operands = _operands(group, tensors, self.batch)
@@ -101,7 +67,7 @@ class Problem:
 
     def values(self, term: int, point: Point) -> list[Tensor]:
         """One of the `Terms` for each group, (B, count, ...)."""
-        return [_cleared(padding, kernel.value(term, operands)) for kernel, operands, padding in self._each(point)]
+        return [cleared(padding, kernel.value(term, operands)) for kernel, operands, padding in self._each(point)]
 
     def cost(self, point: Point) -> Tensor:
         costs = self.values(COST, point)
@@ -121,15 +87,16 @@ class Problem:
         residuals, blocks = [], []
         for kernel, operands, padding in self._each(point):
             residual, block = kernel.linearize(operands)
-            residuals.append(_cleared(padding, residual))
-            blocks.append(_cleared(padding, block))
+            residuals.append(cleared(padding, residual))
+            blocks.append(cleared(padding, block))
         return tuple(residuals), BlockJacobian(self.plan.pattern, tuple(blocks))
 
     def gradient(self, point: Point) -> Tensor:
-        parts = [_cleared(padding, kernel.gradient(operands)) for kernel, operands, padding in self._each(point)]
+        parts = [cleared(padding, kernel.gradient(operands)) for kernel, operands, padding in self._each(point)]
         return self.plan.pattern.scatter(parts)
 
     def hessian(self, point: Point) -> BlockHessian:
+        """In float64 whatever the dtype, since rounding its blocks to float32 would hide a long chain's soft modes."""
         parts = []
         for group, (kernel, operands, padding) in zip(self.plan.groups, self._each(point)):
             if group.routine.own_jacobians and isinstance(kernel, NativeKernel):
@@ -138,7 +105,7 @@ class Problem:
                 part = kernel.hessian(operands)
             except Unsupported:  # A Hessian's program grows with the square of the unknowns.
                 part = bind(group.routine, operands, native=False, inference=False).hessian(operands)
-            parts.append(_cleared(padding, part))
+            parts.append(cleared(padding, part).double())
         return BlockHessian(self.plan.pattern, tuple(parts))
 
     def retract(self, point: Point, step: Tensor) -> Point:
@@ -147,6 +114,14 @@ class Problem:
             part = space.part(step)
             moved.append(x + part if kernel is None else kernel.value(ERROR, _moving(space, x, part)).reshape(x.shape))
         return tuple(moved)
+
+    def magnitudes(self, point: Point) -> Tensor:
+        """(B, N): for each coordinate, the size of the stored values that it moves."""
+        pairs = zip(self.plan.spaces, point)
+        parts = [
+            x if s.retraction is None else x.flatten(2).abs().amax(2, True).expand(-1, -1, s.dof) for s, x in pairs
+        ]
+        return torch.cat([part.flatten(1) for part in parts], dim=1).detach().abs()
 
     def storage_jacobians(self, point: Point) -> list[Tensor | None]:
         """For each space, (B, n, stored entries, dof): how a step moves the stored entries. None: the identity."""
@@ -169,7 +144,8 @@ class Problem:
         problem = replace(
             self,
             data=tuple(map(take, self.data)),
-            paddings=tuple(p and _Padding.of(take(p.mask), *p.mask.shape) for p in self.paddings),
+            kernels=tuple(replace(k, rows=index) if isinstance(k, EagerKernel) else k for k in self.kernels),
+            paddings=tuple(p and Padding.of(take(p.mask), *p.mask.shape) for p in self.paddings),
             limits=self.limits and self.limits.map(take),
         )
         return problem, tuple(map(take, point)), rows

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from solver._messages import counted
 from solver.core import Array, Objective, ScaleCostWeight
 from solver.embodied.cameras import MODELS, CameraReprojection
 from solver.geometry import SE3, Point2, Point3, Variable, Vector
@@ -17,7 +18,7 @@ from solver.lie import se3, so3
 
 from ._building import Builder, Device, Solution, solved
 from ._poses import from_group, to_group
-from ._source import counted, warn
+from ._source import warn
 from ._starts import components
 
 HELD = ("nothing", "principal-point", "intrinsics")

@@ -8,9 +8,11 @@ from typing import NamedTuple
 
 import numpy as np
 
+from solver._messages import counted
+
 from ._pose_graph import PoseGraph
 from ._poses import widened
-from ._source import Source, counted, warn
+from ._source import Source, warn
 from ._text import Lines, format_rows, require, require_rotations, shown
 
 

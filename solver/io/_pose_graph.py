@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from solver._messages import counted
 from solver.core import AutoDiffCostFunction, MatrixCostWeight, Objective
 from solver.embodied import Between
 from solver.geometry import SE2, SE3, Point2, Point3, Variable
@@ -16,7 +17,7 @@ from solver.lie import se2, se3
 
 from ._building import Builder, Device, Solution, information_roots, solved
 from ._poses import from_group, to_group
-from ._source import counted, warn
+from ._source import warn
 from ._starts import anchored, chordal, spanning_tree
 
 STARTS = ("file", "tree", "chordal")

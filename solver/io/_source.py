@@ -12,6 +12,8 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
 
+from solver._messages import caller
+
 MAX_BYTES = 8 << 30
 _BLOCK = 1 << 18  # Small enough that a block's strings stay in the cache.
 
@@ -34,11 +36,7 @@ class DataWarning(UserWarning):
 
 
 def warn(message: str) -> None:
-    warnings.warn(message, DataWarning, stacklevel=3)
-
-
-def counted(number: int, noun: str, plural: str | None = None) -> str:
-    return f"{number:,} {noun if number == 1 else plural or noun + 's'}"
+    warnings.warn(message, DataWarning, stacklevel=caller())
 
 
 @dataclass

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from solver._messages import counted
 from solver.core.array import Array, owner
 from solver.core.layout import Layout
 from solver.engine.loop import Progress, Stop
@@ -56,7 +57,7 @@ def why_singular(layout: Layout, model: Model, element: int, singular: Tensor, d
         return _bad_jacobian(layout, model, element)
     free = torch.ones_like(singular) if model.held is None else ~model.held[element]
     untouched = ((model.diagonal[element] == 0) & free).nonzero()
-    residuals, unknowns = sum(g.count * g.routine.dim for g in layout.plan.groups), int(free.sum())
+    residuals, unknowns = layout.plan.residuals, int(free.sum())
     remedy = "or use LevenbergMarquardt." if damping_helps else "and try again."
     if len(untouched):
         where = _coordinate(layout, int(untouched[0]))
@@ -70,7 +71,7 @@ def why_singular(layout: Layout, model: Model, element: int, singular: Tensor, d
             f"Fix one pose, as with objective.fix({example}) or a th.Difference prior, {remedy}"
         )
     if residuals < unknowns:
-        count = "1 residual" if residuals == 1 else f"{residuals} residuals"
+        count = counted(residuals, "residual")
         return f"{count} cannot fix {unknowns} unknowns. Return each residual and not their sum, add costs, {remedy}"
     return (
         f"the Jacobian is rank-deficient, first noticed at {_coordinate(layout, column)}. Add a prior, hold a "

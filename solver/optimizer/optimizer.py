@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
+from solver._messages import counted
 from solver.core import Objective, Vectorize
 from solver.core.structure import Opaque
 
@@ -40,7 +41,8 @@ class Optimizer(Opaque, ABC):
     def explain(self) -> str:
         """How the objective is evaluated: its groups of like costs, the path that each takes, and why."""
         with self.objective._evaluating() as (layout, problem, _):
-            lines = [f"{layout.plan.pattern.size} unknowns, batch {problem.batch}, {len(layout.members)} groups"]
+            lines = [f"{counted(layout.plan.pattern.size, 'unknown')}, batch {problem.batch}, "]
+            lines[0] += counted(len(layout.members), "group")
             for members, group, kernel in zip(layout.members, layout.plan.groups, problem.kernels):
                 cost = members.costs[0]
                 lines.append(f"  {group.count} x {type(cost).__name__} (first: {cost.name!r}): {kernel.explain()}")

@@ -9,6 +9,8 @@ from typing import Any
 
 from torch import Tensor
 
+from solver._messages import caller
+
 
 class Options:
     """Keyword arguments that remember which names were asked for, so that the rest can be reported."""
@@ -27,7 +29,7 @@ class Options:
             if name not in self.known:
                 nearest = difflib.get_close_matches(name, self.known, n=1, cutoff=0)
                 hint = f"; the nearest option is {nearest[0]!r}" if nearest else ""
-                warnings.warn(f"{self.owner} has no option {name!r}, and ignores it{hint}.", stacklevel=4)
+                warnings.warn(f"{self.owner} has no option {name!r}, and ignores it{hint}.", stacklevel=caller())
 
 
 def per_element(name: str, value: Tensor | float, batch: int, like: Tensor) -> Tensor | float:

@@ -47,8 +47,8 @@ class Cholesky(Protocol):
         threads: int,
     ) -> None: ...
 
-    def solve(self, values: Tensor, rhs: Tensor, forward: bool, x: Tensor, batch: int, threads: int) -> None:
-        """x = A⁻¹ rhs, or P L⁻ᵀ Pᵀ rhs without `forward`; both are (B, N) or (B, N, R)."""
+    def solve(self, values: Tensor, rhs: Tensor, x: Tensor, batch: int, threads: int) -> None:
+        """x = A⁻¹ rhs; both are (B, N) or (B, N, R)."""
 
 
 @runtime_checkable

@@ -58,8 +58,6 @@ class Cholesky:
         with _cuda.queue(self._device) as queue:
             self._native.factor(queue, blocks, hessian, damping, fixed, tolerance, values, singular, ok, batch)
 
-    def solve(self, values: Tensor, rhs: Tensor, forward: bool, x: Tensor, batch: int, threads: int) -> None:
-        if not forward:
-            raise NotImplementedError("the CUDA back end has no solve with one triangle alone")
+    def solve(self, values: Tensor, rhs: Tensor, x: Tensor, batch: int, threads: int) -> None:
         with _cuda.queue(self._device) as queue:
             self._native.solve(queue, values, rhs, x, batch)

@@ -8,6 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from solver._messages import caller
+
 from .dense import pinned_cholesky
 from .factor import Factor, check_arguments
 from .matrix import BlockHessian, Matrix
@@ -137,7 +139,7 @@ class _IterativeFactor(Factor):
                 f"conjugate gradients did not converge in {_MAX_ITERATIONS:,} iterations; raise `iterations` or "
                 "`relative_tolerance`, add damping, or use BlockCholeskySolver",
                 RuntimeWarning,
-                stacklevel=2,
+                stacklevel=caller(),
             )
         return (x * scale).masked_fill_(self._deleted, 0)
 

@@ -33,14 +33,11 @@ class _SupernodalFactor(Factor):
         values, self._storage = self._storage, None
         return values
 
-    def _substitute(self, rhs: Tensor, forward: bool) -> Tensor:
+    def _solve(self, rhs: Tensor) -> Tensor:
         rhs = rhs.contiguous()
         x = torch.empty_like(rhs)
-        self._kernels.solve(self._values, rhs, forward, x, self.batch, torch.get_num_threads())
+        self._kernels.solve(self._values, rhs, x, self.batch, torch.get_num_threads())
         return x
-
-    def _solve(self, rhs: Tensor) -> Tensor:
-        return self._substitute(rhs, True)
 
     def _inverse_blocks(self, blocks: np.ndarray, size: int) -> Tensor:
         if not isinstance(self._kernels, backend.Inverting):

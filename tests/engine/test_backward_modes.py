@@ -304,3 +304,46 @@ def test_samples_on_a_group(native):
     samples = layer.compute_samples(layer.optimizer.linear_solver, 1000)[0].T.reshape(-1, 3, 4)
     spread = target.local(th.SE3(tensor=samples, strict_checks=True)).T.cov()
     torch.testing.assert_close(spread, 0.01 * torch.eye(6, dtype=F64), atol=0.0016, rtol=0)
+
+
+@pytest.mark.parametrize("dtype", [F64, torch.float32])
+@pytest.mark.parametrize("optimizer", [th.LevenbergMarquardt, th.Dogleg])
+def test_a_start_at_the_optimum_still_gets_an_unrolled_gradient(optimizer, dtype):
+    y = exponential_data(200).to(dtype).requires_grad_()
+    layer = th.TheseusLayer(optimizer(vector_problem(exponential, torch.ones(1, 2, dtype=dtype), 6, data={"y": y})))
+    with torch.no_grad():
+        for _ in range(6):
+            layer()
+    assert torch.autograd.grad(layer()[0]["x"].sum(), y)[0].abs().amax(1).min() > 1e-2
+
+
+def test_a_solve_without_a_step_has_a_zero_gradient():
+    solve, y, _ = fit(True, iterations=0)
+    assert not torch.autograd.grad(solve(y.requires_grad_()).sum(), y)[0].any()
+
+
+def test_implicit_in_float32_on_a_long_chain():
+    """The last pose is n steps along x, so it moves n times as far as the step does."""
+    n, step = 300, torch.tensor([[10.0, 0, 0, 0, 0, 0]], requires_grad=True)
+    start = th.SE3.exp_map(step.detach() * torch.arange(n + 1.0)[:, None]).tensor[None]
+    poses, objective = th.Array(th.SE3, start, "poses"), th.Objective()
+    objective.add(th.Between(poses[:-1], poses[1:], th.SE3.exp_map(step), th.ScaleCostWeight(1.0)))
+    objective.fix(poses[0])
+    end = th.TheseusLayer(th.GaussNewton(objective))({}, {"backward_mode": "implicit"})[0]["poses"][0, -1, :, 3]
+    gradient = torch.autograd.grad(end[1], step)[0][0]
+    assert (gradient[1].item(), gradient[5].item()) == pytest.approx((n, 10 * n**2 / 2), rel=1e-3)
+
+
+def test_implicit_on_a_badly_conditioned_linear_fit():
+    t, y = torch.arange(2000.0, 2010, dtype=F64), torch.randn(1, 10, dtype=F64, requires_grad=True)
+    powers, centred = torch.vander(t, 4), torch.vander(t - 2005, 4)
+    objective = vector_problem(lambda x, y: x @ powers.T - y, [[0.0] * 4], 10, data={"y": y})
+    cubic = th.TheseusLayer(th.GaussNewton(objective))({}, {"backward_mode": "implicit"})[0]["x"][0, 0]
+    torch.testing.assert_close(torch.autograd.grad(cubic, y)[0][0], centred.pinverse()[0], atol=1e-6, rtol=0)
+
+
+def test_dlm_warns_of_an_unconverged_solve():
+    with pytest.warns(UserWarning, match="dlm.*max_iterations was reached") as caught:
+        solve, y, _ = fit(True, iterations=1, tolerances={}, backward_mode="dlm")
+        solve(y.requires_grad_())
+    assert caught[0].filename == __file__

@@ -120,3 +120,8 @@ def test_an_exact_fit_converges_at_round_off(optimizer):
     )
     out, info = th.TheseusLayer(optimizer(objective))()
     assert info.status[0] is CONVERGED and out["x"][0].tolist() == pytest.approx([1e3, 1.3], rel=1e-6)
+
+
+def test_a_small_trust_region_is_not_convergence():
+    objective = vector_problem(lambda x: x - 1e6, torch.zeros(1, 1), 1)
+    assert th.TheseusLayer(th.Dogleg(objective, max_iterations=50))()[0]["x"].item() == 1e6

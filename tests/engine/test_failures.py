@@ -175,10 +175,34 @@ def test_reasons_and_summary():
         info = th.GaussNewton(objective, max_iterations=5).optimize()
     assert [s.name for s in info.status] == ["CONVERGED", "MAX_ITERATIONS", "FAIL"]
     assert "abs_err_tolerance" in info.reason[0] and "max_iterations" in info.reason[1] and "NaN" in info.reason[2]
-    for part in ("batch 3", "1 unknowns", "dense_cholesky", "cost: ", "iterations: 0 to 5", "linear solver"):
+    for part in ("batch 3", "1 unknown,", "dense_cholesky", "cost: ", "iterations: 0 to 5", "linear solver"):
         assert part in info.summary()
 
 
 def test_a_misspelt_option():
     with pytest.warns(UserWarning, match="'dampng'.*nearest option is 'damping'"):
         th.LevenbergMarquardt(vector_problem(lambda x: x, [[1.0]], 1)).optimize(dampng=1.0)
+
+
+@pytest.mark.parametrize("mode", ["unroll", "implicit", "truncated"])
+def test_nan_in_a_captured_batch(mode):
+    gain, y = tensor([2.0]).requires_grad_(), tensor([[1.0], [torch.nan], [3.0]])
+    layer = th.TheseusLayer(th.GaussNewton(vector_problem(lambda x: x - gain * y, [[0.0]] * 3, 1)))
+    with pytest.warns(RuntimeWarning, match="element 1"):
+        x = layer({}, {"backward_mode": mode, "backward_num_iterations": 1})[0]["x"]
+    assert torch.autograd.grad(x.sum(), gain)[0].item() == pytest.approx(4)
+
+
+def test_padding_borrows_data_that_suits_its_own_unknowns(native):
+    """√(x − t) = gain·y, so x = t + gain²y², and the first element's t is out of the second's reach."""
+    gain, x = tensor([1.0]).requires_grad_(), th.Vector(tensor=tensor([[104.5], [1.5]]), name="x")
+    data = th.Array(th.Variable, tensor([[[100, 2], [100, 2]], [[0, 1], [torch.nan, torch.nan]]]))
+    weight = th.ScaleCostWeight(th.Array(th.Variable, tensor([[[1], [1]], [[1], [0]]])))
+
+    def err_fn(optim_vars, aux_vars):
+        return (optim_vars[0].tensor - aux_vars[0].tensor[:, :1]).sqrt() - gain * aux_vars[0].tensor[:, 1:]
+
+    objective = th.Objective(dtype=F64, native=native)
+    objective.add(th.AutoDiffCostFunction([x], err_fn, 1, weight, [data]))
+    found = th.TheseusLayer(th.GaussNewton(objective))()[0]["x"]
+    assert torch.autograd.grad(found.sum(), gain)[0].item() == pytest.approx(2 * (4 + 1), rel=1e-4)

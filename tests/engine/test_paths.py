@@ -115,6 +115,37 @@ def test_autograd_modes_agree(native, autograd_mode):
     )
 
 
+@pytest.mark.parametrize("mode", ["unroll", "truncated", "implicit"])
+@pytest.mark.parametrize("optimizer", [th.GaussNewton, th.LevenbergMarquardt])
+def test_gradients_through_a_residual_that_is_wholly_numpy(optimizer, mode):
+    """sinh(x) = y, so dx/dy = 1/√(1 + y²)."""
+
+    def residual(x, y):
+        return torch.from_numpy(np.sinh(x.detach().numpy()) - y.detach().numpy())
+
+    y = tensor([[1.0]]).requires_grad_()
+    objective = vector_problem(residual, [[3.0]], 1, data={"y": y}, autograd_mode="numeric")
+    layer = th.TheseusLayer(optimizer(objective, abs_err_tolerance=1e-24))
+    x = layer({}, {"backward_mode": mode, "backward_num_iterations": 3})[0]["x"]
+    assert torch.autograd.grad(x, y)[0].item() == pytest.approx(0.5**0.5, abs=1e-6)
+
+
+def test_numeric_jacobians_of_a_small_parameter():
+    t = torch.linspace(0, 2000, 20)
+    objective = vector_problem(
+        lambda k: (-k * t).exp() - (-3e-3 * t).exp(), torch.tensor([[1e-3]]), 20, autograd_mode="numeric"
+    )
+    assert th.TheseusLayer(th.LevenbergMarquardt(objective))()[0]["x"].item() == pytest.approx(3e-3, rel=1e-3)
+
+
+def test_captured_data_indexed_by_batch_position(native):
+    y = torch.arange(8.0, dtype=F64).view(4, 2)
+    for residual in (lambda x: x - y[: len(x)], lambda x: torch.stack([x[b] - y[b] for b in range(len(x))])):
+        torch.testing.assert_close(
+            th.TheseusLayer(th.GaussNewton(vector_problem(residual, 0 * y, 2, native)))()[0]["x"], y
+        )
+
+
 def test_assignment_to_a_variable(native):
     def err_fn(optim_vars, aux_vars):
         (p,), (y,) = optim_vars, aux_vars

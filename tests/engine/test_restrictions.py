@@ -316,3 +316,54 @@ def test_bounded_solutions_are_twice_differentiable():
 
     upper = tensor([1.2, 9.0]).requires_grad_()
     assert gradcheck(solve, upper) and gradgradcheck(solve, upper)
+
+
+def test_a_parameter_that_is_fixed_goes_on_learning():
+    held, objective = torch.nn.Parameter(tensor([[1.0]])), th.Objective(dtype=F64)
+    a, b = th.Vector(tensor=held, name="a"), th.Vector(1, name="b", dtype=F64)
+    objective.add(th.Between(a, b, th.Vector(tensor=tensor([[1.0], [2.0]])), th.ScaleCostWeight(1.0)))
+    objective.fix(a)
+    layer = th.TheseusLayer(th.GaussNewton(objective))
+    for value in (1.0, 2.0, 3.0):
+        held.data.fill_(value)
+        out = layer({}, IMPLICIT)[0]
+        torch.testing.assert_close(out, {"a": tensor([[value]] * 2), "b": tensor([[value + 1], [value + 2]])})
+        assert torch.autograd.grad(out["b"].sum(), held)[0].item() == pytest.approx(2)
+
+
+def test_coordinates_that_cannot_be_held_are_refused():
+    objective = Graph().objective()
+    objective.fix(objective.optim_vars["poses"][1], [2])
+    with pytest.raises(ValueError, match=r"Coordinates \[2\] of 'poses' cannot be fixed alone.*add_constraint"):
+        th.GaussNewton(objective).optimize()
+
+
+def test_a_start_on_an_active_bound_passes_it_the_gradient():
+    lower, objective = tensor([0.0]).requires_grad_(), vector_problem(lambda x: x + 1, [[0.0]], 1)
+    objective.set_bounds("x", lower)
+    assert torch.autograd.grad(th.TheseusLayer(th.LevenbergMarquardt(objective))()[0]["x"], lower)[0].item() == 1
+
+
+@pytest.mark.parametrize("optimizer", [th.GaussNewton, th.LevenbergMarquardt, th.Dogleg])
+def test_boxes_around_correlated_linear_problems(optimizer):
+    matrix, y = (
+        torch.randn(40, 8, 5, dtype=F64) + 3 * torch.randn(40, 8, 1, dtype=F64),
+        3 * torch.randn(40, 8, dtype=F64),
+    )
+    objective = vector_problem(
+        lambda x, a, y: (a @ x[..., None])[..., 0] - y, [[0.0] * 5], 8, data={"a": matrix, "y": y}
+    )
+    objective.set_bounds("x", -0.5, 0.5)
+    x = th.TheseusLayer(optimizer(objective, max_iterations=100))()[0]["x"]
+    expected = [scipy.optimize.lsq_linear(a.numpy(), b.numpy(), (-0.5, 0.5), "bvls").x for a, b in zip(matrix, y)]
+    torch.testing.assert_close(x, tensor(np.array(expected)), atol=1e-5, rtol=0)
+
+
+@pytest.mark.parametrize(("dtype", "radius"), [(torch.float32, 0.01), (torch.float32, 100.0), (F64, 1e4)])
+def test_constraints_in_any_units(dtype, radius):
+    y = radius * (2 + torch.rand(30, 3, dtype=dtype))
+    objective = vector_problem(lambda x, y: x - y, y.clone(), 3, data={"y": y})
+    constrain(objective, lambda x: x.square().sum(1, True) - radius**2, 1, "==", "sphere")
+    out, info = th.TheseusLayer(th.LevenbergMarquardt(objective))()
+    assert all(info.status == Status.CONVERGED)
+    torch.testing.assert_close(out["x"] / radius, y / y.norm(dim=1, keepdim=True), atol=5e-3, rtol=0)

@@ -144,8 +144,8 @@ def test_the_boundary_checks_its_arguments():
         (lambda: layout.factor(blocks, True, None, None, 0, values, *flags, 2, 1), "square"),
         (lambda: layout.factor(blocks, False, x.float(), None, 0, values, *flags, 2, 1), "damping has the wrong dtype"),
         (lambda: layout.factor(blocks, False, None, None, 0, values[:1], *flags, 2, 1), "values holds"),
-        (lambda: layout.solve(values, x.T, True, x, 2, 1), "not contiguous"),
-        (lambda: layout.solve(values, x.to("meta"), True, x, 2, 1), "wrong device"),
+        (lambda: layout.solve(values, x.T, x, 2, 1), "not contiguous"),
+        (lambda: layout.solve(values, x.to("meta"), x, 2, 1), "wrong device"),
         (lambda: layout.invert(values, np.array([4]), values, x, 2, 1), "out of range"),
         (lambda: layout.rows.fill(0), "read-only"),
     ]:

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from solver import sparse
+from solver._messages import caller
 from solver.core import Objective
 from solver.engine.context import solving
 from solver.engine.model import Damping, Factoring
@@ -62,7 +63,7 @@ class AutomaticSolver(LinearSolver):
             cause = why_singular(system.layout, model, element, singular[element])
             if not self._check_singular:
                 raise RuntimeError(f"The linear system of batch element {element} cannot be solved: {cause}")
-            warnings.warn(f"Batch element {element} gets a zero step: {cause}", RuntimeWarning, stacklevel=2)
+            warnings.warn(f"Batch element {element} gets a zero step: {cause}", RuntimeWarning, stacklevel=caller())
             delta = torch.where(ok[:, None], delta, 0)
         return delta[:, system.columns]
 

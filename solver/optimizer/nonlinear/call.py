@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from solver._messages import caller, counted
 from solver.core import Array, Objective
 from solver.core.stack import Stack
 from solver.engine import constraints
@@ -34,7 +35,7 @@ def read_backward(options: Options, max_iterations: int) -> Backward:
             raise ValueError(f"backward_mode='truncated' needs backward_num_iterations of 1 or more, not {steps!r}.")
         if steps > max_iterations:
             message = f"backward_num_iterations={steps} is more than max_iterations={max_iterations}, so that is used."
-            warnings.warn(message, stacklevel=4)
+            warnings.warn(message, stacklevel=caller())
     if mode is BackwardMode.DLM and not (isinstance(epsilon, float) and epsilon > 0):
         raise ValueError(f"dlm_epsilon must be a positive float, not {epsilon!r}.")
     if hessian not in ("exact", "gauss_newton"):
@@ -87,7 +88,16 @@ class Call:
         solution = minimize(self.problem, self.start, method, backward, self.observe if watched else None)
         if self.grad_enabled:
             self._warn_unreached(backward.mode, [] if solution.reaches_start else starts, learned)
+            stopped_early = (solution.progress.stop == Stop.ITERATION_LIMIT).any() and method.relative_tolerance
+            if backward.mode is BackwardMode.DLM and stopped_early and self._first_time(("DLM", "unconverged")):
+                message = "backward_mode='dlm' divides any lack of convergence by dlm_epsilon, and max_iterations was "
+                warnings.warn(message + "reached. Raise it, or use 'implicit' or 'unroll'.", stacklevel=caller())
         return solution
+
+    def _first_time(self, warning: tuple[str, str]) -> bool:
+        new = warning not in self.optimizer._warned
+        self.optimizer._warned.add(warning)
+        return new
 
     def _starts_wanting_gradients(self) -> list[str]:
         """Leaves out warm starts, and fixed values, which get gradients in every mode."""
@@ -109,14 +119,13 @@ class Call:
             for members, kernel in zip(self.layout.members, self.problem.kernels):
                 if any(tensor.requires_grad for tensor in kernel.captured):
                     unreached.append(f"a tensor that cost {members.costs[0].name!r} captures")
-        new = [name for name in dict.fromkeys(unreached) if (mode.name, name) not in self.optimizer._warned]
+        new = [name for name in dict.fromkeys(unreached) if self._first_time((mode.name, name))]
         if new:
-            self.optimizer._warned.update((mode.name, name) for name in new)
             more = f" and {len(new) - 3} more" if len(new) > 3 else ""
             warnings.warn(
                 f"With backward_mode={mode.name.lower()!r}, no gradient reaches {', '.join(new[:3])}{more}, although "
                 "one is required. Detach it, or use backward_mode='unroll'.",
-                stacklevel=5,
+                stacklevel=caller(),
             )
 
     def finish(self, solution: Solution, solver_name: str, cause: Exception | None) -> NonlinearOptimizerInfo:
@@ -131,10 +140,11 @@ class Call:
         info = self.tracker.info(progress)
         info.seconds = {"set-up": self.set_up, **info.seconds}
         info.gauss_newton_fallback = torch.from_numpy(solution.approximate)
+        sizes = {"unknown": plan.pattern.size, "residual": plan.residuals, "cost": sum(g.count for g in plan.groups)}
+        size = ", ".join(counted(n, noun) for noun, n in sizes.items())
         info._heading = (
-            f"{type(self.optimizer).__name__} with {solver_name}: batch {self.problem.batch}, {plan.pattern.size} "
-            f"unknowns, {sum(g.count * g.routine.dim for g in plan.groups)} residuals in "
-            f"{sum(g.count for g in plan.groups)} costs, {self.objective.dtype} on {self.objective.device}"
+            f"{type(self.optimizer).__name__} with {solver_name}: batch {self.problem.batch}, "
+            f"{size}, {self.objective.dtype} on {self.objective.device}"
         )
         if self.objective.constraints:
             self._report_constraints(progress, info)
@@ -146,7 +156,7 @@ class Call:
                 f"The solve failed for {len(failed)} of {self.problem.batch} batch elements ({listed}), which keep "
                 f"their last good values and get no gradient. For element {failed[0]}, {why}",
                 RuntimeWarning,
-                stacklevel=4,
+                stacklevel=caller(),
             )
         return info
 
@@ -168,5 +178,5 @@ class Call:
                 f"get no gradient. For element {first}, {list(excess)[int(worst[first])]!r} is still violated by "
                 f"{info.violation[first]:.3g}. Look for constraints that contradict each other, or start elsewhere.",
                 RuntimeWarning,
-                stacklevel=5,
+                stacklevel=caller(),
             )

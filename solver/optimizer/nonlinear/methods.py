@@ -8,13 +8,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from solver._messages import caller
 from solver.engine import policies
 from solver.engine.loop import to_host
 
 from ..options import Options, per_element
 from .nonlinear_least_squares import NonlinearLeastSquares
 
-_SMALL = 32  # Unknowns.
+_FEW_UNKNOWNS, _FEW_RESIDUALS = 32, 1000  # More residuals are usually pixels, whose curvature is noise.
 _CLASSIC_OPTIONS = {
     "ellipsoidal_damping": False,
     "damping_eps": 1e-8,
@@ -25,10 +26,12 @@ _CLASSIC_OPTIONS = {
 
 
 class GaussNewton(NonlinearLeastSquares):
-    """Takes the undamped step. With the option `line_search=True`, halves it until the cost falls."""
+    """Takes the undamped step. With `line_search=True`, the default under bounds, halves it until the cost falls."""
 
     def _policy(self, options: Options, like: Tensor) -> policies.Policy:
-        return policies.Backtracking() if options.get("line_search", False) else policies.Policy()
+        return (
+            policies.Backtracking() if options.get("line_search", bool(self.objective._bounds)) else policies.Policy()
+        )
 
 
 class LevenbergMarquardt(NonlinearLeastSquares):
@@ -55,7 +58,7 @@ class LevenbergMarquardt(NonlinearLeastSquares):
         for name in _CLASSIC_OPTIONS.keys() & options.given.keys():
             if name not in ("ellipsoidal_damping", "damping_eps") or settings[name] is False:
                 warnings.warn(
-                    f"{name} only applies to Theseus's rule; select that with adaptive_damping.", stacklevel=4
+                    f"{name} only applies to Theseus's rule; select that with adaptive_damping.", stacklevel=caller()
                 )
         return policies.LevenbergMarquardt(damping, initial, epsilon, self._bends(options))
 
@@ -67,8 +70,11 @@ class LevenbergMarquardt(NonlinearLeastSquares):
         )
         if altered or type(self).compute_delta is not NonlinearLeastSquares.compute_delta:
             return False
-        layout = self.objective._layout
-        return options.get("geodesic_acceleration", layout is not None and layout.plan.pattern.size <= _SMALL)
+        assert self.objective._layout is not None
+        plan = self.objective._layout.plan
+        return options.get(
+            "geodesic_acceleration", plan.pattern.size <= _FEW_UNKNOWNS and plan.residuals <= _FEW_RESIDUALS
+        )
 
 
 class TrustRegion(NonlinearLeastSquares):
