@@ -70,6 +70,13 @@ def _check_options(options: Namespace, data: Data) -> None:
     if options.output is not None:
         choose_format(options.output, data, options.format)
         check_target(options.output, folder=isinstance(data, io.Reconstruction))
+        source = options.file
+        if isinstance(data, io.Reconstruction) and not os.path.isdir(source):
+            source = os.path.dirname(source)
+        if options.skip_unknown and os.path.realpath(source) == os.path.realpath(options.output):
+            raise ValueError(
+                f"With --skip-unknown, -o {options.output} could erase records of the input; write a copy."
+            )
     if options.plot is not None:
         from solver.plot._report import picture_format
 

@@ -14,6 +14,8 @@ from torch import Tensor
 from solver import core
 from solver.geometry import Variable, no_lie_group_check
 
+from ._source import warn
+
 LOSSES: dict[str, Any] = {
     "huber": core.HuberLoss,
     "cauchy": core.CauchyLoss,
@@ -24,7 +26,7 @@ LOSSES: dict[str, Any] = {
 # The 99% quantiles of χ², by the number of residuals.
 _CHI_SQUARED = {2: 9.21034037197618, 3: 11.344866730144373, 6: 16.811893829770927}
 
-Solution = core.Objective | Mapping[str, Tensor]
+Solution = core.Objective | Mapping[str, Tensor] | tuple[Mapping[str, Tensor], Any]
 Device = torch.device | str | None
 
 
@@ -54,6 +56,17 @@ class Builder:
         with no_lie_group_check(silent=True):  # Poses were made from angles and normalised quaternions.
             return core.Array(kind, self.tensor(values), name=name)
 
+    def check_precision(self, positions: Tensor, ranges: np.ndarray) -> None:
+        """Warns if (N, dim) positions are rounded by much, against the (K, dim) vectors measured between them."""
+        if not (len(positions) and len(ranges)):
+            return
+        distance, typical = float(positions.abs().amax(1).median()), float(np.abs(ranges).max(1).mean())
+        if 0 < typical < 1e3 * (resolution := torch.finfo(self.dtype).eps * distance):
+            warn(
+                f"{self.dtype} rounds coordinates near {distance:.3g} by up to {resolution / 2:.2g}, which is too "
+                f"coarse for measurements of about {typical:.2g}; use float64, or move the origin to the data."
+            )
+
     def robust(self, cost: core.CostFunction) -> core.CostFunction:
         """The cost under the loss, with the cost's name."""
         if self.loss is None:
@@ -81,6 +94,8 @@ def information_roots(information: np.ndarray) -> tuple[np.ndarray, int]:
 
 def solved(solution: Solution, name: str, count: int, element: int) -> Tensor:
     """One batch element of a variable, in float64 on the CPU."""
+    if isinstance(solution, tuple):  # A layer's values and info.
+        solution = solution[0]
     found: Any = (solution.optim_vars if isinstance(solution, core.Objective) else solution).get(name)
     if found is None:
         raise ValueError(f"The solution has no variable {name!r}; pass the objective made from this data.")

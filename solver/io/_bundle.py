@@ -79,6 +79,9 @@ class Bundle(ABC):
         if not used.all():
             warn(f"{counted(int((~used).sum()), 'observation')} by cameras of unsupported models left out.")
         image, point = self.observations[used].T
+        some = slice(None, None, len(image) // 1000 + 1)
+        places = torch.tensor(self.points[point[some]], dtype=torch.float64)
+        build.check_precision(places, se3.act(self.camera_from_world()[image[some]], places).numpy())
         _fix_unused(objective, objective.optim_vars["poses"], image)
         _fix_unused(objective, objective.optim_vars["points"], point)
         if anchor:
@@ -116,15 +119,15 @@ class Bundle(ABC):
         return [(cameras, cameras.of_image[self.observations[:, 0]] >= 0) for cameras in self._cameras()]
 
     def _anchor(self, objective: Objective, image: np.ndarray, point: np.ndarray) -> None:
-        """Holds each part's first pose, and one coordinate of the pose that is furthest from it."""
-        poses, centres = objective.optim_vars["poses"], se3.inverse(self.camera_from_world())[:, :, 3].numpy()
-        labels = components(len(poses) + len(self.points), np.column_stack([image, len(poses) + point]))[: len(poses)]
+        """Holds each part's first pose, and for the scale one coordinate of the point that is seen most often."""
+        poses, points = objective.optim_vars["poses"], objective.optim_vars["points"]
+        centres = se3.inverse(self.camera_from_world())[:, :, 3].numpy()
+        labels = components(len(poses) + len(points), np.column_stack([image, len(poses) + point]))
+        views = np.bincount(point, minlength=len(points))
         for label in np.unique(labels[image]):
-            members = np.flatnonzero(labels == label)
-            baselines = np.abs(centres[members] - centres[members[0]])
-            furthest, axis = divmod(int(baselines.argmax()), 3)
-            objective.fix(poses[members[:1]])
-            objective.fix(poses[members[[furthest]]], [axis])
+            first, best = int((labels == label).argmax()), int((views * (labels[len(poses) :] == label)).argmax())
+            objective.fix(poses[[first]])
+            objective.fix(points[[best]], [int(np.abs(self.points[best] - centres[first]).argmax())])
 
     def reprojection_errors(self) -> np.ndarray:
         """(K,) each observation's distance from its projection in pixels; NaN for a camera of an unsupported model."""

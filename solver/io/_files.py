@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import dataclasses
 import itertools
 import os
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -33,6 +35,23 @@ _FORMS: dict[str, tuple[str, Any]] = {"colmap-binary": (".bin", _colmap_binary),
 _PARTS = ("cameras", "images", "points3D")
 _PACKED = ("", *SUFFIXES.values())
 _MODEL_FILES = ["".join(name) for name in itertools.product([*_PARTS, "rigs", "frames"], (".bin", ".txt"), _PACKED)]
+# The fields that are columns of one table.
+_TABLES: dict[type, tuple[tuple[str, ...], ...]] = {
+    PoseGraph: (
+        ("ids", "poses"),
+        ("edges", "measurements", "information"),
+        ("landmark_ids", "landmarks"),
+        ("sightings", "sighting_measurements", "sighting_information"),
+        ("offset_ids", "offsets"),
+    ),
+    BALProblem: (("observations", "pixels"),),
+    Reconstruction: (
+        ("camera_ids", "camera_models", "camera_sizes", "camera_parameters"),
+        ("image_ids", "image_names", "image_cameras", "poses"),
+        ("point_ids", "points", "colors", "errors"),
+        ("observations", "observed_keypoints"),
+    ),
+}
 
 
 def read(path: PathLike, *, skip_unknown: bool = False, max_bytes: int = MAX_BYTES) -> Data:
@@ -50,7 +69,8 @@ def read(path: PathLike, *, skip_unknown: bool = False, max_bytes: int = MAX_BYT
         return _read_folder(Path(path), skip_unknown, max_bytes)
     source = Source(os.fspath(path), max_bytes)
     if Path(path).name in _MODEL_FILES and os.path.exists(path):
-        return _read_folder(Path(path).parent, skip_unknown, max_bytes)
+        named = "colmap-binary" if ".bin" in Path(path).suffixes else "colmap-text"
+        return _read_folder(Path(path).parent, skip_unknown, max_bytes, (named,))
     pieces = read_lines(source)
     try:
         if (first := next(pieces, None)) is None:
@@ -62,13 +82,14 @@ def read(path: PathLike, *, skip_unknown: bool = False, max_bytes: int = MAX_BYT
         pieces.close()
 
 
-def _read_folder(folder: Path, skip_unknown: bool, max_bytes: int) -> Reconstruction:
+def _read_folder(folder: Path, skip_unknown: bool, max_bytes: int, formats: Iterable[str] = _FORMS) -> Reconstruction:
     def find(name: str) -> Source | None:
         paths = (folder / (name + packed) for packed in _PACKED)
         return next((Source(str(path), max_bytes) for path in paths if path.is_file()), None)
 
     missing = {}
-    for format, (suffix, form) in _FORMS.items():
+    for format in formats:
+        suffix, form = _FORMS[format]
         sources = [find(part + suffix) for part in _PARTS]
         missing[format] = [part + suffix for part, source in zip(_PARTS, sources) if source is None]
         if missing[format]:
@@ -84,7 +105,7 @@ def _read_folder(folder: Path, skip_unknown: bool, max_bytes: int) -> Reconstruc
         (cameras, images, points), places = zip(*(reader(source) for reader, source in zip(readers, sources)))
         return assemble(cameras, images, points, list(places), skip_unknown, format)
     inner = next((name for name in ("0", "sparse/0") if (folder / name).is_dir()), None)
-    absent = min(missing["colmap-text"], missing["colmap-binary"], key=len)
+    absent = min(reversed(missing.values()), key=len)
     hint = f"; try {folder / inner}" if inner else ""
     raise FormatError(
         str(folder), None, f"a folder is read as a COLMAP model, but this one lacks {', '.join(absent)}{hint}."
@@ -102,6 +123,25 @@ def choose_format(path: PathLike, data: Data, format: str | None) -> str:
         choices = " or ".join(name for name, kind in FORMATS.items() if isinstance(data, kind))
         raise ValueError(f"A {type(data).__name__} is written as {choices}, not as {format!r}.")
     return format
+
+
+def _check_fields(data: Data) -> None:
+    """The fields are open to editing, and the writers would cut a table to its shortest column."""
+    for field in dataclasses.fields(data):
+        if field.type == "np.ndarray" and not isinstance(value := getattr(data, field.name), np.ndarray):
+            raise TypeError(
+                f"Nothing was written, because {field.name} is a {type(value).__name__}, not a NumPy array."
+            )
+    tables = next(tables for kind, tables in _TABLES.items() if isinstance(data, kind))
+    if isinstance(data, PoseGraph) and data.dim == 3:
+        tables += (("sightings", "sighting_offsets"),)
+    for names in tables:
+        if len(set((lengths := {name: len(getattr(data, name)) for name in names}).values())) > 1:
+            raise ValueError(f"Nothing was written, because these fields must be equally long: {lengths}.")
+    if isinstance(data, BALProblem):
+        sizes = [len(data.cameras), len(data.points)]
+        if ((data.observations < 0) | (data.observations >= sizes)).any():
+            raise ValueError("Nothing was written, because observations names a camera or point that is not there.")
 
 
 def _check_finite(data: Data) -> None:
@@ -124,6 +164,7 @@ def write(path: PathLike, data: Data, *, format: str | None = None, compression:
     format = choose_format(path, data, format)
     if compression not in (None, *SUFFIXES):
         raise ValueError(f"compression is None, 'gzip' or 'bzip2', not {compression!r}.")
+    _check_fields(data)
     _check_finite(data)
     if isinstance(data, Reconstruction):
         suffix, form = _FORMS[format]

@@ -21,7 +21,7 @@ SUFFIXES = {"gzip": ".gz", "bzip2": ".bz2"}
 def check_target(path: PathLike, folder: bool) -> Path:
     """The real path, after raising the error that writing there is bound to meet."""
     given, target = Path(path), Path(os.path.realpath(path))
-    if given.exists() and given.is_dir() != folder:
+    if (given.exists() and given.is_dir() != folder) or (not folder and os.fspath(path).endswith(os.sep)):
         code = errno.ENOTDIR if folder else errno.EISDIR
     elif given.exists() and not (folder or given.is_file()):
         return given  # A pipe or a device.

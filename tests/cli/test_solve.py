@@ -141,3 +141,10 @@ def test_plot(tmp_path, run, name):
 
 def test_info(capsys):
     assert main(["info"]) == 0 and th.__version__ in capsys.readouterr().out
+
+
+def test_skipped_records_are_not_erased_from_the_input(tmp_path, run):
+    content = graph_text(2) + "EDGE_PRIOR_SE2 0 0 0 0 1 0 0 1 0 1\n"
+    path = save(tmp_path, content)
+    status, _, err = run(path, "--skip-unknown", "-o", path)
+    assert status == 1 and "write a copy" in err and path.read_text() == content

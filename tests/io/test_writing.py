@@ -3,6 +3,7 @@ import os
 
 import numpy as np
 import pytest
+import torch
 
 import solver as th
 from tests.io.samples import SAMPLES, assert_same, colmap_texts, cost, graph_text, load, solve
@@ -139,3 +140,36 @@ def test_pycolmap_opens_ours_and_we_open_its(tmp_path, format):
     (theirs.write_text if format == "colmap-text" else theirs.write_binary)(tmp_path / "out")
     again = th.io.read(tmp_path / "out")
     assert sorted(again.image_names) == sorted(model.image_names) and cost(again) == pytest.approx(cost(model))
+
+
+@pytest.mark.parametrize("name", SAMPLES)
+def test_fields_of_unequal_length_are_not_cut_to_fit(tmp_path, name):
+    data = load(tmp_path, SAMPLES[name])
+    for field in ("poses", "edges", "information", "sighting_offsets", "pixels", "points", "image_names"):
+        if len(getattr(data, field, ())):
+            with pytest.raises(ValueError, match="Nothing was written"):
+                th.io.write(tmp_path / "out", dataclasses.replace(data, **{field: getattr(data, field)[:-1]}))
+    assert not (tmp_path / "out").exists()
+
+
+def test_a_tensor_does_not_slip_past_the_checks(tmp_path):
+    graph = load(tmp_path, graph_text(2))
+    graph.measurements = torch.full(graph.measurements.shape, torch.nan)
+    with pytest.raises(TypeError, match="measurements is a Tensor"):
+        th.io.write(tmp_path / "out", graph)
+
+
+def test_a_folders_name_does_not_become_a_file(tmp_path):
+    with pytest.raises(IsADirectoryError):
+        th.io.write(f"{tmp_path}{os.sep}results{os.sep}", load(tmp_path, graph_text(2)))
+
+
+def test_naming_a_colmap_file_chooses_its_form(tmp_path):
+    model = load(tmp_path, colmap_texts())
+    moved = dataclasses.replace(model, points=model.points + 1, format="colmap-binary")
+    th.io.write(tmp_path / "both", model)
+    th.io.write(tmp_path / "binary", moved)
+    for path in list((tmp_path / "binary").iterdir()):
+        path.rename(tmp_path / "both" / path.name)
+    for name, expected in (("points3D.txt", model), ("points3D.bin", moved), ("", moved)):
+        assert_same(th.io.read(tmp_path / "both" / name), expected)
