@@ -18,7 +18,7 @@ import torch
 from torch import Tensor
 
 import solver as th
-from solver import _build_info, lie
+from solver import _build_info, _cuda, lie
 
 SIZES = [(256, 128), (2048, 256)]
 METHODS = {
@@ -74,8 +74,9 @@ def report(poses: int, batch: int, dtype: torch.dtype, repeats: int) -> None:
     print(f"{'':12} {'first step':>12} {'median step':>12} {'mean cost':>13}  gradient's distance from the CPU's")
     graphs, reference = make_graphs(poses, batch), None
     for name, (device, solver) in METHODS.items():
-        if device == "cuda" and not torch.cuda.is_available():
-            print(f"{name:12} not run: torch finds no GPU")
+        # Without the kernels, the slow path would be timed under their name.
+        if device == "cuda" and (reason := _cuda.obstacle(0) if torch.cuda.is_available() else "torch finds no GPU"):
+            print(f"{name:12} not run: {reason}")
             continue
         step, seconds = make_step(graphs, device, dtype, solver), []
         try:

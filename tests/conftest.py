@@ -1,12 +1,15 @@
+import contextlib
 import os
 from pathlib import Path
 
-import hypothesis
 import pytest
 import torch
 
-hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
-hypothesis.settings.load_profile("seeded")
+with contextlib.suppress(ModuleNotFoundError):  # `make gpu-check` runs tests/cuda without it.
+    import hypothesis
+
+    hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
+    hypothesis.settings.load_profile("seeded")
 
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)  # The workers already fill the cores; tests of threading ask for more themselves.

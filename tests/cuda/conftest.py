@@ -30,6 +30,8 @@ def host():
 
 @pytest.fixture(scope="session")
 def gpu():
+    if os.environ.get("SOLVER_PRETEND_GPU"):
+        return importlib.import_module("tests.cuda.pretend").DEVICE
     if not torch.cuda.is_available():
         (pytest.fail if os.environ.get("SOLVER_REQUIRE_GPU") else pytest.skip)("torch finds no GPU")
     assert not _cuda.obstacle(0)

@@ -159,6 +159,16 @@ def test_one_synchronisation_an_iteration(kernels, optimizer, mode):
 
 
 @pytest.mark.cuda
+def test_hidden_waits_are_counted_and_mixed_devices_refused(gpu):
+    x = torch.ones(3, device=gpu)
+    with synchronisations(gpu) as seen:
+        torch.ones(3).to(gpu)
+    assert len(seen) == 1
+    with pytest.raises(RuntimeError, match="same device"):
+        x + torch.ones(3)
+
+
+@pytest.mark.cuda
 def test_both_spellings_of_the_device(gpu):
     layer, inputs = pose_graph("cuda")
     expected = train(layer, inputs)

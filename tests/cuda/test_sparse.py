@@ -1,5 +1,6 @@
 """The sparse kernels equal a dense float64 reference, whatever the order of threads and blocks."""
 
+import itertools
 import re
 from types import SimpleNamespace
 
@@ -7,14 +8,11 @@ import numpy as np
 import pytest
 import scipy.sparse as sp
 import torch
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
 from solver import _cuda, sparse
 from solver.sparse import BlockHessian, BlockJacobian, Pattern, symbolic
 from tests.sparse import problems as p
 
-dtypes = st.sampled_from([torch.float32, torch.float64])
 PATTERNS = {
     **p.AWKWARD,
     "long lists": lambda: p.bundle_pattern(cameras=4, points=200),
@@ -57,10 +55,10 @@ def check_products(kernels, jacobian):
         p.assert_near(actual.cpu(), (torch.cat([r.flatten(1) for r in rs], 1).double()[:, None] @ dense)[:, 0])
 
 
-@settings(max_examples=20)
-@given(st.integers(0, 10**6), dtypes, st.booleans(), st.booleans())
-def test_random_patterns(kernels, seed, dtype, hessian, fix):
-    jacobian = p.random_jacobian(p.random_pattern(seed, 2 + seed % 50), batch=1 + seed % 3, dtype=dtype)
+@pytest.mark.parametrize("seed", range(24))
+def test_random_patterns(kernels, seed):
+    dtype, hessian, fix = list(itertools.product([torch.float32, torch.float64], *[[False, True]] * 2))[seed % 8]
+    jacobian = p.random_jacobian(p.random_pattern(seed, 2 + 2 * seed), batch=1 + seed % 3, dtype=dtype)
     check_solve(kernels, jacobian, hessian, fix, seed)
     check_products(kernels, jacobian)
 
