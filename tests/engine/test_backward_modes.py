@@ -186,7 +186,7 @@ def test_truncated_is_unrolling_from_a_constant(native):
 @pytest.mark.parametrize("solver", [None, th.BlockCholeskySolver])
 @pytest.mark.parametrize("optimizer", OPTIMIZERS)
 def test_dlm_tends_to_the_gauss_newton_gradient_and_reaches_captured_tensors(native, optimizer, solver):
-    graph, gain = Graph(th.SE2), tensor([1.5]).requires_grad_()
+    graph, gain = Graph(th.SE2, n=3), tensor([1.5]).requires_grad_()
     objective, found = graph.objective(native), {}
     box = {}
     pull = lambda optim_vars, aux_vars: box["double"] * optim_vars[0].tensor[:, :2] - gain  # noqa: E731
@@ -323,7 +323,7 @@ def test_a_solve_without_a_step_has_a_zero_gradient():
 
 
 def test_implicit_in_float32_on_a_long_chain():
-    """The last pose is n steps along x, so it moves n times as far as the step does."""
+    """The last pose is n steps along x, so turning each step by ω moves it sideways by 10ωn²/2."""
     n, step = 300, torch.tensor([[10.0, 0, 0, 0, 0, 0]], requires_grad=True)
     start = th.SE3.exp_map(step.detach() * torch.arange(n + 1.0)[:, None]).tensor[None]
     poses, objective = th.Array(th.SE3, start, "poses"), th.Objective()
@@ -331,7 +331,8 @@ def test_implicit_in_float32_on_a_long_chain():
     objective.fix(poses[0])
     end = th.TheseusLayer(th.GaussNewton(objective))({}, {"backward_mode": "implicit"})[0]["poses"][0, -1, :, 3]
     gradient = torch.autograd.grad(end[1], step)[0][0]
-    assert (gradient[1].item(), gradient[5].item()) == pytest.approx((n, 10 * n**2 / 2), rel=1e-3)
+    expected = torch.tensor([0, n, 0, 0, 0, 10 * n**2 / 2])
+    assert (gradient - expected).norm() < 1e-3 * expected.norm()
 
 
 def test_implicit_on_a_badly_conditioned_linear_fit():

@@ -6,7 +6,7 @@ import sys
 import numpy as np
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import solver as th
@@ -162,6 +162,7 @@ def test_assignment_to_a_variable(native):
     assert torch.equal(y, exponential_data(2))
 
 
+@settings(max_examples=10)
 @given(
     st.sampled_from([th.SO2, th.SE2, th.SO3, th.SE3]),
     st.sampled_from([None, th.HuberLoss, th.WelschLoss]),

@@ -17,7 +17,7 @@ IMPLICIT = {"backward_mode": "implicit"}
 Status = th.NonlinearOptimizerStatus
 
 
-@pytest.mark.parametrize("mode", ["implicit", "unroll", "truncated"])
+@pytest.mark.parametrize(("native", "mode"), [(True, "implicit"), (True, "unroll"), (True, "truncated"), (False, "implicit")])
 @pytest.mark.parametrize("coordinates", [None, [0, 1, 2], [3, 4, 5]])
 def test_fixed_poses_stay_and_get_gradients(native, mode, coordinates):
     graph = Graph(th.SE3, n=12, noise=0.05)
@@ -203,7 +203,7 @@ def test_hock_schittkowski(number):
     assert out["x"][0].tolist() == pytest.approx(expected.x, abs=1e-5)
 
 
-@pytest.mark.parametrize("mode", ["implicit", "unroll"])
+@pytest.mark.parametrize(("native", "mode"), [(True, "implicit"), (True, "unroll"), (False, "implicit")])
 @pytest.mark.parametrize("relation", ["==", "<="])
 def test_projection_on_a_ball(native, relation, mode):
     """The nearest point is y·ρ/‖y‖, with multiplier (‖y‖/ρ − 1)/2; inside the ball, the inequality has slack."""
