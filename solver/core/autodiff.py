@@ -74,7 +74,10 @@ class AutoDiffCostFunction(CostFunction):
         return self._evaluate(self._variables(True))
 
     def _evaluate(self, unknowns: Sequence[Variable]) -> Tensor:
-        temporary = [tuple(v._like(v.tensor.clone()) for v in role) for role in (unknowns, self._variables(False))]
+        temporary = [tuple(unknowns), tuple(self._variables(False))]
+        # The function may write to its arguments. Those of a stand-in that is evaluated once are temporary already.
+        if self._name_reads is None or self._states_jacobians():
+            temporary = [tuple(v._like(v.tensor.clone()) for v in role) for role in temporary]
         error = self._err_fn(optim_vars=temporary[0], aux_vars=temporary[1])
         self._check_error(error)
         return error

@@ -90,7 +90,7 @@ class _Dlm(torch.autograd.Function):
         leaves = [x.detach() for x in ctx.saved_tensors]
         point, problem = tuple(leaves[:spaces]), _with_inputs(nudge.problem, leaves[spaces:])
         with solving(point[0].device):
-            if not all(isinstance(kernel, NativeKernel) for kernel in problem.kernels):
+            if not problem.native:
                 nudge.check_unchanged(problem, point)
             step = nudge.step(problem, point, cotangents)
             needed = ctx.needs_input_grad[1:]

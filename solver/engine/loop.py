@@ -6,6 +6,7 @@ import enum
 import time
 from collections import defaultdict
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -16,7 +17,7 @@ from torch import Tensor
 from .model import Direction, LinearSolver, Model
 from .plan import Point, select
 from .policies import Policy, State, Trial
-from .problem import Problem
+from .problem import Problem, total
 
 
 class Stop(enum.IntEnum):
@@ -112,7 +113,7 @@ Observer = Callable[[Progress], tuple[Problem, Point] | None]
 
 
 def to_host(tensor: Tensor) -> np.ndarray:
-    return tensor.detach().cpu().numpy().astype(np.float64)
+    return tensor.numpy(force=True).astype(np.float64)
 
 
 def to_device(array: np.ndarray, like: Tensor) -> Tensor:
@@ -150,12 +151,13 @@ def iterate(progress: Progress, method: Method, observe: Observer | None, log: C
     epsilon = torch.finfo(progress.point[0].dtype).eps
     residuals = progress.problem.plan.residuals
     heeds_round_off = policy.survives_overflow or method.absolute_tolerance or method.relative_tolerance
+    looks_ahead = not (graph or policy.survives_overflow or observe)
     stepped = np.zeros(progress.problem.batch, bool)
     model: Model | None = None
     stalled = np.zeros(progress.problem.batch, bool)  # Some step has failed to lower the cost.
     while (running := progress.stop == _RUNNING).any():
         problem, point, state = progress.problem, progress.point, progress.state
-        with torch.set_grad_enabled(graph and not method.constant_directions):
+        with torch.no_grad() if graph and method.constant_directions else nullcontext():
             if model is None:
                 model = Model.at(problem, point)
                 progress.clock("residuals and Jacobians")
@@ -163,7 +165,14 @@ def iterate(progress: Progress, method: Method, observe: Observer | None, log: C
             progress.clock("linear solver")
         step = scaled(method, direction, progress.iteration)
         candidate = feasible(problem, problem.retract(point, step))
-        found = _assess(policy, model, state, direction, step, candidate, with_noise=bool(stalled.any()))
+        # If the step is sure to be taken and another may follow, the next model gives its cost on the way.
+        ahead = looks_ahead and problem.native and progress.iteration + 1 < method.max_iterations
+        following = Model.at(problem, candidate) if ahead else None
+        if ahead:
+            progress.clock("residuals and Jacobians")
+        with torch.no_grad() if graph else nullcontext():
+            cost = problem.cost(candidate) if following is None else total(following.costs)
+            found = _assess(policy, model, state, direction, step, cost, with_noise=bool(stalled.any()))
 
         with np.errstate(all="ignore"):
             before, noise = progress.cost, found.noise * stalled
@@ -195,7 +204,7 @@ def iterate(progress: Progress, method: Method, observe: Observer | None, log: C
             if log is not None:
                 log(Step(progress.iteration, problem, point, state, accepted))
             progress.point = candidate if accepted.all() else partly_moved(problem, point, step, candidate, accepted)
-            model = None
+            model = following  # It is wrong only for elements that have stopped.
         if scale is not None and not accepted.all():
             scale = remembered(accepted, scale, state.scale)
         progress.state = State(np.where(running[:, None], verdict.control, state.control), scale)
@@ -219,15 +228,14 @@ class _Findings(NamedTuple):
     noise: np.ndarray  # See Model.round_off.
 
 
-@torch.no_grad()
 def _assess(
-    policy: Policy, model: Model, state: State, direction: Direction, step: Tensor, candidate: Point, with_noise: bool
+    policy: Policy, model: Model, state: State, direction: Direction, step: Tensor, cost: Tensor, with_noise: bool
 ) -> _Findings:
     """All that the host needs to know of a step, in the iteration's one transfer."""
     problem = model.problem
     straight = step if direction.tangent is None else direction.tangent
     rows = [
-        problem.cost(candidate),
+        cost,
         policy.predict(model, state, problem.limits.clip(model.point, straight) if problem.limits else straight),
         direction.ok,
         (model.gradient + model.diagonal).amax(1),
@@ -235,8 +243,8 @@ def _assess(
         model.round_off() if with_noise else None,
     ]
     table, zeros = iter(to_host(torch.stack([row for row in rows if row is not None]))), np.zeros(problem.batch)
-    cost, predicted, solved, size, marked, noise = (zeros if row is None else next(table) for row in rows)
-    return _Findings(cost, predicted, solved > 0, np.isfinite(size), marked > 0, noise)
+    new, predicted, solved, size, marked, noise = [zeros if row is None else next(table) for row in rows]
+    return _Findings(new, predicted, solved > 0, np.isfinite(size), marked > 0, noise)
 
 
 def convergence(

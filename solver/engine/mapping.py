@@ -57,6 +57,7 @@ def _columns(tensor: Tensor, count: int) -> Sequence[Tensor]:
 
 def by_cost(function: Function, inputs: Sequence[Tensor], batch: int, count: int) -> list[Tensor]:
     """one cost at a time, on the whole batch"""
+    inputs = [x.expand(batch, *x.shape[1:]) for x in inputs]
     results = [_call(function, batch, *values) for values in zip(*(_columns(x, count) for x in inputs))]
     return [torch.stack(parts, dim=1) for parts in zip(*results)]
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple, Protocol
 
@@ -45,8 +44,7 @@ class LinearSolver(Protocol):
     def __call__(self, model: Model, damping: Damping | None) -> Direction: ...
 
 
-@dataclass(frozen=True, eq=False)
-class Model:
+class Model(NamedTuple):
     """cost(retract(point, h)) ≈ cost(point) + gradientᵀh + ½‖jacobian h‖²."""
 
     problem: Problem
@@ -56,15 +54,16 @@ class Model:
     gradient: Tensor  # (B, N), zero in the held coordinates
     diagonal: Tensor  # (B, N), of JᵀJ
     held: Tensor | None  # bool (B, N)
+    costs: list[Tensor]  # As `Problem.linearize` gives them.
 
     @staticmethod
     def at(problem: Problem, point: Point) -> Model:
-        residuals, jacobian = problem.linearize(point)
+        residuals, jacobian, costs = problem.linearize(point)
         gradient, diagonal = jacobian.gradient_and_diagonal(residuals)
         held = problem.limits.held(point, gradient) if problem.limits else None
         if held is not None:
             gradient = gradient.masked_fill(held, 0)
-        return Model(problem, point, residuals, jacobian, gradient, diagonal, held)
+        return Model(problem, point, residuals, jacobian, gradient, diagonal, held, costs)
 
     def curvature(self, step: Tensor) -> Tensor:
         """‖jacobian step‖², (B,)."""

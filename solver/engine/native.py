@@ -23,7 +23,8 @@ def _outputs(trace: Trace, kind: int | str) -> list[np.ndarray]:
     delta = trace.inputs[0]
     if kind == "linearize":
         error, scale = trace.outputs[ERROR][0], trace.outputs[SCALE][0]
-        return [trace.multiply(scale, error), trace.multiply(scale[:, None], trace.jacobian(error, delta))]
+        jacobian = trace.multiply(scale[:, None], trace.jacobian(error, delta))
+        return [trace.multiply(scale, error), jacobian, trace.outputs[COST][0, ...]]
     gradient = trace.jacobian(trace.outputs[COST], delta)[0]
     if kind == "gradient":
         return [gradient]
@@ -56,6 +57,7 @@ class NativeKernel:
         return self._run(term, operands)[0]
 
     def linearize(self, operands: Operands) -> tuple[Tensor, ...]:
+        """The residual, the Jacobian and, since a program has it for nothing, the cost."""
         return self._run("linearize", operands)
 
     def gradient(self, operands: Operands) -> Tensor:

@@ -20,6 +20,10 @@ from .padding import Padding, cleared
 from .plan import COST, ERROR, Group, Operands, Plan, Point, Space
 
 
+def total(costs: Sequence[Tensor]) -> Tensor:
+    return (costs[0] if len(costs) == 1 else torch.cat(list(costs), dim=1)).sum(1)
+
+
 def _operands(group: Group, tensors: Sequence[Tensor], batch: int) -> Operands:
     return Operands(tuple([tensors[i] for i in group.sources]), group.indices, batch, group.count)
 
@@ -59,6 +63,10 @@ class Problem:
         )
         return Problem(plan, data, batch, tuple(kernels), tuple(paddings), retractions, limits)
 
+    @property
+    def native(self) -> bool:
+        return all(isinstance(kernel, NativeKernel) for kernel in self.kernels)
+
     def _each(self, point: Point) -> Iterator[tuple[Kernel, Operands, Padding | None]]:
         tensors = point + self.data
         for group, kernel, padding in zip(self.plan.groups, self.kernels, self.paddings):
@@ -70,8 +78,7 @@ class Problem:
         return [cleared(padding, kernel.value(term, operands)) for kernel, operands, padding in self._each(point)]
 
     def cost(self, point: Point) -> Tensor:
-        costs = self.values(COST, point)
-        return (costs[0] if len(costs) == 1 else torch.cat(costs, dim=1)).sum(1)
+        return total(self.values(COST, point))
 
     def unpenalised_cost(self, point: Point) -> Tensor:
         """The cost without the constraints' terms."""
@@ -83,13 +90,16 @@ class Problem:
         kernel, operands, _ = list(self._each(point))[g]
         return [] if self.plan.groups[g].routine.own_jacobians else kernel.ignored(operands, dofs)
 
-    def linearize(self, point: Point) -> tuple[tuple[Tensor, ...], BlockJacobian]:
-        residuals, blocks = [], []
+    def linearize(self, point: Point) -> tuple[tuple[Tensor, ...], BlockJacobian, list[Tensor]]:
+        """The residuals, the Jacobian, and the costs of those groups that yield them on the way."""
+        residuals, blocks, costs = [], [], []
         for kernel, operands, padding in self._each(point):
-            residual, block = kernel.linearize(operands)
-            residuals.append(cleared(padding, residual))
-            blocks.append(cleared(padding, block))
-        return tuple(residuals), BlockJacobian(self.plan.pattern, tuple(blocks))
+            parts = kernel.linearize(operands)
+            residual, block, *cost = parts if padding is None else [cleared(padding, part) for part in parts]
+            residuals.append(residual)
+            blocks.append(block)
+            costs += cost
+        return tuple(residuals), BlockJacobian(self.plan.pattern, tuple(blocks)), costs
 
     def gradient(self, point: Point) -> Tensor:
         parts = [cleared(padding, kernel.gradient(operands)) for kernel, operands, padding in self._each(point)]
