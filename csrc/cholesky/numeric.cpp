@@ -1,13 +1,12 @@
 // Shares the numeric work among threads. No sum's order depends on their number, so neither does any result.
 #include "cholesky/numeric.h"
 
-#include <sys/mman.h>
-
 #include <cmath>
 #include <cstring>
 #include <limits>
 
 #include "common/isa.h"
+#include "common/pages.h"
 #include "common/parallel.h"
 
 namespace solver {
@@ -87,8 +86,27 @@ void share_evenly(int64_t items, int threads, MakeScratch&& make_scratch, Work&&
   share(items, std::max<int64_t>(1, items / (8 * threads)), threads, make_scratch, work);
 }
 
-// Calls work(element, task, progress, scratch) on every supernode of every element, in an order that suits a
-// sweep up the tree or, if `downwards`, down it. `progress` is null when one thread has the whole element.
+// The tasks from the roots down, in the order in which they can start. Branches then alternate, where the
+// upward order reversed would have every thread wait on the longest chain of panels.
+std::vector<Task> by_earliest_start(const Symbolic& symbolic) {
+  std::vector<Task> tasks = symbolic.tasks;
+  std::sort(tasks.begin(), tasks.end(), [](Task a, Task b) { return a.begin > b.begin; });
+  std::vector<double> starts(symbolic.supernodes.size()), ends(starts.size());
+  for (const Task& task : tasks) {
+    double start = 0, work = 0;
+    for (int s = task.begin; s < task.end; ++s) {
+      const Supernode& node = symbolic.supernodes[s];
+      if (node.parent >= task.end) start = std::max(start, ends[node.parent]);
+      work += static_cast<double>(node.height) * node.height * node.width;
+    }
+    starts[task.begin] = start;
+    std::fill(ends.begin() + task.begin, ends.begin() + task.end, start + work);
+  }
+  std::stable_sort(tasks.begin(), tasks.end(),
+                   [&](Task a, Task b) { return starts[a.begin] < starts[b.begin]; });
+  return tasks;
+}
+
 template <class MakeScratch, class Work>
 void sweep(const Symbolic& symbolic, int64_t batch, int threads, bool downwards, MakeScratch&& make_scratch,
            Work&& work) {
@@ -100,8 +118,9 @@ void sweep(const Symbolic& symbolic, int64_t batch, int threads, bool downwards,
     });
   }
   Progress progress(batch, supernodes);
+  const std::vector<Task> descent = downwards ? by_earliest_start(symbolic) : std::vector<Task>();
   share(batch * tasks, 1, threads, make_scratch, [&](int64_t item, auto& scratch) {
-    const Task task = symbolic.tasks[downwards ? tasks - 1 - item / batch : item / batch];
+    const Task task = (downwards ? descent : symbolic.tasks)[item / batch];
     try {
       work(item % batch, task, &progress, scratch);
     } catch (...) {  // Out of memory: release whoever waits for this task.
@@ -113,16 +132,6 @@ void sweep(const Symbolic& symbolic, int64_t batch, int threads, bool downwards,
 }
 
 bool any(const bool* flags, int64_t count) { return count && std::memchr(flags, true, count); }
-
-// Touching a new factor's small pages for the first time can take longer than computing it.
-void prefer_huge_pages([[maybe_unused]] void* memory, [[maybe_unused]] size_t bytes) {
-#ifdef MADV_HUGEPAGE
-  constexpr uintptr_t kHuge = 2 << 20;
-  const uintptr_t address = reinterpret_cast<uintptr_t>(memory);
-  const uintptr_t begin = (address + kHuge - 1) / kHuge * kHuge, end = (address + bytes) / kHuge * kHuge;
-  if (begin < end) madvise(reinterpret_cast<void*>(begin), end - begin, MADV_HUGEPAGE);
-#endif
-}
 
 template <class T>
 double values_in(const std::vector<Blocks<T>>& groups) {

@@ -6,6 +6,7 @@
 
 #include "common/buffer.h"
 #include "common/isa.h"
+#include "common/pages.h"
 #include "program/assemble.h"
 #include "program/rewrite.h"
 
@@ -124,9 +125,11 @@ void run_as(const Code& code, const py::sequence& operands, const py::sequence& 
   for (size_t i = 0; i < code.operand_sizes.size(); ++i)
     launch.operands.push_back(read_operand<T>(py::object(operands[i]), py::object(indices[i]), i,
                                               code.operand_sizes[i], batch, count));
-  for (size_t j = 0; j < code.output_sizes.size(); ++j)
-    launch.outputs.push_back(
-        Buffer(py::object(outputs[j]), "an output").as<T>(batch * count * code.output_sizes[j]));
+  for (size_t j = 0; j < code.output_sizes.size(); ++j) {
+    const int64_t size = batch * count * code.output_sizes[j];
+    launch.outputs.push_back(Buffer(py::object(outputs[j]), "an output").as<T>(size));
+    prefer_huge_pages(launch.outputs.back(), sizeof(T) * size);
+  }
   py::gil_scoped_release released;
   interpret(code, launch, threads);
 }

@@ -11,8 +11,10 @@ from torch import Tensor
 
 from .context import SafeCaptures
 from .derivatives import central_differences, jacobian, step_scale
-from .mapping import Mapping, by_cost
+from .mapping import Mapping, by_cost, by_instance
 from .plan import COST, ERROR, SCALE, Operands, Routine, with_derivative_of
+
+_AT_ONCE = 1 << 19  # Entries of a Jacobian.
 
 
 @dataclass(frozen=True)
@@ -43,7 +45,7 @@ class EagerKernel:
             return self.terms(0, operands.zeros(self.routine.dof), operands)[term]
 
         if not self.blind:
-            return compute(operands)
+            return self._in_parts(lambda o: [compute(o)], operands)[0]
         values = self._with_differences(lambda o: compute(o).reshape(o.batch, o.count, -1), operands)
         return values[:, :, 0] if term == COST else values
 
@@ -86,9 +88,27 @@ class EagerKernel:
         terms, matrix = self._derivative(ERROR, operands, operands.zeros(self.routine.dof))
         return terms[SCALE] * terms[ERROR], terms[SCALE][..., None] * matrix
 
+    def _in_parts(self, compute: Callable[[Operands], Sequence[Tensor]], operands: Operands) -> Sequence[Tensor]:
+        """`compute`, on a few batch elements at a time where it is wide: it holds a dozen times its result's size."""
+        at_once = _AT_ONCE if operands.tensors[0].is_cpu else 64 * _AT_ONCE
+        share = max(1, at_once // (operands.count * self.routine.dim * self.routine.dof))
+        if share >= operands.batch or self.mapping is by_cost or torch.is_grad_enabled():
+            return compute(operands)
+        results: list[Tensor] = []
+        for i in range(0, operands.batch, share):
+            parts = compute(operands.elements(i, i + share))
+            results = results or [operands.zeros(*part.shape[2:]) for part in parts]
+            for result, part in zip(results, parts):
+                result[i : i + share] = part
+        return results
+
+    def sample(self, operands: Operands) -> Operands:
+        """Enough of the batch to learn how the function behaves."""
+        return operands if self.mapping in (by_cost, by_instance) else operands.elements(0, 2)
+
     def linearize(self, operands: Operands) -> tuple[Tensor, ...]:
         if not self.blind:
-            return tuple(part.contiguous() for part in self._linearize(operands))
+            return tuple(part.contiguous() for part in self._in_parts(self._linearize, operands))
         both = self._with_differences(
             lambda o: torch.cat([part.flatten(2) for part in self._linearize(o)], 2), operands
         )
@@ -114,6 +134,7 @@ class EagerKernel:
     def unseen(self, operands: Operands) -> list[int]:
         """The inputs from which autograd finds no way to the cost."""
         with torch.enable_grad():
+            operands = self.sample(operands)
             inputs = tuple(x.detach().requires_grad_() for x in operands.tensors)
             cost = self.value(COST, operands._replace(tensors=inputs))
             if not cost.requires_grad:

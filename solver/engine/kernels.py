@@ -82,6 +82,7 @@ def _choose(routine: Routine, operands: Operands, native: bool, inference: bool,
 
 def _fastest_mapping(kernel: EagerKernel, operands: Operands, recording: program.Recording) -> mapping.Mapping:
     """The first mapping that runs, and that gives the first instance the result that it has alone."""
+    operands = operands.elements(0, 2)
     for candidate in (mapping.stacked,) if recording.custom_backward else (mapping.vectorised, mapping.stacked):
         try:
             with torch.no_grad():
@@ -121,6 +122,7 @@ def _probed(kernel: EagerKernel, operands: Operands) -> EagerKernel:
     """The kernel, knowing where autograd falls short on it."""
     if kernel.routine.pure:
         return kernel
+    operands = kernel.sample(operands)
     blind = kernel.unseen(operands) if kernel.opaque and torch.is_grad_enabled() else []
     with torch.enable_grad():
         delta = operands.zeros(kernel.routine.dof).requires_grad_()

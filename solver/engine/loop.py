@@ -210,6 +210,7 @@ def iterate(progress: Progress, method: Method, observe: Observer | None, log: C
         progress.state = State(np.where(running[:, None], verdict.control, state.control), scale)
         progress.iteration += 1
         progress.delta = direction.delta
+        del direction  # It holds the old Jacobian, which must go before the next is made.
         progress.clock("trial steps")
         if observe is not None:
             changed = observe(progress)

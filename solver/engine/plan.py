@@ -61,6 +61,11 @@ class Operands(NamedTuple):
         pairs = zip(self.tensors, self.indices)
         return [t[:1, 0] if i is None else t[0].index_select(0, i[:1]) for t, i in pairs]
 
+    def elements(self, start: int, stop: int) -> Operands:
+        """A range of the batch."""
+        tensors = tuple(t if t.shape[0] == 1 else t[start:stop] for t in self.tensors)
+        return self._replace(tensors=tensors, batch=min(stop, self.batch) - start)
+
     def zeros(self, *shape: int) -> Tensor:
         return self.tensors[0].new_zeros(self.batch, self.count, *shape)
 

@@ -284,6 +284,15 @@ def test_an_image_sized_residual(native):
     assert directional_check(solve, [target], step=1e-8) < 1e-4
 
 
+def test_a_wide_jacobian_made_in_parts_of_the_batch():
+    t = torch.linspace(0, 1, 100_000, dtype=F64)
+    start = torch.rand(5, 2, dtype=F64)
+    linearization = th.DenseLinearization(vector_problem(lambda p: p[:, :1] * (p[:, 1:] * t).exp(), start, len(t)))
+    growth = (start[:, 1:] * t).exp()
+    with torch.no_grad():
+        torch.testing.assert_close(linearization.A, torch.stack([growth, start[:, :1] * t * growth], dim=2))
+
+
 def test_python_calls_per_iteration_do_not_grow_with_the_costs():
     def calls(n, iterations):
         objective, weight = th.Objective(dtype=F64), th.ScaleCostWeight(1.0)

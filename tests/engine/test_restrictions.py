@@ -17,7 +17,9 @@ IMPLICIT = {"backward_mode": "implicit"}
 Status = th.NonlinearOptimizerStatus
 
 
-@pytest.mark.parametrize(("native", "mode"), [(True, "implicit"), (True, "unroll"), (True, "truncated"), (False, "implicit")])
+@pytest.mark.parametrize(
+    ("native", "mode"), [(True, "implicit"), (True, "unroll"), (True, "truncated"), (False, "implicit")]
+)
 @pytest.mark.parametrize("coordinates", [None, [0, 1, 2], [3, 4, 5]])
 def test_fixed_poses_stay_and_get_gradients(native, mode, coordinates):
     graph = Graph(th.SE3, n=12, noise=0.05)
