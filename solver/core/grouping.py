@@ -20,7 +20,7 @@ _VALUE_ATTRIBUTES = frozenset({"tensor", "name"})
 class Kind(NamedTuple):
     """The class, element shape and attributes of a variable: all that a cost can see of it but its value."""
 
-    key: Hashable
+    key: object
     watched: bool
     pure: bool
 
