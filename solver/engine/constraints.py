@@ -15,9 +15,9 @@ from torch import Tensor
 
 from solver.sparse import BlockJacobian
 
-from .loop import Method, Observer, Progress, Stop, to_device, to_host
 from .plan import ERROR, REPORTED, Point
 from .problem import Problem
+from .progress import Method, Observer, Progress, Stop, to_device, to_host
 
 _ROUNDS = 40
 

@@ -14,11 +14,11 @@ from solver import program, sparse
 
 from .context import solving
 from .implicit import settled, without_failures
-from .loop import Progress, to_device
 from .model import Model
 from .native import NativeKernel
 from .plan import Point, detached
 from .problem import Problem
+from .progress import Progress, to_device
 
 
 def _partial_derivatives(output: Tensor, inputs: Sequence[Tensor]) -> Sequence[Tensor | None]:

@@ -18,9 +18,9 @@ from torch import Tensor
 from solver import sparse
 
 from .constraints import constraint_groups, invert_kkt, optimality, without_graph_of_multipliers
-from .loop import Progress, to_device
 from .plan import Point, detached, select, with_derivative_of
 from .problem import Problem
+from .progress import Progress, to_device
 
 Inverse = Callable[[Tensor], Tensor]
 _FLAT = 1e-11  # A pivot this small, beside its diagonal entry, has too few digits to divide by.

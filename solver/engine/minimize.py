@@ -13,10 +13,11 @@ from solver import sparse
 from .constraints import AugmentedLagrangian, constraint_groups
 from .dlm import dlm
 from .implicit import implicit
-from .loop import Method, Observer, Progress, begin, feasible, iterate
+from .loop import begin, iterate
 from .model import Factoring
 from .plan import Point, detached
 from .problem import Problem
+from .progress import Method, Observer, Progress, feasible
 from .replay import Log, replay
 
 

@@ -11,9 +11,9 @@ from torch import Tensor
 
 from solver import sparse
 
-from .loop import feasible
 from .model import Model
 from .plan import Point
+from .progress import feasible
 
 _CHUNK = 1 << 23  # How many values of JΣ to hold at once.
 

@@ -8,10 +8,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .loop import Method, Progress, Step, feasible, remembered, scaled, to_device
+from .loop import remembered, scaled
 from .model import Model
 from .plan import Point, detached, select, with_derivative_of
 from .policies import State
+from .progress import Method, Progress, Step, feasible, to_device
 
 
 class Log:

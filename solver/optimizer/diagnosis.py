@@ -11,10 +11,10 @@ from torch import Tensor
 from solver._messages import counted
 from solver.core.array import Array, owner
 from solver.core.layout import Layout
-from solver.engine.loop import Progress, Stop
 from solver.engine.model import Model
 from solver.engine.plan import COST, Point
 from solver.engine.problem import Problem
+from solver.engine.progress import Progress, Stop
 
 
 def _not_finite(

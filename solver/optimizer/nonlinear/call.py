@@ -14,10 +14,10 @@ from solver._messages import caller, counted
 from solver.core import Array, Objective
 from solver.core.stack import Stack
 from solver.engine import constraints
-from solver.engine.loop import Method, Progress, Stop
 from solver.engine.minimize import Backward, BackwardMode, Solution, minimize
 from solver.engine.plan import REPORTED, Point
 from solver.engine.problem import Problem
+from solver.engine.progress import Method, Progress, Stop
 
 from ..diagnosis import why_failed
 from ..options import Options

@@ -19,11 +19,12 @@ from solver.engine import mapping
 from solver.engine.context import ordinary, solving
 from solver.engine.dlm import dlm
 from solver.engine.limits import Limits
-from solver.engine.loop import Progress, Stop, convergence, feasible, to_device, to_host
 from solver.engine.minimize import BackwardMode, Solution
 from solver.engine.plan import REPORTED, Point, detached, select
 from solver.engine.policies import State
 from solver.engine.problem import Problem
+from solver.engine.progress import Progress, Stop, feasible, to_device, to_host
+from solver.engine.referee import convergence
 from solver.geometry import Vector
 
 from ..options import Options

@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 
 from solver.core.layout import Layout
-from solver.engine.loop import Progress, Stop, to_device
 from solver.engine.plan import Point, detached, select
+from solver.engine.progress import Progress, Stop, to_device
 
 from ..optimizer import OptimizerInfo
 

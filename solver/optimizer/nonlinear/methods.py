@@ -10,7 +10,7 @@ from torch import Tensor
 
 from solver._messages import caller
 from solver.engine import policies
-from solver.engine.loop import to_host
+from solver.engine.progress import to_host
 
 from ..options import Options, per_element
 from .nonlinear_least_squares import NonlinearLeastSquares

@@ -10,8 +10,8 @@ from torch import Tensor
 
 from solver.core import Objective
 from solver.engine.context import solving
-from solver.engine.loop import Method
 from solver.engine.policies import Policy
+from solver.engine.progress import Method
 from solver.geometry import Variable
 
 from ..linear.linear_solver import LinearSolver

@@ -1,0 +1,122 @@
+"""Decides, on the host, which batch elements take a step and which stop."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from .model import Direction, Model
+from .policies import Trial
+from .progress import RUNNING_CODE, Method, Progress, Stop, to_host
+
+_any = np.count_nonzero  # On the few values of a small batch, several times quicker than the method.
+
+
+def convergence(
+    absolute: float, relative: float, usable: np.ndarray, before: np.ndarray, change: np.ndarray, cost: np.ndarray
+) -> np.ndarray:
+    """For each batch element, the `Stop` of the tolerance that it meets, or RUNNING."""
+    stop = np.zeros(len(cost), np.int64)
+    if relative:
+        stop[usable & (change < relative * np.abs(before))] = Stop.SMALL_RELATIVE_CHANGE
+        stop[usable & (cost == 0)] = Stop.SMALL_COST
+    if absolute:
+        stop[usable & (change < absolute)] = Stop.SMALL_CHANGE
+        stop[usable & (np.abs(cost) < absolute)] = Stop.SMALL_COST
+    return stop
+
+
+class Ruling(NamedTuple):
+    accepted: np.ndarray
+    control: np.ndarray  # The policy's, for the next step.
+
+
+class Referee:
+    def __init__(self, method: Method, progress: Progress) -> None:
+        self.method, self.progress = method, progress
+        self.epsilon = torch.finfo(progress.point[0].dtype).eps
+        self.residuals = progress.problem.plan.residuals
+        self.may_converge = bool(method.absolute_tolerance or method.relative_tolerance)
+        self.zeros, self.nobody = np.zeros(progress.problem.batch), np.zeros(progress.problem.batch, bool)
+        self.unmoved = ~self.nobody
+        self.stalled = self.nobody  # Some step has failed to lower the cost, so its round-off is worth knowing.
+
+    def rule(self, running: np.ndarray, model: Model, direction: Direction, step: Tensor, cost: Tensor) -> Ruling:
+        """Judges a step that leads to `cost`, and enters the outcome in the progress. Call it without gradients."""
+        method, progress, before = self.method, self.progress, self.progress.cost
+        after, predicted, solved, size, marked, noise = self._fetch(model, direction, step, cost)
+        usable, resolution = np.isfinite(after + size) & solved, 8 * self.epsilon * before
+        if noise is not self.zeros:
+            noise = noise * self.stalled
+            resolution += 8 * np.sqrt(noise * before / self.residuals)  # The residuals' errors add at random.
+        trial = Trial(usable, before, before - after, predicted, marked, resolution)
+        verdict = method.policy.judge(progress.state, trial)
+        accepted = verdict.accepted & usable & running
+
+        stop = self._converged(trial, verdict.change, np.where(accepted, after, before), noise)
+        if _any(self.unmoved):
+            # An element that starts at its optimum still takes one step, or unrolling would give it no gradient.
+            harmless = -trial.actual <= np.maximum(4 * noise + resolution, method.tolerance(before))
+            accepted |= running & self.unmoved & (stop > RUNNING_CODE) & harmless
+            self.unmoved &= ~accepted
+        if self.may_converge or method.policy.survives_overflow:
+            self.stalled = self.stalled | (running & usable & (trial.actual <= 0))
+        if _any(usable) < len(usable):
+            self._note_failures(stop, running, usable, solved, np.isfinite(size), direction.singular)
+
+        # A rise within round-off is not recorded, so that many of them cannot add up.
+        progress.cost = np.where(accepted & ((trial.actual > 0) | (trial.actual < -resolution)), after, before)
+        progress.iterations += running
+        if progress.iteration + 1 >= method.max_iterations:
+            stop[(stop == RUNNING_CODE) & (progress.iterations >= progress.allowed)] = Stop.ITERATION_LIMIT
+        if _any(stop):
+            progress.stop[running] = stop[running]
+        return Ruling(accepted, verdict.control)
+
+    def _fetch(self, model: Model, direction: Direction, step: Tensor, cost: Tensor) -> list[np.ndarray]:
+        """All that the host needs to know of a step, in the iteration's one transfer."""
+        limits, straight = model.problem.limits, step if direction.tangent is None else direction.tangent
+        straight = limits.clip(model.point, straight) if limits else straight
+        rows = [
+            cost,
+            self.method.policy.predict(model, self.progress.state, straight),
+            direction.ok,
+            (model.gradient + model.diagonal).amax(1),  # Finite if the model is.
+            direction.marked,
+            model.round_off() if _any(self.stalled) else None,
+        ]
+        present = [row for row in rows if row is not None]
+        if not cost.is_cpu:
+            present = [row.to(own.dtype) for row, own in zip(torch.stack(present).cpu(), present)]
+        found = iter([row.numpy() if row.dtype is torch.bool else to_host(row) for row in present])
+        absent = (self.zeros, self.zeros, self.nobody, self.zeros, self.nobody, self.zeros)
+        return [default if row is None else next(found) for row, default in zip(rows, absent)]
+
+    def _converged(self, trial: Trial, change: np.ndarray, cost: np.ndarray, noise: np.ndarray) -> np.ndarray:
+        absolute, relative = self.method.absolute_tolerance, self.method.relative_tolerance
+        stop = convergence(absolute, relative, trial.usable, trial.cost, change, cost)
+        if self.may_converge and noise is not self.zeros:
+            stop[trial.usable & (trial.actual <= 0) & (change < 4 * noise) & (stop == RUNNING_CODE)] = Stop.ROUND_OFF
+        return stop
+
+    def _note_failures(
+        self,
+        stop: np.ndarray,
+        running: np.ndarray,
+        usable: np.ndarray,
+        solved: np.ndarray,
+        finite: np.ndarray,
+        singular: Tensor | None,
+    ) -> None:
+        if not self.method.policy.survives_overflow:
+            stop[~usable] = Stop.BAD_STEP
+        if not self.method.policy.survives_singularity:
+            stop[~solved] = Stop.SINGULAR
+        stop[~finite] = Stop.BAD_JACOBIAN
+        self.progress.tainted |= not finite.all()
+        if singular is not None:
+            for element in np.flatnonzero(running & (stop == Stop.SINGULAR)):
+                self.progress.singular[int(element)] = singular[element].clone()
