@@ -20,6 +20,7 @@ class Workload(NamedTuple):
     cold_start: float | None = 1
     memory: float | None = None
     tolerance: float = 1e-6
+    flags: tuple[str, ...] = ()
 
 
 WORKLOADS = {
@@ -31,6 +32,7 @@ WORKLOADS = {
     "`smoother`": Workload("smoother", None, 30, memory=1 / 4),
     "`tiny_fit`": Workload("tiny_fit", None, 6),
     "inverse kinematics": Workload("inverse_kinematics", "urdf/panda.urdf", 10, None),
+    "the same, own Jacobians": Workload("inverse_kinematics", "urdf/panda.urdf", 10, None, flags=("--analytic",)),
 }
 
 
@@ -38,7 +40,7 @@ def _measure_workloads(setup: Setup) -> Result:
     python, results = peers.python_with(setup, "theseus"), {}
     for name in ["`tiny_fit`"] if setup.quick else WORKLOADS:
         workload = WORKLOADS[name]
-        arguments = [setup.data(workload.file)] if workload.file else []
+        arguments = [setup.data(workload.file), *workload.flags] if workload.file else []
         if workload.function == "inverse_kinematics":
             script = str(ROOT / "benchmarks/inverse_kinematics.py")
         else:

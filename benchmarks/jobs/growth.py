@@ -21,7 +21,9 @@ def _from_scratch(objective: Callable[[], th.Objective], size: int) -> Result:
     """Building, analysis and ten iterations. Memory is the first solve's, before any garbage can pile up."""
 
     def solve() -> None:
-        th.LevenbergMarquardt(objective(), max_iterations=10, **EXACT).optimize()
+        info = th.LevenbergMarquardt(objective(), max_iterations=10, **EXACT).optimize()
+        if int(info.iterations) != 10 or not info.last_err < info.initial_err:
+            raise RuntimeError(f"the solve did not do the work that is timed:\n{info.summary()}")
 
     first, _ = timed(solve)
     return {"size": size, "mb": peak_mb() - _BASELINE, "best": min(first, best(solve, at_least=1))}

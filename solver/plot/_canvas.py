@@ -13,7 +13,7 @@ try:
     from matplotlib.ticker import MaxNLocator
     from mpl_toolkits.mplot3d.art3d import Line3DCollection
 except ImportError as error:
-    raise ImportError("Pictures need matplotlib; install it with `pip install 'dnls-solver[plot]'`.") from error
+    raise ImportError("Pictures need matplotlib: `pip install matplotlib`, which is the extra [plot].") from error
 
 __all__ = ["EllipseCollection", "Figure"]
 
