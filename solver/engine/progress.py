@@ -112,7 +112,7 @@ Observer = Callable[[Progress], tuple[Problem, Point] | None]
 
 
 def to_host(tensor: Tensor) -> np.ndarray:
-    return tensor.numpy(force=True).astype(np.float64)
+    return tensor.detach().cpu().numpy().astype(np.float64)
 
 
 def to_device(array: np.ndarray, like: Tensor) -> Tensor:

@@ -88,12 +88,9 @@ class Referee:
             direction.marked,
             model.round_off() if _any(self.stalled) else None,
         ]
-        present = [row for row in rows if row is not None]
-        if not cost.is_cpu:
-            present = [row.to(own.dtype) for row, own in zip(torch.stack(present).cpu(), present)]
-        found = iter([row.numpy() if row.dtype is torch.bool else to_host(row) for row in present])
-        absent = (self.zeros, self.zeros, self.nobody, self.zeros, self.nobody, self.zeros)
-        return [default if row is None else next(found) for row, default in zip(rows, absent)]
+        found = iter(to_host(torch.stack([row.to(cost.dtype) for row in rows if row is not None])))
+        after, predicted, solved, size, marked, noise = [self.zeros if row is None else next(found) for row in rows]
+        return [after, predicted, solved > 0, size, marked > 0, noise]
 
     def _converged(self, trial: Trial, change: np.ndarray, cost: np.ndarray, noise: np.ndarray) -> np.ndarray:
         absolute, relative = self.method.absolute_tolerance, self.method.relative_tolerance

@@ -219,7 +219,7 @@ def test_faulty_arguments_are_explained(arm, robot):
 
 def test_a_missing_parser_names_the_extra(arm, monkeypatch):
     monkeypatch.setitem(sys.modules, "urdf_parser_py", None)
-    with pytest.raises(ImportError, match=r"dnls-solver\[urdf\]"):
+    with pytest.raises(ImportError, match=r"pip install urdfdom-py.*\[urdf\]"):
         th.eb.UrdfRobotModel(arm)
 
 
