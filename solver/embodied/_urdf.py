@@ -41,7 +41,7 @@ def read(path: str | os.PathLike[str]) -> tuple[str, list[Joint]]:
     try:
         from urdf_parser_py import urdf, xml_reflection
     except ImportError as error:
-        raise ImportError("Reading URDF needs a parser: `pip install urdfdom-py`, which is the extra [urdf].") from error
+        raise ImportError("Reading URDF needs a parser: `pip install urdfdom-py`, the extra [urdf].") from error
     try:
         robot = urdf.Robot.from_xml_string(_kinematics_only(ElementTree.parse(path).getroot()))
         return _tree([link.name for link in robot.links], [_joint(joint) for joint in robot.joints])
