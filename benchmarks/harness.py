@@ -66,6 +66,7 @@ def run(command: Sequence[object], *, peer: bool = False) -> Result:
     words = [str(word) for word in command]
     settings = {"OMP_NUM_THREADS": str(THREADS), "MKL_NUM_THREADS": str(THREADS), "PYTHONPATH": str(ROOT)}
     settings["OPENBLAS_NUM_THREADS"] = "1" if peer else str(THREADS)  # More BLAS threads slow CHOLMOD.
+    settings["OMP_THREAD_LIMIT"] = str(THREADS)  # CHOLMOD asks for four threads, however few the cores.
     try:
         done = subprocess.run(
             words, cwd=ROOT, env=os.environ | settings, capture_output=True, text=True, timeout=TIME_LIMIT
