@@ -51,7 +51,8 @@ class Planner(nn.Module):
         inputs = {"x": start, "v": torch.gradient(start, spacing=DT, dim=1)[0], "discs": discs}
         # Exact, unrolled gradients are huge where the start decides on which side of a disc the path goes, and training
         # on them is erratic. This mode holds the steps constant.
-        values, _ = self.layer(inputs, {"backward_mode": "first_order", "damping": 0.1})
+        damping = {"damping": 0.003, "adaptive_damping": False, "ellipsoidal_damping": True}
+        values, _ = self.layer(inputs, {"backward_mode": "first_order", **damping})
         return values["x"], self.layer.objective.error_metric()
 
 
