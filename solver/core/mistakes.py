@@ -7,6 +7,7 @@ import warnings
 import torch
 
 from solver._messages import caller
+from solver.engine.eager import EagerKernel
 from solver.engine.plan import Point
 from solver.engine.problem import Problem
 
@@ -20,6 +21,14 @@ def examine(layout: Layout, problem: Problem, point: Point) -> None:
         _check_outside_reads(layout, problem, point, g)
         layout.examined.add(g)
         cost, residual = members.costs[0], layout.residuals[g]
+        kernel = problem.kernels[g]
+        if isinstance(kernel, EagerKernel) and not kernel.twice:
+            warnings.warn(
+                f"Cost {cost.name!r} uses an operation without a second derivative, such as grid_sample in older "
+                "torch. Its Jacobian takes a pass for each residual, and gradients through it use finite differences, "
+                "which are wrong near kinks. Upgrade torch, or write that step in differentiable operations.",
+                stacklevel=caller(),
+            )
         with torch.no_grad():
             ignored = problem.ignored_inputs(g, point, residual.dofs)
         for slot in ignored:

@@ -146,6 +146,11 @@ def test_captured_data_indexed_by_batch_position(native):
         )
 
 
+def test_an_operation_without_a_second_derivative_is_named():
+    with pytest.warns(UserWarning, match="'fit' uses an operation without a second derivative"):
+        solved(SPELLINGS["numpy function"][0], True, "implicit")
+
+
 def test_assignment_to_a_variable(native):
     def err_fn(optim_vars, aux_vars):
         (p,), (y,) = optim_vars, aux_vars
