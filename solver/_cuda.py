@@ -14,6 +14,8 @@ import torch
 if TYPE_CHECKING:
     from solver._cuda_native import Queue
 
+_CPU = torch.device("cpu")
+
 
 @functools.cache
 def extension() -> Any:
@@ -23,7 +25,14 @@ def extension() -> Any:
 
 def serves(device: torch.device) -> bool:
     """Whether the kernels run on this device. If it is a GPU and they do not, a warning says why, once."""
+    if device == _CPU:  # Several times quicker than asking for its type.
+        return False
     return device.type == "cuda" and _works(torch.cuda.current_device() if device.index is None else device.index)
+
+
+def on_host(tensor: torch.Tensor) -> bool:
+    """Whether its values can be read without waiting for a queue of kernels."""
+    return tensor.is_cpu and not serves(_CPU)
 
 
 @contextmanager

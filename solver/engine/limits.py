@@ -17,6 +17,10 @@ class Limits:
     fixed: Tensor | None  # bool (1, N)
     bounds: tuple[tuple[Tensor, Tensor] | None, ...]  # For each space, (B or 1, n, dof) lower and upper bounds.
 
+    @property
+    def bounded(self) -> bool:
+        return any(self.bounds)
+
     def map(self, function: Callable[[Tensor], Tensor]) -> Limits:
         return Limits(self.spaces, self.fixed, tuple(b and (function(b[0]), function(b[1])) for b in self.bounds))
 
@@ -29,6 +33,8 @@ class Limits:
 
     def clip(self, point: Point, step: Tensor) -> Tensor:
         """The part of a step that `project` lets through."""
+        if not self.bounded:
+            return step
         parts = [space.part(step) for space in self.spaces]
         parts = [h if b is None else h.clamp(b[0] - x, b[1] - x) for h, x, b in zip(parts, point, self.bounds)]
         return torch.cat([h.flatten(1) for h in parts], dim=1)
@@ -46,6 +52,8 @@ class Limits:
 
     def held(self, point: Point, gradient: Tensor) -> Tensor:
         """bool (B, N): the coordinates that are fixed, or that descent presses against a bound."""
+        if self.fixed is not None and not self.bounded:
+            return self.fixed.expand_as(gradient)
         parts = []
         for space, x, bounds in zip(self.spaces, point, self.bounds):
             slope = space.part(gradient)

@@ -12,9 +12,10 @@ from torch import Tensor
 from .model import Direction, Model
 from .plan import Point, select
 from .policies import State
-from .problem import Problem, total
-from .progress import RUNNING_CODE, Method, Observer, Progress, Step, Stop, feasible, to_device, to_host
+from .problem import Problem
+from .progress import Method, Observer, Progress, Step, Stop, feasible, to_device, to_host
 from .referee import Referee
+from .workspace import Evaluator, Workspace
 
 
 def measure(problem: Problem, point: Point) -> np.ndarray:
@@ -41,31 +42,33 @@ def scaled(method: Method, direction: Direction, iteration: int) -> Tensor:
 def iterate(progress: Progress, method: Method, observe: Observer | None, log: Callable[[Step], None] | None) -> None:
     """Iterates until no element is running. With gradients enabled, the graph covers every accepted step."""
     policy, graph, referee = method.policy, torch.is_grad_enabled(), Referee(method, progress)
-    # Where every step is taken, the next model gives a step's cost on the way.
-    looks_ahead = not (graph or policy.survives_overflow or observe) and progress.problem.native
+    # Unless a policy may reject a step or an observer resume an element, one that takes no step has stopped for good.
+    takes_all = not (policy.survives_overflow or observe)
+    directing, judging = (torch.no_grad() if wanted else nullcontext() for wanted in (method.constant_directions, graph))
+    evaluator: Evaluator | None = None
     model: Model | None = None
-    while np.count_nonzero(running := progress.stop == RUNNING_CODE):
+    while np.count_nonzero(running := np.logical_not(progress.stop)):
         problem, point, state = progress.problem, progress.point, progress.state
-        with torch.no_grad() if graph and method.constant_directions else nullcontext():
+        if evaluator is None:
+            evaluator = Workspace(problem, point[0]) if problem.native and not graph else Evaluator(problem)
+        with directing:
             if model is None:
-                model = Model.at(problem, point)
+                model = evaluator.model(point)
                 progress.clock("residuals and Jacobians")
             direction, scale = policy.propose(model, state, method.solve)
             progress.clock("linear solver")
         step = scaled(method, direction, progress.iteration)
-        candidate, following = feasible(problem, problem.retract(point, step)), None
-        if looks_ahead and progress.iteration + 1 < method.max_iterations:
-            following = Model.at(problem, candidate)  # It is wrong only for elements that stop.
+        candidate = feasible(problem, problem.retract(point, step))
+        with judging:
+            cost = evaluator.cost(candidate, takes_all and progress.iteration + 1 < method.max_iterations)
             progress.clock("residuals and Jacobians")
-        with torch.no_grad() if graph else nullcontext():
-            cost = problem.cost(candidate) if following is None else total(following.costs)
             with np.errstate(all="ignore"):
                 accepted, control = referee.rule(running, model, direction, step, cost)
 
         if moved := np.count_nonzero(accepted):
             if log is not None:
                 log(Step(progress.iteration, problem, point, state, accepted))
-            progress.point, model = candidate, following
+            progress.point, model = candidate, None
         if moved < problem.batch:
             progress.point = _partly_moved(problem, point, step, candidate, accepted) if moved else point
             scale = None if scale is None else remembered(accepted, scale, state.scale)
@@ -76,7 +79,7 @@ def iterate(progress: Progress, method: Method, observe: Observer | None, log: C
         progress.clock("trial steps")
         if observe is not None:
             if changed := observe(progress):
-                progress.problem, progress.point, model = changed[0], feasible(*changed), None
+                progress.problem, progress.point, evaluator, model = changed[0], feasible(*changed), None, None
                 progress.cost = measure(progress.problem, progress.point)
             progress.clock("callbacks")
 

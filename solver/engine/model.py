@@ -54,24 +54,33 @@ class Model(NamedTuple):
     gradient: Tensor  # (B, N), zero in the held coordinates
     diagonal: Tensor  # (B, N), of JᵀJ
     held: Tensor | None  # bool (B, N)
-    costs: list[Tensor]  # As `Problem.linearize` gives them.
 
     @staticmethod
     def at(problem: Problem, point: Point) -> Model:
-        residuals, jacobian, costs = problem.linearize(point)
-        gradient, diagonal = jacobian.gradient_and_diagonal(residuals)
+        residuals, jacobian = problem.linearize(point)
+        return Model.of(problem, point, residuals, jacobian, *jacobian.reduction(residuals)())
+
+    @staticmethod
+    def of(
+        problem: Problem,
+        point: Point,
+        residuals: tuple[Tensor, ...],
+        jacobian: sparse.BlockJacobian,
+        gradient: Tensor,
+        diagonal: Tensor,
+    ) -> Model:
         held = problem.limits.held(point, gradient) if problem.limits else None
         if held is not None:
             gradient = gradient.masked_fill(held, 0)
-        return Model(problem, point, residuals, jacobian, gradient, diagonal, held, costs)
+        return Model(problem, point, residuals, jacobian, gradient, diagonal, held)
 
     def curvature(self, step: Tensor) -> Tensor:
         """‖jacobian step‖², (B,)."""
-        first, *rest = [part.square().sum((1, 2)) for part in self.jacobian.matvec(step)]
+        first, *rest = [(part * part).sum((1, 2)) for part in self.jacobian.matvec(step)]
         return sum(rest, first)
 
     def decrease(self, step: Tensor) -> Tensor:
-        return -(self.gradient * step).sum(1) - 0.5 * self.curvature(step)
+        return (self.gradient * step).sum(1).add(self.curvature(step), alpha=0.5).neg()
 
     def second_derivative(self, step: Tensor) -> list[Tensor]:
         """Of the residuals along the step, by a finite difference over a tenth of it."""
@@ -105,14 +114,16 @@ class Factoring:
         added = model.added_diagonal(damping)
         tolerance = round_off_pivot(model.gradient.dtype) if damping is None else 0.0
         factor, delta = self._solve(model, added, model.held, tolerance, -model.gradient)
-        if model.problem.limits and any(model.problem.limits.bounds):
+        if model.problem.limits and model.problem.limits.bounded:
             return Direction(self._within_bounds(model, added, delta), factor.ok, factor.singular)
         return Direction(delta, factor.ok, factor.singular, partial(sparse.solve, factor, model.jacobian, added))
 
     def _solve(
         self, model: Model, added: Tensor | None, held: Tensor | None, tolerance: float, rhs: Tensor
     ) -> tuple[sparse.Factor, Tensor]:
-        factor = self.factorize(model.jacobian, added, fixed=held, tolerance=tolerance, reuse=self._spare)
+        factor = self._spare
+        if factor is None or not factor.renew(model.jacobian, added, held, tolerance):
+            factor = self.factorize(model.jacobian, added, fixed=held, tolerance=tolerance, reuse=factor)
         delta = sparse.solve(factor, model.jacobian, added, rhs)
         self._spare = None if delta.requires_grad else factor
         return factor, delta

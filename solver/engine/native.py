@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 from torch import Tensor
@@ -40,36 +40,41 @@ class NativeKernel:
     extras: tuple[Tensor, ...]  # The captured tensors as operands.
 
     def __post_init__(self) -> None:
-        if (size := self._program("linearize").size) > _LONGEST:
+        if (size := self.program("linearize").size) > _LONGEST:
             raise Unsupported(f"its Jacobian takes {size} instructions, which torch's own kernels run faster")
 
-    def _program(self, kind: int | str) -> Program:
+    def program(self, kind: int | str) -> Program:
         programs = _programs.setdefault(self.trace, {})
         if kind not in programs:
             programs[kind] = self.trace.compile(_outputs(self.trace, kind), zero=0)
         return programs[kind]
 
-    def _run(self, kind: int | str, operands: Operands) -> tuple[Tensor, ...]:
+    def arguments(self, operands: Operands) -> Operands:
+        """What its programs take."""
+        if not self.extras:
+            return operands
         indices = operands.indices + (None,) * len(self.extras)
-        return self._program(kind)(operands.tensors + self.extras, indices, operands.batch, operands.count)
+        return Operands(operands.tensors + self.extras, indices, operands.batch, operands.count)
+
+    def _run(self, kind: int | str, operands: Operands) -> tuple[Tensor, ...]:
+        return self.program(kind)(*self.arguments(operands))
 
     def value(self, term: int, operands: Operands) -> Tensor:
         return self._run(term, operands)[0]
 
     def linearize(self, operands: Operands) -> tuple[Tensor, ...]:
-        """The residual, the Jacobian and, since a program has it for nothing, the cost."""
-        return self._run("linearize", operands)
+        return self._run("linearize", operands)[:2]
 
     def gradient(self, operands: Operands) -> Tensor:
         return self._run("gradient", operands)[0]
 
     def hessian(self, operands: Operands) -> Tensor:
-        wide = replace(self, extras=tuple(x.double() for x in self.extras))  # A program runs in either dtype.
-        return wide._run("hessian", operands._replace(tensors=tuple(x.double() for x in operands.tensors)))[0]
+        tensors, indices, batch, count = self.arguments(operands)
+        return self.program("hessian")([x.double() for x in tensors], indices, batch, count)[0]  # Either dtype runs.
 
     def ignored(self, operands: Operands, dofs: Sequence[int]) -> list[int]:
-        zero = np.split(self._program("linearize").is_zero(1).all(0), np.cumsum(dofs)[:-1])
+        zero = np.split(self.program("linearize").is_zero(1).all(0), np.cumsum(dofs)[:-1])
         return [i for i, columns in enumerate(zero) if columns.all()]
 
     def explain(self) -> str:
-        return f"native: a program of {self._program('linearize').size} instructions"
+        return f"native: a program of {self.program('linearize').size} instructions"

@@ -7,7 +7,7 @@ unrolled solve has exact derivatives without passing through them.
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -26,23 +26,21 @@ class Trial(NamedTuple):
 
     usable: np.ndarray  # The system was solved, and the new cost is finite.
     cost: np.ndarray  # Before the step.
-    actual: np.ndarray  # The decrease of the cost...
-    predicted: np.ndarray  # ...and of the model.
-    marked: np.ndarray  # The policy's own mark on the step.
+    actual: np.ndarray  # The decrease of the cost.
+    seen: np.ndarray  # Its size, where that is more than round-off.
+    predicted: Any  # The decrease of the model, if the policy predicts one.
+    marked: Any  # The policy's own mark on the step, if it makes any.
     resolution: np.ndarray  # The change that round-off alone can make to the cost.
-
-    @property
-    def seen(self) -> np.ndarray:
-        """The size of the change in the cost, where that is more than round-off."""
-        size = np.abs(self.actual)
-        return size * (size > self.resolution)
 
     @property
     def gain(self) -> np.ndarray:
         # Where the cost cannot judge a step, the model is trusted: it resolves twice as many digits of the solution.
         blind = (np.abs(self.predicted) <= self.resolution) & (self.actual >= -self.resolution)
-        gain = np.where(blind, 0.5, np.where(self.predicted > 0, self.actual / self.predicted, -np.inf))
-        return np.where(self.usable, gain, -np.inf)
+        gain = self.actual / self.predicted
+        gain[~(self.predicted > 0)] = -np.inf
+        gain[blind] = 0.5
+        gain[~self.usable] = -np.inf
+        return gain
 
 
 class Verdict(NamedTuple):
@@ -123,7 +121,7 @@ class LevenbergMarquardt(_Predicting):
 
     def start(self, batch: int) -> State:
         # The multiple of `damping`, its growth at the next rejection, and the highest cost so far.
-        return State(np.tile([1.0, 2.0, 0.0], (batch, 1)))
+        return State(np.full((batch, 3), [1.0, 2.0, 0.0]))
 
     def propose(self, model: Model, state: State, solve: LinearSolver) -> tuple[Direction, Tensor | None]:
         scale = model.diagonal if state.scale is None else torch.maximum(model.diagonal, state.scale)
@@ -152,8 +150,10 @@ class LevenbergMarquardt(_Predicting):
     def judge(self, state: State, trial: Trial) -> Verdict:
         multiple, growth, highest = state.control.T
         highest = np.fmax(highest, trial.cost)
-        # A step that bends sharply may lower the cost and still land on a plateau. Small ones are no such danger.
-        gain = np.where(trial.marked & (trial.predicted > self.epsilon**0.5 * highest), -np.inf, trial.gain)
+        gain = trial.gain
+        if trial.marked is not None:
+            # A step that bends sharply may lower the cost and still land on a plateau. Small ones are no such danger.
+            gain[trial.marked & (trial.predicted > self.epsilon**0.5 * highest)] = -np.inf
         accepted = gain > 1e-3
         # Heavy damping makes any step small; dividing it out keeps that from passing for convergence.
         choke = np.maximum(1, multiple * self.initial)
@@ -161,9 +161,9 @@ class LevenbergMarquardt(_Predicting):
         factor = np.where(gain > 0.75, 0.1, np.where(gain > 0.25, 1.0, np.where(accepted, 2.0, growth)))
         if not self.bends:  # A long chain's soft modes need the damping gone. After a bent step, this gain means less.
             factor[np.abs(gain - 1) < 0.01] = 0.01
-        multiple = np.clip(multiple * factor, self.epsilon**2 / self.initial, self.epsilon**-2 / self.initial)
+        multiple = (multiple * factor).clip(self.epsilon**2 / self.initial, self.epsilon**-2 / self.initial)
         growth = np.where(accepted, 2.0, np.minimum(2 * growth, 1e6))
-        return Verdict(accepted, change, np.stack([multiple, growth, highest], axis=1))
+        return Verdict(accepted, change, np.array([multiple, growth, highest]).T)
 
 
 @dataclass(frozen=True, eq=False)
@@ -242,7 +242,8 @@ class Dogleg(_Predicting):
         gain = trial.gain
         accepted = gain >= self.accept
         # A good step that only the radius cut short says nothing about how near the optimum is.
-        hemmed = trial.marked & ((gain > self.expand_above) | (accepted & (trial.seen == 0)))
+        marked = False if trial.marked is None else trial.marked  # A user's own step has no mark.
+        hemmed = marked & ((gain > self.expand_above) | (accepted & (trial.seen == 0)))
         factor = np.where(
             hemmed | (gain > self.expand_above), self.expand, np.where(gain < self.shrink_below, self.shrink, 1)
         )

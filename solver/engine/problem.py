@@ -20,8 +20,8 @@ from .padding import Padding, cleared
 from .plan import COST, ERROR, Group, Operands, Plan, Point, Space
 
 
-def total(costs: Sequence[Tensor]) -> Tensor:
-    return (costs[0] if len(costs) == 1 else torch.cat(list(costs), dim=1)).sum(1)
+def total(costs: list[Tensor]) -> Tensor:
+    return (costs[0] if len(costs) == 1 else torch.cat(costs, dim=1)).sum(1)
 
 
 def _operands(group: Group, tensors: Sequence[Tensor], batch: int) -> Operands:
@@ -67,7 +67,7 @@ class Problem:
     def native(self) -> bool:
         return all(isinstance(kernel, NativeKernel) for kernel in self.kernels)
 
-    def _each(self, point: Point) -> Iterator[tuple[Kernel, Operands, Padding | None]]:
+    def each(self, point: Point) -> Iterator[tuple[Kernel, Operands, Padding | None]]:
         tensors = point + self.data
         for group, kernel, padding in zip(self.plan.groups, self.kernels, self.paddings):
             operands = _operands(group, tensors, self.batch)
@@ -75,7 +75,7 @@ class Problem:
 
     def values(self, term: int, point: Point) -> list[Tensor]:
         """One of the `Terms` for each group, (B, count, ...)."""
-        return [cleared(padding, kernel.value(term, operands)) for kernel, operands, padding in self._each(point)]
+        return [cleared(padding, kernel.value(term, operands)) for kernel, operands, padding in self.each(point)]
 
     def cost(self, point: Point) -> Tensor:
         return total(self.values(COST, point))
@@ -87,28 +87,25 @@ class Problem:
 
     def ignored_inputs(self, g: int, point: Point, dofs: Sequence[int]) -> list[int]:
         """The unknowns of a group that its residual's derivative does not depend on, whatever their values."""
-        kernel, operands, _ = list(self._each(point))[g]
+        kernel, operands, _ = list(self.each(point))[g]
         return [] if self.plan.groups[g].routine.own_jacobians else kernel.ignored(operands, dofs)
 
-    def linearize(self, point: Point) -> tuple[tuple[Tensor, ...], BlockJacobian, list[Tensor]]:
-        """The residuals, the Jacobian, and the costs of those groups that yield them on the way."""
-        residuals, blocks, costs = [], [], []
-        for kernel, operands, padding in self._each(point):
-            parts = kernel.linearize(operands)
-            residual, block, *cost = parts if padding is None else [cleared(padding, part) for part in parts]
-            residuals.append(residual)
-            blocks.append(block)
-            costs += cost
-        return tuple(residuals), BlockJacobian(self.plan.pattern, tuple(blocks)), costs
+    def linearize(self, point: Point) -> tuple[tuple[Tensor, ...], BlockJacobian]:
+        residuals, blocks = [], []
+        for kernel, operands, padding in self.each(point):
+            residual, block = kernel.linearize(operands)
+            residuals.append(cleared(padding, residual))
+            blocks.append(cleared(padding, block))
+        return tuple(residuals), BlockJacobian(self.plan.pattern, blocks)
 
     def gradient(self, point: Point) -> Tensor:
-        parts = [cleared(padding, kernel.gradient(operands)) for kernel, operands, padding in self._each(point)]
+        parts = [cleared(padding, kernel.gradient(operands)) for kernel, operands, padding in self.each(point)]
         return self.plan.pattern.scatter(parts)
 
     def hessian(self, point: Point) -> BlockHessian:
         """In float64 whatever the dtype, since rounding its blocks to float32 would hide a long chain's soft modes."""
         parts = []
-        for group, (kernel, operands, padding) in zip(self.plan.groups, self._each(point)):
+        for group, (kernel, operands, padding) in zip(self.plan.groups, self.each(point)):
             if group.routine.own_jacobians and isinstance(kernel, NativeKernel):
                 kernel = bind(group.routine, operands, native=True, inference=False, order=2)
             try:

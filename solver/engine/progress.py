@@ -13,6 +13,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from solver import _cuda
+
 from .model import LinearSolver
 from .plan import Point
 from .policies import Policy, State
@@ -113,6 +115,20 @@ Observer = Callable[[Progress], tuple[Problem, Point] | None]
 
 def to_host(tensor: Tensor) -> np.ndarray:
     return tensor.detach().cpu().numpy().astype(np.float64)
+
+
+def all_to_host(*rows: Tensor | None) -> list[np.ndarray | None]:
+    """Tensors of one shape, the first of floats, as float64 or bool arrays, in at most one transfer. Without a graph."""
+    assert rows[0] is not None
+    if _cuda.on_host(rows[0]):
+        arrays = [row if row is None else row.numpy() for row in rows]
+        return arrays if rows[0].dtype is torch.float64 else [_widened(array) for array in arrays]
+    found = iter(to_host(torch.stack([row.to(rows[0].dtype) for row in rows if row is not None])))
+    return [None if row is None else next(found) > 0 if row.dtype is torch.bool else next(found) for row in rows]
+
+
+def _widened(array: np.ndarray | None) -> np.ndarray | None:
+    return array if array is None or array.dtype == bool else array.astype(np.float64)
 
 
 def to_device(array: np.ndarray, like: Tensor) -> Tensor:

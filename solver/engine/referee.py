@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -10,7 +10,7 @@ from torch import Tensor
 
 from .model import Direction, Model
 from .policies import Trial
-from .progress import RUNNING_CODE, Method, Progress, Stop, to_host
+from .progress import RUNNING_CODE, Method, Progress, Stop, all_to_host
 
 _any = np.count_nonzero  # On the few values of a small batch, several times quicker than the method.
 
@@ -35,40 +35,49 @@ class Ruling(NamedTuple):
 
 
 class Referee:
+    """On a small batch its time goes with the number of NumPy calls, so it skips whatever concerns no element."""
+
     def __init__(self, method: Method, progress: Progress) -> None:
         self.method, self.progress = method, progress
-        self.epsilon = torch.finfo(progress.point[0].dtype).eps
+        batch = progress.problem.batch
+        self.rounding = np.full(batch, 8 * torch.finfo(progress.point[0].dtype).eps)  # Of a cost, relative to it.
         self.residuals = progress.problem.plan.residuals
         self.may_converge = bool(method.absolute_tolerance or method.relative_tolerance)
-        self.zeros, self.nobody = np.zeros(progress.problem.batch), np.zeros(progress.problem.batch, bool)
-        self.unmoved = ~self.nobody
-        self.stalled = self.nobody  # Some step has failed to lower the cost, so its round-off is worth knowing.
+        self.zeros = np.zeros(batch)
+        self.unmoved = np.full(batch, self.may_converge)
+        self.stalled = np.zeros(batch, bool)  # Some step has failed to lower the cost, so its round-off matters.
 
     def rule(self, running: np.ndarray, model: Model, direction: Direction, step: Tensor, cost: Tensor) -> Ruling:
         """Judges a step that leads to `cost`, and enters the outcome in the progress. Call it without gradients."""
         method, progress, before = self.method, self.progress, self.progress.cost
-        after, predicted, solved, size, marked, noise = self._fetch(model, direction, step, cost)
-        usable, resolution = np.isfinite(after + size) & solved, 8 * self.epsilon * before
-        if noise is not self.zeros:
+        after, size, solved, predicted, marked, noise = self._fetch(model, direction, step, cost)
+        usable, resolution = np.isfinite(after + size) & solved, self.rounding * before
+        if noise is not None:
             noise = noise * self.stalled
             resolution += 8 * np.sqrt(noise * before / self.residuals)  # The residuals' errors add at random.
-        trial = Trial(usable, before, before - after, predicted, marked, resolution)
+        actual = before - after
+        magnitude = np.abs(actual)
+        visible, fell = magnitude > resolution, actual > self.zeros
+        trial = Trial(usable, before, actual, magnitude * visible, predicted, marked, resolution)
         verdict = method.policy.judge(progress.state, trial)
         accepted = verdict.accepted & usable & running
 
-        stop = self._converged(trial, verdict.change, np.where(accepted, after, before), noise)
-        if _any(self.unmoved):
-            # An element that starts at its optimum still takes one step, or unrolling would give it no gradient.
-            harmless = -trial.actual <= np.maximum(4 * noise + resolution, method.tolerance(before))
-            accepted |= running & self.unmoved & (stop > RUNNING_CODE) & harmless
-            self.unmoved &= ~accepted
+        stop = np.zeros(len(before), np.int64)
+        if self.may_converge:
+            stop = self._converged(trial, verdict.change, np.where(accepted, after, before), noise)
+            if _any(self.unmoved):
+                # An element that starts at its optimum still takes one step, or unrolling would give it no gradient.
+                slack = resolution if noise is None else 4 * noise + resolution
+                harmless = -actual <= np.maximum(slack, method.tolerance(before))
+                accepted |= running & self.unmoved & (stop > RUNNING_CODE) & harmless
+                self.unmoved &= ~accepted
         if self.may_converge or method.policy.survives_overflow:
-            self.stalled = self.stalled | (running & usable & (trial.actual <= 0))
+            self.stalled |= running & usable & ~fell
         if _any(usable) < len(usable):
             self._note_failures(stop, running, usable, solved, np.isfinite(size), direction.singular)
 
         # A rise within round-off is not recorded, so that many of them cannot add up.
-        progress.cost = np.where(accepted & ((trial.actual > 0) | (trial.actual < -resolution)), after, before)
+        progress.cost = np.where(accepted & (fell | visible), after, before)
         progress.iterations += running
         if progress.iteration + 1 >= method.max_iterations:
             stop[(stop == RUNNING_CODE) & (progress.iterations >= progress.allowed)] = Stop.ITERATION_LIMIT
@@ -76,26 +85,23 @@ class Referee:
             progress.stop[running] = stop[running]
         return Ruling(accepted, verdict.control)
 
-    def _fetch(self, model: Model, direction: Direction, step: Tensor, cost: Tensor) -> list[np.ndarray]:
+    def _fetch(self, model: Model, direction: Direction, step: Tensor, cost: Tensor) -> list[Any]:
         """All that the host needs to know of a step, in the iteration's one transfer."""
         limits, straight = model.problem.limits, step if direction.tangent is None else direction.tangent
         straight = limits.clip(model.point, straight) if limits else straight
-        rows = [
+        return all_to_host(
             cost,
-            self.method.policy.predict(model, self.progress.state, straight),
-            direction.ok,
             (model.gradient + model.diagonal).amax(1),  # Finite if the model is.
+            direction.ok,
+            self.method.policy.predict(model, self.progress.state, straight),
             direction.marked,
             model.round_off() if _any(self.stalled) else None,
-        ]
-        found = iter(to_host(torch.stack([row.to(cost.dtype) for row in rows if row is not None])))
-        after, predicted, solved, size, marked, noise = [self.zeros if row is None else next(found) for row in rows]
-        return [after, predicted, solved > 0, size, marked > 0, noise]
+        )
 
-    def _converged(self, trial: Trial, change: np.ndarray, cost: np.ndarray, noise: np.ndarray) -> np.ndarray:
+    def _converged(self, trial: Trial, change: np.ndarray, cost: np.ndarray, noise: np.ndarray | None) -> np.ndarray:
         absolute, relative = self.method.absolute_tolerance, self.method.relative_tolerance
         stop = convergence(absolute, relative, trial.usable, trial.cost, change, cost)
-        if self.may_converge and noise is not self.zeros:
+        if noise is not None:
             stop[trial.usable & (trial.actual <= 0) & (change < 4 * noise) & (stop == RUNNING_CODE)] = Stop.ROUND_OFF
         return stop
 

@@ -22,7 +22,7 @@ from solver.program._extension import BUILT, native
 from solver.program._operations import ACCUMULATES, MOVES, POSITIONS, RULES, SYNONYMS, check_width, is_view, name_of
 from solver.program._record import Recording
 from solver.program._scalars import Scalars
-from solver.program._tape import Key, Layout, Leaf, Step, Tape, Unsupported, decode, reads_only_shape
+from solver.program._tape import Layout, Leaf, Step, Tape, Unsupported, decode, reads_only_shape
 from solver.program._trace import Trace
 
 _CACHE_SIZE = 256
@@ -38,7 +38,6 @@ def lower(recording: Recording) -> Trace:
         Unsupported: It met an obstacle, uses an operation that programs lack, or is too wide to gain from being one.
     """
     key = recording.key
-    assert isinstance(key, Key)
     if key.tape.obstacle is not None:
         raise Unsupported(key.tape.obstacle)
     with _cache_lock:

@@ -69,14 +69,23 @@ class Program:
         # Under forward-mode autograd the Function refuses a tangent, which running directly would silently drop.
         if forward_ad._current_level >= 0 or (torch.is_grad_enabled() and any(x.requires_grad for x in operands)):
             return _Run.apply(self, tuple(indices), batch, count, *map(_saveable, operands))
-        return self._evaluate(operands, indices, batch, count)
-
-    def _evaluate(
-        self, operands: Sequence[Tensor], indices: Sequence[Tensor | None], batch: int, count: int
-    ) -> tuple[Tensor, ...]:
         if not operands:
             raise ValueError("a program needs at least one operand, to take its dtype and device from")
-        outputs = tuple([operands[0].new_empty((batch, count, *shape)) for shape in self._shapes])
+        return self.write(self.outputs(operands[0], batch, count), operands, indices, batch, count)
+
+    def outputs(self, like: Tensor, batch: int, count: int) -> tuple[Tensor, ...]:
+        """Empty tensors for `write`."""
+        return tuple([like.new_empty(batch, count, *shape) for shape in self._shapes])
+
+    def write(
+        self,
+        outputs: tuple[Tensor, ...],
+        operands: Sequence[Tensor],
+        indices: Sequence[Tensor | None],
+        batch: int,
+        count: int,
+    ) -> tuple[Tensor, ...]:
+        """Like calling the program, but into `outputs`, and without a graph."""
         operands = [operand.contiguous() for operand in operands]
         indices = [index if index is None else index.contiguous() for index in indices]
         device = operands[0].device
@@ -124,7 +133,7 @@ class _Run(torch.autograd.Function):
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(*operands, *(index if index is None else _saveable(index) for index in indices))
         ctx.call = program, batch, count
-        return program._evaluate(operands, indices, batch, count)
+        return program.write(program.outputs(operands[0], batch, count), operands, indices, batch, count)
 
     @staticmethod
     def backward(ctx: Any, *cotangents: Tensor | None) -> tuple[Tensor | None, ...]:

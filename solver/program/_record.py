@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -12,7 +12,8 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from solver.program._dispatch import LIFT, DispatchMode, tensors_in
-from solver.program._tape import Key, Layout, Leaf, Step, Tape, encode, reads_only_shape
+from solver.program._recall import Pathfinder, recall
+from solver.program._tape import Key, Leaf, Step, Tape, bytes_of, encode, layout_of, reads_only_shape
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,33 +32,43 @@ class Recording:
 
     outputs: tuple[Tensor, ...]
     captured: tuple[Tensor, ...]
-    key: Hashable
-    obstacle: str | None
-    reads_values: bool
-    custom_backward: bool
-    random: bool
+    key: Key
+    obstacle: str | None = None
+    reads_values: bool = False
+    custom_backward: bool = False
+    random: bool = False
 
 
 def record(function: Callable[..., Sequence[Tensor]], inputs: Sequence[Tensor]) -> Recording:
     """Runs `function(*inputs)` on clones of the inputs, with gradients on and autocast off, and tapes it."""
     with torch.inference_mode(False), torch.enable_grad(), torch._C._DisableAutocast():
+        if known := recall(function, [_copy(tensor) for tensor in inputs]):
+            outputs, captured, key = known
+            return Recording(_detached(outputs), captured, key)
         arguments = [_stand_in(tensor) for tensor in inputs]
         recorder = _Recorder(arguments)
-        with _Watcher(recorder), recorder:
+        pathfinder = Pathfinder(arguments, lambda: recorder.operations)
+        with _Watcher(recorder), pathfinder, recorder:
             outputs = function(*arguments)
         if not isinstance(outputs, (tuple, list)) or not all(isinstance(output, Tensor) for output in outputs):
             raise TypeError(f"a recorded function must return a tuple of tensors, not {outputs!r:.80}")
-        return recorder.finish(outputs)
+        recording = recorder.finish(outputs)
+        if recording.obstacle is None:
+            pathfinder.finish(outputs, recording.key, recording.captured)
+        return recording
+
+
+def _detached(tensors: Sequence[Tensor]) -> tuple[Tensor, ...]:
+    return tuple([tensor.detach() if tensor.requires_grad else tensor for tensor in tensors])
+
+
+def _copy(tensor: Tensor) -> Tensor:
+    return (tensor.detach() if tensor.requires_grad else tensor).clone(memory_format=torch.contiguous_format)
 
 
 def _stand_in(tensor: Tensor) -> Tensor:
     """A copy that needs a gradient, so that hooks and inner autograd run, and is no leaf, so that it can be written."""
-    copy = tensor.detach().clone(memory_format=torch.contiguous_format)
-    return copy.requires_grad_().clone() if copy.is_floating_point() else copy
-
-
-def _layout(tensor: Tensor) -> Layout:
-    return tuple(tensor.shape), tensor.stride() if tensor.layout is torch.strided else (), tensor.dtype
+    return _copy(tensor).requires_grad_().clone() if tensor.is_floating_point() else _copy(tensor)
 
 
 def _memory(tensor: Tensor) -> int:
@@ -66,11 +77,6 @@ def _memory(tensor: Tensor) -> int:
         return torch._C._storage_address(tensor)  # type: ignore[attr-defined]
     except (RuntimeError, NotImplementedError):
         return id(tensor)
-
-
-def _bytes(tensor: Tensor) -> bytes:
-    flat = tensor.detach().to_dense().cpu().resolve_conj().resolve_neg().reshape(-1)
-    return torch.empty(flat.shape, dtype=flat.dtype, device="cpu").copy_(flat).view(torch.uint8).numpy().tobytes()
 
 
 class _Traits(NamedTuple):
@@ -100,6 +106,7 @@ class _Recorder(DispatchMode):
     def __init__(self, inputs: Sequence[Tensor]) -> None:
         super().__init__()
         self.busy = False  # Set while the recorder itself calls torch.
+        self.operations = 0  # How many the function has dispatched.
         self.flags: set[str] = set()
         self._obstacle: str | None = None
         self._tensors: list[Tensor] = []  # By slot. Holding them keeps identities and addresses from being reused.
@@ -116,7 +123,7 @@ class _Recorder(DispatchMode):
         self._operands: list[int] = []
         self._inputs = len(inputs)
         for tensor in inputs:
-            self._leaves.append(Leaf(self._register(tensor), _layout(tensor), None))
+            self._leaves.append(Leaf(self._register(tensor), layout_of(tensor), None))
             self._live.add(self._memories[-1])
 
     def obstruct(self, reason: str, flag: str = "") -> None:
@@ -139,7 +146,7 @@ class _Recorder(DispatchMode):
 
     def expose(self, tensor: Tensor) -> None:
         with self.paused():
-            self._exposed.setdefault(id(tensor), (tensor, _bytes(tensor)))
+            self._exposed.setdefault(id(tensor), (tensor, bytes_of(tensor)))
 
     def normal_copy(self, tensor: Tensor) -> Tensor:
         """A stand-in for an inference tensor, which autograd would refuse to save."""
@@ -177,8 +184,8 @@ class _Recorder(DispatchMode):
             self._live.add(memory)
             if not ours:
                 self._captured.append(self._originals.get(id(tensor), tensor))
-        data = None if live else _bytes(tensor)
-        self._leaves.append(Leaf(slot, _layout(tensor), data))
+        data = None if live else bytes_of(tensor)
+        self._leaves.append(Leaf(slot, layout_of(tensor), data))
         if fresh and data and not tensor.untyped_storage().resizable():
             self._exposed[id(tensor)] = tensor, data  # It came from `from_numpy`.
         return slot
@@ -187,6 +194,7 @@ class _Recorder(DispatchMode):
         if self.busy:
             return func(*args, **(kwargs or {}))
         self.busy = True
+        self.operations += 1
         try:
             return self._run(func, args, kwargs or {})
         finally:
@@ -231,7 +239,7 @@ class _Recorder(DispatchMode):
                 slot = self._register(tensor)
             if live:
                 self._live.add(memories[slot])
-            results.append((slot, _layout(tensor)))
+            results.append((slot, layout_of(tensor)))
         if live and isinstance(result, (bool, int, float, complex)):
             self.obstruct("it reads a tensor's value into Python", "reads_values")
         if results or traits.writes or (live and result is None):
@@ -246,11 +254,11 @@ class _Recorder(DispatchMode):
 
     def finish(self, outputs: Sequence[Tensor]) -> Recording:
         slots = tuple(self._slot(self._copies.get(id(output), output)) for output in outputs)
-        if any(_memory(tensor) in self._live or _bytes(tensor) != data for tensor, data in self._exposed.values()):
+        if any(_memory(tensor) in self._live or bytes_of(tensor) != data for tensor, data in self._exposed.values()):
             self.obstruct("it changes memory that a tensor shares with a NumPy array")
         tape = Tape(self._inputs, tuple(self._leaves), tuple(self._steps), slots, self._obstacle)
         return Recording(
-            outputs=tuple(output.detach() for output in outputs),
+            outputs=_detached(outputs),
             captured=tuple(self._captured),
             key=Key(tape),
             obstacle=self._obstacle,

@@ -16,6 +16,15 @@ class Unsupported(Exception):
 Layout = tuple[tuple[int, ...], tuple[int, ...], torch.dtype]
 
 
+def layout_of(tensor: torch.Tensor) -> Layout:
+    return tuple(tensor.shape), tensor.stride() if tensor.layout is torch.strided else (), tensor.dtype
+
+
+def bytes_of(tensor: torch.Tensor) -> bytes:
+    flat = tensor.detach().to_dense().cpu().resolve_conj().resolve_neg().reshape(-1)
+    return torch.empty(flat.shape, dtype=flat.dtype, device="cpu").copy_(flat).view(torch.uint8).numpy().tobytes()
+
+
 class Leaf(NamedTuple):
     """A tensor that no step made: an input or a captured tensor, or a constant, which has `data`."""
 

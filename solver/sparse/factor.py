@@ -32,6 +32,13 @@ class Factor(ABC):
         """A⁻¹ rhs, for rhs (B, N) or (B, N, R). It is exactly zero at the fixed and the singular coordinates."""
         return self._solve(self._checked("rhs", rhs))
 
+    def renew(self, matrix: Matrix, damping: Tensor | None, fixed: Tensor | None, tolerance: float) -> bool:
+        """Tries to become the factor of a like matrix, if that needs no new memory and every element stays `ok`.
+
+        Where it does not, the factor is fit only to be passed as `reuse`.
+        """
+        return False
+
     def inverse_blocks(self, blocks: np.ndarray) -> Tensor:
         """The diagonal blocks of A⁻¹ for the given block numbers, which share a size d: (B, len(blocks), d, d)."""
         blocks, sizes = np.asarray(blocks), self.pattern.block_sizes

@@ -1,6 +1,6 @@
 """Batched block-sparse matrices: one dense block for each cost, placed by a `Pattern`."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
@@ -78,7 +78,7 @@ class BlockJacobian(_BlockMatrix):
         return backend.products(self.pattern, self.device)
 
     def _vector(self) -> Tensor:
-        return torch.empty(self.batch, self.pattern.size, dtype=self.dtype, device=self.device)
+        return self.blocks[0].new_empty(self.batch, self.pattern.size)
 
     def _rmatvec(
         self, kernels: backend.Products, rs: Sequence[Tensor], gradient: Tensor | None, diagonal: Tensor | None
@@ -98,7 +98,7 @@ class BlockJacobian(_BlockMatrix):
         """J x: (B, N) to one (B, K, m) tensor for each group."""
         self.check_vector("x", x)
         if kernels := self._kernels(x):
-            out = [block.new_empty(block.shape[:3]) for block in self.blocks]
+            out = [block.new_empty(*block.shape[:3]) for block in self.blocks]
             kernels.matvec(contiguous(self.blocks), x.contiguous(), out, self.batch, torch.get_num_threads())
             return tuple(out)
         return tuple((block * part[:, :, None]).sum(3) for block, part in zip(self.blocks, self.pattern.gather(x)))
@@ -124,14 +124,22 @@ class BlockJacobian(_BlockMatrix):
             parts.append(block.square().sum(2) if same is None else torch.where(same, block.mT @ block, 0).sum(3))
         return self.pattern.scatter(parts).clamp_min(0)  # A repeated block's columns may cancel.
 
-    def gradient_and_diagonal(self, rs: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
-        """`rmatvec(rs)` and `diagonal()`, in one pass over the blocks."""
-        if kernels := self._kernels(*rs):
-            self._check_residuals(rs)
-            gradient, diagonal = self._vector(), self._vector()
+    def reduction(self, rs: Sequence[Tensor]) -> Callable[[], tuple[Tensor, Tensor]]:
+        """A function that gives `rmatvec(rs)` and `diagonal()`, in one pass over the blocks as they then are.
+
+        Each call may overwrite the results of the one before.
+        """
+        kernels = self._kernels(*rs)
+        if kernels is None:
+            return lambda: (self.rmatvec(rs), self.diagonal())
+        self._check_residuals(rs)
+        gradient, diagonal = self._vector(), self._vector()
+
+        def reduce() -> tuple[Tensor, Tensor]:
             self._rmatvec(kernels, rs, gradient, diagonal)
             return gradient, diagonal
-        return self.rmatvec(rs), self.diagonal()
+
+        return reduce
 
     def apply(self, x: Tensor) -> Tensor:
         """JᵀJ x, (B, N)."""

@@ -1,9 +1,12 @@
 """The native supernodal Cholesky factorisation."""
 
+from functools import cached_property
+
 import numpy as np
 import torch
 from torch import Tensor
 
+from solver import _cuda
 from solver._missing import REMEDY
 
 from . import backend, memory, symbolic
@@ -14,10 +17,54 @@ NOT_BUILT = f"the native extension solver.sparse._native is not built; {REMEDY}"
 
 
 class _SupernodalFactor(Factor):
-    def __init__(self, matrix: Matrix, kernels: backend.Cholesky, values: Tensor, singular: Tensor, ok: Tensor) -> None:
-        super().__init__(matrix, singular, ok)
-        self._kernels = kernels
+    def __init__(
+        self,
+        matrix: Matrix,
+        damping: Tensor | None,
+        fixed: Tensor | None,
+        tolerance: float,
+        kernels: backend.Cholesky,
+        values: Tensor,
+    ) -> None:
+        self._kernels, self._tolerance = kernels, tolerance
         self._storage: Tensor | None = values
+        singular = values.new_empty(matrix.batch, matrix.pattern.size, dtype=torch.bool)
+        super().__init__(matrix, singular, singular.new_empty(matrix.batch))
+        self._factor(matrix, damping, fixed, self.singular, self.ok)
+
+    def _factor(
+        self, matrix: Matrix, damping: Tensor | None, fixed: Tensor | None, singular: Tensor, ok: Tensor
+    ) -> None:
+        self._kernels.factor(
+            contiguous(matrix.blocks),
+            isinstance(matrix, BlockHessian),
+            None if damping is None else damping.contiguous(),
+            None if fixed is None else fixed.contiguous(),
+            self._tolerance,
+            self._values,
+            singular,
+            ok,
+            self.batch,
+            torch.get_num_threads(),
+        )
+
+    @cached_property
+    def _flags(self) -> tuple[Tensor, Tensor] | None:
+        """Those of a renewal, since callers may still hold `singular` and `ok`. Reading them would stall a GPU."""
+        healthy = _cuda.on_host(self.ok) and all(self.ok.tolist())
+        return (torch.empty_like(self.singular), torch.empty_like(self.ok)) if healthy else None
+
+    def renew(self, matrix: Matrix, damping: Tensor | None, fixed: Tensor | None, tolerance: float) -> bool:
+        # Where no pivot is pinned, any lower tolerance gives the same factor.
+        if tolerance > self._tolerance or not self._suits(matrix) or self._flags is None:
+            return False
+        self._factor(matrix, damping, fixed, *self._flags)
+        return all(self._flags[1].tolist())
+
+    def _suits(self, matrix: Matrix) -> bool:
+        """Whether its storage would do for `matrix`, and no backward pass needs it."""
+        fits = self.pattern is matrix.pattern and self.batch == matrix.batch and self.dtype == matrix.dtype
+        return fits and self.device == matrix.device and not self.in_graph
 
     @property
     def _values(self) -> Tensor:
@@ -26,9 +73,8 @@ class _SupernodalFactor(Factor):
         return self._storage
 
     def release(self, matrix: Matrix) -> Tensor | None:
-        """Gives up the storage, if it suits `matrix` and no backward pass needs it."""
-        fits = self.pattern is matrix.pattern and self.batch == matrix.batch and self.dtype == matrix.dtype
-        if self.in_graph or not fits or self.device != matrix.device:
+        """Gives up the storage, if it suits `matrix`."""
+        if not self._suits(matrix):
             return None
         values, self._storage = self._storage, None
         return values
@@ -76,18 +122,4 @@ def block_cholesky(
     kernels = backend.cholesky(pattern, device)
     if values is None:
         values = torch.empty(batch, kernels.storage, dtype=matrix.dtype, device=device)
-    singular = torch.empty(batch, pattern.size, dtype=torch.bool, device=device)
-    ok = torch.empty(batch, dtype=torch.bool, device=device)
-    kernels.factor(
-        contiguous(matrix.blocks),
-        isinstance(matrix, BlockHessian),
-        None if damping is None else damping.contiguous(),
-        None if fixed is None else fixed.contiguous(),
-        tolerance,
-        values,
-        singular,
-        ok,
-        batch,
-        torch.get_num_threads(),
-    )
-    return _SupernodalFactor(matrix, kernels, values, singular, ok)
+    return _SupernodalFactor(matrix, damping, fixed, tolerance, kernels, values)

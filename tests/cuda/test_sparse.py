@@ -46,7 +46,7 @@ def check_products(kernels, jacobian):
     with kernels() as device:
         matrix, there = moved(jacobian, device), [r.to(device) for r in rs]
         product = torch.cat([part.flatten(1) for part in matrix.matvec(x.to(device))], 1)
-        gradient, diagonal = matrix.gradient_and_diagonal(there)
+        gradient, diagonal = matrix.reduction(there)()
         assert torch.equal(gradient, matrix.rmatvec(there)) and torch.equal(diagonal, matrix.diagonal())
         scattered = matrix.pattern.scatter([(b * r[..., None]).sum(2) for b, r in zip(matrix.blocks, there)])
     p.assert_near(product.cpu(), (dense @ x.double()[..., None])[..., 0])
