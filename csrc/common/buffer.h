@@ -1,5 +1,4 @@
-// A checked view of a torch tensor's memory, read through its Python attributes so that nothing links to
-// libtorch.
+// A checked view of a torch tensor's memory, read through DLPack or Python so that nothing links to libtorch.
 #pragma once
 
 #include <pybind11/pybind11.h>
@@ -7,6 +6,8 @@
 #include <cstdint>
 #include <stdexcept>
 #include <string>
+
+#include "common/dlpack.h"
 
 namespace solver {
 
@@ -28,6 +29,7 @@ class Buffer {
  public:
   Buffer(pybind11::handle tensor, const char* name, Device device = Device::kCpu) : name_(name) {
     static const Names& names = *new Names;  // Never freed: the interpreter may be gone by then.
+    if (device == Device::kCpu && read_quickly(tensor, names)) return;
     if (!tensor.attr(device == Device::kCpu ? names.is_cpu : names.is_cuda).cast<bool>())
       fail("is on the wrong device");
     if (!tensor.attr(names.is_contiguous)().cast<bool>()) fail("is not contiguous");
@@ -66,7 +68,26 @@ class Buffer {
     pybind11::object is_cpu = intern("is_cpu"), is_cuda = intern("is_cuda"), dtype = intern("dtype"),
                      is_contiguous = intern("is_contiguous"), numel = intern("numel"),
                      data_ptr = intern("data_ptr");
+    pybind11::object tensor_class = torch.attr("Tensor");
+    dlpack::Describe describe = dlpack::describer_of(tensor_class);
   };
+
+  // For an ordinary, valid CPU tensor. On a small problem its five attributes take longer than the kernels
+  // do.
+  bool read_quickly(pybind11::handle tensor, const Names& names) {
+    if (!names.describe || !pybind11::type::handle_of(tensor).is(names.tensor_class)) return false;
+    dlpack::Tensor t;
+    if (names.describe(tensor.ptr(), &t) != 0) return PyErr_Clear(), false;
+    if (t.device_type != dlpack::kCpu || !t.data || (t.ndim && !t.strides)) return false;
+    size_ = 1;
+    for (int axis = t.ndim - 1; axis >= 0; size_ *= t.shape[axis--])
+      if (t.shape[axis] != 1 && t.strides[axis] != size_) return false;
+    data_ = static_cast<char*>(t.data) + t.byte_offset;
+    if (t.code == dlpack::kBool) return dtype_ = Dtype::kBool, true;
+    if (t.code == dlpack::kFloat) dtype_ = t.bits == 32 ? Dtype::kFloat32 : Dtype::kFloat64;
+    if (t.code == dlpack::kInt) dtype_ = t.bits == 32 ? Dtype::kInt32 : Dtype::kInt64;
+    return (t.code == dlpack::kFloat || t.code == dlpack::kInt) && (t.bits == 32 || t.bits == 64);
+  }
 
   const char* name_;
   void* data_ = nullptr;

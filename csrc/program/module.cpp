@@ -95,7 +95,8 @@ Operand<T> read_operand(py::handle tensor, py::handle index, size_t number, int6
     throw std::invalid_argument("operand " + std::to_string(number) + " " + cause);
   };
   const Buffer buffer(tensor, "an operand");
-  const py::tuple shape = tensor.attr("shape");
+  static const py::handle shape_name = PyUnicode_InternFromString("shape");
+  const py::tuple shape = tensor.attr(shape_name);
   if (shape.size() < 2) fail("needs a batch axis and a row axis");
   const int64_t elements = shape[0].cast<int64_t>(), rows = shape[1].cast<int64_t>();
   if (elements != batch && elements != 1)

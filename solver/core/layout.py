@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import inspect
 from collections.abc import Container, Hashable, Iterable, Sequence
 from dataclasses import replace
 from typing import Any
@@ -13,21 +12,14 @@ import torch
 from torch import Tensor
 
 from solver.engine.plan import Group, Plan, Point, Routine, Space
-from solver.geometry import Variable, Vector
+from solver.geometry import Variable
 from solver.sparse import Pattern
 
 from .array import Array, owner, specimen
 from .cost_function import CostFunction
 from .grouping import Members, group, kind_of
-from .residual import Residual, Retraction
+from .residual import Residual, Retraction, is_flat
 from .stack import Misshapen, Stack
-
-
-def _is_flat(element: Variable) -> bool:
-    """Whether its retraction is addition."""
-    methods = ("retract", "_retract_impl", "_compose_impl", "exp_map")
-    inherited = (inspect.getattr_static(element, name) is inspect.getattr_static(Vector, name) for name in methods)
-    return isinstance(element, Vector) and all(inherited)
 
 
 class Layout:
@@ -81,7 +73,7 @@ class Layout:
     def _space(pool: Stack, start: int) -> Space:
         element = specimen(pool.variables[0])
         maps, dof = Retraction(element), element.dof()
-        retraction = None if _is_flat(element) else Routine(maps, dof, pool.storage.numel(), kind_of(element).pure)
+        retraction = None if is_flat(element) else Routine(maps, dof, pool.storage.numel(), kind_of(element).pure)
         return Space(pool.rows, dof, start, retraction, maps.local)
 
     def _group(self, members: Members, counts: list[int], first_blocks: np.ndarray) -> tuple[Group, np.ndarray]:

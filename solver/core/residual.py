@@ -5,6 +5,7 @@ The user's variables are never written: each call builds a stand-in for the cost
 
 from __future__ import annotations
 
+import inspect
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -13,12 +14,19 @@ import torch
 from torch import Tensor
 
 from solver.engine.plan import Operands, Routine, Terms
-from solver.geometry import Manifold, Variable, no_lie_group_check
+from solver.geometry import Manifold, Variable, Vector, no_lie_group_check
 
 from .array import prototype, specimen
 from .cost_function import CostFunction
 from .function import Function
-from .structure import rebuild
+from .structure import is_builtin, rebuild
+
+
+def is_flat(element: Variable) -> bool:
+    """Whether its retraction is addition."""
+    methods = ("retract", "_retract_impl", "_compose_impl", "exp_map")
+    inherited = (inspect.getattr_static(element, name) is inspect.getattr_static(Vector, name) for name in methods)
+    return isinstance(element, Vector) and all(inherited)
 
 
 class Residual:
@@ -33,6 +41,7 @@ class Residual:
         self.states_jacobians = cost._innermost()._states_jacobians()
         # The template holds no tensors, so a graph that keeps this function alive does not keep itself alive.
         self.prototypes: list[Any] = [prototype(v) for v in slots]
+        self.flat = [is_flat(p) for p in self.prototypes[: len(self.dofs)]]
         built = {id(v): p for v, p in zip(slots, self.prototypes)}
         self.template = rebuild(cost, built)
         self.name_reads: list[bool] = []
@@ -47,8 +56,8 @@ class Residual:
         variables = [p._like(t) for p, t in zip(self.prototypes, tensors)]
         if delta is not None:
             steps = delta.split(self.dofs, dim=1) if len(self.dofs) > 1 else (delta,)
-            for i, step in enumerate(steps):
-                variables[i] = variables[i]._like(variables[i].retract(step).tensor)
+            for variable, flat, step in zip(variables, self.flat, steps):
+                variable.tensor = variable.tensor + step if flat else variable.retract(step).tensor
         return rebuild(self.template, {id(p): v for p, v in zip(self.prototypes, variables)})
 
     def _stated(self, cost: CostFunction) -> tuple[Tensor, Tensor]:
@@ -101,6 +110,8 @@ class Residual:
     def weightless(self, operands: Operands) -> Tensor | None:
         weight = self.template.weight
         if not self.weight_slots:
+            return None
+        if is_builtin(type(weight)) and all(operands.tensors[i].all() for i in self.weight_slots):
             return None
         chosen = operands._replace(
             tensors=tuple(operands.tensors[i].detach() for i in self.weight_slots),

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Callable
 from contextlib import nullcontext
 
@@ -9,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from .coast import can_coast, coast
 from .model import Direction, Model
 from .plan import Point, select
 from .policies import State
@@ -18,14 +20,16 @@ from .referee import Referee
 from .workspace import Evaluator, Workspace
 
 
-def measure(problem: Problem, point: Point) -> np.ndarray:
+def _enter(problem: Problem, point: Point, method: Method) -> tuple[Evaluator, np.ndarray]:
+    """An evaluator for a problem, and the cost at the point where it starts."""
+    evaluator = Workspace(problem, point) if problem.native and not torch.is_grad_enabled() else Evaluator(problem)
     with torch.no_grad():
-        return to_host(problem.cost(point))
+        return evaluator, to_host(evaluator.cost(point, method.max_iterations > 0))
 
 
-def begin(problem: Problem, point: Point, method: Method) -> Progress:
-    cost = measure(problem, point)
-    stop = np.where(np.isfinite(cost), Stop.RUNNING if method.max_iterations else Stop.ITERATION_LIMIT, Stop.BAD_START)
+def _begin(problem: Problem, point: Point, cost: np.ndarray, method: Method) -> Progress:
+    first = Stop.RUNNING if method.max_iterations else Stop.ITERATION_LIMIT
+    stop = np.where(np.isfinite(cost), first.value, Stop.BAD_START.value)
     done, state = np.zeros(problem.batch, np.int64), method.policy.start(problem.batch)
     return Progress(problem, point, cost, cost, stop, done, done + method.max_iterations, state)
 
@@ -39,18 +43,28 @@ def scaled(method: Method, direction: Direction, iteration: int) -> Tensor:
     return step if method.transform is None else method.transform(step, iteration)
 
 
-def iterate(progress: Progress, method: Method, observe: Observer | None, log: Callable[[Step], None] | None) -> None:
+def iterate(
+    problem: Problem, point: Point, method: Method, observe: Observer | None, log: Callable[[Step], None] | None
+) -> Progress:
     """Iterates until no element is running. With gradients enabled, the graph covers every accepted step."""
+    began = time.perf_counter()
+    evaluator, cost = _enter(problem, point, method)
+    progress = _begin(problem, point, cost, method)
+    progress.seconds["residuals and Jacobians"] = time.perf_counter() - began
+    if observe is not None:
+        observe(progress)
+    progress.initial_cost = progress.reported
     policy, graph, referee = method.policy, torch.is_grad_enabled(), Referee(method, progress)
     # Unless a policy may reject a step or an observer resume an element, one that takes no step has stopped for good.
     takes_all = not (policy.survives_overflow or observe)
-    directing, judging = (torch.no_grad() if wanted else nullcontext() for wanted in (method.constant_directions, graph))
-    evaluator: Evaluator | None = None
+    directing, judging = (
+        torch.no_grad() if wanted else nullcontext() for wanted in (method.constant_directions, graph)
+    )
+    if takes_all and log is None and isinstance(evaluator, Workspace) and can_coast(progress, method, evaluator):
+        coast(progress, method, evaluator, referee)
     model: Model | None = None
     while np.count_nonzero(running := np.logical_not(progress.stop)):
         problem, point, state = progress.problem, progress.point, progress.state
-        if evaluator is None:
-            evaluator = Workspace(problem, point[0]) if problem.native and not graph else Evaluator(problem)
         with directing:
             if model is None:
                 model = evaluator.model(point)
@@ -60,10 +74,10 @@ def iterate(progress: Progress, method: Method, observe: Observer | None, log: C
         step = scaled(method, direction, progress.iteration)
         candidate = feasible(problem, problem.retract(point, step))
         with judging:
-            cost = evaluator.cost(candidate, takes_all and progress.iteration + 1 < method.max_iterations)
+            after = evaluator.cost(candidate, takes_all and progress.iteration + 1 < method.max_iterations)
             progress.clock("residuals and Jacobians")
             with np.errstate(all="ignore"):
-                accepted, control = referee.rule(running, model, direction, step, cost)
+                accepted, control = referee.rule(running, model, direction, step, after)
 
         if moved := np.count_nonzero(accepted):
             if log is not None:
@@ -79,9 +93,10 @@ def iterate(progress: Progress, method: Method, observe: Observer | None, log: C
         progress.clock("trial steps")
         if observe is not None:
             if changed := observe(progress):
-                progress.problem, progress.point, evaluator, model = changed[0], feasible(*changed), None, None
-                progress.cost = measure(progress.problem, progress.point)
+                progress.problem, progress.point, model = changed[0], feasible(*changed), None
+                evaluator, progress.cost = _enter(progress.problem, progress.point, method)
             progress.clock("callbacks")
+    return progress
 
 
 def remembered(stepped: np.ndarray, new: Tensor, old: Tensor | None) -> Tensor:

@@ -13,7 +13,7 @@ from solver import sparse
 from .constraints import AugmentedLagrangian, constraint_groups
 from .dlm import dlm
 from .implicit import implicit
-from .loop import begin, iterate
+from .loop import iterate
 from .model import Factoring
 from .plan import Point, detached
 from .problem import Problem
@@ -59,7 +59,8 @@ class Solution:
 def minimize(problem: Problem, start: Point, method: Method, backward: Backward, observe: Observer | None) -> Solution:
     mode, wanted = backward.mode, torch.is_grad_enabled()
     unrolled = mode in (BackwardMode.UNROLL, BackwardMode.FIRST_ORDER)
-    method = replace(method, constant_directions=mode is BackwardMode.FIRST_ORDER)
+    if mode is BackwardMode.FIRST_ORDER:
+        method = replace(method, constant_directions=True)
     constrained, log = bool(constraint_groups(problem)), None
     if constrained and mode in (BackwardMode.TRUNCATED, BackwardMode.DLM):
         raise ValueError(f"backward_mode={mode.name.lower()!r} does not work with constraints; use 'implicit'.")
@@ -70,11 +71,7 @@ def minimize(problem: Problem, start: Point, method: Method, backward: Backward,
         if constrained:
             observe = lagrangian = AugmentedLagrangian(problem, point, method, observe)
             problem = lagrangian.problem
-        progress = begin(problem, point, method)
-        if observe is not None:
-            observe(progress)
-        progress.initial_cost = progress.reported
-        iterate(progress, method, observe, log)
+        progress = iterate(problem, point, method, observe, log)
 
     point, approximate = progress.point, np.zeros(problem.batch, bool)
     spoilt = progress.tainted or progress.failed.any()

@@ -110,19 +110,40 @@ class Factoring:
         self._spare: sparse.Factor | None = None
 
     def __call__(self, model: Model, damping: Damping | None) -> Direction:
-        damping = self.default if damping is None else damping
-        added = model.added_diagonal(damping)
-        tolerance = round_off_pivot(model.gradient.dtype) if damping is None else 0.0
+        added, tolerance = self._terms(model, damping)
         factor, delta = self._solve(model, added, model.held, tolerance, -model.gradient)
         if model.problem.limits and model.problem.limits.bounded:
             return Direction(self._within_bounds(model, added, delta), factor.ok, factor.singular)
         return Direction(delta, factor.ok, factor.singular, partial(sparse.solve, factor, model.jacobian, added))
 
+    def _terms(self, model: Model, damping: Damping | None) -> tuple[Tensor | None, float]:
+        """What is added to the diagonal, and the tolerance for pivots."""
+        damping = self.default if damping is None else damping
+        return model.added_diagonal(damping), round_off_pivot(model.gradient.dtype) if damping is None else 0.0
+
+    def repeater(self, model: Model, damping: Damping | None, rhs: Tensor) -> Callable[[], Tensor | None] | None:
+        """For a model that is overwritten in place and has no bounds: a function that solves its present system, and
+        gives None if that needs more care. None: the factoriser has no such function."""
+        added, tolerance = self._terms(model, damping)
+        factor = self._spare = self.factorize(model.jacobian, added, fixed=model.held, tolerance=tolerance)
+        renew = factor.renewal(model.jacobian, added, model.held, tolerance)
+        if renew is None:
+            return None
+        solve, varies = factor.solver(rhs), damping is not None and damping.scale is not None
+
+        def repeat() -> Tensor | None:
+            if varies and added is not None:
+                added[...] = self._terms(model, damping)[0]  # type: ignore[assignment]
+            return solve() if renew() else None
+
+        return repeat
+
     def _solve(
         self, model: Model, added: Tensor | None, held: Tensor | None, tolerance: float, rhs: Tensor
     ) -> tuple[sparse.Factor, Tensor]:
         factor = self._spare
-        if factor is None or not factor.renew(model.jacobian, added, held, tolerance):
+        renew = factor and factor.renewal(model.jacobian, added, held, tolerance)
+        if factor is None or not (renew and renew()):
             factor = self.factorize(model.jacobian, added, fixed=held, tolerance=tolerance, reuse=factor)
         delta = sparse.solve(factor, model.jacobian, added, rhs)
         self._spare = None if delta.requires_grad else factor

@@ -70,7 +70,10 @@ class Policy:
 
     def propose(self, model: Model, state: State, solve: LinearSolver) -> tuple[Direction, Tensor | None]:
         """The step, and the next state's `scale`."""
-        return solve(model, None), None
+        return solve(model, self.damping_of(model, state)), None
+
+    def damping_of(self, model: Model, state: State) -> Damping | None:
+        return None
 
     def predict(self, model: Model, state: State, step: Tensor) -> Tensor | None:
         return None
@@ -182,17 +185,14 @@ class ClassicLevenbergMarquardt(Policy):
     def __post_init__(self) -> None:
         vars(self).update(survives_overflow=self.adaptive, survives_singularity=self.adaptive)
 
-    def _damping(self, model: Model, state: State) -> Damping:
+    def damping_of(self, model: Model, state: State) -> Damping:
         strength = self.damping * _column(state.control[:, 0], model.gradient) if self.adaptive else self.damping
         return Damping(strength, model.diagonal, self.floor) if self.ellipsoidal else Damping(strength)
-
-    def propose(self, model: Model, state: State, solve: LinearSolver) -> tuple[Direction, Tensor | None]:
-        return solve(model, self._damping(model, state)), None
 
     def predict(self, model: Model, state: State, step: Tensor) -> Tensor | None:
         if not self.adaptive:
             return None
-        added = model.added_diagonal(self._damping(model, state)._replace(floor=0.0))
+        added = model.added_diagonal(self.damping_of(model, state)._replace(floor=0.0))
         assert added is not None
         return 0.5 * (step * (step * added - model.gradient)).sum(1)
 

@@ -28,7 +28,7 @@ def _operands(group: Group, tensors: Sequence[Tensor], batch: int) -> Operands:
     return Operands(tuple([tensors[i] for i in group.sources]), group.indices, batch, group.count)
 
 
-def _moving(space: Space, x: Tensor, step: Tensor | None) -> Operands:
+def moving(space: Space, x: Tensor, step: Tensor | None) -> Operands:
     return Operands((x, x.new_zeros(1, 1, space.dof) if step is None else step), (None, None), x.shape[0], space.count)
 
 
@@ -58,7 +58,7 @@ class Problem:
         retractions = tuple(
             None
             if space.retraction is None
-            else bind(space.retraction, _moving(space, x, None), native=native, inference=inference)
+            else bind(space.retraction, moving(space, x, None), native=native, inference=inference)
             for space, x in zip(plan.spaces, point)
         )
         return Problem(plan, data, batch, tuple(kernels), tuple(paddings), retractions, limits)
@@ -119,7 +119,7 @@ class Problem:
         moved = []
         for space, kernel, x in zip(self.plan.spaces, self.retractions, point):
             part = space.part(step)
-            moved.append(x + part if kernel is None else kernel.value(ERROR, _moving(space, x, part)).reshape(x.shape))
+            moved.append(x + part if kernel is None else kernel.value(ERROR, moving(space, x, part)).reshape(x.shape))
         return tuple(moved)
 
     def magnitudes(self, point: Point) -> Tensor:
@@ -133,7 +133,7 @@ class Problem:
     def storage_jacobians(self, point: Point) -> list[Tensor | None]:
         """For each space, (B, n, stored entries, dof): how a step moves the stored entries. None: the identity."""
         return [
-            None if kernel is None else kernel.linearize(_moving(space, x, None))[1]
+            None if kernel is None else kernel.linearize(moving(space, x, None))[1]
             for space, kernel, x in zip(self.plan.spaces, self.retractions, point)
         ]
 

@@ -118,7 +118,7 @@ def to_host(tensor: Tensor) -> np.ndarray:
 
 
 def all_to_host(*rows: Tensor | None) -> list[np.ndarray | None]:
-    """Tensors of one shape, the first of floats, as float64 or bool arrays, in at most one transfer. Without a graph."""
+    """Like-shaped tensors without a graph, the first floating, as float64 or bool arrays. One transfer at most."""
     assert rows[0] is not None
     if _cuda.on_host(rows[0]):
         arrays = [row if row is None else row.numpy() for row in rows]

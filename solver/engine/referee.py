@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -57,6 +58,7 @@ class Referee:
             resolution += 8 * np.sqrt(noise * before / self.residuals)  # The residuals' errors add at random.
         actual = before - after
         magnitude = np.abs(actual)
+        # A rise within round-off is not recorded, so that many of them cannot add up.
         visible, fell = magnitude > resolution, actual > self.zeros
         trial = Trial(usable, before, actual, magnitude * visible, predicted, marked, resolution)
         verdict = method.policy.judge(progress.state, trial)
@@ -76,7 +78,6 @@ class Referee:
         if _any(usable) < len(usable):
             self._note_failures(stop, running, usable, solved, np.isfinite(size), direction.singular)
 
-        # A rise within round-off is not recorded, so that many of them cannot add up.
         progress.cost = np.where(accepted & (fell | visible), after, before)
         progress.iterations += running
         if progress.iteration + 1 >= method.max_iterations:
@@ -84,6 +85,29 @@ class Referee:
         if _any(stop):
             progress.stop[running] = stop[running]
         return Ruling(accepted, verdict.control)
+
+    def waves_through(self, cost: np.ndarray) -> bool:
+        """In place of `rule`, while all elements run and take every step: enters a step that is sure to stop none."""
+        method, progress, before = self.method, self.progress, self.progress.cost
+        after = cost.astype(np.float64, copy=False)
+        actual, resolution = before - after, self.rounding * before
+        if not math.isfinite(np.add.reduce(actual)):
+            return False
+        if self.may_converge:
+            least = np.maximum(method.tolerance(np.abs(before)), np.abs(resolution))
+            if _any(actual <= least) or _any(np.abs(after) <= method.absolute_tolerance):
+                return False
+        progress.cost = np.where((actual > self.zeros) | (np.abs(actual) > resolution), after, before)
+        progress.iteration += 1
+        return True
+
+    def catch_up(self) -> None:
+        """Completes the entries for the steps that were waved through, which were the solve's first."""
+        if done := self.progress.iteration:
+            self.progress.iterations += done
+            self.unmoved[:] = False
+            if done == self.method.max_iterations:
+                self.progress.stop[:] = Stop.ITERATION_LIMIT
 
     def _fetch(self, model: Model, direction: Direction, step: Tensor, cost: Tensor) -> list[Any]:
         """All that the host needs to know of a step, in the iteration's one transfer."""

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from functools import cached_property
-from typing import cast
+from collections.abc import Callable
+from functools import cached_property, partial
+from typing import Any, cast
 
 from torch import Tensor
 
@@ -32,46 +33,61 @@ class Evaluator:
 class _Programs:
     """One program for each group, and the tensors that it writes. The last of those is the cost."""
 
-    def __init__(self, problem: Problem, kind: int | str, like: Tensor) -> None:
-        self.problem = problem
-        self.programs = [cast(NativeKernel, kernel).program(kind) for kernel in problem.kernels]
-        pairs = zip(self.programs, problem.plan.groups)
-        self.outputs = [program.outputs(like, problem.batch, group.count) for program, group in pairs]
+    def __init__(self, problem: Problem, kind: int | str, point: Point) -> None:
+        self._problem, self._point, self._padded = problem, point, any(problem.paddings)
+        self._programs = [cast(NativeKernel, kernel).program(kind) for kernel in problem.kernels]
+        pairs = zip(self._programs, problem.plan.groups)
+        self.outputs = [program.outputs(point[0], problem.batch, group.count) for program, group in pairs]
         self.costs = [outputs[-1] for outputs in self.outputs]
+        self._launches = [] if self._padded else self._prepare()
 
-    def run(self, point: Point) -> None:
-        for (kernel, operands, padding), program, outputs in zip(self.problem.each(point), self.programs, self.outputs):
-            program.write(outputs, *cast(NativeKernel, kernel).arguments(operands))
+    def _prepare(self) -> list[Callable[[], Any]]:
+        launches: list[Callable[[], Any]] = []
+        for (kernel, operands, padding), program, outputs in zip(
+            self._problem.each(self._point), self._programs, self.outputs
+        ):
+            launches.append(program.prepare(outputs, *cast(NativeKernel, kernel).arguments(operands)))
             if padding is not None:
-                for output in outputs:
-                    output.masked_fill_(per_element(padding.mask, output), 0)
+                launches += [partial(y.masked_fill_, per_element(padding.mask, y), 0) for y in outputs]
+        return launches
+
+    def run(self) -> None:
+        for launch in self._prepare() if self._padded else self._launches:  # Padding works on copies of the point.
+            launch()
 
 
 class Workspace(Evaluator):
-    """For native kernels and no graph: each model overwrites the one before.
+    """For native kernels and no graph: programs read one copy of the point, and each model overwrites the last.
 
     A large solve then holds one Jacobian and touches no new pages, and a small one skips most of its calls into torch.
     """
 
-    def __init__(self, problem: Problem, like: Tensor) -> None:
+    def __init__(self, problem: Problem, like: Point) -> None:
         super().__init__(problem)
-        self._linearize, self._ahead = _Programs(problem, "linearize", like), False
-        self._residuals, blocks, _ = zip(*self._linearize.outputs)
-        self._jacobian = BlockJacobian(problem.plan.pattern, blocks)
-        self._reduce = self._jacobian.reduction(self._residuals)
+        self.point = tuple([x.new_empty(*x.shape) for x in like])
+        self.linearization = _Programs(problem, "linearize", self.point)
+        self._residuals, blocks, _ = zip(*self.linearization.outputs)
+        self.jacobian = BlockJacobian(problem.plan.pattern, blocks)
+        self.reduce = self.jacobian.reduction(self._residuals)
+        self._ahead = False
 
     @cached_property
-    def _measure(self) -> _Programs:
-        return _Programs(self.problem, COST, self._residuals[0])
+    def _measurement(self) -> _Programs:
+        return _Programs(self.problem, COST, self.point)
+
+    def _run(self, programs: _Programs, point: Point) -> None:
+        for own, x in zip(self.point, point):
+            own.copy_(x)
+        programs.run()
 
     def model(self, point: Point) -> Model:
         if not self._ahead:
-            self._linearize.run(point)
+            self._run(self.linearization, point)
         self._ahead = False
-        return Model.of(self.problem, point, self._residuals, self._jacobian, *self._reduce())
+        return Model.of(self.problem, point, self._residuals, self.jacobian, *self.reduce())
 
     def cost(self, point: Point, taken: bool) -> Tensor:
         # The next Jacobian's program gives the cost on the way.
-        programs, self._ahead = self._linearize if taken else self._measure, taken
-        programs.run(point)
+        programs, self._ahead = self.linearization if taken else self._measurement, taken
+        self._run(programs, point)
         return total(programs.costs)

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -71,35 +72,44 @@ class Program:
             return _Run.apply(self, tuple(indices), batch, count, *map(_saveable, operands))
         if not operands:
             raise ValueError("a program needs at least one operand, to take its dtype and device from")
-        return self.write(self.outputs(operands[0], batch, count), operands, indices, batch, count)
+        return self._evaluate(operands, indices, batch, count)
+
+    def _evaluate(
+        self, operands: Sequence[Tensor], indices: Sequence[Tensor | None], batch: int, count: int
+    ) -> tuple[Tensor, ...]:
+        outputs = self.outputs(operands[0], batch, count)
+        self.prepare(outputs, operands, indices, batch, count)()
+        return outputs
 
     def outputs(self, like: Tensor, batch: int, count: int) -> tuple[Tensor, ...]:
-        """Empty tensors for `write`."""
+        """Empty tensors for `prepare`."""
         return tuple([like.new_empty(batch, count, *shape) for shape in self._shapes])
 
-    def write(
+    def prepare(
         self,
-        outputs: tuple[Tensor, ...],
+        outputs: Sequence[Tensor],
         operands: Sequence[Tensor],
         indices: Sequence[Tensor | None],
         batch: int,
         count: int,
-    ) -> tuple[Tensor, ...]:
-        """Like calling the program, but into `outputs`, and without a graph."""
+    ) -> Callable[[], None]:
+        """A function that runs the program into `outputs`, without a graph. It sees changes to contiguous operands."""
         operands = [operand.contiguous() for operand in operands]
         indices = [index if index is None else index.contiguous() for index in indices]
         device = operands[0].device
         if not _cuda.serves(device):
-            self.code.run(operands, indices, outputs, batch, count, torch.get_num_threads())
-            return outputs
+            return partial(self.code.run, operands, indices, outputs, batch, count, torch.get_num_threads())
         if len(indices) != len(operands) or any(operand.ndim < 2 for operand in operands):
             raise ValueError("each operand needs a batch axis and a row axis, and an index or None")
         tables = [None if i is None else device_index(i, x.shape[1], device) for x, i in zip(operands, indices)]
-        with _cuda.queue(device) as queue:
-            if device not in self._on_device:
-                self._on_device[device] = _cuda.extension().Code(queue, self.code)
-            self._on_device[device].run(queue, operands, tables, outputs, batch, count)
-        return outputs
+
+        def launch() -> None:
+            with _cuda.queue(device) as queue:
+                if device not in self._on_device:
+                    self._on_device[device] = _cuda.extension().Code(queue, self.code)
+                self._on_device[device].run(queue, operands, tables, outputs, batch, count)
+
+        return launch
 
     def _adjoint(self, wanted: tuple[int, ...], given: tuple[int, ...]) -> Program:
         """The program from the operands and the cotangents of the `given` outputs to the `wanted` gradients."""
@@ -133,7 +143,7 @@ class _Run(torch.autograd.Function):
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(*operands, *(index if index is None else _saveable(index) for index in indices))
         ctx.call = program, batch, count
-        return program.write(program.outputs(operands[0], batch, count), operands, indices, batch, count)
+        return program._evaluate(operands, indices, batch, count)
 
     @staticmethod
     def backward(ctx: Any, *cotangents: Tensor | None) -> tuple[Tensor | None, ...]:

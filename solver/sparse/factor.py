@@ -1,6 +1,8 @@
 """What every factoriser takes and returns."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
+from functools import partial
 from typing import Protocol
 
 import numpy as np
@@ -32,12 +34,19 @@ class Factor(ABC):
         """A⁻¹ rhs, for rhs (B, N) or (B, N, R). It is exactly zero at the fixed and the singular coordinates."""
         return self._solve(self._checked("rhs", rhs))
 
-    def renew(self, matrix: Matrix, damping: Tensor | None, fixed: Tensor | None, tolerance: float) -> bool:
-        """Tries to become the factor of a like matrix, if that needs no new memory and every element stays `ok`.
+    def renewal(
+        self, matrix: Matrix, damping: Tensor | None, fixed: Tensor | None, tolerance: float
+    ) -> Callable[[], bool] | None:
+        """A function that makes this the factor of a like system, in place, and tells whether every element is `ok`.
 
-        Where it does not, the factor is fit only to be passed as `reuse`.
+        It sees changes to contiguous tensors. Once it says no, the factor is fit only to be passed as `reuse`.
+        None: this factor cannot be renewed.
         """
-        return False
+        return None
+
+    def solver(self, rhs: Tensor) -> Callable[[], Tensor]:
+        """A function that gives `solve(rhs)`. It sees changes to a contiguous rhs, and may reuse its result."""
+        return partial(self.solve, rhs)
 
     def inverse_blocks(self, blocks: np.ndarray) -> Tensor:
         """The diagonal blocks of A⁻¹ for the given block numbers, which share a size d: (B, len(blocks), d, d)."""

@@ -1,6 +1,7 @@
 """Batched block-sparse matrices: one dense block for each cost, placed by a `Pattern`."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -82,10 +83,9 @@ class BlockJacobian(_BlockMatrix):
 
     def _rmatvec(
         self, kernels: backend.Products, rs: Sequence[Tensor], gradient: Tensor | None, diagonal: Tensor | None
-    ) -> None:
-        kernels.rmatvec(
-            contiguous(self.blocks), contiguous(rs), gradient, diagonal, self.batch, torch.get_num_threads()
-        )
+    ) -> Callable[[], None]:
+        arguments = contiguous(self.blocks), contiguous(rs), gradient, diagonal, self.batch, torch.get_num_threads()
+        return partial(kernels.rmatvec, *arguments)
 
     def _check_residuals(self, rs: Sequence[Tensor]) -> None:
         if len(rs) != len(self.blocks):
@@ -108,7 +108,7 @@ class BlockJacobian(_BlockMatrix):
         self._check_residuals(rs)
         if kernels := self._kernels(*rs):
             gradient = self._vector()
-            self._rmatvec(kernels, rs, gradient, None)
+            self._rmatvec(kernels, rs, gradient, None)()
             return gradient
         return self.pattern.scatter([(block * r[..., None]).sum(2) for block, r in zip(self.blocks, rs)])
 
@@ -116,7 +116,7 @@ class BlockJacobian(_BlockMatrix):
         """The diagonal of JᵀJ, (B, N)."""
         if kernels := self._kernels():
             diagonal = self._vector()
-            self._rmatvec(kernels, (), None, diagonal)
+            self._rmatvec(kernels, (), None, diagonal)()
             return diagonal
         parts = []
         for g, block in enumerate(self.blocks):
@@ -125,18 +125,19 @@ class BlockJacobian(_BlockMatrix):
         return self.pattern.scatter(parts).clamp_min(0)  # A repeated block's columns may cancel.
 
     def reduction(self, rs: Sequence[Tensor]) -> Callable[[], tuple[Tensor, Tensor]]:
-        """A function that gives `rmatvec(rs)` and `diagonal()`, in one pass over the blocks as they then are.
+        """A function that gives `rmatvec(rs)` and `diagonal()`, in one pass.
 
-        Each call may overwrite the results of the one before.
+        It sees changes to contiguous blocks and residuals, and may overwrite the results of its last call.
         """
         kernels = self._kernels(*rs)
         if kernels is None:
             return lambda: (self.rmatvec(rs), self.diagonal())
         self._check_residuals(rs)
         gradient, diagonal = self._vector(), self._vector()
+        launch = self._rmatvec(kernels, rs, gradient, diagonal)
 
         def reduce() -> tuple[Tensor, Tensor]:
-            self._rmatvec(kernels, rs, gradient, diagonal)
+            launch()
             return gradient, diagonal
 
         return reduce

@@ -31,6 +31,9 @@ class Pattern:
         self.size = int(self.offsets[-1])
         self.slot_sizes = tuple(self._slot_sizes(g) for g in range(len(self.groups)))
         self.widths = tuple(int(sizes.sum()) for sizes in self.slot_sizes)
+        # One group, whose costs touch each block once and in turn.
+        blocks = self.groups[0].ravel() if len(self.groups) == 1 else ()
+        self._in_order = len(blocks) == len(self.block_sizes) > 0 and bool((np.diff(blocks) == 1).all())
         self._cache: dict[Hashable, Any] = {}
         self._lock = threading.RLock()
 
@@ -84,6 +87,8 @@ class Pattern:
         """Sums one (B, K, d) tensor for each group into (B, N): the transpose of `gather`."""
         if len(parts) != len(self.groups) or not parts:
             raise ValueError(f"scatter needs one tensor for each of the {len(self.groups)} groups, not {len(parts)}")
+        if self._in_order:
+            return parts[0].flatten(1)
         total = parts[0].new_zeros(len(parts[0]), self.size)
         for g, part in enumerate(parts):
             columns, values = self._flat_columns(g, part.device), part.flatten(1)

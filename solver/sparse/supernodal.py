@@ -1,6 +1,7 @@
 """The native supernodal Cholesky factorisation."""
 
-from functools import cached_property
+from collections.abc import Callable
+from functools import cached_property, partial
 
 import numpy as np
 import torch
@@ -30,12 +31,13 @@ class _SupernodalFactor(Factor):
         self._storage: Tensor | None = values
         singular = values.new_empty(matrix.batch, matrix.pattern.size, dtype=torch.bool)
         super().__init__(matrix, singular, singular.new_empty(matrix.batch))
-        self._factor(matrix, damping, fixed, self.singular, self.ok)
+        self._factor(matrix, damping, fixed, self.singular, self.ok)()
 
     def _factor(
         self, matrix: Matrix, damping: Tensor | None, fixed: Tensor | None, singular: Tensor, ok: Tensor
-    ) -> None:
-        self._kernels.factor(
+    ) -> Callable[[], None]:
+        return partial(
+            self._kernels.factor,
             contiguous(matrix.blocks),
             isinstance(matrix, BlockHessian),
             None if damping is None else damping.contiguous(),
@@ -54,12 +56,19 @@ class _SupernodalFactor(Factor):
         healthy = _cuda.on_host(self.ok) and all(self.ok.tolist())
         return (torch.empty_like(self.singular), torch.empty_like(self.ok)) if healthy else None
 
-    def renew(self, matrix: Matrix, damping: Tensor | None, fixed: Tensor | None, tolerance: float) -> bool:
+    def renewal(
+        self, matrix: Matrix, damping: Tensor | None, fixed: Tensor | None, tolerance: float
+    ) -> Callable[[], bool] | None:
         # Where no pivot is pinned, any lower tolerance gives the same factor.
         if tolerance > self._tolerance or not self._suits(matrix) or self._flags is None:
-            return False
-        self._factor(matrix, damping, fixed, *self._flags)
-        return all(self._flags[1].tolist())
+            return None
+        launch, ok = self._factor(matrix, damping, fixed, *self._flags), self._flags[1]
+
+        def renew() -> bool:
+            launch()
+            return all(ok.tolist())
+
+        return renew
 
     def _suits(self, matrix: Matrix) -> bool:
         """Whether its storage would do for `matrix`, and no backward pass needs it."""
@@ -79,11 +88,19 @@ class _SupernodalFactor(Factor):
         values, self._storage = self._storage, None
         return values
 
-    def _solve(self, rhs: Tensor) -> Tensor:
+    def solver(self, rhs: Tensor) -> Callable[[], Tensor]:
         rhs = rhs.contiguous()
         x = torch.empty_like(rhs)
-        self._kernels.solve(self._values, rhs, x, self.batch, torch.get_num_threads())
-        return x
+        launch = partial(self._kernels.solve, self._values, rhs, x, self.batch, torch.get_num_threads())
+
+        def solve() -> Tensor:
+            launch()
+            return x
+
+        return solve
+
+    def _solve(self, rhs: Tensor) -> Tensor:
+        return self.solver(rhs)()
 
     def _inverse_blocks(self, blocks: np.ndarray, size: int) -> Tensor:
         if not isinstance(self._kernels, backend.Inverting):

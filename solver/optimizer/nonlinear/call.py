@@ -88,11 +88,14 @@ class Call:
         solution = minimize(self.problem, self.start, method, backward, self.observe if watched else None)
         if self.grad_enabled:
             self._warn_unreached(backward.mode, [] if solution.reaches_start else starts, learned)
-            stopped_early = (solution.progress.stop == Stop.ITERATION_LIMIT).any() and method.relative_tolerance
-            if backward.mode is BackwardMode.DLM and stopped_early and self._first_time(("DLM", "unconverged")):
-                message = "backward_mode='dlm' divides any lack of convergence by dlm_epsilon, and max_iterations was "
-                warnings.warn(message + "reached. Raise it, or use 'implicit' or 'unroll'.", stacklevel=caller())
+            if backward.mode is BackwardMode.DLM and method.relative_tolerance:
+                self._warn_unconverged(solution.progress)
         return solution
+
+    def _warn_unconverged(self, progress: Progress) -> None:
+        if (progress.stop == Stop.ITERATION_LIMIT).any() and self._first_time(("DLM", "unconverged")):
+            message = "backward_mode='dlm' divides any lack of convergence by dlm_epsilon, and max_iterations was "
+            warnings.warn(message + "reached. Raise it, or use 'implicit' or 'unroll'.", stacklevel=caller())
 
     def _first_time(self, warning: tuple[str, str]) -> bool:
         new = warning not in self.optimizer._warned
@@ -130,7 +133,7 @@ class Call:
 
     def finish(self, solution: Solution, solver_name: str, cause: Exception | None) -> NonlinearOptimizerInfo:
         progress, plan = solution.progress, self.layout.plan
-        failed, why = np.flatnonzero(progress.failed & (progress.stop != Stop.INFEASIBLE)), ""
+        failed, why = (progress.failed & (progress.stop != Stop.INFEASIBLE.value)).nonzero()[0], ""
         if len(failed):
             why = why_failed(self.layout, progress, int(failed[0])) + (f" It raised: {cause}" if cause else "")
             if len(failed) == self.problem.batch and self.grad_enabled:

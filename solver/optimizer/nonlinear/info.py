@@ -140,7 +140,7 @@ class Tracker:
 
     def info(self, progress: Progress) -> NonlinearOptimizerInfo:
         like, meanings = progress.point[0], _TABLE[progress.stop]
-        converged = (progress.stop > Stop.RUNNING) & (progress.stop < Stop.ITERATION_LIMIT)
+        converged = (progress.stop > Stop.RUNNING.value) & (progress.stop < Stop.ITERATION_LIMIT.value)
         info = NonlinearOptimizerInfo(
             best_solution=None,
             status=meanings[:, 0].copy(),

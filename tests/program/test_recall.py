@@ -1,0 +1,151 @@
+"""A function that is recognised by its calls has the recording that it would get afresh."""
+
+import contextlib
+import warnings
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from solver.program import _recall, _record, record
+from tests.program.compare import random
+from tests.program.test_record import OBSTACLES, Reversal, recorded
+
+
+@pytest.fixture(autouse=True)
+def _nothing_known(monkeypatch):
+    monkeypatch.setattr(_recall, "_tree", _recall._Tree())
+
+
+def afresh(function, x=None):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(_recall, "_tree", _recall._Tree())
+        return recorded(function, x)
+
+
+def assert_as_afresh(function, x=None):
+    found, expected = recorded(function, x), afresh(function, x)
+    assert found.key == expected.key
+    assert list(map(id, found.captured)) == list(map(id, expected.captured))
+    torch.testing.assert_close(found.outputs, expected.outputs, rtol=0, atol=0, equal_nan=True)
+
+
+def test_a_known_function_is_not_taped_and_shows_its_new_values(monkeypatch):
+    def make(seed):
+        layer, shift, x = torch.nn.Linear(3, 3).double(), random(3, seed=seed), random(2, 3, seed=seed + 1)
+        return (lambda x: layer(x + shift)[:, [2, 0]].tanh() * np.float64(0.5)), x, [shift, layer.weight, layer.bias]
+
+    key = recorded(*make(0)[:2]).key
+    function, x, captured = make(5)
+    monkeypatch.delattr(_record, "_Recorder")
+    again = recorded(function, x)
+    assert again.key == key
+    assert set(map(id, again.captured)) == set(map(id, captured))
+    torch.testing.assert_close(again.outputs[0], function(x), rtol=0, atol=0)
+
+
+def with_default_dtype(x):
+    torch.set_default_dtype(torch.float64)
+    try:
+        return x * (torch.ones(3) / 3)
+    finally:
+        torch.set_default_dtype(torch.float32)
+
+
+A, B, INDEX, OTHER = random(3, seed=1), random(3, seed=2), torch.tensor([0, 1, 1]), torch.tensor([0, 2, 1])
+STEPS = [
+    *(lambda x, c=c: x * c for c in (1, 1.0, True, 0.0, -0.0, 2, float("nan"), np.float32(0.1), 0.1, np.int64(2))),
+    *(lambda x, c=c: x + c for c in (A, B, A.float(), A[:1], random(6)[::2], INDEX, OTHER, INDEX.int())),
+    *(lambda x, c=c: x[c] for c in (INDEX, OTHER, [0, 1, 1], [0, 2, 1], ..., slice(None), slice(0, 3, 1))),
+    *(lambda x, c=c: x * torch.tensor(c) for c in (2.0, 3.0, 2, [2.0], np.full(3, 2.0), np.full(3, 3.0))),
+    *(lambda x, c=c: torch.add(x, x, alpha=c) for c in (1, 2)),
+    lambda x: x * (torch.ones(3) / 3),
+    with_default_dtype,
+    lambda x: x.clamp(min=0.5),
+    lambda x: x.clamp(max=0.5),
+    lambda x: x * (2 if x.requires_grad else 1),
+    lambda x: x.detach() * 1,
+    lambda x: x.data * 1,
+    torch.no_grad()(lambda x: x * 1),
+]
+
+
+@given(st.lists(st.lists(st.sampled_from(STEPS), max_size=2), min_size=2, max_size=30))
+def test_whatever_was_recorded_before(chains):
+    for chain in chains + chains:
+
+        def function(x, chain=chain):
+            for step in chain:
+                x = step(x)
+            return x
+
+        assert_as_afresh(function)
+
+
+def test_every_step_after_every_other():
+    for step in STEPS + STEPS:
+        assert_as_afresh(step)
+
+
+def test_a_constant_that_is_changed_in_place():
+    index = torch.tensor([0, 1])
+    for last in (1, 2, 1):
+        index.numpy()[1] = last
+        assert_as_afresh(lambda x: x[index])
+
+
+def test_which_tensor_is_returned_or_used_again():
+    for pick in (0, 1, 0, 1):
+        assert_as_afresh(lambda x, pick=pick: (x.sin(), x.cos())[pick])
+        assert_as_afresh(lambda x, pick=pick: (x + A) * (A, B)[pick])
+
+
+@pytest.mark.parametrize("name", OBSTACLES)
+def test_an_obstacle_that_appears_later_is_seen(name):
+    def function(x):
+        y = x * 1
+        if obstructed:
+            with contextlib.suppress(BaseException):  # Even where the function swallows everything.
+                OBSTACLES[name][0](y)
+        return y
+
+    for obstructed in (False, False, True, True, False):
+        assert (recorded(function).obstacle is not None) == obstructed
+
+
+def test_a_custom_backward_is_not_taken_for_its_forward():
+    class Sine(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, x: x.sin())
+
+    for plain, custom in ((torch.no_grad()(lambda x: x.sin()), Sine.apply), (lambda x: x, Reversal.apply)):
+        assert not recorded(plain).custom_backward
+        assert recorded(custom).custom_backward
+
+
+def test_operations_that_no_python_call_shows():
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        unit = torch.jit.CompilationUnit("def double(x):\n  return x.mul_(2)\ndef triple(x):\n  return x.mul_(3)\n")
+    for hidden in (lambda x: x, unit.double, unit.triple, unit.double, lambda x: x):
+        assert_as_afresh(lambda x, hidden=hidden: hidden(x + 1).sin())
+
+
+def test_nothing_with_a_side_effect_in_torch_runs_twice():
+    recorded(lambda x: x.sin())
+    count = torch.zeros(1)
+    recorded(lambda x: x.sin() + count.add_(1))
+    assert count.item() == 1
+    torch.manual_seed(1)
+    found = record(lambda x: (x.sin(), torch.rand(3)), [torch.ones(3, dtype=torch.float64)]).outputs[1]
+    torch.manual_seed(1)
+    assert torch.equal(found, torch.rand(3))
+
+
+def test_a_function_that_changes_at_every_call_does_not_fill_memory(monkeypatch):
+    monkeypatch.setattr(_recall, "_MOST_PATHS", 5)
+    for i in range(12):
+        recorded(lambda x, i=i: x * i)
+    (branches,) = _recall._tree.root.values()
+    assert len(branches) <= 5
