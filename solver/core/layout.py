@@ -13,12 +13,13 @@ from torch import Tensor
 
 from solver.engine.plan import Group, Plan, Point, Routine, Space
 from solver.geometry import Variable
+from solver.geometry._perturbation import is_flat
 from solver.sparse import Pattern
 
 from .array import Array, owner, specimen
 from .cost_function import CostFunction
 from .grouping import Members, group, kind_of
-from .residual import Residual, Retraction, is_flat
+from .residual import Residual, Retraction
 from .stack import Misshapen, Stack
 
 

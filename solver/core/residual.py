@@ -5,7 +5,6 @@ The user's variables are never written: each call builds a stand-in for the cost
 
 from __future__ import annotations
 
-import inspect
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -14,19 +13,13 @@ import torch
 from torch import Tensor
 
 from solver.engine.plan import Operands, Routine, Terms
-from solver.geometry import Manifold, Variable, Vector, no_lie_group_check
+from solver.geometry import Manifold, Variable, no_lie_group_check
+from solver.geometry._perturbation import perturbation
 
 from .array import prototype, specimen
 from .cost_function import CostFunction
 from .function import Function
 from .structure import is_builtin, rebuild
-
-
-def is_flat(element: Variable) -> bool:
-    """Whether its retraction is addition."""
-    methods = ("retract", "_retract_impl", "_compose_impl", "exp_map")
-    inherited = (inspect.getattr_static(element, name) is inspect.getattr_static(Vector, name) for name in methods)
-    return isinstance(element, Vector) and all(inherited)
 
 
 class Residual:
@@ -41,7 +34,7 @@ class Residual:
         self.states_jacobians = cost._innermost()._states_jacobians()
         # The template holds no tensors, so a graph that keeps this function alive does not keep itself alive.
         self.prototypes: list[Any] = [prototype(v) for v in slots]
-        self.flat = [is_flat(p) for p in self.prototypes[: len(self.dofs)]]
+        self.moves = [perturbation(p) for p in self.prototypes[: len(self.dofs)]]
         built = {id(v): p for v, p in zip(slots, self.prototypes)}
         self.template = rebuild(cost, built)
         self.name_reads: list[bool] = []
@@ -56,8 +49,8 @@ class Residual:
         variables = [p._like(t) for p, t in zip(self.prototypes, tensors)]
         if delta is not None:
             steps = delta.split(self.dofs, dim=1) if len(self.dofs) > 1 else (delta,)
-            for variable, flat, step in zip(variables, self.flat, steps):
-                variable.tensor = variable.tensor + step if flat else variable.retract(step).tensor
+            for variable, move, step in zip(variables, self.moves, steps):
+                variable.tensor = move(variable, step)
         return rebuild(self.template, {id(p): v for p, v in zip(self.prototypes, variables)})
 
     def _stated(self, cost: CostFunction) -> tuple[Tensor, Tensor]:

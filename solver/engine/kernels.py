@@ -22,7 +22,7 @@ Kernel = NativeKernel | EagerKernel
 
 def bind(routine: Routine, operands: Operands, *, native: bool, inference: bool, order: int = 1) -> Kernel:
     """A kernel for the routine as it behaves now. `inference`: the caller was in inference mode. A routine with its own
-    Jacobians is traced to the given `order`; any other is right to every order."""
+    Jacobians is traced to the given `order`; any other is right to the second."""
     like = operands.tensors[0]
     key = (like.dtype, like.device, native, order)
     if routine.pure and key in routine.cache:

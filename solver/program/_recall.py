@@ -23,7 +23,7 @@ from solver.program._tape import Key, bytes_of, layout_of
 
 _MOST_PATHS = 256
 _ORDINARY = (Tensor, torch.nn.Parameter)
-_ATOMS = {int, bool, str, type(None), type(...), torch.dtype, torch.device, torch.layout, torch.memory_format}
+_ATOMS = {int, bool, str, bytes, type(None), type(...), torch.dtype, torch.device, torch.layout, torch.memory_format}
 # Whatever these tell a function shows in its later calls.
 _QUERIES = {
     *(getattr(Tensor, name).__get__ for name in ("shape", "dtype", "device", "ndim", "layout", "is_cpu", "is_cuda")),
@@ -31,6 +31,12 @@ _QUERIES = {
     torch.device,
     torch._C._set_grad_enabled,
 }
+# Others may go on sharing an array's memory.
+_COPY_ARRAYS = {torch.tensor, Tensor.new_tensor, Tensor.__getitem__}
+
+
+def _is_numeric(value: Any) -> bool:
+    return type(value) is np.ndarray and value.dtype.kind in "biuf"
 
 
 class Known(NamedTuple):
@@ -73,6 +79,8 @@ class _Calls(TorchFunctionMode):
 
     def describe(self, function: Any, args: Iterable[Any], kwargs: dict[str, Any] | None = None) -> tuple:
         words = [function, torch.is_grad_enabled(), torch._C._is_fwd_grad_enabled()]
+        if function in _COPY_ARRAYS:
+            args = [(a.dtype.str, a.shape, a.tobytes()) if _is_numeric(a) else a for a in args]
         self._spell(args, words)
         if kwargs:
             words.append(tuple(kwargs))

@@ -96,6 +96,14 @@ def test_a_constant_that_is_changed_in_place():
         assert_as_afresh(lambda x: x[index])
 
 
+def test_an_array_that_is_changed_in_place():
+    array = np.array([0, 1, 2])
+    for last in (1, 2, 1):
+        array[2] = last
+        for use in (torch.tensor, torch.as_tensor, torch.from_numpy, A.new_tensor, A.__getitem__):
+            assert_as_afresh(lambda x, use=use: x * use(array))
+
+
 def test_which_tensor_is_returned_or_used_again():
     for pick in (0, 1, 0, 1):
         assert_as_afresh(lambda x, pick=pick: (x.sin(), x.cos())[pick])
