@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import signal
 import sys
 import threading
@@ -31,11 +32,13 @@ def _as_a_program() -> Iterator[None]:
 
     in_charge = threading.current_thread() is threading.main_thread()
     previous = signal.signal(signal.SIGTERM, signal.default_int_handler) if in_charge else None
+    gc.freeze()  # Otherwise the collector may walk all that torch imported, which takes longer than many a solve.
     try:
         with warnings.catch_warnings():
             warnings.showwarning = show
             yield
     finally:
+        gc.unfreeze()
         if previous is not None:
             signal.signal(signal.SIGTERM, previous)
 

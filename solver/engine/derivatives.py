@@ -3,15 +3,31 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
 
 
+class _Seed(torch.autograd.Function):
+    """A scalar whose gradient in y is the cotangent. Giving one to `autograd.grad` imports SymPy: 30 MB and 0.4 s."""
+
+    @staticmethod
+    def forward(ctx: Any, y: Tensor, cotangent: list[Tensor]) -> Tensor:
+        ctx.cotangent = cotangent
+        return y.new_zeros(())
+
+    @staticmethod
+    def backward(ctx: Any, one: Tensor) -> tuple[Tensor, None]:
+        return ctx.cotangent[0], None
+
+
 def _pull_back(y: Tensor, x: Tensor, cotangent: Tensor, graph: bool) -> Tensor:
     if not y.requires_grad:
         return torch.zeros_like(x)
-    (result,) = torch.autograd.grad(y, x, cotangent, retain_graph=True, create_graph=graph, allow_unused=True)
+    with torch.enable_grad():
+        seed = _Seed.apply(y, [cotangent])
+    (result,) = torch.autograd.grad(seed, x, retain_graph=True, create_graph=graph, allow_unused=True)
     return torch.zeros_like(x) if result is None else result
 
 

@@ -6,6 +6,7 @@ data is lowered by running it on the shadows, so views and in-place writes alias
 
 from __future__ import annotations
 
+import functools
 import math
 import threading
 from collections import OrderedDict
@@ -26,6 +27,7 @@ from solver.program._tape import Layout, Leaf, Step, Tape, Unsupported, decode, 
 from solver.program._trace import Trace
 
 _CACHE_SIZE = 256
+_CPU = torch.device("cpu")
 
 _cache: OrderedDict[Hashable, Trace | str] = OrderedDict()
 _cache_lock = threading.Lock()
@@ -78,15 +80,19 @@ class _Shadow:
     dtype: torch.dtype
     memory: _Memory
 
+    def __post_init__(self) -> None:
+        self.array = self.nodes.numpy()  # The same memory.
 
-def _empty(layout: Layout) -> Tensor:
-    """A dense tensor whose axes lie in memory in the order of the layout's."""
+
+@functools.lru_cache(1024)
+def _dense_strides(layout: Layout) -> tuple[int, ...]:
+    """Those of a dense tensor whose axes lie in memory in the order of the layout's."""
     shape, strides, _ = layout
     dense, size = list(strides), 1
     for axis in sorted(range(len(shape)), key=lambda axis: (strides[axis] or math.inf, -axis)):
         if shape[axis] != 1:
             dense[axis], size = size, size * max(shape[axis], 1)
-    return torch.empty_strided(shape, dense, dtype=torch.int64, device="cpu")
+    return tuple(dense)
 
 
 def _map(function: Any, value: Any) -> Any:
@@ -131,7 +137,7 @@ class _Lowering:
                 self._lower(step)
             except (RuntimeError, TypeError, ValueError, IndexError, native.TooLarge) as error:
                 raise Unsupported(f"it calls {name_of(step)} in a way that programs do not support") from error
-        outputs = [self._read(slot).nodes.numpy().copy() for slot in self._tape.outputs]
+        outputs = [self._read(slot).array.copy() for slot in self._tape.outputs]
         if self._has_garbage:
             try:
                 self._graph.copy().assemble(inputs, outputs)
@@ -154,9 +160,9 @@ class _Lowering:
         return Scalars(self._graph, self._graph.constants(values))
 
     def _allocate(self, slot: int, layout: Layout, nodes: np.ndarray) -> None:
-        tensor = _empty(layout)
-        tensor.numpy()[...] = nodes
-        self._shadows[slot] = _Shadow(tensor, layout[2], _Memory(exact=tensor.stride() == layout[1]))
+        tensor = torch.empty_strided(layout[0], _dense_strides(layout), dtype=torch.int64, device=_CPU)
+        shadow = self._shadows[slot] = _Shadow(tensor, layout[2], _Memory(exact=tensor.stride() == layout[1]))
+        shadow.array[...] = nodes
 
     def _read(self, slot: int) -> _Shadow:
         if slot not in self._shadows:
@@ -166,11 +172,11 @@ class _Lowering:
         return self._shadows[slot]
 
     def _scalars(self, shadow: _Shadow) -> Scalars:
-        return Scalars(self._graph, shadow.nodes.numpy())
+        return Scalars(self._graph, shadow.array)
 
     def _real(self, shadow: _Shadow) -> Tensor | None:
         """The tensor itself, if it is a constant."""
-        values = self._graph.values(shadow.nodes.numpy())
+        values = self._graph.values(shadow.array)
         return None if values is None else torch.from_numpy(values).to(shadow.dtype)
 
     def _lower(self, step: Step) -> None:
@@ -184,7 +190,7 @@ class _Lowering:
             return
         results: Sequence[Scalars | None]
         operands = list(_shadows_in((*args, *kwargs.values())))
-        if reads_only_shape(name) or all(self._graph.values(shadow.nodes.numpy()) is not None for shadow in operands):
+        if reads_only_shape(name) or all(self._graph.values(shadow.array) is not None for shadow in operands):
             results = self._replay(step, name, args, kwargs)
         elif not step.results:
             raise Unsupported(f"it calls {name}, which programs do not have")

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import math
+from typing import Any
 
 import torch
 
@@ -29,11 +31,17 @@ ACCUMULATES = {"index_add", "scatter_add"}
 
 def name_of(step: Step) -> str:
     """The name of the operation's out-of-place form."""
-    return step.op.overloadpacket.__name__.removesuffix("_")
+    return _facts(step.op)[0]
 
 
 def is_view(step: Step) -> bool:
-    return step.op.is_view or torch.Tag.inplace_view in step.op.tags or name_of(step) in _ALIASES
+    return _facts(step.op)[1]
+
+
+@functools.cache
+def _facts(op: Any) -> tuple[str, bool]:
+    name = op.overloadpacket.__name__.removesuffix("_")
+    return name, op.is_view or torch.Tag.inplace_view in op.tags or name in _ALIASES
 
 
 def check_width(tape: Tape) -> None:
@@ -45,18 +53,19 @@ def check_width(tape: Tape) -> None:
         operands = [shapes[slot] for slot in slots_in(step.args)]
         shapes.update((slot, layout[0]) for slot, layout in step.results)
         size = sum(math.prod(layout[0]) for _, layout in step.results)
-        if name_of(step) in _PRODUCTS:
+        name = name_of(step)
+        if name in _PRODUCTS:
             arithmetic += 2 * size * operands[-2][-1]
             for rows, columns in (shape[-2:] for shape in operands[-2:]):
                 if min(rows, columns) >= 16 and rows * columns > _MAX_LAYER:
                     raise Unsupported(
                         f"it is too wide to gain from a scalar program: it has a {rows} x {columns} matrix"
                     )
-        elif name_of(step) in _SORTS:
+        elif name in _SORTS:
             arithmetic += 2 * math.prod(operands[0]) * max(operands[0], default=1)
-        elif name_of(step) in _linalg.FACTORISATIONS:
+        elif name in _linalg.FACTORISATIONS:
             arithmetic += 2 * size * operands[0][-1]
-        elif name_of(step) in RULES:
+        elif name in RULES:
             arithmetic += max([size, *map(math.prod, operands)])
         elif not is_view(step):
             moved += size

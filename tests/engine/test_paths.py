@@ -317,7 +317,7 @@ def test_python_calls_per_iteration_do_not_grow_with_the_costs():
     assert calls(300, 5) - calls(300, 2) == calls(30, 5) - calls(30, 2)
 
 
-def test_the_native_path_does_not_import_dynamo():
+def test_neither_path_imports_the_compiler_stack():
     program = """
 import sys, torch, solver as th
 from tests.problems import *
@@ -325,5 +325,8 @@ y = exponential_data(2).requires_grad_()
 layer = th.TheseusLayer(th.LevenbergMarquardt(vector_problem(exponential, [[1.0, 1.0]], 6, data={"y": y})))
 layer({}, {"backward_mode": "implicit"})[0]["x"].sum().backward()
 assert "native" in layer.optimizer.explain() and "torch._dynamo" not in sys.modules
+layer.objective.native = False
+layer({}, {"backward_mode": "implicit"})[0]["x"].sum().backward()
+assert "eager" in layer.optimizer.explain() and not {"torch._dynamo", "sympy"} & set(sys.modules)
 """
     subprocess.run([sys.executable, "-c", program], check=True)
