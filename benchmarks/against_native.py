@@ -33,8 +33,12 @@ _STOP = 1e-5  # GTSAM's default tolerances, given to both.
 _CHOLMOD = ["parking-garage", "sphere2500", "torus3D"]
 
 
+def _arguments(path: object, *options: object) -> list[str]:
+    return [str(word) for word in ("solve", path, "--json", "--quiet", *options)]
+
+
 def _solve(path: object, *options: object) -> Result:
-    return run([sys.executable, "-m", "solver", "solve", path, "--json", "--quiet", *options])
+    return run([sys.executable, "-m", "solver", *_arguments(path, *options)])
 
 
 def _measure_ceres(setup: Setup) -> Result:
@@ -82,8 +86,9 @@ def _measure_gtsam(setup: Setup) -> Result:
                 _solve(path, "--init", "chordal", "--iterations", 0, "-o", Path(folder, file))
                 name, path = f"{name}, chordal start", str(Path(folder, file))
             results[name] = in_turns(
-                1 if setup.quick else 2,
+                1 if setup.quick else 3,
                 solver=partial(_solve, path, "--tolerance", _STOP),
+                again=partial(job, "command.again", arguments=_arguments(path, "--tolerance", _STOP)),
                 gtsam=partial(job, "rivals.gtsam_solve", python=python, path=path, tolerance=_STOP),
             )
     return results
@@ -95,9 +100,11 @@ def _gtsam_tables(results: Result) -> list[Table]:
         ours, theirs = (min(runs[side], key=lambda r: r["solve_seconds"]) for side in ("solver", "gtsam"))
         require_same(f"{name}, optimum on solver and on GTSAM", ours["final_cost"], theirs["final_cost"], 1e-4)
         times = [f"{seconds(r['solve_seconds'])} ({r['iterations']})" for r in (theirs, ours)]
+        again = seconds(min(r["solve_seconds"] for r in runs["again"]))
         ratio = theirs["solve_seconds"] / ours["solve_seconds"]
-        rows.append(Row([name, f"{ours['final_cost']:.6g}", *times], Target(ratio, 1)))
-    return [Table("Time to the optimum (iterations)", ["File", "Cost", "GTSAM", "solver", "Times faster"], rows)]
+        rows.append(Row([name, f"{ours['final_cost']:.6g}", again, *times], Target(ratio, 1)))
+    headings = ["File", "Cost", "solver, once traced", "GTSAM", "solver", "Times faster"]
+    return [Table("Time to the optimum (iterations)", headings, rows)]
 
 
 def _measure_cholmod(setup: Setup) -> Result:

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import sys
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
 from . import peers, plots
-from .harness import ROOT, Result, Setup, job, require_same, run
+from .harness import ROOT, Result, Setup, fastest, job, require_same, run
 from .report import Row, Section, Table, Target, megabytes, seconds
 
 
@@ -21,6 +22,7 @@ class Workload(NamedTuple):
     memory: float | None = None
     tolerance: float = 1e-6
     flags: tuple[str, ...] = ()
+    rounds: int = 1  # Of processes. A short one can fall wholly within a slow spell of the machine.
 
 
 WORKLOADS = {
@@ -28,11 +30,13 @@ WORKLOADS = {
     "`pose_graph` parking-garage": Workload("pose_graph", "posegraph/parking-garage.g2o", 40, 4),
     "`bundle` Ladybug-49": Workload("bundle", "bal/problem-49-7776-pre.txt", 50, 4),
     "`train_pose_graph`": Workload("train_pose_graph", None, 12, memory=1 / 3),
-    "`curve_fit`": Workload("curve_fit", None, 15),
+    "`curve_fit`": Workload("curve_fit", None, 15, rounds=3),
     "`smoother`": Workload("smoother", None, 30, memory=1 / 4),
-    "`tiny_fit`": Workload("tiny_fit", None, 6),
+    "`tiny_fit`": Workload("tiny_fit", None, 6, rounds=3),
     "inverse kinematics": Workload("inverse_kinematics", "urdf/panda.urdf", 10, None),
-    "the same, own Jacobians": Workload("inverse_kinematics", "urdf/panda.urdf", 10, None, flags=("--analytic",)),
+    "the same, own Jacobians": Workload(
+        "inverse_kinematics", "urdf/panda.urdf", 10, None, flags=("--analytic",), rounds=3
+    ),
 }
 
 
@@ -45,10 +49,11 @@ def _measure_workloads(setup: Setup) -> Result:
             script = str(ROOT / "benchmarks/inverse_kinematics.py")
         else:
             script, arguments = setup.program("workloads.py"), [workload.function, *arguments]
-        results[name] = {
-            "solver": run([sys.executable, script, "solver", *arguments]),
-            "theseus": run([python, script, "theseus", *arguments], peer=True),
-        }
+        results[name] = fastest(
+            1 if setup.quick else workload.rounds,
+            solver=partial(run, [sys.executable, script, "solver", *arguments]),
+            theseus=partial(run, [python, script, "theseus", *arguments], peer=True),
+        )
     return results
 
 

@@ -93,6 +93,11 @@ def in_turns(rounds: int, **runs: Callable[[], Result]) -> dict[str, list[Result
     return results
 
 
+def fastest(rounds: int, **runs: Callable[[], Result]) -> dict[str, Result]:
+    """Of each run's results `in_turns`, the one with the lowest `best` time."""
+    return {name: min(found, key=lambda r: r["best"]) for name, found in in_turns(rounds, **runs).items()}
+
+
 def require_same(what: str, ours: float, theirs: float, tolerance: float) -> None:
     if not (math.isfinite(ours) and math.isclose(ours, theirs, rel_tol=tolerance)):
         raise Mismatch(f"{what}: {ours!r} and {theirs!r} differ by more than {tolerance:g} of their size")

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import tempfile
+from functools import partial
 from pathlib import Path
+from typing import Any
 
-from .harness import Result, Setup, job, require_same
+from .harness import Result, Setup, fastest, job, require_same
 from .report import Row, Section, Table, Target, megabytes, number, seconds
 
 _LADYBUG = "bal/problem-49-7776-pre.txt"
@@ -18,9 +20,8 @@ def _measure_marginals(setup: Setup) -> Result:
 def _marginal_tables(results: Result) -> list[Table]:
     rows = []
     for name, r in results.items():
-        require_same(
-            f"{name}, a variance from the marginals and from a solve", r["variances"][0], r["variances"][1], 1e-6
-        )
+        for found, expected in zip(*r["checks"], strict=True):
+            require_same(f"{name}, a covariance from the marginals and from a solve", found, expected, 1e-6)
         cells = [f"{name}, {r['count']:,} poses", seconds(r["factorisation"]), seconds(r["best"])]
         rows.append(Row(cells, Target(r["best"] / r["factorisation"], 5, at_most=True)))
     return [Table("All marginal covariances", ["Graph", "Factorisation", "Marginals", "In factorisations"], rows)]
@@ -57,12 +58,15 @@ def _thread_tables(results: Result) -> list[Table]:
 
 def _measure_growth(setup: Setup) -> Result:
     shrink, workloads = 10 if setup.quick else 1, setup.program("workloads.py")
+
+    def both(name: str, size: str, small: int, **others: Any) -> list[Result]:
+        runs = {str(n): partial(job, name, **{size: n // shrink}, **others) for n in (small, 10 * small)}
+        return list(fastest(1 if setup.quick else 3, **runs).values())
+
     return {
-        "poses": [job("growth.trajectory", poses=n // shrink) for n in (10_000, 100_000)],
-        "observations": [job("growth.bundle", observations=n // shrink) for n in (30_000, 300_000)],
-        "batch elements": [
-            job("growth.training", workloads=workloads, poses=256, batch=n // shrink) for n in (20, 200)
-        ],
+        "poses": both("growth.trajectory", "poses", 10_000),
+        "observations": both("growth.bundle", "observations", 30_000),
+        "batch elements": both("growth.training", "batch", 20, workloads=workloads, poses=256),
     }
 
 

@@ -1,11 +1,14 @@
 """What warnings and errors have in common."""
 
 import contextlib
+import enum
 import os
 import sys
+from typing import TypeVar
 
 import torch
 
+E = TypeVar("E", bound=enum.Enum)
 _LIBRARIES = tuple(os.path.dirname(path) + os.sep for path in (__file__, torch.__file__))
 
 
@@ -15,6 +18,15 @@ def caller() -> int:
     while frame.f_back and (frame.f_code.co_filename.startswith(_LIBRARIES) or frame.f_globals is vars(contextlib)):
         level, frame = level + 1, frame.f_back
     return level
+
+
+def member(kind: type[E], key: object, noun: str) -> E:
+    """The member of an enumeration that is given, or is named in any case."""
+    if isinstance(key, kind):
+        return key
+    if isinstance(key, str) and key.upper() in kind.__members__:
+        return kind[key.upper()]
+    raise ValueError(f"Unknown {noun} {key!r}; choose from {', '.join(repr(m.name.lower()) for m in kind)}.")
 
 
 def counted(number: int, noun: str, plural: str | None = None) -> str:

@@ -67,12 +67,16 @@ def marginals(path: str) -> Result:
     optimizer.optimize()
     system = optimizer.linear_solver.linearization._fresh()
     seconds, factor = _time_factorisation(system.model.jacobian, None, system.model.held)
-    covariances, unit = optimizer.covariance("poses"), torch.zeros_like(system.model.gradient)
-    last = system.columns[-1]
-    unit[0, last] = 1
+    covariances, found, expected = optimizer.covariance("poses")[0], [], []
+    columns = system.columns.view(len(covariances), -1)
+    for pose in range(1, len(covariances), len(covariances) // 20):  # vᵀΣv for a random v, which sees the whole block.
+        v = torch.zeros_like(system.model.gradient)
+        v[0, columns[pose]] = part = torch.randn(columns.shape[1], dtype=v.dtype)
+        found.append(float(part @ covariances[pose] @ part))
+        expected.append(float((v * factor.solve(v)).sum()))
     return {
-        "count": covariances.shape[1],
+        "count": len(covariances),
         "factorisation": seconds,
         "best": best(lambda: optimizer.covariance("poses")),
-        "variances": [covariances[0, -1, -1, -1].item(), factor.solve(unit)[0, last].item()],
+        "checks": [found, expected],
     }

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
+from solver._messages import member
 from solver.engine.derivatives import central_differences, step_scale
 from solver.geometry import Variable, Vector
 
@@ -24,11 +25,7 @@ class AutogradMode(enum.Enum):
 
     @staticmethod
     def resolve(key: str | AutogradMode) -> AutogradMode:
-        if isinstance(key, AutogradMode):
-            return key
-        if isinstance(key, str) and key.upper() in AutogradMode.__members__:
-            return AutogradMode[key.upper()]
-        raise ValueError(f"Unknown autograd mode {key!r}; choose from 'vmap', 'dense', 'loop_batch' and 'numeric'.")
+        return member(AutogradMode, key, "autograd mode")
 
 
 class AutoDiffCostFunction(CostFunction):

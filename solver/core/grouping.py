@@ -30,14 +30,13 @@ def kind_of(variable: Variable) -> Kind:
         element, shape = variable._prototype, owner(variable).tensor.shape[2:]
     else:
         element, shape = variable, variable.tensor.shape[1:]
-    if shape.numel() > _LARGE and not isinstance(element, Manifold):
-        shape = (shape, id(variable))  # type: ignore[assignment]
+    alone = id(variable) if shape.numel() > _LARGE and not isinstance(element, Manifold) else None
     if type(element) is Numbers:
-        return Kind(((Variable,), shape), True, True)
+        return Kind(((Variable,), shape, alone), True, True)
     if len(vars(element)) == len(_VALUE_ATTRIBUTES) and is_builtin(type(element)):
-        return Kind(((type(element),), shape), True, True)
+        return Kind(((type(element),), shape, alone), True, True)
     signature = Signature({})
-    return Kind((signature.attributes(element, _VALUE_ATTRIBUTES), shape), signature.watched, signature.pure)
+    return Kind((signature.attributes(element, _VALUE_ATTRIBUTES), shape, alone), signature.watched, signature.pure)
 
 
 @dataclass(eq=False)

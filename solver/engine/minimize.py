@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from solver import sparse
+from solver._messages import member
 
 from .constraints import AugmentedLagrangian, constraint_groups
 from .dlm import dlm
@@ -32,12 +33,7 @@ class BackwardMode(enum.Enum):
 
     @staticmethod
     def resolve(key: str | BackwardMode) -> BackwardMode:
-        if isinstance(key, BackwardMode):
-            return key
-        if isinstance(key, str) and key.upper() in BackwardMode.__members__:
-            return BackwardMode[key.upper()]
-        choices = ", ".join(repr(mode.name.lower()) for mode in BackwardMode)
-        raise ValueError(f"Unknown backward mode {key!r}; choose from {choices}.")
+        return member(BackwardMode, key, "backward mode")
 
 
 @dataclass(frozen=True)

@@ -32,6 +32,7 @@ FORMATS = {
 }
 # Where a folder holds both forms, COLMAP reads the binary one.
 _FORMS: dict[str, tuple[str, Any]] = {"colmap-binary": (".bin", _colmap_binary), "colmap-text": (".txt", _colmap_text)}
+_OTHER_ARCHIVES = (".xz", ".lzma", ".zst", ".lz4", ".zip", ".7z", ".tar", ".tgz")
 _PARTS = ("cameras", "images", "points3D")
 _PACKED = ("", *SUFFIXES.values())
 _MODEL_FILES = ["".join(name) for name in itertools.product([*_PARTS, "rigs", "frames"], (".bin", ".txt"), _PACKED)]
@@ -115,8 +116,10 @@ def _read_folder(folder: Path, skip_unknown: bool, max_bytes: int, formats: Iter
 def choose_format(path: PathLike, data: Data, format: str | None) -> str:
     if not isinstance(data, Data):
         raise TypeError(f"write(path, data) takes what read() returns, not a {type(data).__name__}.")
+    name = Path(path)
+    if name.suffix.lower() in _OTHER_ARCHIVES:
+        raise ValueError(f"{name} would not be the {name.suffix} archive that its name promises; use .gz or .bz2.")
     if format is None:
-        name = Path(path)
         named = (name.with_suffix("") if name.suffix.lower() in SUFFIXES.values() else name).suffix.lower()[1:]
         format = named if named in FORMATS else "bal" if isinstance(data, BALProblem) else data.format
     if not isinstance(data, FORMATS.get(format, ())):

@@ -99,6 +99,8 @@ def test_what_cannot_be_written(tmp_path):
     graph = load(tmp_path, SAMPLES["g2o-2d"])
     with pytest.raises(ValueError, match="g2o or toro"):
         th.io.write(tmp_path / "out.bal", graph)
+    with pytest.raises(ValueError, match=r"use \.gz or \.bz2"):
+        th.io.write(tmp_path / "out.g2o.xz", graph)
     with pytest.raises(FileNotFoundError):
         th.io.write(tmp_path / "absent" / "out", graph)
     with pytest.raises(IsADirectoryError):
