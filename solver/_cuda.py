@@ -31,7 +31,7 @@ def serves(device: torch.device) -> bool:
 
 
 def on_host(tensor: torch.Tensor) -> bool:
-    """Whether its values can be read without waiting for a queue of kernels."""
+    """Whether its values can be read without waiting for a queue. The kernels' host build queues CPU tensors."""
     return tensor.is_cpu and not serves(_CPU)
 
 

@@ -9,6 +9,7 @@ from typing import TypeVar
 import torch
 
 E = TypeVar("E", bound=enum.Enum)
+NO_FORWARD_MODE = "Forward-mode autograd does not pass through a solve. Use backward() or torch.autograd.grad."
 _LIBRARIES = tuple(os.path.dirname(path) + os.sep for path in (__file__, torch.__file__))
 
 

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
+
+from solver._messages import NO_FORWARD_MODE
 
 
 class _Seed(torch.autograd.Function):
@@ -20,6 +22,10 @@ class _Seed(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, one: Tensor) -> tuple[Tensor, None]:
         return ctx.cotangent[0], None
+
+    @staticmethod
+    def jvp(ctx: Any, *tangents: Any) -> NoReturn:
+        raise NotImplementedError(NO_FORWARD_MODE)
 
 
 def _pull_back(y: Tensor, x: Tensor, cotangent: Tensor, graph: bool) -> Tensor:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import torch
 
@@ -18,6 +19,7 @@ from .native import NativeKernel
 from .plan import ERROR, Operands, Routine
 
 Kernel = NativeKernel | EagerKernel
+_pure_paths: dict[Any, Any] = {}
 
 
 def bind(routine: Routine, operands: Operands, *, native: bool, inference: bool, order: int = 1) -> Kernel:
@@ -33,12 +35,25 @@ def bind(routine: Routine, operands: Operands, *, native: bool, inference: bool,
     return kernel
 
 
+def _record(routine: Routine, operands: Operands, order: int) -> program.Recording:
+    """A wrong guess runs the function twice. So a user's is compared only with its own past, and a built-in one, which
+    has no side effects, with the last of its shapes in any objective."""
+    inputs = [operands.tensors[0].new_zeros(1, routine.dof), *operands.first()]
+    key: tuple = ("path", order)
+    paths = routine.cache
+    if routine.pure:
+        paths, key = _pure_paths, (routine.dim, order, *[(x.shape, x.dtype) for x in inputs])
+        if len(paths) > 256:
+            paths.clear()
+    recording = program.record(partial(routine.function, order), inputs, paths.get(key))
+    paths[key] = recording.path
+    return recording
+
+
 def _choose(routine: Routine, operands: Operands, native: bool, inference: bool, order: int) -> Kernel:
     like = operands.tensors[0]
     try:
-        recording = program.record(
-            partial(routine.function, order), [like.new_zeros(1, routine.dof), *operands.first()]
-        )
+        recording = _record(routine, operands, order)
     except Exception:
         if operands.batch == 1:
             raise

@@ -57,9 +57,8 @@ def iterate(
     policy, graph, referee = method.policy, torch.is_grad_enabled(), Referee(method, progress)
     # Unless a policy may reject a step or an observer resume an element, one that takes no step has stopped for good.
     takes_all = not (policy.survives_overflow or observe)
-    directing, judging = (
-        torch.no_grad() if wanted else nullcontext() for wanted in (method.constant_directions, graph)
-    )
+    directing = torch.no_grad() if method.constant_directions else nullcontext()
+    judging = torch.no_grad() if graph else nullcontext()
     if takes_all and log is None and isinstance(evaluator, Workspace) and can_coast(progress, method, evaluator):
         coast(progress, method, evaluator, referee)
     model: Model | None = None

@@ -142,8 +142,8 @@ class Factoring:
         self, model: Model, added: Tensor | None, held: Tensor | None, tolerance: float, rhs: Tensor
     ) -> tuple[sparse.Factor, Tensor]:
         factor = self._spare
-        renew = factor and factor.renewal(model.jacobian, added, held, tolerance)
-        if factor is None or not (renew and renew()):
+        renew = None if factor is None else factor.renewal(model.jacobian, added, held, tolerance)
+        if factor is None or renew is None or not renew():
             factor = self.factorize(model.jacobian, added, fixed=held, tolerance=tolerance, reuse=factor)
         delta = sparse.solve(factor, model.jacobian, added, rhs)
         self._spare = None if delta.requires_grad else factor

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
 import torch
@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from solver import _cuda
+from solver._messages import NO_FORWARD_MODE
 from solver.program._extension import BUILT, native
 from solver.program._rows import device_index, sum_rows
 from solver.program._scalars import ZERO, Scalars
@@ -160,6 +161,10 @@ class _Run(torch.autograd.Function):
             for i, part in zip(wanted, parts):
                 gradients[i] = _gather_gradient(part, operands[i].shape, indices[i])
         return None, None, None, None, *gradients
+
+    @staticmethod
+    def jvp(ctx: Any, *tangents: Any) -> NoReturn:
+        raise NotImplementedError(NO_FORWARD_MODE)
 
 
 def _gather_gradient(gradient: Tensor, shape: torch.Size, index: Tensor | None) -> Tensor:

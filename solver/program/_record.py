@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import torch
@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from solver.program._dispatch import LIFT, DispatchMode, tensors_in
-from solver.program._recall import Pathfinder, recall
+from solver.program._recall import Path, Pathfinder, follow
 from solver.program._tape import Key, Leaf, Step, Tape, bytes_of, encode, layout_of, reads_only_shape
 
 
@@ -28,6 +28,7 @@ class Recording:
         reads_values: It read into Python, or into a shape, a value that depends on inputs or captured tensors.
         custom_backward: It used a custom `autograd.Function`, a tensor hook or autograd itself.
         random: It drew random numbers from torch.
+        path: What lets `record` recognise the same function quickly, where that is possible.
     """
 
     outputs: tuple[Tensor, ...]
@@ -37,14 +38,22 @@ class Recording:
     reads_values: bool = False
     custom_backward: bool = False
     random: bool = False
+    path: Path | None = None
 
 
-def record(function: Callable[..., Sequence[Tensor]], inputs: Sequence[Tensor]) -> Recording:
-    """Runs `function(*inputs)` on clones of the inputs, with gradients on and autocast off, and tapes it."""
+def record(
+    function: Callable[..., Sequence[Tensor]], inputs: Sequence[Tensor], expected: Path | None = None
+) -> Recording:
+    """Runs `function(*inputs)` on clones of the inputs, with gradients on and autocast off, and tapes it.
+
+    Given the `path` of an earlier recording, it first sees whether that still holds. If not, the function runs twice.
+    """
     with torch.inference_mode(False), torch.enable_grad(), torch._C._DisableAutocast():
-        if known := recall(function, [_copy(tensor) for tensor in inputs]):
-            outputs, captured, key = known
-            return Recording(_detached(outputs), captured, key)
+        if expected is not None:
+            # Off the path, the function must not meet errors that a recording would spare it.
+            found = follow(expected, function, [_stand_in(x) for x in inputs], lambda: _Watcher(_Recorder(())))
+            if found is not None:
+                return Recording(_detached(found[0]), found[1], expected.key, path=expected)
         arguments = [_stand_in(tensor) for tensor in inputs]
         recorder = _Recorder(arguments)
         pathfinder = Pathfinder(arguments, lambda: recorder.operations)
@@ -53,22 +62,19 @@ def record(function: Callable[..., Sequence[Tensor]], inputs: Sequence[Tensor]) 
         if not isinstance(outputs, (tuple, list)) or not all(isinstance(output, Tensor) for output in outputs):
             raise TypeError(f"a recorded function must return a tuple of tensors, not {outputs!r:.80}")
         recording = recorder.finish(outputs)
-        if recording.obstacle is None:
-            pathfinder.finish(outputs, recording.key, recording.captured)
-        return recording
+        if recording.obstacle is not None:
+            return recording
+        return replace(recording, path=pathfinder.finish(outputs, recording.key, recording.captured))
 
 
 def _detached(tensors: Sequence[Tensor]) -> tuple[Tensor, ...]:
     return tuple([tensor.detach() if tensor.requires_grad else tensor for tensor in tensors])
 
 
-def _copy(tensor: Tensor) -> Tensor:
-    return (tensor.detach() if tensor.requires_grad else tensor).clone(memory_format=torch.contiguous_format)
-
-
 def _stand_in(tensor: Tensor) -> Tensor:
     """A copy that needs a gradient, so that hooks and inner autograd run, and is no leaf, so that it can be written."""
-    return _copy(tensor).requires_grad_().clone() if tensor.is_floating_point() else _copy(tensor)
+    leaf = tensor.clone().detach() if tensor.is_inference() else tensor.detach()
+    return leaf.requires_grad_(leaf.is_floating_point()).clone(memory_format=torch.contiguous_format)
 
 
 def _memory(tensor: Tensor) -> int:

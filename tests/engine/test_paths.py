@@ -330,3 +330,19 @@ layer({}, {"backward_mode": "implicit"})[0]["x"].sum().backward()
 assert "eager" in layer.optimizer.explain() and not {"torch._dynamo", "sympy"} & set(sys.modules)
 """
     subprocess.run([sys.executable, "-c", program], check=True)
+
+
+def test_a_residual_runs_once_a_solve_whatever_was_solved_before():
+    def runs(factor):
+        calls = []
+        optimizer = th.GaussNewton(vector_problem(lambda x: calls.append(1) or factor * x.sin(), [[1.0]], 1))
+        optimizer.optimize(), optimizer.optimize()
+        return len(calls)
+
+    assert [runs(2), runs(3), runs(2)] == [2, 2, 2]
+
+
+def test_forward_mode_is_refused_by_name(native):
+    with torch.autograd.forward_ad.dual_level(), pytest.raises(NotImplementedError, match="Forward-mode autograd"):
+        a = torch.autograd.forward_ad.make_dual(tensor([[1.0]]), tensor([[1.0]]))
+        th.GaussNewton(vector_problem(lambda x, a: x * x - a, [[2.0]], 1, native, {"a": a})).optimize()

@@ -118,7 +118,7 @@ def test_bad_operands_are_refused(program, x, index, message):
 
 
 def test_a_forward_mode_tangent_is_refused_and_not_dropped(program):
-    with torch.autograd.forward_ad.dual_level(), pytest.raises(NotImplementedError, match="jvp"):
+    with torch.autograd.forward_ad.dual_level(), pytest.raises(NotImplementedError, match="Forward-mode autograd"):
         x = torch._make_dual(torch.ones(1, 1, 5), torch.ones(1, 1, 5), 0)
         program([x, torch.ones(1, 1, 5), torch.ones(1, 1)], [None] * 3, 1, 1)
 

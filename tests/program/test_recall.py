@@ -1,6 +1,6 @@
 """A function that is recognised by its calls has the recording that it would get afresh."""
 
-import contextlib
+import functools
 import warnings
 
 import numpy as np
@@ -9,30 +9,36 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from solver.program import _recall, _record, record
+from solver.program import _record, record
 from tests.program.compare import random
-from tests.program.test_record import OBSTACLES, Reversal, recorded
+from tests.program.test_record import OBSTACLES, Reversal
+from tests.program.test_record import recorded as afresh
 
 
-@pytest.fixture(autouse=True)
-def _nothing_known(monkeypatch):
-    monkeypatch.setattr(_recall, "_tree", _recall._Tree())
+class Session:
+    """Records each function with the path of the one before."""
+
+    path = None
+
+    def __call__(self, function, x=None):
+        recording = record(lambda x: (function(x),), [random(3) if x is None else x], self.path)
+        self.path = recording.path or self.path
+        return recording
 
 
-def afresh(function, x=None):
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(_recall, "_tree", _recall._Tree())
-        return recorded(function, x)
+@pytest.fixture
+def recorded():
+    return Session()
 
 
-def assert_as_afresh(function, x=None):
+def assert_as_afresh(recorded, function, x=None):
     found, expected = recorded(function, x), afresh(function, x)
     assert found.key == expected.key
     assert list(map(id, found.captured)) == list(map(id, expected.captured))
     torch.testing.assert_close(found.outputs, expected.outputs, rtol=0, atol=0, equal_nan=True)
 
 
-def test_a_known_function_is_not_taped_and_shows_its_new_values(monkeypatch):
+def test_a_known_function_is_not_taped_and_shows_its_new_values(recorded, monkeypatch):
     def make(seed):
         layer, shift, x = torch.nn.Linear(3, 3).double(), random(3, seed=seed), random(2, 3, seed=seed + 1)
         return (lambda x: layer(x + shift)[:, [2, 0]].tanh() * np.float64(0.5)), x, [shift, layer.weight, layer.bias]
@@ -72,58 +78,54 @@ STEPS = [
 ]
 
 
-@given(st.lists(st.lists(st.sampled_from(STEPS), max_size=2), min_size=2, max_size=30))
-def test_whatever_was_recorded_before(chains):
-    for chain in chains + chains:
-
-        def function(x, chain=chain):
-            for step in chain:
-                x = step(x)
-            return x
-
-        assert_as_afresh(function)
+@given(st.lists(st.sampled_from(STEPS), max_size=4), st.lists(st.sampled_from(STEPS), min_size=2, max_size=6))
+def test_a_change_after_a_common_start(start, endings):
+    recorded = Session()
+    for ending in endings:
+        assert_as_afresh(recorded, lambda x, steps=(*start, ending): functools.reduce(lambda y, f: f(y), steps, x))
 
 
 def test_every_step_after_every_other():
-    for step in STEPS + STEPS:
-        assert_as_afresh(step)
+    inputs, expected = [random(3)], [afresh(step) for step in STEPS]
+    for path in filter(None, (recording.path for recording in expected)):
+        for step, recording in zip(STEPS, expected):
+            assert record(lambda x, step=step: (step(x),), inputs, path).key == recording.key
 
 
-def test_a_constant_that_is_changed_in_place():
+def test_a_constant_that_is_changed_in_place(recorded):
     index = torch.tensor([0, 1])
     for last in (1, 2, 1):
         index.numpy()[1] = last
-        assert_as_afresh(lambda x: x[index])
+        assert_as_afresh(recorded, lambda x: x[index])
 
 
-def test_an_array_that_is_changed_in_place():
+def test_an_array_that_is_changed_in_place(recorded):
     array = np.array([0, 1, 2])
     for last in (1, 2, 1):
         array[2] = last
         for use in (torch.tensor, torch.as_tensor, torch.from_numpy, A.new_tensor, A.__getitem__):
-            assert_as_afresh(lambda x, use=use: x * use(array))
+            assert_as_afresh(recorded, lambda x, use=use: x * use(array))
 
 
-def test_which_tensor_is_returned_or_used_again():
+def test_which_tensor_is_returned_or_used_again(recorded):
     for pick in (0, 1, 0, 1):
-        assert_as_afresh(lambda x, pick=pick: (x.sin(), x.cos())[pick])
-        assert_as_afresh(lambda x, pick=pick: (x + A) * (A, B)[pick])
+        assert_as_afresh(recorded, lambda x, pick=pick: (x.sin(), x.cos())[pick])
+        assert_as_afresh(recorded, lambda x, pick=pick: (x + A) * (A, B)[pick])
 
 
 @pytest.mark.parametrize("name", OBSTACLES)
-def test_an_obstacle_that_appears_later_is_seen(name):
+def test_an_obstacle_that_appears_later_is_seen(recorded, name):
     def function(x):
         y = x * 1
         if obstructed:
-            with contextlib.suppress(BaseException):  # Even where the function swallows everything.
-                OBSTACLES[name][0](y)
+            OBSTACLES[name][0](y)
         return y
 
     for obstructed in (False, False, True, True, False):
         assert (recorded(function).obstacle is not None) == obstructed
 
 
-def test_a_custom_backward_is_not_taken_for_its_forward():
+def test_a_custom_backward_is_not_taken_for_its_forward(recorded):
     class Sine(torch.autograd.Function):
         forward = staticmethod(lambda ctx, x: x.sin())
 
@@ -132,28 +134,40 @@ def test_a_custom_backward_is_not_taken_for_its_forward():
         assert recorded(custom).custom_backward
 
 
-def test_operations_that_no_python_call_shows():
+def test_operations_that_no_python_call_shows(recorded):
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         unit = torch.jit.CompilationUnit("def double(x):\n  return x.mul_(2)\ndef triple(x):\n  return x.mul_(3)\n")
     for hidden in (lambda x: x, unit.double, unit.triple, unit.double, lambda x: x):
-        assert_as_afresh(lambda x, hidden=hidden: hidden(x + 1).sin())
+        assert_as_afresh(recorded, lambda x, hidden=hidden: hidden(x + 1).sin())
 
 
-def test_nothing_with_a_side_effect_in_torch_runs_twice():
-    recorded(lambda x: x.sin())
-    count = torch.zeros(1)
-    recorded(lambda x: x.sin() + count.add_(1))
-    assert count.item() == 1
-    torch.manual_seed(1)
-    found = record(lambda x: (x.sin(), torch.rand(3)), [torch.ones(3, dtype=torch.float64)]).outputs[1]
-    torch.manual_seed(1)
-    assert torch.equal(found, torch.rand(3))
+def test_an_operator_that_runs_the_users_python(recorded):
+    library = torch.library.Library("recall_test", "DEF")
+    library.define("scale(Tensor x) -> Tensor")
+    library.impl("scale", lambda x: x * factor, "CompositeImplicitAutograd")
+    for factor in (2, 3):  # noqa: B007
+        assert_as_afresh(recorded, lambda x: torch.ops.recall_test.scale(x))
 
 
-def test_a_function_that_changes_at_every_call_does_not_fill_memory(monkeypatch):
-    monkeypatch.setattr(_recall, "_MOST_PATHS", 5)
-    for i in range(12):
-        recorded(lambda x, i=i: x * i)
-    (branches,) = _recall._tree.root.values()
-    assert len(branches) <= 5
+def test_a_run_that_strays_is_not_interrupted(recorded):
+    network = torch.nn.Dropout()
+
+    def function(x):
+        network.eval()
+        torch.set_grad_enabled(False)
+        scale = x.abs().sum() * factor
+        torch.set_grad_enabled(True)
+        network.train()
+        return x / scale
+
+    for factor in (2, 3):  # noqa: B007
+        assert_as_afresh(recorded, function)
+        assert network.training
+
+
+def test_a_captured_tensor_that_turns_up_from_inference_mode(recorded):
+    for inference in (False, True):
+        with torch.inference_mode(inference):
+            weight = random(3)
+        assert_as_afresh(recorded, lambda x, weight=weight: x * weight)
