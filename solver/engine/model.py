@@ -38,6 +38,7 @@ class Direction(NamedTuple):
     # For a step that bends: the straight step, which the model predicts.
     tangent: Tensor | None = None
     marked: Tensor | None = None  # bool (B,): whatever the policy wants to know again when it judges the step
+    restraint: Tensor | None = None  # (B,): stepᵀ·damping·step, where the policy wants to know that
 
 
 class LinearSolver(Protocol):

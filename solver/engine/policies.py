@@ -30,6 +30,7 @@ class Trial(NamedTuple):
     seen: np.ndarray  # Its size, where that is more than round-off.
     predicted: Any  # The decrease of the model, if the policy predicts one.
     marked: Any  # The policy's own mark on the step, if it makes any.
+    restraint: Any  # As in `Direction`.
     resolution: np.ndarray  # The change that round-off alone can make to the cost.
 
     @property
@@ -38,7 +39,7 @@ class Trial(NamedTuple):
         blind = (np.abs(self.predicted) <= self.resolution) & (self.actual >= -self.resolution)
         gain = self.actual / self.predicted
         gain[~(self.predicted > 0)] = -np.inf
-        gain[blind] = 0.5
+        gain[blind & (np.abs(gain - 1) > 0.1)] = 0.5  # The resolution is a bound, and a close match shows it too high.
         gain[~self.usable] = -np.inf
         return gain
 
@@ -111,6 +112,9 @@ class LevenbergMarquardt(_Predicting):
     diagonal lets a parameter run off to where it no longer matters, and stalls where a residual has a minimum of its
     own. Its running maximum (Moré's choice) strands a parameter whose effect rightly shrinks.
 
+    The damping falls below the dtype's epsilon only while it holds the step back. Where the cost is flat, as along a
+    gauge, a step is the gradient's round-off over the damping: the point would drift, and unrolled gradients explode.
+
     With `bends`, steps follow the curvature of the residuals (Transtrum and Sethna's geodesic acceleration). That
     takes one more evaluation and solve, and gets through the narrow valleys of small fits.
     """
@@ -130,8 +134,12 @@ class LevenbergMarquardt(_Predicting):
         scale = model.diagonal if state.scale is None else torch.maximum(model.diagonal, state.scale)
         # A coordinate that nothing touches has no gradient either, so any scale leaves it alone.
         metric = scale.masked_fill(scale == 0, 1)
-        direction = solve(model, Damping(self.damping * _column(state.control[:, 0], scale), metric))
-        memory = scale * _column(np.where(state.control[:, 0] * self.initial < 1e-3, 0.25, 1.0), scale)
+        strength, level = self.damping * _column(state.control[:, 0], scale), state.control[:, 0] * self.initial
+        direction = solve(model, Damping(strength, metric))
+        if level.min() < 100 * self.epsilon:
+            restraint = (strength * metric * direction.delta.square()).detach().sum(1)
+            direction = direction._replace(restraint=restraint)
+        memory = scale * _column(np.where(level < 1e-3, 0.25, 1.0), scale)
         return self._bent(model, direction, metric) if self.bends else direction, memory
 
     def _bent(self, model: Model, direction: Direction, metric: Tensor) -> Direction:
@@ -164,7 +172,11 @@ class LevenbergMarquardt(_Predicting):
         factor = np.where(gain > 0.75, 0.1, np.where(gain > 0.25, 1.0, np.where(accepted, 2.0, growth)))
         if not self.bends:  # A long chain's soft modes need the damping gone. After a bent step, this gain means less.
             factor[np.abs(gain - 1) < 0.01] = 0.01
-        multiple = (multiple * factor).clip(self.epsilon**2 / self.initial, self.epsilon**-2 / self.initial)
+        least = np.minimum(multiple, self.epsilon / self.initial)
+        if trial.restraint is not None:
+            holds_back = trial.restraint > np.maximum(0.01 * trial.predicted, 8 * self.epsilon * trial.cost)
+            least = np.where(holds_back, self.epsilon**2 / self.initial, least)
+        multiple = (multiple * factor).clip(least, self.epsilon**-2 / self.initial)
         growth = np.where(accepted, 2.0, np.minimum(2 * growth, 1e6))
         return Verdict(accepted, change, np.array([multiple, growth, highest]).T)
 

@@ -51,7 +51,7 @@ class Referee:
     def rule(self, running: np.ndarray, model: Model, direction: Direction, step: Tensor, cost: Tensor) -> Ruling:
         """Judges a step that leads to `cost`, and enters the outcome in the progress. Call it without gradients."""
         method, progress, before = self.method, self.progress, self.progress.cost
-        after, size, solved, predicted, marked, noise = self._fetch(model, direction, step, cost)
+        after, size, solved, predicted, marked, restraint, noise = self._fetch(model, direction, step, cost)
         usable, resolution = np.isfinite(after + size) & solved, self.rounding * before
         if noise is not None:
             noise = noise * self.stalled
@@ -60,7 +60,7 @@ class Referee:
         magnitude = np.abs(actual)
         # A rise within round-off is not recorded, so that many of them cannot add up.
         visible, fell = magnitude > resolution, actual > self.zeros
-        trial = Trial(usable, before, actual, magnitude * visible, predicted, marked, resolution)
+        trial = Trial(usable, before, actual, magnitude * visible, predicted, marked, restraint, resolution)
         verdict = method.policy.judge(progress.state, trial)
         accepted = verdict.accepted & usable & running
 
@@ -119,6 +119,7 @@ class Referee:
             direction.ok,
             self.method.policy.predict(model, self.progress.state, straight),
             direction.marked,
+            direction.restraint,
             model.round_off() if _any(self.stalled) else None,
         )
 

@@ -125,3 +125,33 @@ def test_an_exact_fit_converges_at_round_off(optimizer):
 def test_a_small_trust_region_is_not_convergence():
     objective = vector_problem(lambda x: x - 1e6, torch.zeros(1, 1), 1)
     assert th.TheseusLayer(th.Dogleg(objective, max_iterations=50))()[0]["x"].item() == 1e6
+
+
+@pytest.mark.parametrize("kind", [th.SE2, th.SE3, th.Sim3])
+@pytest.mark.parametrize("dtype", [torch.float32, F64])
+@pytest.mark.parametrize("mode", ["unroll", "implicit"])
+def test_a_graph_without_an_anchor_neither_drifts_nor_spoils_the_gradient(kind, dtype, mode):
+    """A robust loss takes many good steps, each of which lowers the damping."""
+    graph = Graph(kind, n=6, batch=4, noise=0.1)
+
+    def run(dtype, mode, anchored):
+        objective, measured = graph.objective(loss=th.CauchyLoss, anchored=anchored).to(dtype), graph.measured.to(dtype)
+        layer = th.TheseusLayer(th.LevenbergMarquardt(objective, max_iterations=30, **TIGHT))
+        poses = layer({"measured": (measured := measured.clone().requires_grad_())}, {"backward_mode": mode})[0]["poses"]
+        graph.flat(poses[:, 1:2]).local(graph.flat(poses[:, 3:4])).sum().backward()
+        return poses.detach().double(), measured.grad.double()
+
+    (poses, gradient), (_, expected) = run(dtype, mode, False), run(F64, "implicit", True)
+    assert poses.abs().max() < 3 * graph.start.abs().max()
+    assert (gradient - expected).norm() < 1e-2 * expected.norm()
+
+
+@pytest.mark.parametrize(("dtype", "degree", "slack"), [(torch.float32, 6, 1e-2), (F64, 14, 1e-4)])
+def test_damping_falls_below_epsilon_where_it_holds_the_steps_back(dtype, degree, slack):
+    t = torch.linspace(0, 1, 60, dtype=F64)
+    powers, y = t[:, None] ** torch.arange(degree + 1), (9 * t).sin()
+    least = (powers @ torch.linalg.lstsq(powers, y[:, None], driver="gelsd").solution[:, 0] - y).square().sum() / 2
+    powers, y = powers.to(dtype), y.to(dtype)
+    objective = vector_problem(lambda x: x @ powers.T - y, torch.zeros(1, degree + 1, dtype=dtype), 60)
+    info = th.LevenbergMarquardt(objective, max_iterations=25, abs_err_tolerance=0).optimize()
+    assert float(info.last_err) == pytest.approx(float(least), rel=slack)

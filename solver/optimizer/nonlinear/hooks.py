@@ -84,7 +84,7 @@ class OwnStep(Policy):
         if not proposals:
             return direction, None
         inner, scale = proposals[-1]
-        return Direction(direction.delta, direction.ok & inner.ok, inner.singular), scale
+        return Direction(direction.delta, direction.ok & inner.ok, inner.singular, restraint=inner.restraint), scale
 
     def predict(self, model: Model, state: State, step: Tensor) -> Tensor | None:
         return self.base.predict(model, state, step)
