@@ -10,7 +10,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from solver.engine.context import ordinary, solving
+from solver.engine.context import ordinary, saving_copies, solving
 from solver.engine.derivatives import jacobian, twice_differentiable
 from solver.geometry import Variable, masked_variables, no_lie_group_check
 
@@ -123,14 +123,23 @@ class CostFunction(Function, ABC):
             new.update({id(v): v._like(new[id(v)].retract(step).tensor) for v, step in steps.items()})
             return rebuild(self, new)._bare_error()
 
-        dofs = [v.dof() for v in unknowns]
-        with solving(unknowns[0].device), no_lie_group_check(silent=True):
+        def differentiate() -> tuple[Tensor, Tensor]:
             error = error_at({})
             with torch.enable_grad():
                 delta = unknowns[0].tensor.new_zeros(len(error), sum(dofs), requires_grad=True)
                 moved = error_at(dict(zip(unknowns, delta.split(dofs, dim=1))))
                 twice = self.dim() > 2 * sum(dofs) and twice_differentiable(moved, delta)
-                matrix = jacobian(moved, delta, graph=error.requires_grad, twice=twice)
+                return jacobian(moved, delta, graph=error.requires_grad, twice=twice), error
+
+        dofs = [v.dof() for v in unknowns]
+        with solving(unknowns[0].device), no_lie_group_check(silent=True):
+            try:
+                matrix, error = differentiate()
+            except RuntimeError as fault:
+                if "modified by an inplace operation" not in str(fault):
+                    raise
+                with saving_copies():  # Not from the start, since torch.func refuses it.
+                    matrix, error = differentiate()
         return list(matrix.split(dofs, dim=2)), error
 
     def _bare_error(self) -> Tensor:

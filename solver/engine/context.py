@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -26,6 +26,27 @@ def solving(device: torch.device) -> Iterator[None]:
 def ordinary(tensor: torch.Tensor) -> torch.Tensor:
     """`tensor` in a form that autograd may save, which one made in inference mode is not."""
     return tensor.clone() if tensor.is_inference() else tensor
+
+
+def saving_copies() -> AbstractContextManager[None]:
+    """Within this, autograd saves copies, so a function may write to a tensor after reading from it."""
+    return torch.autograd.graph.saved_tensors_hooks(lambda tensor: tensor.detach().clone(), lambda copy: copy)
+
+
+def overwrites_saved(function: Callable[[], object]) -> bool:
+    """Whether it needs `saving_copies`: it writes to a tensor that autograd has saved."""
+    saved: list[tuple[torch.Tensor, int]] = []
+
+    def pack(tensor: torch.Tensor) -> torch.Tensor:
+        saved.append((tensor.detach(), tensor._version))
+        return saved[-1][0]
+
+    try:
+        with torch.autograd.graph.saved_tensors_hooks(pack, lambda alias: alias):
+            function()
+    except RuntimeError:  # torch.func refuses such hooks. Any other error will come again.
+        return False
+    return any(alias._version != version for alias, version in saved)
 
 
 class SafeCaptures(TorchFunctionMode):

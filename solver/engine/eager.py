@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from .context import SafeCaptures
+from .context import SafeCaptures, saving_copies
 from .derivatives import central_differences, jacobian, step_scale
 from .mapping import Mapping, by_cost, by_instance
 from .plan import COST, ERROR, SCALE, Operands, Routine, with_derivative_of
@@ -25,6 +25,7 @@ class EagerKernel:
     captured: tuple[Tensor, ...] = ()
     inference: bool = False  # It may capture tensors that were made in inference mode.
     twice: bool = True  # Autograd can differentiate its backward pass; otherwise differences stand in for that.
+    overwrites: bool = False  # It writes to a tensor that its backward pass needs.
     opaque: bool = False  # Its own Jacobians may be computed outside torch.
     blind: tuple[int, ...] = ()  # The inputs that then reach the result outside torch, too.
     rows: Tensor | None = None  # As `Problem.only` gives them, for the tensors that the function captures.
@@ -38,7 +39,8 @@ class EagerKernel:
             with captured():
                 return self.routine.function(order, *inputs)
 
-        return self.mapping(function, [delta, *operands.gathered()], operands.batch, operands.count)
+        with saving_copies() if self.overwrites else nullcontext():
+            return self.mapping(function, [delta, *operands.gathered()], operands.batch, operands.count)
 
     def value(self, term: int, operands: Operands) -> Tensor:
         def compute(operands: Operands) -> Tensor:

@@ -12,7 +12,7 @@ from solver import program
 from solver._missing import warn_not_built
 
 from . import mapping
-from .context import ordinary
+from .context import ordinary, overwrites_saved
 from .derivatives import twice_differentiable
 from .eager import EagerKernel
 from .native import NativeKernel
@@ -65,7 +65,8 @@ def _choose(routine: Routine, operands: Operands, native: bool, inference: bool,
     ):
         opaque = routine.own_jacobians and (recording is None or recording.reads_values)
         reason = "it only works on the whole batch"
-        return _probed(EagerKernel(routine, mapping.by_cost, reason, inference=inference, opaque=opaque), operands)
+        whole = EagerKernel(routine, mapping.by_cost, reason, inference=inference, opaque=opaque)
+        return _probed(whole, operands, recording)
 
     if not native:
         reason = "residual programs are switched off"
@@ -86,13 +87,13 @@ def _choose(routine: Routine, operands: Operands, native: bool, inference: bool,
     # What a function that reads values does for one instance says nothing about the next, so it is never mapped.
     # Nor is one with side effects, the only other obstacle, which under vmap can crash the process.
     if recording.reads_values or (recording.obstacle and not (recording.random or recording.custom_backward)):
-        return _probed(kernel, operands)
-    key = (recording.key, operands.batch > 1)
+        return _probed(kernel, operands, recording)
+    key = (recording.key, operands.batch > 1, [x.requires_grad for x in recording.captured])
     known = routine.cache.get("eager")
     if known is None or known[0] != key:
-        kernel = _probed(replace(kernel, mapping=_fastest_mapping(kernel, operands, recording)), operands)
-        known = routine.cache["eager"] = (key, kernel.mapping, kernel.twice)
-    return replace(kernel, mapping=known[1], twice=known[2])
+        kernel = _probed(replace(kernel, mapping=_fastest_mapping(kernel, operands, recording)), operands, recording)
+        known = routine.cache["eager"] = (key, kernel.mapping, kernel.twice, kernel.overwrites)
+    return replace(kernel, mapping=known[1], twice=known[2], overwrites=known[3])
 
 
 def _fastest_mapping(kernel: EagerKernel, operands: Operands, recording: program.Recording) -> mapping.Mapping:
@@ -133,13 +134,16 @@ def _close(found: torch.Tensor, expected: torch.Tensor) -> bool:
     return torch.allclose(found, expected, 0, slack, equal_nan=True)
 
 
-def _probed(kernel: EagerKernel, operands: Operands) -> EagerKernel:
+def _probed(kernel: EagerKernel, operands: Operands, recording: program.Recording | None) -> EagerKernel:
     """The kernel, knowing where autograd falls short on it."""
     if kernel.routine.pure:
         return kernel
     operands = kernel.sample(operands)
-    blind = kernel.unseen(operands) if kernel.opaque and torch.is_grad_enabled() else []
     with torch.enable_grad():
         delta = operands.zeros(kernel.routine.dof).requires_grad_()
+        if recording is None or recording.writes:
+            learned = operands._replace(tensors=tuple(x.detach().requires_grad_() for x in operands.tensors))
+            kernel = replace(kernel, overwrites=overwrites_saved(partial(kernel.terms, 1, delta, learned)))
         twice = twice_differentiable(kernel.terms(1, delta, operands)[ERROR], delta)
+    blind = kernel.unseen(operands) if kernel.opaque and torch.is_grad_enabled() else []
     return replace(kernel, twice=twice, blind=tuple(blind))

@@ -29,7 +29,7 @@ def _factor(solver: LinearSolver, system: System, purpose: str) -> sparse.Factor
         factorize = sparse.block_cholesky
     else:
         factorize = AutomaticSolver._factoriser(solver, model.jacobian.pattern, model.gradient)  # type: ignore[arg-type]
-    factor = factorize(model.jacobian, fixed=model.held, tolerance=round_off_pivot(model.gradient.dtype))
+    factor = sparse.precise_factor(factorize, model.jacobian, model.held, round_off_pivot(torch.float64))
     if not factor.ok.all():
         element = int(factor.ok.byte().argmin())
         cause = why_singular(system.layout, model, element, factor.singular[element], damping_helps=False)

@@ -40,6 +40,11 @@ class Recording:
     random: bool = False
     path: Path | None = None
 
+    @property
+    def writes(self) -> bool:
+        """Whether it has an in-place operation."""
+        return any(_traits(step.op).writes for step in self.key.tape.steps)
+
 
 def record(
     function: Callable[..., Sequence[Tensor]], inputs: Sequence[Tensor], expected: Path | None = None

@@ -5,6 +5,7 @@ again in float64, and a small float64 one by QR.
 """
 
 import functools
+import inspect
 
 import numpy as np
 import torch
@@ -65,6 +66,13 @@ def _widen(
     spare = reuse.wide if isinstance(reuse, _Widened) and not reuse.in_graph else None
     damping = None if damping is None else damping.detach().double()
     return _Widened(matrix, factoriser(wide, damping, fixed=fixed, tolerance=floor, reuse=spare))
+
+
+def precise_factor(factoriser: Factoriser, matrix: BlockJacobian, fixed: Tensor | None, tolerance: float) -> Factor:
+    """In float64 whatever the dtype. Large pivots suffice for a step, but not for an accurate inverse."""
+    if matrix.dtype == torch.float64:
+        return factoriser(matrix, fixed=fixed, tolerance=tolerance)
+    return _widen(inspect.unwrap(factoriser), matrix, None, fixed, _ROUND_OFF[matrix.dtype], None)
 
 
 @functools.cache

@@ -137,7 +137,9 @@ def test_a_graph_without_an_anchor_neither_drifts_nor_spoils_the_gradient(kind, 
     def run(dtype, mode, anchored):
         objective, measured = graph.objective(loss=th.CauchyLoss, anchored=anchored).to(dtype), graph.measured.to(dtype)
         layer = th.TheseusLayer(th.LevenbergMarquardt(objective, max_iterations=30, **TIGHT))
-        poses = layer({"measured": (measured := measured.clone().requires_grad_())}, {"backward_mode": mode})[0]["poses"]
+        poses = layer({"measured": (measured := measured.clone().requires_grad_())}, {"backward_mode": mode})[0][
+            "poses"
+        ]
         graph.flat(poses[:, 1:2]).local(graph.flat(poses[:, 3:4])).sum().backward()
         return poses.detach().double(), measured.grad.double()
 
@@ -155,3 +157,12 @@ def test_damping_falls_below_epsilon_where_it_holds_the_steps_back(dtype, degree
     objective = vector_problem(lambda x: x @ powers.T - y, torch.zeros(1, degree + 1, dtype=dtype), 60)
     info = th.LevenbergMarquardt(objective, max_iterations=25, abs_err_tolerance=0).optimize()
     assert float(info.last_err) == pytest.approx(float(least), rel=slack)
+
+
+def test_float32_covariances_of_a_long_graph(data):
+    graph, variances = th.io.read(data("posegraph/intel.g2o")), []
+    for dtype in (torch.float32, F64):
+        optimizer = th.LevenbergMarquardt(graph.objective(dtype=dtype))
+        optimizer.optimize()
+        variances.append(optimizer.covariance("poses").diagonal(dim1=2, dim2=3).double())
+    torch.testing.assert_close(*variances, rtol=5e-3, atol=0)

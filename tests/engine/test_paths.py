@@ -346,3 +346,45 @@ def test_forward_mode_is_refused_by_name(native):
     with torch.autograd.forward_ad.dual_level(), pytest.raises(NotImplementedError, match="Forward-mode autograd"):
         a = torch.autograd.forward_ad.make_dual(tensor([[1.0]]), tensor([[1.0]]))
         th.GaussNewton(vector_problem(lambda x, a: x * x - a, [[2.0]], 1, native, {"a": a})).optimize()
+
+
+@pytest.mark.parametrize("mode", ["unroll", "implicit"])
+@pytest.mark.parametrize("reads_values", [False, True])
+def test_a_residual_may_write_to_a_tensor_that_it_has_read(native, mode, reads_values):
+    """The solution is x = (a, 1/a)."""
+
+    def residual(x, a):
+        out = torch.zeros_like(x)
+        out[:, 0] = x[:, 0] - a[:, 0]
+        out[:, 1] = out[:, 0] ** 2 + out[:, 0] * a[:, 0] + x[:, 1] * a[:, 0] - 1
+        return -out if reads_values and a[0, 0] < 0 else out
+
+    a = tensor([[2.0], [4.0]]).requires_grad_()
+    objective = vector_problem(residual, [[1.0, 1.0]], 2, native, {"a": a})
+    (jacobian,), _ = objective.cost_functions["fit"].jacobians()
+    assert jacobian.tolist() == [[[1, 0], [0, 2]], [[1, 0], [-2, 4]]]
+    layer = th.TheseusLayer(th.GaussNewton(objective, max_iterations=6, **TIGHT))
+    layer({}, {"backward_mode": mode})[0]["x"].sum().backward()
+    torch.testing.assert_close(a.grad, 1 - 1 / a**2)
+
+
+def test_a_write_that_only_the_gradient_of_data_meets(native):
+    def residual(x, a):
+        out = x.repeat(1, 2)
+        out[:, 1] = out[:, 0] * a[:, 0] - 1
+        return out[:, 1:]
+
+    layer = th.TheseusLayer(th.GaussNewton(vector_problem(residual, [[1.0]], 1, native, {"a": tensor([[2.0]])})))
+    layer()
+    a = tensor([[4.0]]).requires_grad_()
+    layer({"a": a}, {"backward_mode": "implicit"})[0]["x"].sum().backward()
+    torch.testing.assert_close(a.grad, -1 / a**2)
+
+
+def test_a_residual_may_use_torch_func_and_write_in_place(native):
+    def residual(x):
+        return torch.vmap(torch.func.grad(lambda v: (v**4).sum() / 4))(x).sub_(8)
+
+    objective = vector_problem(residual, [[1.0], [3.0]], 1, native)
+    torch.testing.assert_close(th.TheseusLayer(th.GaussNewton(objective, **TIGHT))()[0]["x"], tensor([[2.0], [2.0]]))
+    torch.testing.assert_close(objective.cost_functions["fit"].jacobians()[0][0], tensor([[[12.0]], [[12.0]]]))
