@@ -142,8 +142,9 @@ def test_operations_that_no_python_call_shows(recorded):
         assert_as_afresh(recorded, lambda x, hidden=hidden: hidden(x + 1).sin())
 
 
-def test_an_operator_that_runs_the_users_python(recorded):
+def test_an_operator_that_runs_the_users_python(recorded, request):
     library = torch.library.Library("recall_test", "DEF")
+    request.addfinalizer(library._destroy)
     library.define("scale(Tensor x) -> Tensor")
     library.impl("scale", lambda x: x * factor, "CompositeImplicitAutograd")
     for factor in (2, 3):  # noqa: B007
