@@ -10,7 +10,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from solver.engine.context import ordinary, saving_copies, solving
+from solver.engine.context import apart_from_hooks, ordinary, saving_copies, solving
 from solver.engine.derivatives import jacobian, twice_differentiable
 from solver.geometry import Variable, masked_variables, no_lie_group_check
 
@@ -132,7 +132,7 @@ class CostFunction(Function, ABC):
                 return jacobian(moved, delta, graph=error.requires_grad, twice=twice), error
 
         dofs = [v.dof() for v in unknowns]
-        with solving(unknowns[0].device), no_lie_group_check(silent=True):
+        with solving(unknowns[0].device), no_lie_group_check(silent=True), apart_from_hooks():
             try:
                 matrix, error = differentiate()
             except RuntimeError as fault:

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from solver._messages import caller
-from solver.engine.context import solving
+from solver.engine.context import apart_from_hooks, solving
 from solver.engine.plan import REPORTED, Point
 from solver.engine.problem import Problem
 from solver.geometry import Variable
@@ -56,7 +56,8 @@ class Objective(Restrictions):
         """Drops what is derived, and what ties the objective to a graph."""
         self._layout: Layout | None = None
         self._layout_key: Any = None
-        self._apart: set[type] = set()  # Classes whose code reads a cost's name, so that no two are alike.
+        # Classes whose code reads a cost's or a variable's name, so that no two are alike.
+        self._apart: set[type] = set()
         self._leftovers = Leftovers()
 
     @property
@@ -162,13 +163,14 @@ class Objective(Restrictions):
                 point, data, limits = self._gather(layout)
             except Misshapen as error:
                 raise ValueError(f"The variables and bounds do not fit together: {error}.") from None
-        problem = Problem.bind(layout.plan, point, data, limits, native=self.native, inference=inference)
-        pairs = zip(layout.members, layout.residuals)
-        if named := {type(m.costs[0]) for m, residual in pairs if residual.name_reads and len(m.costs) > 1}:
-            self._apart |= named
-            self._layout = None
-            return self._bind(inference=inference)
-        examine(layout, problem, point)
+        with apart_from_hooks():  # How often a residual is traced or probed depends on what earlier calls found.
+            problem = Problem.bind(layout.plan, point, data, limits, native=self.native, inference=inference)
+            pairs = zip(layout.members, layout.residuals)
+            if named := {type(m.costs[0]) for m, residual in pairs if residual.name_reads and len(m.costs) > 1}:
+                self._apart |= named
+                self._layout = None
+                return self._bind(inference=inference)
+            examine(layout, problem, point)
         self._batch_size = problem.batch
         return layout, problem, point
 

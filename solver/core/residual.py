@@ -41,6 +41,8 @@ class Residual:
         for part in built.values():
             if isinstance(part, Function):
                 vars(part)["_name_reads"] = self.name_reads
+        for variable in self.prototypes:
+            variable._watch_name(self.name_reads)
 
     def routine(self, pure: bool, cache: dict[Any, Any]) -> Routine:
         return Routine(self, sum(self.dofs), self.dim, pure, self.states_jacobians, cache)

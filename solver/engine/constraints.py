@@ -73,19 +73,19 @@ class AugmentedLagrangian:
 
     def __init__(self, problem: Problem, point: Point, method: Method, observe: Observer | None) -> None:
         self.method, self.observe = method, observe
-        self.growth = np.ones(problem.batch)  # Of the penalty, since the start.
+        self.growth = np.ones(problem.batch)  # Of the penalty, over its base.
         self.rounds = np.zeros(problem.batch, np.int64)
         self.last_gap = np.full(problem.batch, np.inf)
         self.finished = np.zeros(problem.batch, bool)
         with torch.no_grad():
             jacobian, values = _all_active(problem, point), problem.values(REPORTED, point)
-        self.first_penalty = self._first_penalty(problem, jacobian)
+        self.base_penalty = self._balanced_penalty(problem, jacobian)
         starts = [values[g] for g in constraint_groups(problem)]
         self.first_size = torch.maximum(_flat(starts).abs(), _sizes(problem, point, jacobian))
         self.problem = _with(problem, [torch.zeros_like(c) for c in starts], self._root(point[0]))
 
     @staticmethod
-    def _first_penalty(problem: Problem, jacobian: BlockJacobian) -> np.ndarray:
+    def _balanced_penalty(problem: Problem, jacobian: BlockJacobian) -> np.ndarray:
         """A power of ten that makes the constraints somewhat stiffer than the costs, whatever their units."""
         stiffness = np.zeros((2, problem.batch))
         for group, block in zip(problem.plan.groups, jacobian.blocks):
@@ -109,11 +109,13 @@ class AugmentedLagrangian:
         return largest, all_met > 0, any_gross > 0
 
     def _root(self, like: Tensor) -> Tensor:
-        return to_device(np.sqrt(self.first_penalty * self.growth)[:, None, None], like).to(like.dtype)
+        return to_device(np.sqrt(self.base_penalty * self.growth)[:, None, None], like).to(like.dtype)
 
     def __call__(self, progress: Progress) -> tuple[Problem, Point] | None:
         ended = (progress.stop > Stop.RUNNING) & ~self.finished
-        updated = ended.any() and self._next_round(progress, ended)
+        updated = self._soften(progress, ended)
+        ended &= progress.stop > Stop.RUNNING
+        updated |= bool(ended.any()) and self._next_round(progress, ended)
         with torch.no_grad():
             progress.unpenalised = to_host(self.problem.unpenalised_cost(progress.point))
         changed = self.observe(progress) if self.observe else None
@@ -121,6 +123,26 @@ class AugmentedLagrangian:
             self.problem = _with(changed[0], *_state(self.problem))
             return self.problem, changed[1]
         return (self.problem, progress.point) if updated else None
+
+    def _soften(self, progress: Progress, ended: np.ndarray) -> bool:
+        """Starts a round again with a lower penalty, where the constraints have become far steeper than it assumed.
+
+        A start near a stationary point of a constraint asks for a huge one. Steps would then crawl, and the
+        multipliers, which are the penalty times the violation, would be round-off.
+        """
+        due = ended | ((progress.stop == Stop.RUNNING) & (progress.iteration.bit_count() == 1))
+        due &= (self.rounds == 0) & (progress.iteration > 0)
+        if not due.any():
+            return False
+        with torch.no_grad():
+            balanced = self._balanced_penalty(self.problem, _all_active(self.problem, progress.point))
+        softer = due & (balanced < self.base_penalty / 30)
+        if not softer.any():
+            return False
+        self.base_penalty[softer] = balanced[softer]
+        progress.resume(softer, self.method)
+        self.problem = _with(self.problem, _state(self.problem)[0], self._root(progress.point[0]))
+        return True
 
     def _next_round(self, progress: Progress, ended: np.ndarray) -> bool:
         like, (old, root) = progress.point[0], _state(self.problem)
@@ -131,13 +153,16 @@ class AugmentedLagrangian:
         self.rounds += ended
         unmet = ended & ~met
         hopeless = unmet & (self.growth >= torch.finfo(like.dtype).eps ** -0.6) & ~(gap < 0.9 * self.last_gap)
-        again = unmet & ~hopeless & (self.rounds < _ROUNDS)
+        # Running out of iterations at a feasible point is no solution either, unless that is the only way to stop.
+        may_converge = bool(self.method.absolute_tolerance or self.method.relative_tolerance)
+        cut_short = ended & (progress.stop == Stop.ITERATION_LIMIT) & may_converge & (self.method.max_iterations > 0)
+        again = (unmet | cut_short) & ~hopeless & (self.rounds < _ROUNDS)
         progress.stop[unmet] = Stop.ITERATION_LIMIT
         progress.stop[hopeless & gross] = Stop.INFEASIBLE
         self.finished |= ended & ~again
         if not again.any():
             return False
-        self.growth[again & (gap > 0.1 * self.last_gap)] *= 10
+        self.growth[again & unmet & (gap > 0.1 * self.last_gap)] *= 10
         self.last_gap[again] = gap[again]
         progress.resume(again, self.method)
         mask = to_device(again, like)[:, None, None]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -31,6 +31,16 @@ def ordinary(tensor: torch.Tensor) -> torch.Tensor:
 def saving_copies() -> AbstractContextManager[None]:
     """Within this, autograd saves copies, so a function may write to a tensor after reading from it."""
     return torch.autograd.graph.saved_tensors_hooks(lambda tensor: tensor.detach().clone(), lambda copy: copy)
+
+
+def apart_from_hooks() -> AbstractContextManager[None]:
+    """Hides what autograd saves from a caller's hooks. A checkpoint counts those tensors, and any hook turns off
+    torch's check for overwritten ones."""
+    try:
+        with torch.autograd.graph.disable_saved_tensors_hooks("there are hooks"):
+            return nullcontext()  # Hooks of our own would make torch.func refuse.
+    except RuntimeError:
+        return saving_copies()
 
 
 def overwrites_saved(function: Callable[[], object]) -> bool:

@@ -18,12 +18,12 @@ from torch import Tensor
 from solver import sparse
 
 from .constraints import constraint_groups, invert_kkt, optimality, without_graph_of_multipliers
+from .model import FLAT_PIVOT
 from .plan import Point, detached, select, with_derivative_of
 from .problem import Problem
 from .progress import Progress, to_device
 
 Inverse = Callable[[Tensor], Tensor]
-_FLAT = 1e-11  # A pivot this small, beside its diagonal entry, has too few digits to divide by.
 
 
 class _ThirdOrder(torch.autograd.Function):
@@ -110,11 +110,11 @@ def invert_hessian(problem: Problem, point: Point, held: Tensor | None, gauss_ne
     jacobian = sparse.BlockJacobian(
         problem.plan.pattern, [block.double() for block in problem.linearize(point)[1].blocks]
     )
-    approximate = factorize(jacobian, fixed=held, tolerance=_FLAT)
+    approximate = factorize(jacobian, fixed=held, tolerance=FLAT_PIVOT)
     if gauss_newton:
         return inverse(approximate), torch.zeros_like(approximate.ok)
     flat = approximate.singular & ~clear.ok[:, None]
-    gauged = factorize(hessian, fixed=flat if held is None else flat | held, tolerance=_FLAT, reuse=clear)
+    gauged = factorize(hessian, fixed=flat if held is None else flat | held, tolerance=FLAT_PIVOT, reuse=clear)
     exact, first, second = gauged.ok, inverse(gauged), inverse(approximate)
     if exact.all():
         return first, exact

@@ -15,6 +15,7 @@ from .plan import ERROR, SCALE, Point
 from .problem import Problem
 
 _PASSES = 6
+FLAT_PIVOT = 1e-11  # A pivot this small, beside its diagonal entry, has too few digits to divide by.
 
 
 def round_off_pivot(dtype: torch.dtype) -> float:
@@ -38,7 +39,8 @@ class Direction(NamedTuple):
     # For a step that bends: the straight step, which the model predicts.
     tangent: Tensor | None = None
     marked: Tensor | None = None  # bool (B,): whatever the policy wants to know again when it judges the step
-    restraint: Tensor | None = None  # (B,): stepᵀ·damping·step, where the policy wants to know that
+    extended: bool = False  # `resolve` can see curvature below the dtype's epsilon.
+    restraint: Tensor | None = None  # (B,): see `Model.restraint`
 
 
 class LinearSolver(Protocol):
@@ -96,6 +98,22 @@ class Model(NamedTuple):
         sizes = self.problem.magnitudes(self.point)
         return (self.diagonal * sizes.square()).sum(1) * torch.finfo(sizes.dtype).eps ** 2
 
+    @torch.no_grad()
+    def restraint(self, resolve: Callable[[Tensor], Tensor], added: Tensor) -> Tensor:
+        """(B,): how much the damping λ holds back the response to these residuals and to arbitrary ones.
+
+        A mode of curvature c adds about c/λ if it is softer than the damping, and (λ/c)³ if it is stiffer. A flat
+        one, whose c is round-off, thus adds next to nothing.
+        """
+        generator = torch.Generator().manual_seed(0)
+        squares = torch.cat([r.flatten(1) for r in self.residuals], dim=1).square().mean(1)
+        to_unit = squares.rsqrt().nan_to_num(0, 0)[:, None, None]
+        probe = [
+            r * to_unit + torch.randn(r.shape[1:], generator=generator, device="cpu").to(r) for r in self.residuals
+        ]
+        response = resolve(added * resolve(self.jacobian.rmatvec(probe)))
+        return (added * response.square()).sum(1)
+
     def added_diagonal(self, damping: Damping | None) -> Tensor | None:
         if damping is None:
             return None
@@ -115,7 +133,8 @@ class Factoring:
         factor, delta = self._solve(model, added, model.held, tolerance, -model.gradient)
         if model.problem.limits and model.problem.limits.bounded:
             return Direction(self._within_bounds(model, added, delta), factor.ok, factor.singular)
-        return Direction(delta, factor.ok, factor.singular, partial(sparse.solve, factor, model.jacobian, added))
+        resolve = partial(sparse.solve, factor, model.jacobian, added)
+        return Direction(delta, factor.ok, factor.singular, resolve, extended=factor.extended)
 
     def _terms(self, model: Model, damping: Damping | None) -> tuple[Tensor | None, float]:
         """What is added to the diagonal, and the tolerance for pivots."""

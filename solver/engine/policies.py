@@ -112,8 +112,9 @@ class LevenbergMarquardt(_Predicting):
     diagonal lets a parameter run off to where it no longer matters, and stalls where a residual has a minimum of its
     own. Its running maximum (Moré's choice) strands a parameter whose effect rightly shrinks.
 
-    The damping falls below the dtype's epsilon only while it holds the step back. Where the cost is flat, as along a
-    gauge, a step is the gradient's round-off over the damping: the point would drift, and unrolled gradients explode.
+    Along a gauge, a step is the gradient's round-off over the damping. Below the dtype's epsilon the point drifts, and
+    unrolled gradients explode. A plain factor fails there, which raises the damping again. With an extended one it goes
+    so low only while some mode that is not flat needs that; a fixed floor would stall long chains, and their gradients.
 
     With `bends`, steps follow the curvature of the residuals (Transtrum and Sethna's geodesic acceleration). That
     takes one more evaluation and solve, and gets through the narrow valleys of small fits.
@@ -136,9 +137,8 @@ class LevenbergMarquardt(_Predicting):
         metric = scale.masked_fill(scale == 0, 1)
         strength, level = self.damping * _column(state.control[:, 0], scale), state.control[:, 0] * self.initial
         direction = solve(model, Damping(strength, metric))
-        if level.min() < 100 * self.epsilon:
-            restraint = (strength * metric * direction.delta.square()).detach().sum(1)
-            direction = direction._replace(restraint=restraint)
+        if direction.extended and direction.resolve is not None and level.min() < 100 * self.epsilon:
+            direction = direction._replace(restraint=model.restraint(direction.resolve, strength * metric))
         memory = scale * _column(np.where(level < 1e-3, 0.25, 1.0), scale)
         return self._bent(model, direction, metric) if self.bends else direction, memory
 
@@ -172,10 +172,10 @@ class LevenbergMarquardt(_Predicting):
         factor = np.where(gain > 0.75, 0.1, np.where(gain > 0.25, 1.0, np.where(accepted, 2.0, growth)))
         if not self.bends:  # A long chain's soft modes need the damping gone. After a bent step, this gain means less.
             factor[np.abs(gain - 1) < 0.01] = 0.01
-        least = np.minimum(multiple, self.epsilon / self.initial)
+        least = self.epsilon**2 / self.initial
         if trial.restraint is not None:
-            holds_back = trial.restraint > np.maximum(0.01 * trial.predicted, 8 * self.epsilon * trial.cost)
-            least = np.where(holds_back, self.epsilon**2 / self.initial, least)
+            soft = trial.restraint > np.maximum(1e-4, 100 * self.epsilon**2 / (multiple * self.initial))
+            least = np.where(soft, least, np.minimum(multiple, self.epsilon / self.initial))
         multiple = (multiple * factor).clip(least, self.epsilon**-2 / self.initial)
         growth = np.where(accepted, 2.0, np.minimum(2 * growth, 1e6))
         return Verdict(accepted, change, np.array([multiple, growth, highest]).T)

@@ -50,11 +50,25 @@ class ParameterView(NamedTuple):
             return self.parameter.as_strided(self.shape, self.stride, self.offset)
 
 
+class _WatchedName:
+    """The name of a stand-in for many variables. An ordinary variable's own attribute hides it."""
+
+    def __get__(self, variable: Variable | None, kind: type) -> Any:
+        if variable is None:
+            return self
+        name, reads = variable._watched_name
+        reads[:] = [True]
+        return name
+
+
 class Variable:
     """A tensor with a name. Axis 0 is the batch, and a batch of 1 broadcasts.
 
     The tensor is neither copied nor checked. Variables are compared and hashed by identity.
     """
+
+    name: str = _WatchedName()  # type: ignore[assignment]
+    _watched_name: tuple[str, list[bool]]
 
     def __init__(self, tensor: Tensor, name: str | None = None) -> None:
         self.tensor = tensor
@@ -80,6 +94,13 @@ class Variable:
         if name:
             new.name = name
         return new
+
+    def _watch_name(self, reads: list[bool]) -> None:
+        """From now on, reading the name of this variable, or of one `_like` it, leaves a mark in `reads`."""
+        self._watched_name = vars(self).pop("name"), reads
+
+    def _unwatched_name(self) -> str:
+        return vars(self).get("name") or self._watched_name[0]
 
     def _result(self, tensor: Tensor) -> Self:
         """`_like`, with a fresh default name."""
@@ -151,7 +172,7 @@ class Variable:
 
     def copy(self, new_name: str | None = None) -> Self:
         """A clone of the same class that stays connected to the graph, named "{name}_copy" by default."""
-        return self._copy_impl(new_name=new_name or f"{self.name}_copy")
+        return self._copy_impl(new_name=new_name or f"{self._unwatched_name()}_copy")
 
     def _copy_impl(self, new_name: str | None = None) -> Self:
         new = self._like(self.tensor, new_name)
@@ -162,8 +183,8 @@ class Variable:
 
     def detach(self) -> Self:
         """An independent variable with the same class, name and value, cut from the graph."""
-        new = self.copy(self.name)
-        new.name = self.name
+        new = self.copy(self._unwatched_name())
+        new.name = self._unwatched_name()
         for key, value in vars(new).items():
             if isinstance(value, Tensor):
                 # A subclass's own `_copy_impl` may not have cloned.

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from typing import Any
 
 import torch
@@ -10,7 +11,7 @@ from torch import Tensor
 from solver import sparse
 from solver.engine import posterior
 from solver.engine.context import solving
-from solver.engine.model import round_off_pivot
+from solver.engine.model import FLAT_PIVOT, round_off_pivot
 from solver.geometry import Variable
 
 from ..core.array import Array
@@ -20,8 +21,10 @@ from .linear.solvers import AutomaticSolver, BlockCholeskySolver, DenseSolver
 from .linearization import System
 
 
-def _factor(solver: LinearSolver, system: System, purpose: str) -> sparse.Factor:
+def _factor(solver: LinearSolver, system: System, purpose: str) -> tuple[sparse.BlockJacobian, sparse.Factor]:
+    """Both in float64. What float32 keeps of an inverse is enough for a step, but is percents off on a long graph."""
     model = system.model
+    jacobian = sparse.BlockJacobian(model.jacobian.pattern, [block.double() for block in model.jacobian.blocks])
     # Both uses need a Cholesky factor, whichever solver takes the steps.
     if isinstance(solver, DenseSolver):
         factorize: Any = sparse.dense_cholesky
@@ -29,12 +32,15 @@ def _factor(solver: LinearSolver, system: System, purpose: str) -> sparse.Factor
         factorize = sparse.block_cholesky
     else:
         factorize = AutomaticSolver._factoriser(solver, model.jacobian.pattern, model.gradient)  # type: ignore[arg-type]
-    factor = sparse.precise_factor(factorize, model.jacobian, model.held, round_off_pivot(torch.float64))
+    if model.jacobian.dtype == torch.float64:
+        factor = factorize(jacobian, fixed=model.held, tolerance=round_off_pivot(torch.float64))
+    else:  # QR would take what rounding to float32 leaves of a flat direction for curvature.
+        factor = inspect.unwrap(factorize)(jacobian, fixed=model.held, tolerance=FLAT_PIVOT)
     if not factor.ok.all():
         element = int(factor.ok.byte().argmin())
         cause = why_singular(system.layout, model, element, factor.singular[element], damping_helps=False)
         raise RuntimeError(f"Batch element {element} has no {purpose}: {cause}")
-    return factor
+    return jacobian, factor
 
 
 def draw_samples(solver: LinearSolver, count: int, temperature: float) -> Tensor:
@@ -42,7 +48,7 @@ def draw_samples(solver: LinearSolver, count: int, temperature: float) -> Tensor
         raise ValueError(f"n_samples must be positive and temperature not negative, but got {count} and {temperature}.")
     system = solver.linearization._current()
     with solving(system.layout.device):
-        points = posterior.samples(system.model, _factor(solver, system, "distribution to sample"), count, temperature)
+        points = posterior.samples(system.model, *_factor(solver, system, "distribution to sample"), count, temperature)
         named = system.layout.named(tuple(torch.stack(xs, dim=-1) for xs in zip(*points)))
         return torch.cat([named[v].reshape(len(named[v]), -1, count) for v in solver.linearization.ordering], dim=1)
 
@@ -55,5 +61,5 @@ def covariance(solver: LinearSolver, first: Variable | str, second: Variable | s
     if len(rows) != len(columns) and 1 not in (len(rows), len(columns)):
         raise ValueError(f"covariance pairs elements one to one, but got {len(rows)} and {len(columns)} of them.")
     with solving(system.layout.device):
-        blocks = posterior.covariance(system.model, _factor(solver, system, "covariance"), rows, columns)
+        blocks = posterior.covariance(*_factor(solver, system, "covariance"), rows, columns).to(objective.dtype)
     return blocks if any(isinstance(v, Array) for v in variables) else blocks[:, 0]

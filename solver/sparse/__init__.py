@@ -8,7 +8,6 @@ from .iterative import conjugate_gradient
 from .libraries import cholmod, scipy_lu
 from .matrix import BlockHessian, BlockJacobian
 from .pattern import Pattern
-from .steady import precise_factor
 from .supernodal import block_cholesky
 
 __all__ = [
@@ -23,7 +22,6 @@ __all__ = [
     "conjugate_gradient",
     "dense_cholesky",
     "dense_lu",
-    "precise_factor",
     "scipy_lu",
     "solve",
 ]

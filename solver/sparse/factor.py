@@ -23,6 +23,7 @@ class Factor(ABC):
     """
 
     in_graph = False  # A backward pass may still need this factor, so its storage must not be recycled.
+    extended = False  # It resolves more than the normal equations can hold in their dtype.
 
     def __init__(self, matrix: Matrix, singular: Tensor, ok: Tensor | None = None) -> None:
         self.pattern: Pattern = matrix.pattern

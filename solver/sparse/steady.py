@@ -5,7 +5,6 @@ again in float64, and a small float64 one by QR.
 """
 
 import functools
-import inspect
 
 import numpy as np
 import torch
@@ -20,6 +19,8 @@ _ROUND_OFF = {torch.float32: 1e-11, torch.float64: 1e-25}  # What rounding J its
 
 
 class _Widened(Factor):
+    extended = True
+
     def __init__(self, matrix: Matrix, wide: Factor) -> None:
         super().__init__(matrix, wide.singular, wide.ok)
         self.wide = wide
@@ -33,6 +34,8 @@ class _Widened(Factor):
 
 class _Orthogonal(Factor):
     """R from the QR factorisation of J; where J has not full rank, the pinned Cholesky factor."""
+
+    extended = True
 
     @torch.no_grad()
     def __init__(
@@ -66,13 +69,6 @@ def _widen(
     spare = reuse.wide if isinstance(reuse, _Widened) and not reuse.in_graph else None
     damping = None if damping is None else damping.detach().double()
     return _Widened(matrix, factoriser(wide, damping, fixed=fixed, tolerance=floor, reuse=spare))
-
-
-def precise_factor(factoriser: Factoriser, matrix: BlockJacobian, fixed: Tensor | None, tolerance: float) -> Factor:
-    """In float64 whatever the dtype. Large pivots suffice for a step, but not for an accurate inverse."""
-    if matrix.dtype == torch.float64:
-        return factoriser(matrix, fixed=fixed, tolerance=tolerance)
-    return _widen(inspect.unwrap(factoriser), matrix, None, fixed, _ROUND_OFF[matrix.dtype], None)
 
 
 @functools.cache

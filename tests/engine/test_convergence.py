@@ -162,7 +162,24 @@ def test_damping_falls_below_epsilon_where_it_holds_the_steps_back(dtype, degree
 def test_float32_covariances_of_a_long_graph(data):
     graph, variances = th.io.read(data("posegraph/intel.g2o")), []
     for dtype in (torch.float32, F64):
-        optimizer = th.LevenbergMarquardt(graph.objective(dtype=dtype))
+        optimizer = th.LevenbergMarquardt(objective := graph.objective(dtype=dtype))
         optimizer.optimize()
+        scale = torch.ones((), dtype=dtype, requires_grad=True)
+        objective.update({"weights": scale * objective.aux_vars["weights"].tensor})
         variances.append(optimizer.covariance("poses").diagonal(dim1=2, dim2=3).double())
+        last = variances[-1][0, -1].sum()  # It goes with the inverse square of the weights.
+        assert float(torch.autograd.grad(last.log(), scale)[0]) == pytest.approx(-2, rel=1e-4)
     torch.testing.assert_close(*variances, rtol=5e-3, atol=0)
+
+
+def test_an_unrolled_gradient_reaches_a_soft_mode_that_carries_no_cost():
+    """A chain that starts at its solution but for one stiff error. Its end moves one for one with each step."""
+    n = 4000
+    steps = torch.zeros(1, n - 1, 1, requires_grad=True)
+    start = torch.zeros(1, n, 1)
+    start[0, n // 2 : n // 2 + 3, 0] = torch.tensor([1.0, -2, 1])
+    x, objective = th.Array(th.Vector, start, "x"), th.Objective()
+    objective.add(th.Between(x[:-1], x[1:], th.Array(th.Vector, steps), th.ScaleCostWeight(1.0)))
+    objective.fix(x[0])
+    th.TheseusLayer(th.LevenbergMarquardt(objective, max_iterations=4, **TIGHT))()[0]["x"][0, -1].sum().backward()
+    torch.testing.assert_close(steps.grad, torch.ones_like(steps), rtol=1e-2, atol=0)

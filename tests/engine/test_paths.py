@@ -6,6 +6,7 @@ import sys
 import numpy as np
 import pytest
 import torch
+import torch.utils.checkpoint
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -390,3 +391,35 @@ def test_a_residual_may_use_torch_func_and_write_in_place(native):
     objective = vector_problem(residual, [[1.0], [3.0]], 1, native)
     torch.testing.assert_close(th.TheseusLayer(th.GaussNewton(objective, **TIGHT))()[0]["x"], tensor([[2.0], [2.0]]))
     torch.testing.assert_close(objective.cost_functions["fit"].jacobians()[0][0], tensor([[[12.0]], [[12.0]]]))
+
+
+@pytest.mark.parametrize("reads", [False, True])
+def test_costs_that_read_the_names_of_their_variables_stay_apart(native, reads):
+    def err_fn(optim_vars, aux_vars):
+        return optim_vars[0].copy().tensor - (ord(optim_vars[0].name) if reads else 7)
+
+    objective = th.Objective(dtype=F64, native=native)
+    for name in "ab":
+        objective.add(th.AutoDiffCostFunction([th.Vector(1, name=name, dtype=F64)], err_fn, 1))
+    layer = th.TheseusLayer(th.GaussNewton(objective))
+    assert [x.item() for x in layer()[0].values()] == ([97, 98] if reads else [7, 7])
+    assert ("2 groups" if reads else "1 group") in layer.optimizer.explain()
+
+
+@pytest.mark.parametrize("mode", ["unroll", "implicit"])
+def test_under_a_checkpoint_whatever_the_call_before_found(native, mode):
+    gain, y = [1.0], tensor([[0.5]]).requires_grad_()
+    objective = vector_problem(lambda x, y: gain[0] * x.exp() - y, [[0.0]], 1, native, {"y": y})
+    layer = th.TheseusLayer(th.GaussNewton(objective, max_iterations=8, **TIGHT))
+    for gain[0] in (1.0, 1.0, 2.0):
+        solve = torch.utils.checkpoint.checkpoint
+        x = solve(
+            lambda y: layer({"x": 0 * y.detach(), "y": y}, {"backward_mode": mode})[0]["x"], y, use_reentrant=False
+        )
+        torch.testing.assert_close(torch.autograd.grad(x.sum(), y)[0], 1 / y)
+
+
+def test_jacobians_of_an_overwriting_residual_under_a_callers_hooks():
+    cost = vector_problem(lambda x: x.exp().sub_(3), [[0.0]], 1).cost_functions["fit"]
+    with torch.autograd.graph.save_on_cpu():
+        assert cost.jacobians()[0][0].item() == 1

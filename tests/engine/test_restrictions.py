@@ -369,3 +369,20 @@ def test_constraints_in_any_units(dtype, radius):
     out, info = th.TheseusLayer(th.LevenbergMarquardt(objective))()
     assert all(info.status == Status.CONVERGED)
     torch.testing.assert_close(out["x"] / radius, y / y.norm(dim=1, keepdim=True), atol=5e-3, rtol=0)
+
+
+@pytest.mark.parametrize("relation", ["<=", "=="])
+@pytest.mark.parametrize("dtype", [torch.float32, F64])
+def test_a_start_where_the_constraint_is_nearly_flat(relation, dtype):
+    """The nearest point of the unit disc is g/|g|, with the multiplier (|g| − 1)/2."""
+    start = torch.randn(12, 2, dtype=dtype) * torch.logspace(-6, -1, 12, dtype=dtype)[:, None]
+    goal = torch.tensor([[2.0, 1.0]] * 12, dtype=dtype, requires_grad=True)
+    objective = vector_problem(lambda x, goal: x - goal, start, 2, data={"goal": goal})
+    constrain(objective, lambda a, b: [a * a + b * b - 1], 1, relation, "circle")
+    values, info = th.TheseusLayer(th.LevenbergMarquardt(objective))({}, {"backward_mode": "implicit"})
+    expected = goal / goal.norm(dim=1, keepdim=True)
+    gradients = [torch.autograd.grad(found[:, 0].sum(), goal)[0] for found in (values["x"], expected)]
+    assert all(info.status == th.NonlinearOptimizerStatus.CONVERGED)
+    torch.testing.assert_close(values["x"], expected, rtol=0, atol=2e-3)
+    torch.testing.assert_close(*gradients, rtol=1e-2, atol=0)
+    assert info.multipliers["circle"].flatten().tolist() == pytest.approx([(5**0.5 - 1) / 2] * 12, rel=1e-2)
