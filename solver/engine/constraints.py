@@ -182,14 +182,19 @@ def without_graph_of_multipliers(problem: Problem) -> Problem:
     return _with(problem, [m.detach() for m in old], root)
 
 
+def with_shifted_errors(problem: Problem, shift: Tensor) -> Problem:
+    """The problem whose multipliers add `shift`, (B, constraints), to the constraints' residuals."""
+    old, root = _state(problem)
+    changes = shift.split([m[0].numel() for m in old], dim=1)
+    return _with(problem, [m + root * change.reshape(m.shape) for m, change in zip(old, changes)], root)
+
+
 def optimality(problem: Problem, point: Point, unknowns: Tensor | None) -> Tensor:
     """The KKT conditions, up to constants, after a step in the point and the multipliers: (B, N + constraints)."""
     moved = problem
     if unknowns is not None:
-        old, root = _state(problem)
-        step, *changes = unknowns.split([problem.plan.pattern.size, *(m[0].numel() for m in old)], dim=1)
-        point = problem.retract(point, step)
-        moved = _with(problem, [m + root * change.reshape(m.shape) for m, change in zip(old, changes)], root)
+        size = problem.plan.pattern.size
+        point, moved = problem.retract(point, unknowns[:, :size]), with_shifted_errors(problem, unknowns[:, size:])
     return torch.cat([moved.gradient(point), *(error.flatten(1) for error in _shifted(problem, point))], dim=1)
 
 

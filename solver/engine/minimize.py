@@ -16,6 +16,7 @@ from .dlm import dlm
 from .implicit import implicit
 from .loop import iterate
 from .model import Factoring
+from .multipliers import with_best_multipliers
 from .plan import Point, detached
 from .problem import Problem
 from .progress import Method, Observer, Progress, feasible
@@ -68,6 +69,8 @@ def minimize(problem: Problem, start: Point, method: Method, backward: Backward,
             observe = lagrangian = AugmentedLagrangian(problem, point, method, observe)
             problem = lagrangian.problem
         progress = iterate(problem, point, method, observe, log)
+    if constrained:
+        progress.problem = with_best_multipliers(progress)
 
     point, approximate = progress.point, np.zeros(problem.batch, bool)
     spoilt = progress.tainted or progress.failed.any()

@@ -378,11 +378,11 @@ def test_a_start_where_the_constraint_is_nearly_flat(relation, dtype):
     start = torch.randn(12, 2, dtype=dtype) * torch.logspace(-6, -1, 12, dtype=dtype)[:, None]
     goal = torch.tensor([[2.0, 1.0]] * 12, dtype=dtype, requires_grad=True)
     objective = vector_problem(lambda x, goal: x - goal, start, 2, data={"goal": goal})
-    constrain(objective, lambda a, b: [a * a + b * b - 1], 1, relation, "circle")
+    constrain(objective, on_columns(lambda a, b: [a * a + b * b - 1]), 1, relation, "circle")
     values, info = th.TheseusLayer(th.LevenbergMarquardt(objective))({}, {"backward_mode": "implicit"})
     expected = goal / goal.norm(dim=1, keepdim=True)
     gradients = [torch.autograd.grad(found[:, 0].sum(), goal)[0] for found in (values["x"], expected)]
     assert all(info.status == th.NonlinearOptimizerStatus.CONVERGED)
     torch.testing.assert_close(values["x"], expected, rtol=0, atol=2e-3)
     torch.testing.assert_close(*gradients, rtol=1e-2, atol=0)
-    assert info.multipliers["circle"].flatten().tolist() == pytest.approx([(5**0.5 - 1) / 2] * 12, rel=1e-2)
+    assert info.multipliers["circle"].flatten().tolist() == pytest.approx([(5**0.5 - 1) / 2] * 12, rel=1e-3)
