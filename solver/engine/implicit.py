@@ -7,7 +7,6 @@ pass, so they reach whatever a residual captures, and no user's function is call
 
 from __future__ import annotations
 
-import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -83,6 +82,25 @@ def chord_steps(first: Tensor, condition: Callable[[Tensor], Tensor], inverse: I
     return _Chord.apply(inverse, first, step, condition(step))
 
 
+def _factoriser(matrix: sparse.BlockJacobian | sparse.BlockHessian, dtype: torch.dtype) -> sparse.Factoriser:
+    """For a float64 matrix of a problem in `dtype`."""
+    chosen = sparse.choose(matrix.pattern, matrix.batch, torch.float64, matrix.device)
+    return chosen if dtype == torch.float64 else sparse.single_attempt(chosen)
+
+
+def _inverse(factor: sparse.Factor) -> Inverse:
+    return lambda v: factor.solve(v.double()).to(v.dtype)
+
+
+def _factor_gauss_newton(jacobian: sparse.BlockJacobian, held: Tensor | None) -> sparse.Factor:
+    return _factoriser(jacobian, jacobian.dtype)(jacobian.double(), fixed=held, tolerance=FLAT_PIVOT)
+
+
+def invert_gauss_newton(jacobian: sparse.BlockJacobian, held: Tensor | None) -> Inverse:
+    """Applies (JᵀJ)⁻¹, with its flat coordinates held."""
+    return _inverse(_factor_gauss_newton(jacobian, held))
+
+
 @torch.no_grad()
 def invert_hessian(problem: Problem, point: Point, held: Tensor | None, gauss_newton: bool) -> tuple[Inverse, Tensor]:
     """Applies the inverse Hessian. Also which elements got the exact one, and not the Gauss-Newton matrix.
@@ -92,30 +110,17 @@ def invert_hessian(problem: Problem, point: Point, held: Tensor | None, gauss_ne
     coordinates, and the Hessian is inverted with them held, which fixes the gauge.
     """
     like = point[0]
-    factorize, narrow = (
-        sparse.choose(problem.plan.pattern, problem.batch, torch.float64, like.device),
-        like.dtype != torch.float64,
-    )
-    if narrow:  # QR would take what rounding to float32 leaves of a flat direction for curvature.
-        factorize = inspect.unwrap(factorize)
-
-    def inverse(factor: sparse.Factor) -> Inverse:
-        return (lambda v: factor.solve(v.double()).float()) if narrow else factor.solve
-
-    if not gauss_newton:
-        hessian = problem.hessian(point)
-        clear = factorize(hessian, fixed=held, tolerance=1e-5 if narrow else 3e-7)
-        if clear.ok.all():
-            return inverse(clear), clear.ok
-    jacobian = sparse.BlockJacobian(
-        problem.plan.pattern, [block.double() for block in problem.linearize(point)[1].blocks]
-    )
-    approximate = factorize(jacobian, fixed=held, tolerance=FLAT_PIVOT)
     if gauss_newton:
-        return inverse(approximate), torch.zeros_like(approximate.ok)
+        return invert_gauss_newton(problem.linearize(point)[1], held), like.new_zeros(problem.batch, dtype=torch.bool)
+    hessian = problem.hessian(point)
+    factorize = _factoriser(hessian, like.dtype)
+    clear = factorize(hessian, fixed=held, tolerance=3e-7 if like.dtype == torch.float64 else 1e-5)
+    if clear.ok.all():
+        return _inverse(clear), clear.ok
+    approximate = _factor_gauss_newton(problem.linearize(point)[1], held)
     flat = approximate.singular & ~clear.ok[:, None]
     gauged = factorize(hessian, fixed=flat if held is None else flat | held, tolerance=FLAT_PIVOT, reuse=clear)
-    exact, first, second = gauged.ok, inverse(gauged), inverse(approximate)
+    exact, first, second = gauged.ok, _inverse(gauged), _inverse(approximate)
     if exact.all():
         return first, exact
     return lambda v: torch.where(exact[:, None], first(v), second(v)), exact

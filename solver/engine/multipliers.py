@@ -9,22 +9,22 @@ from __future__ import annotations
 import torch
 
 from .constraints import constraint_groups, invert_kkt, with_shifted_errors
-from .implicit import invert_hessian
+from .implicit import invert_gauss_newton
 from .plan import detached
 from .problem import Problem
-from .progress import Progress, Stop, to_device
+from .progress import Progress, to_device
 
 
 @torch.no_grad()
 def with_best_multipliers(progress: Progress) -> Problem:
     """The problem in which the converged elements' multipliers have taken one Gauss-Newton step on the KKT system."""
-    converged = (progress.stop > Stop.RUNNING) & (progress.stop != Stop.ITERATION_LIMIT)
+    converged = progress.converged
     if not converged.any():
         return progress.problem
     problem, point, _ = progress.problem.only(converged, detached(progress.point))
     groups, slope, jacobian = constraint_groups(problem), problem.gradient(point), problem.linearize(point)[1]
     held = problem.limits.held(point, slope) if problem.limits else None
-    inverse = invert_kkt(invert_hessian(problem, point, held, gauss_newton=True)[0], jacobian, groups)
+    inverse = invert_kkt(invert_gauss_newton(jacobian, held), jacobian, groups)
     count = sum(jacobian.blocks[g].shape[1:3].numel() for g in groups)
     shift = inverse(torch.nn.functional.pad(-slope, (0, count)))[:, -count:]
     usable = to_device(converged, shift) & shift.isfinite().all(1)

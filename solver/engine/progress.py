@@ -93,6 +93,10 @@ class Progress:
         return self.stop < 0
 
     @property
+    def converged(self) -> np.ndarray:
+        return (self.stop > Stop.RUNNING.value) & (self.stop < Stop.ITERATION_LIMIT.value)
+
+    @property
     def reported(self) -> np.ndarray:
         return self.cost if self.unpenalised is None else self.unpenalised
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import inspect
 from typing import Any
 
 import torch
@@ -24,7 +23,7 @@ from .linearization import System
 def _factor(solver: LinearSolver, system: System, purpose: str) -> tuple[sparse.BlockJacobian, sparse.Factor]:
     """Both in float64. What float32 keeps of an inverse is enough for a step, but is percents off on a long graph."""
     model = system.model
-    jacobian = sparse.BlockJacobian(model.jacobian.pattern, [block.double() for block in model.jacobian.blocks])
+    jacobian = model.jacobian.double()
     # Both uses need a Cholesky factor, whichever solver takes the steps.
     if isinstance(solver, DenseSolver):
         factorize: Any = sparse.dense_cholesky
@@ -34,8 +33,8 @@ def _factor(solver: LinearSolver, system: System, purpose: str) -> tuple[sparse.
         factorize = AutomaticSolver._factoriser(solver, model.jacobian.pattern, model.gradient)  # type: ignore[arg-type]
     if model.jacobian.dtype == torch.float64:
         factor = factorize(jacobian, fixed=model.held, tolerance=round_off_pivot(torch.float64))
-    else:  # QR would take what rounding to float32 leaves of a flat direction for curvature.
-        factor = inspect.unwrap(factorize)(jacobian, fixed=model.held, tolerance=FLAT_PIVOT)
+    else:
+        factor = sparse.single_attempt(factorize)(jacobian, fixed=model.held, tolerance=FLAT_PIVOT)
     if not factor.ok.all():
         element = int(factor.ok.byte().argmin())
         cause = why_singular(system.layout, model, element, factor.singular[element], damping_helps=False)

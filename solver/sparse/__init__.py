@@ -8,6 +8,7 @@ from .iterative import conjugate_gradient
 from .libraries import cholmod, scipy_lu
 from .matrix import BlockHessian, BlockJacobian
 from .pattern import Pattern
+from .steady import single_attempt
 from .supernodal import block_cholesky
 
 __all__ = [
@@ -23,5 +24,6 @@ __all__ = [
     "dense_cholesky",
     "dense_lu",
     "scipy_lu",
+    "single_attempt",
     "solve",
 ]

@@ -73,6 +73,9 @@ class BlockJacobian(_BlockMatrix):
     The products run in native code when no gradient is needed, and as differentiable torch operations otherwise.
     """
 
+    def double(self) -> "BlockJacobian":
+        return BlockJacobian(self.pattern, [block.double() for block in self.blocks])
+
     def _kernels(self, *operands: Tensor) -> backend.Products | None:
         if torch.is_grad_enabled() and any(t.requires_grad for t in (*self.blocks, *operands)):
             return None

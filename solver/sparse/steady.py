@@ -5,6 +5,7 @@ again in float64, and a small float64 one by QR.
 """
 
 import functools
+import inspect
 
 import numpy as np
 import torch
@@ -59,13 +60,14 @@ class _Orthogonal(Factor):
 
 def _widen(
     factoriser: Factoriser,
-    matrix: Matrix,
+    matrix: BlockJacobian,
     damping: Tensor | None,
     fixed: Tensor | None,
     floor: float,
     reuse: Factor | None,
 ) -> Factor:
-    wide = BlockJacobian(matrix.pattern, [block.detach().double() for block in matrix.blocks])
+    with torch.no_grad():
+        wide = matrix.double()
     spare = reuse.wide if isinstance(reuse, _Widened) and not reuse.in_graph else None
     damping = None if damping is None else damping.detach().double()
     return _Widened(matrix, factoriser(wide, damping, fixed=fixed, tolerance=floor, reuse=spare))
@@ -100,3 +102,9 @@ def steady(factoriser: Factoriser) -> Factoriser:
         return _Orthogonal(matrix, damping, fixed, floor, first)
 
     return factorise
+
+
+def single_attempt(factoriser: Factoriser) -> Factoriser:
+    """`factoriser` without the second attempt, for a matrix widened from float32. QR would take what that rounding
+    leaves of a flat direction for curvature."""
+    return inspect.unwrap(factoriser)

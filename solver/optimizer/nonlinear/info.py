@@ -140,11 +140,10 @@ class Tracker:
 
     def info(self, progress: Progress) -> NonlinearOptimizerInfo:
         like, meanings = progress.point[0], _TABLE[progress.stop]
-        converged = (progress.stop > Stop.RUNNING.value) & (progress.stop < Stop.ITERATION_LIMIT.value)
         info = NonlinearOptimizerInfo(
             best_solution=None,
             status=meanings[:, 0].copy(),
-            converged_iter=torch.from_numpy(np.where(converged, progress.iterations, -1)),
+            converged_iter=torch.from_numpy(np.where(progress.converged, progress.iterations, -1)),
             best_iter=torch.zeros(len(like), dtype=torch.long),
             err_history=None,
             last_err=to_device(progress.reported.copy(), like).to(like.dtype),
