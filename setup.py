@@ -21,8 +21,8 @@ from setuptools.command.build_ext import build_ext
 from setuptools.errors import CompileError
 
 MODULES = {
-    "program": "solver.program._native",
-    "cholesky": "solver.sparse._native",
+    "program": "solver._program._native",
+    "cholesky": "solver._sparse._native",
     "text": "solver.io._native",
     "cuda": "solver._cuda_native",
 }

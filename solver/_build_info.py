@@ -11,8 +11,8 @@ import solver
 from solver import _cuda
 
 _EXTENSIONS = {
-    "residual programs": "solver.program._native",
-    "block Cholesky": "solver.sparse._native",
+    "residual programs": "solver._program._native",
+    "block Cholesky": "solver._sparse._native",
     "text scanner": "solver.io._native",
 }
 # Distribution: module, and what it is for.

@@ -88,7 +88,7 @@ class TheseusLayer(nn.Module):
         """What `.to()`, `.double()` and the like call, on this module or on a parent."""
         objective = self.objective
         objective._adopt(fn)
-        objective._leftovers.release()
+        objective._stale_graphs.release()
         for variable in objective._held_variables():
             view = ParameterView.of(variable.tensor)
             parameter = variable.tensor if view is None else view.parameter

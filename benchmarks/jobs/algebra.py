@@ -10,8 +10,9 @@ import torch
 from torch import Tensor
 
 import solver as th
-from solver import io, sparse
-from solver.sparse import symbolic
+from solver import _sparse as sparse
+from solver import io
+from solver._sparse import symbolic
 
 from ..harness import Result
 from .meters import best

@@ -13,7 +13,7 @@ def _installed(*names: str) -> dict[str, str]:
 
 def ours() -> Result:
     import solver
-    from solver.sparse import _native
+    from solver._sparse import _native
 
     return {"solver": f"{solver.__version__}, {_native.isa()}", **_installed("torch", "numpy", "scipy", "pymetis")}
 

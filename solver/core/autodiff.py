@@ -7,8 +7,8 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
+from solver._engine import central_differences, step_scale
 from solver._messages import member
-from solver.engine.derivatives import central_differences, step_scale
 from solver.geometry import Variable, Vector
 
 from .cost_function import CostFunction, ErrFnType, Jacobians, common_batch

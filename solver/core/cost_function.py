@@ -10,8 +10,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from solver.engine.context import apart_from_hooks, ordinary, saving_copies, solving
-from solver.engine.derivatives import jacobian, twice_differentiable
+from solver._engine import apart_from_hooks, jacobian, ordinary, saving_copies, solving, twice_differentiable
 from solver.geometry import Variable, masked_variables, no_lie_group_check
 
 from .array import Array, length, owner, prototype

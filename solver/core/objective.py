@@ -12,21 +12,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from solver._engine import REPORTED, Problem, Values, apart_from_hooks, solving
 from solver._messages import caller
-from solver.engine.context import apart_from_hooks, solving
-from solver.engine.plan import REPORTED, Point
-from solver.engine.problem import Problem
 from solver.geometry import Variable
 from solver.geometry.variable import CUT_GRAPH
 
+from ._planning.layout import Layout
+from ._planning.stack import Misshapen, Stack
+from ._planning.validation import validate
 from .array import Array, length, specimen
 from .cost_function import common_batch
 from .function import Copier, Edits
-from .layout import Layout
-from .leftovers import Leftovers
-from .mistakes import examine
 from .restrictions import Restrictions
-from .stack import Misshapen, Stack
+from .stale_graphs import StaleGraphs
 
 Inputs = Mapping[str, Tensor]
 
@@ -58,7 +56,7 @@ class Objective(Restrictions):
         self._layout_key: Any = None
         # Classes whose code reads a cost's or a variable's name, so that no two are alike.
         self._apart: set[type] = set()
-        self._leftovers = Leftovers()
+        self._stale_graphs = StaleGraphs()
 
     @property
     def batch_size(self) -> int | None:
@@ -89,7 +87,7 @@ class Objective(Restrictions):
     def _given(self, inputs: Inputs | None, mask: Tensor | None = None, *, keep: bool = True) -> Iterator[None]:
         """Assigns the inputs, and takes them back if the body fails or they are not to be kept."""
         self._follow_edits()
-        self._leftovers.release()
+        self._stale_graphs.release()
         before: dict[Variable, Tensor] = {}
         batch_size, dtype, plain = self._batch_size, self.dtype, mask is None and self.device.type == "cpu"
         try:
@@ -149,76 +147,78 @@ class Objective(Restrictions):
             self._layout_key = key
         return self._layout
 
-    def _bind(self, *, inference: bool) -> tuple[Layout, Problem, Point]:
+    def _bind(self, *, inference: bool) -> tuple[Layout, Problem, Values]:
         """The engine's view of the present values. Call it within `solving`."""
-        self._leftovers.release()
+        self._stale_graphs.release()
         layout = self._current_layout()
         try:
-            point, data, limits = self._gather(layout)
+            values, data, bounds = self._gather(layout)
         except Misshapen:
             self._common_batch()
             self._layout = None
             layout = self._current_layout()
             try:
-                point, data, limits = self._gather(layout)
+                values, data, bounds = self._gather(layout)
             except Misshapen as error:
                 raise ValueError(f"The variables and bounds do not fit together: {error}.") from None
         with apart_from_hooks():  # How often a residual is traced or probed depends on what earlier calls found.
-            problem = Problem.bind(layout.plan, point, data, limits, native=self.native, inference=inference)
+            problem = Problem.bind(layout.plan, values, data, bounds, native=self.native, inference=inference)
             pairs = zip(layout.members, layout.residuals)
             if named := {type(m.costs[0]) for m, residual in pairs if residual.name_reads and len(m.costs) > 1}:
                 self._apart |= named
                 self._layout = None
                 return self._bind(inference=inference)
-            examine(layout, problem, point)
+            validate(layout, problem, values)
         self._batch_size = problem.batch
-        return layout, problem, point
+        return layout, problem, values
 
-    def _gather(self, layout: Layout) -> tuple[Point, tuple[Tensor, ...], Any]:
+    def _gather(self, layout: Layout) -> tuple[Values, tuple[Tensor, ...], Any]:
         try:
-            limits = self._limits(layout)
-            sizes = [len(side) for pair in limits.bounds if pair for side in pair] if limits else []
-            point, data = layout.gather(sizes)
-            if any(x.dtype != self.dtype or x.device != self.device for x in point + data):
+            bounds = self._engine_bounds(layout)
+            sizes = [len(side) for pair in bounds.boxes if pair for side in pair] if bounds else []
+            values, data = layout.gather(sizes)
+            if any(x.dtype != self.dtype or x.device != self.device for x in values + data):
                 raise Misshapen("their dtypes or devices differ")
         except Misshapen:
             for name, variable in (*self.optim_vars.items(), *self.aux_vars.items()):
                 if variable.dtype != self.dtype or variable.device != self.device:
                     self._refuse(name, variable.tensor)
             raise
-        return point, data, limits
+        return values, data, bounds
 
-    def _store(self, layout: Layout, point: Point, data: Iterable[Tensor]) -> None:
+    def _store(self, layout: Layout, values: Values, data: Iterable[Tensor]) -> None:
         """Leaves a solve's result in the variables."""
         kept = {v: v.tensor for v, fixed in self._fixed.items() if fixed.all()}  # Each may be a Parameter.
-        for pool, x in zip(layout.pools, point):
+        for pool, x in zip(layout.pools, values):
             for variable, tensor in zip(pool.variables, pool.split(x)):
                 variable.tensor = tensor
         for variable, tensor in kept.items():
             variable.tensor = tensor
-        if any(x.requires_grad for x in point):
+        if any(x.requires_grad for x in values):
             stacks = [stack for stack, x in zip(layout.data, data) if x.requires_grad and isinstance(stack, Stack)]
             bounds = [bound for pair in self._bounds.values() for bound in pair]
-            self._leftovers.note(point, layout.pool_of, [*(v for stack in stacks for v in stack.variables), *bounds])
-        self._leftovers.release()
+            self._stale_graphs.note(
+                values, layout.pool_of, [*(v for stack in stacks for v in stack.variables), *bounds]
+            )
+        self._stale_graphs.release()
 
     @contextmanager
-    def _evaluating(self, inputs: Inputs | None = None, keep: bool = False) -> Iterator[tuple[Layout, Problem, Point]]:
+    def _evaluating(self, inputs: Inputs | None = None, keep: bool = False) -> Iterator[tuple[Layout, Problem, Values]]:
         inference = torch.is_inference_mode_enabled()
         with self._given(inputs, keep=keep or not inputs), solving(self.device):
             yield self._bind(inference=inference)
 
     def error(self, input_tensors: Inputs | None = None, also_update: bool = False) -> Tensor:
         """The weighted errors of all costs, in order, as (B, M). The inputs persist only if `also_update`."""
-        with self._evaluating(input_tensors, also_update) as (layout, problem, point):
-            return torch.cat([part.flatten(1) for part in problem.values(REPORTED, point)], dim=1)[:, layout.rows]
+        with self._evaluating(input_tensors, also_update) as (layout, problem, values):
+            return torch.cat([part.flatten(1) for part in problem.evaluate(REPORTED, values)], dim=1)[:, layout.rows]
 
     def error_metric(self, input_tensors: Inputs | None = None, also_update: bool = False) -> Tensor:
         """E, of shape (B,)."""
         if self._error_metric_fn is not None:
             return self._error_metric_fn(self.error(input_tensors, also_update))
-        with self._evaluating(input_tensors, also_update) as (_, problem, point):
-            return problem.unpenalised_cost(point)
+        with self._evaluating(input_tensors, also_update) as (_, problem, values):
+            return problem.unpenalised_cost(values)
 
     def retract_vars_sequence(
         self, delta: Tensor, ordering: Iterable[Any], ignore_mask: Tensor | None = None, force_update: bool = False
@@ -242,13 +242,13 @@ class Objective(Restrictions):
     def to(self, *args: Any, **kwargs: Any) -> Objective:
         """Converts everything in place, with the arguments of `torch.Tensor.to`."""
         self._follow_edits()
-        self._leftovers.release()
+        self._stale_graphs.release()
         self._adopt(lambda tensor: tensor.to(*args, **kwargs))
         for cost, _ in self._terms():
             cost.to(*args, **kwargs)
         for variable in self._held_variables():
             variable.to(*args, **kwargs)
-        self._leftovers = self._leftovers.carried(lambda v: v)
+        self._stale_graphs = self._stale_graphs.carried(lambda v: v)
         return self
 
     def _adopt(self, convert: Callable[[Tensor], Tensor]) -> None:
@@ -268,10 +268,10 @@ class Objective(Restrictions):
         return self._copied(Copier.detaching())
 
     def _connected_copy(self, memo: dict[int, Any]) -> Objective:
-        self._leftovers.release()
+        self._stale_graphs.release()
         copier = Copier(lambda v: v.copy(v.name), memo)
         twin = self._copied(copier)
-        twin._leftovers = self._leftovers.carried(copier.variable)
+        twin._stale_graphs = self._stale_graphs.carried(copier.variable)
         return twin
 
     def _copied(self, copier: Copier) -> Objective:
@@ -297,7 +297,7 @@ class Objective(Restrictions):
 
     def __getstate__(self) -> dict[str, Any]:
         self._follow_edits()
-        derived = ("_layout", "_layout_key", "_apart", "_leftovers", "_edits")
+        derived = ("_layout", "_layout_key", "_apart", "_stale_graphs", "_edits")
         return {name: value for name, value in vars(self).items() if name not in derived}
 
     def __setstate__(self, state: dict[str, Any]) -> None:

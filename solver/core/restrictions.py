@@ -10,13 +10,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from solver.engine.context import ordinary
-from solver.engine.limits import Limits
+from solver._engine import Bounds, ordinary
 from solver.geometry import LieGroup, Variable, Vector
 
+from ._planning.layout import Layout
 from .array import Array, Selection, length, owner, specimen
 from .cost_function import CostFunction
-from .layout import Layout
 from .number import Numbers
 from .registry import Registry
 
@@ -138,7 +137,7 @@ class Restrictions(Registry):
 
     erase.__doc__ = Registry.erase.__doc__
 
-    def _limits(self, layout: Layout) -> Limits | None:
+    def _engine_bounds(self, layout: Layout) -> Bounds | None:
         if not self._fixed and not self._bounds:
             return None
         fixed = None
@@ -147,11 +146,11 @@ class Restrictions(Registry):
             for variable, chosen in self._fixed.items():
                 if variable in layout.pool_of:
                     mask[0, layout.columns(variable)] = chosen
-                    if layout.plan.spaces[layout.pool_of[variable]].retraction is not None:
+                    if layout.plan.variable_blocks[layout.pool_of[variable]].retraction is not None:
                         _check_holdable(variable, chosen)
             fixed = torch.from_numpy(mask).to(self.device)
-        bounds = tuple(self._pool_bounds(pool.variables) for pool in layout.pools)
-        return Limits(layout.plan.spaces, fixed, bounds)
+        boxes = tuple(self._pool_bounds(pool.variables) for pool in layout.pools)
+        return Bounds(layout.plan.variable_blocks, fixed, boxes)
 
     def _pool_bounds(self, variables: list[Variable]) -> Any:
         if not self._bounds or not any(v in self._bounds for v in variables):

@@ -8,20 +8,20 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from solver._engine.evaluate.problem import Problem
+from solver._engine.minimize.model import Model
+from solver._engine.minimize.progress import Progress, Stop
+from solver._engine.plan import COST, Values
 from solver._messages import counted
+from solver.core._planning.layout import Layout
 from solver.core.array import Array, owner
-from solver.core.layout import Layout
-from solver.engine.model import Model
-from solver.engine.plan import COST, Point
-from solver.engine.problem import Problem
-from solver.engine.progress import Progress, Stop
 
 
 def _not_finite(
-    layout: Layout, problem: Problem, point: Point, parts: Sequence[Tensor], element: int
+    layout: Layout, problem: Problem, values: Values, parts: Sequence[Tensor], element: int
 ) -> tuple[str, str]:
     """The first cost whose part is not finite, and the input to blame, if there is one."""
-    tensors = point + problem.data
+    tensors = values + problem.data
     for g, (group, part) in enumerate(zip(layout.plan.groups, parts)):
         bad = (~part[element].reshape(group.count, -1).isfinite()).any(1).nonzero()
         if not len(bad):
@@ -46,7 +46,7 @@ def _coordinate(layout: Layout, column: int) -> str:
 
 def _bad_jacobian(layout: Layout, model: Model, element: int) -> str:
     parts = [torch.cat([r[..., None], J], dim=3) for r, J in zip(model.residuals, model.jacobian.blocks)]
-    name, blame = _not_finite(layout, model.problem, model.point, parts, element)
+    name, blame = _not_finite(layout, model.problem, model.values, parts, element)
     remedy = "a root, norm or angle of zero has no derivative, so start elsewhere or add a small constant inside it"
     return f"the Jacobian of {name} is not finite; {blame or remedy}."
 
@@ -64,7 +64,7 @@ def why_singular(layout: Layout, model: Model, element: int, singular: Tensor, d
         return f"no residual depends on {where} here. Add a cost on it, hold it with objective.fix, {remedy}"
     column = int(singular.byte().argmax())
     variable = layout.coordinate_at(column)[0]
-    if layout.plan.spaces[layout.pool_of[variable]].retraction is not None and _floats(layout, column, free):
+    if layout.plan.variable_blocks[layout.pool_of[variable]].retraction is not None and _floats(layout, column, free):
         example = f"{variable.name}[0]" if isinstance(variable, Array) else repr(variable.name)
         return (
             f"nothing anchors {_coordinate(layout, column)}: the costs are all relative, so the whole graph can move. "
@@ -95,14 +95,14 @@ def _floats(layout: Layout, column: int, free: Tensor) -> bool:
 
 @torch.no_grad()
 def why_failed(layout: Layout, progress: Progress, element: int) -> str:
-    problem, point, stop = progress.problem, progress.point, progress.stop[element]
+    problem, values, stop = progress.problem, progress.values, progress.stop[element]
     if stop == Stop.BAD_START:
-        name, blame = _not_finite(layout, problem, point, problem.values(COST, point), element)
+        name, blame = _not_finite(layout, problem, values, problem.evaluate(COST, values), element)
         return f"{name} is not finite at the starting values; {blame or 'start from values at which it is defined'}."
     if stop == Stop.BAD_STEP:
         return "a step led to a cost that is not finite. Use LevenbergMarquardt, or GaussNewton with line_search=True."
     if stop == Stop.BAD_JACOBIAN:
-        return _bad_jacobian(layout, Model.at(problem, point), element)
+        return _bad_jacobian(layout, Model.at(problem, values), element)
     if element in progress.singular:
-        return why_singular(layout, Model.at(problem, point), element, progress.singular[element])
+        return why_singular(layout, Model.at(problem, values), element, progress.singular[element])
     return "the linear solver gave no finite step."

@@ -11,10 +11,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from solver._engine.minimize.model import Model
 from solver.core import Objective
+from solver.core._planning.layout import Layout
 from solver.core.array import length, specimen
-from solver.core.layout import Layout
-from solver.engine.model import Model
 
 from .variable_ordering import VariableOrdering
 
@@ -65,8 +65,8 @@ class Linearization:
     def _fresh(self) -> System:
         if self.objective.constraints:
             raise ValueError("An objective with constraints has no single linear system; solve it with an optimizer.")
-        with self.objective._evaluating() as (layout, problem, point):
-            return System(Model.at(problem, point), layout, self._columns(layout))
+        with self.objective._evaluating() as (layout, problem, values):
+            return System(Model.at(problem, values), layout, self._columns(layout))
 
     @contextmanager
     def _showing(self, system: System) -> Iterator[None]:

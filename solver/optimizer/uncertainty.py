@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from solver import sparse
-from solver.engine import posterior
-from solver.engine.context import solving
-from solver.engine.model import FLAT_PIVOT, round_off_pivot
+from solver import _sparse as sparse
+from solver._engine import covariance as posterior
+from solver._engine.context import solving
+from solver._engine.minimize.model import FLAT_PIVOT, round_off_pivot
 from solver.geometry import Variable
 
 from ..core.array import Array

@@ -7,8 +7,9 @@ import sys
 import pytest
 import torch
 
-from solver import _cuda, program
-from solver.sparse import symbolic
+from solver import _cuda
+from solver import _program as program
+from solver._sparse import symbolic
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -10,7 +10,9 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from solver import BlockCholeskySolver, _build_info, _cuda, program, sparse
+from solver import BlockCholeskySolver, _build_info, _cuda
+from solver import _program as program
+from solver import _sparse as sparse
 from tests.cuda.test_layer import pose_graph, train
 from tests.sparse import problems as p
 

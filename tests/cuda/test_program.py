@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from solver import lie
-from solver.program import sum_rows, take_rows
-from solver.program._extension import native
+from solver._program import sum_rows, take_rows
+from solver._program.extension import native
 from tests.program.compare import random, trace_of
 
 dtypes = pytest.mark.parametrize("dtype", [torch.float32, torch.float64])

@@ -9,8 +9,9 @@ import pytest
 import scipy.sparse as sp
 import torch
 
-from solver import _cuda, sparse
-from solver.sparse import BlockHessian, BlockJacobian, Pattern, symbolic
+from solver import _cuda
+from solver import _sparse as sparse
+from solver._sparse import BlockHessian, BlockJacobian, Pattern, symbolic
 from tests.sparse import problems as p
 
 PATTERNS = {

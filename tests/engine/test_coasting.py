@@ -8,8 +8,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import solver as th
-from solver.engine import loop
-from solver.engine.referee import Referee
+from solver._engine.minimize import loop
+from solver._engine.minimize.referee import Referee
 from tests.problems import F64, TIGHT, Graph, exponential, exponential_data, tensor, vector_problem
 from tests.program.compare import needs_extension
 

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from solver.program import available, lower, record
+from solver._program import available, lower, record
 
 needs_extension = pytest.mark.skipif(not available(torch.device("cpu")), reason="the native extension is not built")
 

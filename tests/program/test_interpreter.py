@@ -84,7 +84,7 @@ def test_a_result_does_not_depend_on_position_count_or_threads(dtype):
 def test_narrower_instruction_sets(isa):
     script = f"""
 import sys, pytest
-from solver.program import _native
+from solver._program import _native
 assert _native.isa() in ({isa!r}, "portable")
 tests = "(test_interpreter and not narrower) or indexed or infinities or single_precision"
 status = pytest.main(["-q", "-p", "no:cacheprovider", {os.path.dirname(__file__)!r}, "-k", tests])

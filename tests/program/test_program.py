@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 import torch
 
+from solver._program import lower, record
 from solver.lie import se3
-from solver.program import lower, record
 from tests.program.compare import needs_extension, random, run_once, trace_of
 
 pytestmark = needs_extension

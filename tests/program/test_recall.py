@@ -9,7 +9,8 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from solver.program import _record, record
+from solver._program import record
+from solver._program import recording as _record
 from tests.program.compare import random
 from tests.program.test_record import OBSTACLES, Reversal
 from tests.program.test_record import recorded as afresh

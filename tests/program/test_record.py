@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 
-from solver.program import Unsupported, captured_by, lower, record
+from solver._program import Unsupported, captured_by, lower, record
 from tests.program.compare import assert_matches_torch, needs_extension, random, run_once, trace_of
 
 
@@ -292,8 +292,8 @@ def test_captured_by_finds_what_needs_a_gradient():
 def test_dynamo_is_never_imported_and_recording_needs_no_extension():
     script = """
 import sys, torch
-sys.modules["solver.program._native"] = None
-from solver.program import *
+sys.modules["solver._program._native"] = None
+from solver._program import *
 weight = torch.ones(3, requires_grad=True)
 recording = record(lambda x: (x.exp() @ weight,), [torch.ones(3)])
 assert recording.obstacle is None and captured_by(lambda: weight * 2)[0] is weight

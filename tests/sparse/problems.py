@@ -3,7 +3,7 @@
 import numpy as np
 import torch
 
-from solver.sparse import BlockJacobian, Pattern
+from solver._sparse import BlockJacobian, Pattern
 
 
 def random_pattern(seed, blocks=40, sizes=(1, 2, 3, 6, 9), costs=40):

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import torch
 
-from solver.sparse import BlockJacobian, Pattern, block_cholesky, dense_lu, solve
+from solver._sparse import BlockJacobian, Pattern, block_cholesky, dense_lu, solve
 from tests.sparse import problems as p
 
 PATTERN = Pattern(np.array([2, 1, 2]), [np.array([[0, 2], [2, 2]]), np.array([[1, 0]])])

@@ -11,9 +11,9 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from solver import sparse
-from solver.sparse import BlockHessian, BlockJacobian, Pattern, choice, memory, symbolic
-from solver.sparse.factor import through_cpu
+from solver import _sparse as sparse
+from solver._sparse import BlockHessian, BlockJacobian, Pattern, choice, memory, symbolic
+from solver._sparse.factor import through_cpu
 from tests.sparse import problems as p
 
 DIRECT = [
@@ -195,7 +195,7 @@ def test_conjugate_gradients_on_semidefinite_and_indefinite_systems():
 
 
 def test_conjugate_gradients_warn_at_the_default_limit(monkeypatch):
-    monkeypatch.setattr(sparse.iterative, "_MAX_ITERATIONS", 2)
+    monkeypatch.setattr(sparse.solvers.iterative, "_MAX_ITERATIONS", 2)
     matrix = p.random_jacobian(p.grid_pattern(5))
     with pytest.warns(RuntimeWarning, match="did not converge"):
         sparse.conjugate_gradient(matrix, p.random_damping(matrix)).solve(p.random_vector(matrix))

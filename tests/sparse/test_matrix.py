@@ -8,7 +8,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from solver.sparse import BlockHessian, BlockJacobian, Pattern, block_cholesky
+from solver._sparse import BlockHessian, BlockJacobian, Pattern, block_cholesky
 from tests.sparse import problems as p
 
 

@@ -11,7 +11,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from solver.sparse import Pattern, _native, block_cholesky, ordering, symbolic
+from solver._sparse import Pattern, _native, block_cholesky, ordering, symbolic
 from tests.sparse import problems as p
 
 

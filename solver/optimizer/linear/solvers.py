@@ -9,11 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from solver import sparse
+from solver import _sparse as sparse
+from solver._engine.context import solving
+from solver._engine.minimize.model import Damping, Factoring
 from solver._messages import caller
 from solver.core import Objective
-from solver.engine.context import solving
-from solver.engine.model import Damping, Factoring
 
 from ..diagnosis import why_singular
 from ..linearization import DenseLinearization, Linearization, SparseLinearization

@@ -10,14 +10,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from solver._engine.constraints import lagrangian as constraints
+from solver._engine.evaluate.problem import Problem
+from solver._engine.minimize.progress import Method, Progress, Stop
+from solver._engine.plan import REPORTED, Values
+from solver._engine.solve import Backward, BackwardMode, Solution, minimize
 from solver._messages import caller, counted
 from solver.core import Array, Objective
-from solver.core.stack import Stack
-from solver.engine import constraints
-from solver.engine.minimize import Backward, BackwardMode, Solution, minimize
-from solver.engine.plan import REPORTED, Point
-from solver.engine.problem import Problem
-from solver.engine.progress import Method, Progress, Stop
+from solver.core._planning.stack import Stack
 
 from ..diagnosis import why_failed
 from ..options import Options
@@ -58,7 +58,7 @@ class Call:
         self.on_progress = options.get("progress_callback")
         self.set_up = time.perf_counter() - began
 
-    def observe(self, progress: Progress) -> tuple[Problem, Point] | None:
+    def observe(self, progress: Progress) -> tuple[Problem, Values] | None:
         self.tracker.note(progress)
         if self.verbose:
             print(f"Nonlinear optimizer. Iteration: {progress.iteration}. Error: {progress.reported.mean()}")
@@ -68,14 +68,14 @@ class Call:
             return None
         # The callback sees the variables updated, and whatever it changes holds from the next iteration on.
         with torch.set_grad_enabled(self.grad_enabled):
-            self.objective._store(self.layout, progress.point, ())
+            self.objective._store(self.layout, progress.values, ())
             info, step = self.tracker.info(progress), self.for_callback(progress)
             self.callback(self.optimizer, info, step, progress.iteration - 1)
-            layout, problem, point = self.objective._bind(inference=self.inference)
+            layout, problem, values = self.objective._bind(inference=self.inference)
         if layout.plan.pattern is not self.layout.plan.pattern or problem.batch != self.problem.batch:
             raise RuntimeError("end_iter_callback may change values, but not the objective's structure or batch size.")
         self.layout = layout
-        return problem, point
+        return problem, values
 
     def for_callback(self, progress: Progress) -> Any:
         """The third argument of `end_iter_callback`."""
@@ -106,7 +106,7 @@ class Call:
         """Leaves out warm starts, and fixed values, which get gradients in every mode."""
         pools = [pool for pool, x in zip(self.layout.pools, self.start) if x.requires_grad]
         chosen = (v for pool in pools for v in pool.variables if v.tensor.requires_grad)
-        return [v.name for v in chosen if v not in self.objective._fixed and not self.objective._leftovers.holds(v)]
+        return [v.name for v in chosen if v not in self.objective._fixed and not self.objective._stale_graphs.holds(v)]
 
     def _warn_unreached(self, mode: BackwardMode, starts: list[str], learned: dict[str, Any]) -> None:
         unreached = [f"the starting value of {name!r}" for name in starts]
@@ -138,7 +138,7 @@ class Call:
             why = why_failed(self.layout, progress, int(failed[0])) + (f" It raised: {cause}" if cause else "")
             if len(failed) == self.problem.batch and self.grad_enabled:
                 raise RuntimeError(f"The solve failed for every batch element. For element 0, {why}") from cause
-        self.objective._store(self.layout, solution.point, progress.problem.data)
+        self.objective._store(self.layout, solution.values, progress.problem.data)
         progress.clock("results")
         info = self.tracker.info(progress)
         info.seconds = {"set-up": self.set_up, **info.seconds}
@@ -165,11 +165,11 @@ class Call:
 
     @torch.no_grad()
     def _report_constraints(self, progress: Progress, info: NonlinearOptimizerInfo) -> None:
-        errors, excess = progress.problem.values(REPORTED, progress.point), {}
-        for g, values in constraints.multipliers(progress.problem, progress.point).items():
+        errors, excess = progress.problem.evaluate(REPORTED, progress.values), {}
+        for g, found in constraints.multipliers(progress.problem, progress.values).items():
             members, counts = self.layout.members[g], self.layout.counts[g]
             beyond = errors[g].abs() if members.relation == "==" else errors[g].relu()
-            for cost, part, error in zip(members.costs, values.split(counts, 1), beyond.split(counts, 1)):
+            for cost, part, error in zip(members.costs, found.split(counts, 1), beyond.split(counts, 1)):
                 over_arrays = any(isinstance(v, Array) for v in cost._all_variables())
                 info.multipliers[cost.name] = part if over_arrays else part[:, 0]
                 excess[cost.name] = error.amax((1, 2))

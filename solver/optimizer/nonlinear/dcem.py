@@ -12,19 +12,19 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from solver import sparse
+from solver import _sparse as sparse
+from solver._engine.bounds import Bounds
+from solver._engine.context import ordinary, solving
+from solver._engine.evaluate import mapping
+from solver._engine.evaluate.problem import Problem
+from solver._engine.gradients.dlm import dlm
+from solver._engine.minimize.policies import State
+from solver._engine.minimize.progress import Progress, Stop, feasible, to_device, to_host
+from solver._engine.minimize.referee import convergence
+from solver._engine.plan import REPORTED, Values, detached, select
+from solver._engine.solve import BackwardMode, Solution
 from solver.core import Objective
 from solver.core.array import specimen
-from solver.engine import mapping
-from solver.engine.context import ordinary, solving
-from solver.engine.dlm import dlm
-from solver.engine.limits import Limits
-from solver.engine.minimize import BackwardMode, Solution
-from solver.engine.plan import REPORTED, Point, detached, select
-from solver.engine.policies import State
-from solver.engine.problem import Problem
-from solver.engine.progress import Progress, Stop, feasible, to_device, to_host
-from solver.engine.referee import convergence
 from solver.geometry import Vector
 
 from ..options import Options
@@ -113,13 +113,13 @@ class DCEM(NonlinearOptimizer):
             options.warn_unknown()
             with torch.set_grad_enabled(search.grad_enabled and mode is BackwardMode.UNROLL):
                 progress = search.minimize(sigma, max_iterations, *tolerances)
-            point = progress.point
+            values = progress.values
             if not search.grad_enabled or progress.failed.all():
-                point = detached(point)
+                values = detached(values)
             elif mode is BackwardMode.DLM:
                 factorize = sparse.choose(search.layout.plan.pattern, len(sigma), sigma.dtype, sigma.device)
-                point = dlm(progress, search.start, factorize, backward.epsilon)
-            solution = Solution(point, progress, np.zeros(len(sigma), bool), True)
+                values = dlm(progress, search.start, factorize, backward.epsilon)
+            solution = Solution(values, progress, np.zeros(len(sigma), bool), True)
             return search.finish(solution, f"{self.n_samples} samples", None)
 
 
@@ -143,33 +143,33 @@ class _Search(Call):
         except RuntimeError:
             raise ValueError(f"{name} has shape {tuple(tensor.shape)}, and must broadcast to {shape}.") from None
 
-    def split(self, flat: Tensor) -> Point:
-        return tuple(space.part(flat) for space in self.layout.plan.spaces)
+    def split(self, flat: Tensor) -> Values:
+        return tuple(block.part(flat) for block in self.layout.plan.variable_blocks)
 
     def bounded(self, problem: Problem) -> Problem:
         """The problem with `lb` and `ub` among its limits. Fixed values stay as they are, even outside them."""
-        lb, ub, spaces = self.optimizer.lb, self.optimizer.ub, problem.plan.spaces
+        lb, ub, variable_blocks = self.optimizer.lb, self.optimizer.ub, problem.plan.variable_blocks
         if lb is None and ub is None:
             return problem
-        limits = problem.limits or Limits(spaces, None, (None,) * len(spaces))
+        bounds = problem.bounds or Bounds(variable_blocks, None, (None,) * len(variable_blocks))
         lower = self.coordinates("lb", -math.inf if lb is None else lb)
         upper = self.coordinates("ub", math.inf if ub is None else ub)
-        if limits.fixed is not None:
-            lower, upper = lower.masked_fill(limits.fixed, -math.inf), upper.masked_fill(limits.fixed, math.inf)
-        bounds = tuple(
+        if bounds.fixed is not None:
+            lower, upper = lower.masked_fill(bounds.fixed, -math.inf), upper.masked_fill(bounds.fixed, math.inf)
+        boxes = tuple(
             (low, up) if own is None else (low.maximum(own[0]), up.minimum(own[1]))
-            for low, up, own in zip(self.split(lower), self.split(upper), limits.bounds)
+            for low, up, own in zip(self.split(lower), self.split(upper), bounds.boxes)
         )
-        if not all((low <= up).all() for low, up in bounds):
+        if not all((low <= up).all() for low, up in boxes):
             raise ValueError("lb and ub leave no room: one is NaN, or they cross each other or the objective's bounds.")
-        return replace(problem, limits=replace(limits, bounds=bounds))
+        return replace(problem, bounds=replace(bounds, boxes=boxes))
 
     def metric(self, problem: Problem, flat: Tensor) -> Tensor:
         """E, (S, B), at (S, B, N) values. The problem's batch is S·B."""
-        point, own = self.split(flat.flatten(0, 1)), self.objective._error_metric_fn
+        values, own = self.split(flat.flatten(0, 1)), self.objective._error_metric_fn
         if own is None:
-            return problem.cost(point).view(flat.shape[:2])
-        errors = torch.cat([part.flatten(1) for part in problem.values(REPORTED, point)], dim=1)[:, self.layout.rows]
+            return problem.cost(values).view(flat.shape[:2])
+        errors = torch.cat([part.flatten(1) for part in problem.evaluate(REPORTED, values)], dim=1)[:, self.layout.rows]
         errors = errors.unflatten(0, flat.shape[:2])
         try:
             # The function may hold tensors with a batch axis, so it must see one batch of B.
@@ -180,7 +180,7 @@ class _Search(Call):
             raise ValueError(f"error_metric_fn must return shape ({flat.shape[1]},), not {tuple(scores.shape[1:])}.")
         return scores
 
-    def scorer(self, problem: Problem, point: Point) -> Callable[[Tensor], Tensor]:
+    def scorer(self, problem: Problem, values: Values) -> Callable[[Tensor], Tensor]:
         """`metric` for all samples at once, as one batch of S·B."""
         if any(getattr(kernel, "mapping", None) is mapping.by_cost for kernel in problem.kernels):
             # Some function holds a tensor with a batch axis, and so takes no other batch size.
@@ -189,37 +189,37 @@ class _Search(Call):
         def tiled(x: Tensor) -> Tensor:
             return x.expand(self.optimizer.n_samples, *x.shape).flatten(0, 1)
 
-        point, data = tuple(map(tiled, point)), tuple(x if len(x) == 1 else tiled(x) for x in problem.data)
-        wide = Problem.bind(problem.plan, point, data, None, native=self.objective.native, inference=self.inference)
+        values, data = tuple(map(tiled, values)), tuple(x if len(x) == 1 else tiled(x) for x in problem.data)
+        wide = Problem.bind(problem.plan, values, data, None, native=self.objective.native, inference=self.inference)
         return lambda samples: self.metric(wide, samples)
 
-    def measure(self, problem: Problem, point: Point) -> np.ndarray:
+    def measure(self, problem: Problem, values: Values) -> np.ndarray:
         with torch.no_grad():
-            return to_host(self.metric(problem, _flat(point)[None])[0])
+            return to_host(self.metric(problem, _flat(values)[None])[0])
 
     def minimize(self, sigma: Tensor, max_iterations: int, absolute: float, relative: float) -> Progress:
-        point = feasible(self.problem, self.start)
-        cost = self.measure(self.problem, point)
+        values = feasible(self.problem, self.start)
+        cost = self.measure(self.problem, values)
         stop = np.where(np.isfinite(cost), Stop.RUNNING, Stop.BAD_START)
         done = np.zeros(len(cost), np.int64)
-        progress = Progress(self.problem, point, cost, cost, stop, done, done + max_iterations, State(done[:, None]))
+        progress = Progress(self.problem, values, cost, cost, stop, done, done + max_iterations, State(done[:, None]))
         self.observe(progress)
         sampler = None
         while (running := progress.stop == Stop.RUNNING).any() and progress.iteration < max_iterations:
             # Failed elements repeat a sound one, since their NaN would reach the gradients of shared parameters.
             if sampler is None:
-                problem, point, _ = progress.problem.only(~progress.failed, progress.point)
-                sampler = _Sampler(self.optimizer, self.scorer(problem, point), problem.limits)
+                problem, values, _ = progress.problem.only(~progress.failed, progress.values)
+                sampler = _Sampler(self.optimizer, self.scorer(problem, values), problem.bounds)
             noise = torch.randn(self.optimizer.n_samples, *sigma.shape, dtype=sigma.dtype, device=sigma.device)
-            mean, spread, enough = sampler.refit(_flat(point), sigma, noise[..., self.order])
+            mean, spread, enough = sampler.refit(_flat(values), sigma, noise[..., self.order])
             candidate = self.split(mean)
             cost = self.measure(problem, candidate)
             accepted = running & np.isfinite(cost) & enough.cpu().numpy()
             with np.errstate(invalid="ignore"):
                 stop = convergence(absolute, relative, accepted, progress.cost, np.abs(progress.cost - cost), cost)
             moved = to_device(accepted, sigma)
-            point, sigma = select(moved, candidate, point), torch.where(moved[:, None], spread, sigma / 2)
-            progress.point = select(to_device(progress.failed, sigma), detached(progress.point), point)
+            values, sigma = select(moved, candidate, values), torch.where(moved[:, None], spread, sigma / 2)
+            progress.values = select(to_device(progress.failed, sigma), detached(progress.values), values)
             progress.stop[running], progress.cost = stop[running], np.where(accepted, cost, progress.cost)
             progress.iterations += running
             progress.iteration += 1
@@ -227,31 +227,31 @@ class _Search(Call):
             progress.clock("samples")
             if (changed := self.observe(progress)) is not None:
                 progress.problem, sampler = self.bounded(changed[0]), None
-                progress.point = feasible(progress.problem, changed[1])
-                progress.cost = self.measure(progress.problem, progress.point)
+                progress.values = feasible(progress.problem, changed[1])
+                progress.cost = self.measure(progress.problem, progress.values)
             progress.clock("callbacks")
         progress.stop[running] = Stop.ITERATION_LIMIT
         return progress
 
 
-def _flat(point: Point) -> Tensor:
-    return torch.cat([x.flatten(1) for x in point], dim=1)
+def _flat(values: Values) -> Tensor:
+    return torch.cat([x.flatten(1) for x in values], dim=1)
 
 
 @dataclass(frozen=True)
 class _Sampler:
     settings: DCEM
     score: Callable[[Tensor], Tensor]
-    limits: Limits | None
+    bounds: Bounds | None
 
     def allowed(self, values: Tensor, mean: Tensor) -> Tensor:
         """(..., B, N) values within the bounds, and with the mean's fixed coordinates."""
-        if self.limits is None:
+        if self.bounds is None:
             return values
         rows = values.flatten(0, -2)
-        parts = tuple(s.part(rows).unflatten(0, values.shape[:-1]) for s in self.limits.spaces)
-        values = torch.cat([x.flatten(-2) for x in self.limits.project(parts)], dim=-1)
-        return values if self.limits.fixed is None else torch.where(self.limits.fixed, mean, values)
+        parts = tuple(s.part(rows).unflatten(0, values.shape[:-1]) for s in self.bounds.variable_blocks)
+        values = torch.cat([x.flatten(-2) for x in self.bounds.project(parts)], dim=-1)
+        return values if self.bounds.fixed is None else torch.where(self.bounds.fixed, mean, values)
 
     def refit(self, mean: Tensor, sigma: Tensor, noise: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """The next mean and deviation, and which batch elements had enough finite scores for them."""

@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from solver.core.layout import Layout
-from solver.engine import model as engine
-from solver.engine.model import Damping, Direction, Model
-from solver.engine.policies import Policy, State, Trial, Verdict
+from solver._engine.minimize import model as engine
+from solver._engine.minimize.model import Damping, Direction, Model
+from solver._engine.minimize.policies import Policy, State, Trial, Verdict
+from solver.core._planning.layout import Layout
 
 from ..linear.linear_solver import LinearSolver
 from ..linearization import System
@@ -72,7 +72,7 @@ class OwnStep(Policy):
         # The variables show the present iterate, as `compute_delta` may read them.
         before = {variable: variable.tensor for variable in self.hook.layout.pool_of}
         try:
-            for variable, tensor in self.hook.layout.named(model.point).items():
+            for variable, tensor in self.hook.layout.named(model.values).items():
                 variable.tensor = tensor
             self.optimizer._builtin_step = builtin
             who = f"{type(self.optimizer).__name__}.compute_delta"

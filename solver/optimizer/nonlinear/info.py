@@ -10,9 +10,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from solver.core.layout import Layout
-from solver.engine.plan import Point, detached, select
-from solver.engine.progress import Progress, Stop, to_device
+from solver._engine.minimize.progress import Progress, Stop, to_device
+from solver._engine.plan import Values, detached, select
+from solver.core._planning.layout import Layout
 
 from ..optimizer import OptimizerInfo
 
@@ -107,8 +107,8 @@ class Tracker:
         self.layout, self.length = layout, iterations + 1
         self.tracks_best = best
         self.costs: list[np.ndarray] | None = [] if costs else None
-        self.states: list[Point] | None = [] if states else None
-        self.best: tuple[Point, np.ndarray, np.ndarray] | None = None
+        self.states: list[Values] | None = [] if states else None
+        self.best: tuple[Values, np.ndarray, np.ndarray] | None = None
 
     @property
     def needed(self) -> bool:
@@ -118,28 +118,28 @@ class Tracker:
         if self.costs is not None:
             self.costs.append(progress.reported)
         if self.states is not None:
-            self.states.append(tuple(x.cpu() for x in detached(progress.point)))
+            self.states.append(tuple(x.cpu() for x in detached(progress.values)))
         if self.tracks_best:
-            point = detached(progress.point)
-            best, cost, when = self.best or (point, progress.reported, np.zeros_like(progress.iterations))
+            values = detached(progress.values)
+            best, cost, when = self.best or (values, progress.reported, np.zeros_like(progress.iterations))
             # Under constraints a lower cost may just be a less feasible point, so the latest counts as the best.
             better = (progress.reported < cost) | (progress.unpenalised is not None and progress.iteration > 0)
-            best = select(to_device(better, point[0]), point, best)
+            best = select(to_device(better, values[0]), values, best)
             self.best = (
                 best,
                 np.where(better, progress.reported, cost),
                 np.where(better, progress.iteration - 1, when),
             )
 
-    def _by_name(self, point: Point) -> dict[str, Tensor]:
-        return {variable.name: tensor for variable, tensor in self.layout.named(point).items()}
+    def _by_name(self, values: Values) -> dict[str, Tensor]:
+        return {variable.name: tensor for variable, tensor in self.layout.named(values).items()}
 
     def _padded(self, frames: list[Tensor]) -> Tensor:
         padding = [torch.full_like(frames[0], torch.inf)] * (self.length - len(frames))
         return torch.stack(frames + padding, dim=-1)
 
     def info(self, progress: Progress) -> NonlinearOptimizerInfo:
-        like, meanings = progress.point[0], _TABLE[progress.stop]
+        like, meanings = progress.values[0], _TABLE[progress.stop]
         info = NonlinearOptimizerInfo(
             best_solution=None,
             status=meanings[:, 0].copy(),

@@ -8,9 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from solver._engine.minimize import policies
+from solver._engine.minimize.progress import to_host
 from solver._messages import caller
-from solver.engine import policies
-from solver.engine.progress import to_host
 
 from ..options import Options, per_element
 from .nonlinear_least_squares import NonlinearLeastSquares

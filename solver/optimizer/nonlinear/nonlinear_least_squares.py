@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from solver._engine.context import solving
+from solver._engine.minimize.policies import Policy
+from solver._engine.minimize.progress import Method
 from solver.core import Objective
-from solver.engine.context import solving
-from solver.engine.policies import Policy
-from solver.engine.progress import Method
 from solver.geometry import Variable
 
 from ..linear.linear_solver import LinearSolver
@@ -135,7 +135,7 @@ class NonlinearLeastSquares(NonlinearOptimizer):
         if callback is None:
             return None
         columns = self.linear_solver.linearization._columns(call.layout)
-        back, fixed = columns.argsort(), call.problem.limits and call.problem.limits.fixed
+        back, fixed = columns.argsort(), call.problem.bounds and call.problem.bounds.fixed
 
         def transform(step: Tensor, iteration: int) -> Tensor:
             new = callback(step[:, columns], iteration)
@@ -158,6 +158,6 @@ class NonlinearLeastSquares(NonlinearOptimizer):
         solver = self.linear_solver
         name = type(solver).__name__
         if isinstance(solver, AutomaticSolver) and self._has_builtin_solver():
-            with self.objective._evaluating() as (layout, _, point):
-                name += f", by {solver._factoriser(layout.plan.pattern, point[0]).__name__}"
+            with self.objective._evaluating() as (layout, _, values):
+                name += f", by {solver._factoriser(layout.plan.pattern, values[0]).__name__}"
         return f"{super().explain()}\nlinear solver: {name}"

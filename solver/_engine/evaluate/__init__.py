@@ -1,0 +1,1 @@
+"""Residuals and their derivatives, by programs or by torch."""

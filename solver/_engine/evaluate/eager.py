@@ -1,0 +1,151 @@
+"""A routine run by torch: the reference for residual programs, and the fallback from them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from ..context import SafeCaptures, saving_copies
+from ..plan import COST, ERROR, SCALE, Operands, ResidualFunction, with_derivative_of
+from .derivatives import central_differences, jacobian, step_scale
+from .mapping import Mapping, by_cost, by_instance
+
+_AT_ONCE = 1 << 19  # Entries of a Jacobian.
+
+
+@dataclass(frozen=True)
+class EagerKernel:
+    function: ResidualFunction
+    mapping: Mapping
+    reason: str
+    captured: tuple[Tensor, ...] = ()
+    inference: bool = False  # It may capture tensors that were made in inference mode.
+    twice: bool = True  # Autograd can differentiate its backward pass; otherwise differences stand in for that.
+    overwrites: bool = False  # It writes to a tensor that its backward pass needs.
+    opaque: bool = False  # Its own Jacobians may be computed outside torch.
+    blind: tuple[int, ...] = ()  # The inputs that then reach the result outside torch, too.
+    rows: Tensor | None = None  # As `Problem.only` gives them, for the tensors that the function captures.
+
+    def terms(self, order: int, delta: Tensor, operands: Operands) -> list[Tensor]:
+        def captured() -> AbstractContextManager[object]:
+            rows = self.rows if self.mapping is by_cost else None
+            return SafeCaptures(rows) if self.inference or rows is not None else nullcontext()
+
+        def function(*inputs: Tensor) -> tuple[Tensor, ...]:
+            with captured():
+                return self.function.terms(order, *inputs)
+
+        with saving_copies() if self.overwrites else nullcontext():
+            return self.mapping(function, [delta, *operands.gathered()], operands.batch, operands.count)
+
+    def value(self, term: int, operands: Operands) -> Tensor:
+        def compute(operands: Operands) -> Tensor:
+            return self.terms(0, operands.zeros(self.function.dof), operands)[term]
+
+        if not self.blind:
+            return self._in_parts(lambda o: [compute(o)], operands)[0]
+        values = self._with_differences(lambda o: compute(o).reshape(o.batch, o.count, -1), operands)
+        return values[:, :, 0] if term == COST else values
+
+    def _derivative(self, term: int, operands: Operands, at: Tensor) -> tuple[list[Tensor], Tensor]:
+        """The terms at the tangent `at`, and the Jacobian of one of them."""
+        shape = (operands.batch, operands.count, -1)
+        graph = torch.is_grad_enabled() and (
+            any(x.requires_grad for x in operands.tensors) or self.value(term, operands).requires_grad
+        )
+        with torch.enable_grad():
+            delta = at.clone().requires_grad_()
+            terms = self.terms(1, delta, operands)
+            result = jacobian(terms[term].reshape(shape), delta, graph=graph and self.twice, twice=self.twice)
+        if not graph:
+            return [y.detach() for y in terms], result
+        if not self.twice:
+            rough = central_differences(lambda h: self.terms(1, h, operands)[term].reshape(shape), at + 1)
+            result = with_derivative_of(result, rough)
+        return terms, result
+
+    def _with_differences(self, compute: Callable[[Operands], Tensor], operands: Operands) -> Tensor:
+        """`compute`, whose (batch, count, n) result gets by differences the derivatives that autograd cannot see."""
+        result = compute(operands)
+        wanted = [i for i in self.blind if operands.tensors[i].requires_grad and torch.is_grad_enabled()]
+        inputs = operands.gathered() if wanted else []
+        for i in wanted:
+            x = inputs[i].expand(operands.batch, operands.count, *inputs[i].shape[2:])
+
+            def moved(h: Tensor, i: int = i, x: Tensor = x) -> Tensor:
+                tensors = (*inputs[:i], x + h.view(x.shape), *inputs[i + 1 :])
+                return compute(operands._replace(tensors=tensors, indices=(None,) * len(tensors)))
+
+            flat = x.reshape(*x.shape[:2], -1)
+            with torch.no_grad():
+                slopes = central_differences(moved, step_scale(flat))
+            result = result + (slopes * (flat - flat.detach())[:, :, None]).sum(3)
+        return result
+
+    def _linearize(self, operands: Operands) -> tuple[Tensor, Tensor]:
+        terms, matrix = self._derivative(ERROR, operands, operands.zeros(self.function.dof))
+        return terms[SCALE] * terms[ERROR], terms[SCALE][..., None] * matrix
+
+    def _in_parts(self, compute: Callable[[Operands], Sequence[Tensor]], operands: Operands) -> Sequence[Tensor]:
+        """`compute`, on a few batch elements at a time where it is wide: it holds a dozen times its result's size."""
+        at_once = _AT_ONCE if operands.tensors[0].is_cpu else 64 * _AT_ONCE
+        share = max(1, at_once // (operands.count * self.function.dim * self.function.dof))
+        if share >= operands.batch or self.mapping is by_cost or torch.is_grad_enabled():
+            return compute(operands)
+        results: list[Tensor] = []
+        for i in range(0, operands.batch, share):
+            parts = compute(operands.elements(i, i + share))
+            results = results or [operands.zeros(*part.shape[2:]) for part in parts]
+            for result, part in zip(results, parts):
+                result[i : i + share] = part
+        return results
+
+    def sample(self, operands: Operands) -> Operands:
+        """Enough of the batch to learn how the function behaves."""
+        return operands if self.mapping in (by_cost, by_instance) else operands.elements(0, 2)
+
+    def linearize(self, operands: Operands) -> tuple[Tensor, ...]:
+        if not self.blind:
+            return tuple(part.contiguous() for part in self._in_parts(self._linearize, operands))
+        both = self._with_differences(
+            lambda o: torch.cat([part.flatten(2) for part in self._linearize(o)], 2), operands
+        )
+        dim = self.function.dim
+        return both[..., :dim].contiguous(), both[..., dim:].unflatten(2, (dim, -1)).contiguous()
+
+    def gradient(self, operands: Operands) -> Tensor:
+        zero = operands.zeros(self.function.dof)
+        return self._with_differences(lambda o: self._derivative(COST, o, zero)[1][:, :, 0], operands)
+
+    def hessian(self, operands: Operands) -> Tensor:
+        delta = operands.zeros(self.function.dof)
+        if self.opaque or not self.twice:
+            with torch.no_grad():
+                result = central_differences(lambda h: self._derivative(COST, operands, h)[1][:, :, 0], delta + 1)
+        else:
+            with torch.enable_grad():
+                cost = self.terms(2, delta.requires_grad_(), operands)[COST]
+                gradient = jacobian(cost[..., None], delta, graph=True, twice=False)[:, :, 0]
+                result = jacobian(gradient, delta, graph=False, twice=False)
+        return (result + result.mT) / 2
+
+    def unseen(self, operands: Operands) -> list[int]:
+        """The inputs from which autograd finds no way to the cost."""
+        with torch.enable_grad():
+            operands = self.sample(operands)
+            inputs = tuple(x.detach().requires_grad_() for x in operands.tensors)
+            cost = self.value(COST, operands._replace(tensors=inputs))
+            if not cost.requires_grad:
+                return list(range(len(inputs)))
+            found = torch.autograd.grad(cost.sum(), inputs, allow_unused=True, retain_graph=True)
+        return [i for i, gradient in enumerate(found) if gradient is None]
+
+    def ignored(self, operands: Operands, dofs: Sequence[int]) -> list[int]:
+        return [i for i in self.unseen(operands) if i < len(dofs)]
+
+    def explain(self) -> str:
+        return f"eager, {self.mapping.__doc__}: {self.reason}"

@@ -1,0 +1,80 @@
+"""A routine run as residual programs."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from torch import Tensor
+
+from solver._program import Program, Trace, Unsupported
+
+from ..plan import COST, ERROR, SCALE, Operands
+
+_LONGEST = 100_000  # Instructions. This also leaves room for the programs that are derived from it.
+_programs: weakref.WeakKeyDictionary[Trace, dict[int | str, Program]] = weakref.WeakKeyDictionary()
+
+
+def _outputs(trace: Trace, kind: int | str) -> list[np.ndarray]:
+    if isinstance(kind, int):
+        return [trace.outputs[kind][0, ...]]
+    delta = trace.inputs[0]
+    if kind == "linearize":
+        error, scale = trace.outputs[ERROR][0], trace.outputs[SCALE][0]
+        jacobian = trace.multiply(scale[:, None], trace.jacobian(error, delta))
+        return [trace.multiply(scale, error), jacobian, trace.outputs[COST][0, ...]]
+    gradient = trace.jacobian(trace.outputs[COST], delta)[0]
+    if kind == "gradient":
+        return [gradient]
+    hessian = trace.jacobian(gradient, delta)
+    # Mirroring one triangle makes the other dead code, and the result exactly symmetric.
+    return [np.where(np.tri(len(hessian), dtype=bool), hessian, hessian.T)]
+
+
+@dataclass(frozen=True)
+class NativeKernel:
+    trace: Trace
+    captured: tuple[Tensor, ...]
+    extras: tuple[Tensor, ...]  # The captured tensors as operands.
+
+    def __post_init__(self) -> None:
+        if (size := self.program("linearize").size) > _LONGEST:
+            raise Unsupported(f"its Jacobian takes {size} instructions, which torch's own kernels run faster")
+
+    def program(self, kind: int | str) -> Program:
+        programs = _programs.setdefault(self.trace, {})
+        if kind not in programs:
+            programs[kind] = self.trace.compile(_outputs(self.trace, kind), zero=0)
+        return programs[kind]
+
+    def arguments(self, operands: Operands) -> Operands:
+        """What its programs take."""
+        if not self.extras:
+            return operands
+        indices = operands.indices + (None,) * len(self.extras)
+        return Operands(operands.tensors + self.extras, indices, operands.batch, operands.count)
+
+    def _run(self, kind: int | str, operands: Operands) -> tuple[Tensor, ...]:
+        return self.program(kind)(*self.arguments(operands))
+
+    def value(self, term: int, operands: Operands) -> Tensor:
+        return self._run(term, operands)[0]
+
+    def linearize(self, operands: Operands) -> tuple[Tensor, ...]:
+        return self._run("linearize", operands)[:2]
+
+    def gradient(self, operands: Operands) -> Tensor:
+        return self._run("gradient", operands)[0]
+
+    def hessian(self, operands: Operands) -> Tensor:
+        tensors, indices, batch, count = self.arguments(operands)
+        return self.program("hessian")([x.double() for x in tensors], indices, batch, count)[0]  # Either dtype runs.
+
+    def ignored(self, operands: Operands, dofs: Sequence[int]) -> list[int]:
+        zero = np.split(self.program("linearize").is_zero(1).all(0), np.cumsum(dofs)[:-1])
+        return [i for i, columns in enumerate(zero) if columns.all()]
+
+    def explain(self) -> str:
+        return f"native: a program of {self.program('linearize').size} instructions"

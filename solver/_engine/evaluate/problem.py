@@ -1,0 +1,158 @@
+"""A plan with the values of one call: its cost, and the cost's derivatives, as functions of the unknowns."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from solver._program import Unsupported
+from solver._sparse import BlockHessian, BlockJacobian
+
+from ..bounds import Bounds
+from ..plan import COST, ERROR, CostGroup, Operands, Plan, Values, VariableBlock
+from .eager import EagerKernel
+from .kernels import Kernel, bind
+from .native import NativeKernel
+from .padding import Padding, cleared
+
+
+def total(costs: list[Tensor]) -> Tensor:
+    return (costs[0] if len(costs) == 1 else torch.cat(costs, dim=1)).sum(1)
+
+
+def _operands(group: CostGroup, tensors: Sequence[Tensor], batch: int) -> Operands:
+    return Operands(tuple([tensors[i] for i in group.sources]), group.indices, batch, group.count)
+
+
+def moving(block: VariableBlock, x: Tensor, step: Tensor | None) -> Operands:
+    return Operands((x, x.new_zeros(1, 1, block.dof) if step is None else step), (None, None), x.shape[0], block.count)
+
+
+@dataclass(frozen=True, eq=False)
+class Problem:
+    plan: Plan
+    data: tuple[Tensor, ...]  # The auxiliary values, each (B or 1, n, ...).
+    batch: int
+    kernels: tuple[Kernel, ...]
+    paddings: tuple[Padding | None, ...]
+    retractions: tuple[Kernel | None, ...]
+    bounds: Bounds | None
+
+    @staticmethod
+    def bind(
+        plan: Plan, values: Values, data: tuple[Tensor, ...], bounds: Bounds | None, *, native: bool, inference: bool
+    ) -> Problem:
+        batch = values[0].shape[0]
+        kernels, paddings = [], []
+        for group in plan.groups:
+            operands = _operands(group, values + data, batch)
+            padding = Padding.of(group.weightless(operands), batch, group.count)
+            if padding is not None and padding.donors is not None:
+                operands = padding.fill(operands)
+            kernels.append(bind(group.function, operands, native=native, inference=inference))
+            paddings.append(padding)
+        retractions = tuple(
+            None
+            if block.retraction is None
+            else bind(block.retraction, moving(block, x, None), native=native, inference=inference)
+            for block, x in zip(plan.variable_blocks, values)
+        )
+        return Problem(plan, data, batch, tuple(kernels), tuple(paddings), retractions, bounds)
+
+    @property
+    def native(self) -> bool:
+        return all(isinstance(kernel, NativeKernel) for kernel in self.kernels)
+
+    def each(self, values: Values) -> Iterator[tuple[Kernel, Operands, Padding | None]]:
+        tensors = values + self.data
+        for group, kernel, padding in zip(self.plan.groups, self.kernels, self.paddings):
+            operands = _operands(group, tensors, self.batch)
+            yield kernel, operands if padding is None else padding.fill(operands), padding
+
+    def evaluate(self, term: int, values: Values) -> list[Tensor]:
+        """One of the `Terms` for each group, (B, count, ...)."""
+        return [cleared(padding, kernel.value(term, operands)) for kernel, operands, padding in self.each(values)]
+
+    def cost(self, values: Values) -> Tensor:
+        return total(self.evaluate(COST, values))
+
+    def unpenalised_cost(self, values: Values) -> Tensor:
+        """The cost without the constraints' terms."""
+        costs = [c.sum(1) for c, group in zip(self.evaluate(COST, values), self.plan.groups) if group.relation is None]
+        return sum(costs, values[0].new_zeros(self.batch))
+
+    def ignored_inputs(self, g: int, values: Values, dofs: Sequence[int]) -> list[int]:
+        """The unknowns of a group that its residual's derivative does not depend on, whatever their values."""
+        kernel, operands, _ = list(self.each(values))[g]
+        return [] if self.plan.groups[g].function.own_jacobians else kernel.ignored(operands, dofs)
+
+    def linearize(self, values: Values) -> tuple[tuple[Tensor, ...], BlockJacobian]:
+        residuals, blocks = [], []
+        for kernel, operands, padding in self.each(values):
+            residual, block = kernel.linearize(operands)
+            residuals.append(cleared(padding, residual))
+            blocks.append(cleared(padding, block))
+        return tuple(residuals), BlockJacobian(self.plan.pattern, blocks)
+
+    def gradient(self, values: Values) -> Tensor:
+        parts = [cleared(padding, kernel.gradient(operands)) for kernel, operands, padding in self.each(values)]
+        return self.plan.pattern.scatter(parts)
+
+    def hessian(self, values: Values) -> BlockHessian:
+        """In float64 whatever the dtype, since rounding its blocks to float32 would hide a long chain's soft modes."""
+        parts = []
+        for group, (kernel, operands, padding) in zip(self.plan.groups, self.each(values)):
+            if group.function.own_jacobians and isinstance(kernel, NativeKernel):
+                kernel = bind(group.function, operands, native=True, inference=False, order=2)
+            try:
+                part = kernel.hessian(operands)
+            except Unsupported:  # A Hessian's program grows with the square of the unknowns.
+                part = bind(group.function, operands, native=False, inference=False).hessian(operands)
+            parts.append(cleared(padding, part).double())
+        return BlockHessian(self.plan.pattern, tuple(parts))
+
+    def retract(self, values: Values, step: Tensor) -> Values:
+        moved = []
+        for block, kernel, x in zip(self.plan.variable_blocks, self.retractions, values):
+            part = block.part(step)
+            moved.append(x + part if kernel is None else kernel.value(ERROR, moving(block, x, part)).reshape(x.shape))
+        return tuple(moved)
+
+    def magnitudes(self, values: Values) -> Tensor:
+        """(B, N): for each coordinate, the size of the stored values that it moves."""
+        pairs = zip(self.plan.variable_blocks, values)
+        parts = [
+            x if s.retraction is None else x.flatten(2).abs().amax(2, True).expand(-1, -1, s.dof) for s, x in pairs
+        ]
+        return torch.cat([part.flatten(1) for part in parts], dim=1).detach().abs()
+
+    def storage_jacobians(self, values: Values) -> list[Tensor | None]:
+        """For each space, (B, n, stored entries, dof): how a step moves the stored entries. None: the identity."""
+        return [
+            None if kernel is None else kernel.linearize(moving(block, x, None))[1]
+            for block, kernel, x in zip(self.plan.variable_blocks, self.retractions, values)
+        ]
+
+    def only(self, kept: np.ndarray, values: Values) -> tuple[Problem, Values, np.ndarray]:
+        """The problem and point in which each batch element that is not kept repeats one that is, and the row that
+        each element then holds. What is computed for those is finite, and can be differentiated and discarded."""
+        rows = np.where(kept, np.arange(self.batch), kept.argmax())
+        if kept.all():
+            return self, values, rows
+        index = torch.as_tensor(rows, device=values[0].device)
+
+        def take(x: Tensor) -> Tensor:
+            return x if x.shape[0] == 1 else x.index_select(0, index)
+
+        problem = replace(
+            self,
+            data=tuple(map(take, self.data)),
+            kernels=tuple(replace(k, rows=index) if isinstance(k, EagerKernel) else k for k in self.kernels),
+            paddings=tuple(p and Padding.of(take(p.mask), *p.mask.shape) for p in self.paddings),
+            bounds=self.bounds and self.bounds.map(take),
+        )
+        return problem, tuple(map(take, values)), rows

@@ -1,0 +1,168 @@
+"""Implicit differentiation of the optimality condition g(x, θ) = 0.
+
+With H the Hessian at the solution, held constant, each chord step δ ← δ − H⁻¹ g(retract(x, δ), θ) makes δ(θ) right
+to one more order. Two steps are attached, both with the value zero. They are ordinary graphs built during the forward
+pass, so they reach whatever a residual captures, and no user's function is called again in the backward pass.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from solver import _sparse as sparse
+
+from ..constraints.lagrangian import constraint_groups, invert_kkt, optimality, without_graph_of_multipliers
+from ..evaluate.problem import Problem
+from ..minimize.model import FLAT_PIVOT
+from ..minimize.progress import Progress, to_device
+from ..plan import Values, detached, select, with_derivative_of
+
+Inverse = Callable[[Tensor], Tensor]
+
+
+class _ThirdOrder(torch.autograd.Function):
+    """A zero that stands for the dependence on θ that two chord steps leave out."""
+
+    @staticmethod
+    def forward(ctx: Any, anchor: Tensor) -> Tensor:
+        return torch.zeros_like(anchor)
+
+    @staticmethod
+    def backward(ctx: Any, cotangent: Tensor) -> Tensor:
+        raise RuntimeError("backward_mode='implicit' gives first and second derivatives; use 'unroll' for a third.")
+
+
+class _Solve(torch.autograd.Function):
+    """−H⁻¹ v, which is symmetric. With an anchor, its derivative is the last that may be taken."""
+
+    @staticmethod
+    def forward(ctx: Any, v: Tensor, inverse: Inverse, anchor: list[Tensor]) -> Tensor:
+        ctx.inverse, ctx.anchor = inverse, anchor
+        return -inverse(v.contiguous())
+
+    @staticmethod
+    def backward(ctx: Any, cotangent: Tensor) -> tuple[Tensor, None, None]:
+        result = _Solve.apply(cotangent, ctx.inverse, [])
+        if ctx.anchor and torch.is_grad_enabled():
+            result = result + _ThirdOrder.apply(ctx.anchor[0])
+        return result, None, None
+
+
+class _Chord(torch.autograd.Function):
+    """The step −H⁻¹ first, or, given the first step and the condition after it, the sum of both steps."""
+
+    @staticmethod
+    def forward(ctx: Any, inverse: Inverse, first: Tensor, step: Tensor | None, second: Tensor | None) -> Tensor:
+        ctx.set_materialize_grads(False)
+        ctx.inverse, ctx.is_second = inverse, step is not None
+        ctx.save_for_backward(first)
+        return torch.zeros_like(first)
+
+    @staticmethod
+    def backward(ctx: Any, cotangent: Tensor | None) -> tuple[Tensor | None, ...]:
+        if cotangent is None:
+            return None, None, None, None
+        anchor = list(ctx.saved_tensors)
+        result = _Solve.apply(cotangent, ctx.inverse, [] if ctx.is_second else anchor)
+        # One step is right to first order, so the longer way is taken only when the result will be differentiated.
+        if ctx.is_second and torch.is_grad_enabled():
+            return None, None, cotangent, result
+        return None, result, None, None
+
+
+def chord_steps(first: Tensor, condition: Callable[[Tensor], Tensor], inverse: Inverse, exact: Tensor) -> Tensor:
+    """Zero, differentiated as the root of `condition`, whose value at zero is `first`. Where `inverse` is not the
+    `exact` one, a second step would change the first derivative, so it is left out."""
+    step = _Chord.apply(inverse, first, None, None) * exact[:, None]
+    return _Chord.apply(inverse, first, step, condition(step))
+
+
+def _factoriser(matrix: sparse.BlockJacobian | sparse.BlockHessian, dtype: torch.dtype) -> sparse.Factoriser:
+    """For a float64 matrix of a problem in `dtype`."""
+    chosen = sparse.choose(matrix.pattern, matrix.batch, torch.float64, matrix.device)
+    return chosen if dtype == torch.float64 else sparse.single_attempt(chosen)
+
+
+def _inverse(factor: sparse.Factor) -> Inverse:
+    return lambda v: factor.solve(v.double()).to(v.dtype)
+
+
+def _factor_gauss_newton(jacobian: sparse.BlockJacobian, held: Tensor | None) -> sparse.Factor:
+    return _factoriser(jacobian, jacobian.dtype)(jacobian.double(), fixed=held, tolerance=FLAT_PIVOT)
+
+
+def invert_gauss_newton(jacobian: sparse.BlockJacobian, held: Tensor | None) -> Inverse:
+    """Applies (JᵀJ)⁻¹, with its flat coordinates held."""
+    return _inverse(_factor_gauss_newton(jacobian, held))
+
+
+@torch.no_grad()
+def invert_hessian(problem: Problem, values: Values, held: Tensor | None, gauss_newton: bool) -> tuple[Inverse, Tensor]:
+    """Applies the inverse Hessian. Also which elements got the exact one, and not the Gauss-Newton matrix.
+
+    Where the cost is flat, as along a pose graph's gauge, the exact Hessian's pivots are as far from zero as the solve
+    is from convergence, and of either sign. Those of JᵀJ are round-off however the solve went. So JᵀJ names the flat
+    coordinates, and the Hessian is inverted with them held, which fixes the gauge.
+    """
+    like = values[0]
+    if gauss_newton:
+        return invert_gauss_newton(problem.linearize(values)[1], held), like.new_zeros(problem.batch, dtype=torch.bool)
+    hessian = problem.hessian(values)
+    factorize = _factoriser(hessian, like.dtype)
+    clear = factorize(hessian, fixed=held, tolerance=3e-7 if like.dtype == torch.float64 else 1e-5)
+    if clear.ok.all():
+        return _inverse(clear), clear.ok
+    approximate = _factor_gauss_newton(problem.linearize(values)[1], held)
+    flat = approximate.singular & ~clear.ok[:, None]
+    gauged = factorize(hessian, fixed=flat if held is None else flat | held, tolerance=FLAT_PIVOT, reuse=clear)
+    exact, first, second = gauged.ok, _inverse(gauged), _inverse(approximate)
+    if exact.all():
+        return first, exact
+    return lambda v: torch.where(exact[:, None], first(v), second(v)), exact
+
+
+def settled(progress: Progress, start: Values) -> tuple[Problem, Values, Tensor | None]:
+    """The problem and solution without their failed elements, and the held coordinates, which alone have a graph."""
+    problem, both, _ = progress.problem.only(~progress.failed, detached(progress.values) + start)
+    values, start = both[: len(start)], both[len(start) :]
+    if not problem.bounds:
+        return problem, values, None
+    with torch.no_grad():
+        slope = problem.gradient(values)
+    return problem, problem.bounds.attach(values, start, slope), problem.bounds.held(values, slope)
+
+
+def without_failures(progress: Progress, attached: Values) -> Values:
+    """`attached`, with each failed element's last good value in its place."""
+    if not progress.failed.any():
+        return attached
+    return select(to_device(progress.failed, attached[0]), detached(progress.values), attached)
+
+
+def implicit(progress: Progress, start: Values, gauss_newton: bool) -> tuple[Values, np.ndarray]:
+    """The solution with its gradient attached, and which elements had to use the Gauss-Newton matrix."""
+    problem, values, held = settled(progress, start)
+    constraints, size = constraint_groups(problem), problem.plan.pattern.size
+    if constraints:
+        problem = without_graph_of_multipliers(problem)
+
+    def condition(step: Tensor | None) -> Tensor:
+        if constraints:
+            return optimality(problem, values, step)
+        return problem.gradient(values if step is None else problem.retract(values, step))
+
+    first = condition(None)
+    if not first.requires_grad:
+        return detached(progress.values), np.zeros(problem.batch, bool)
+    inverse, exact = invert_hessian(problem, detached(values), held, gauss_newton)
+    if constraints:
+        with torch.no_grad():
+            inverse = invert_kkt(inverse, problem.linearize(values)[1], constraints)
+    step = chord_steps(first, condition, inverse, exact)
+    attached = tuple(map(with_derivative_of, values, problem.retract(values, step[:, :size] if constraints else step)))
+    return without_failures(progress, attached), ~progress.failed & ~exact.cpu().numpy() & (not gauss_newton)

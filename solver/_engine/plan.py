@@ -1,0 +1,129 @@
+"""The frozen description of a problem: what is computed, and from where. It holds no values."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from solver._program import take_rows
+from solver._sparse import Pattern
+
+Values = tuple[Tensor, ...]
+"""A value of all the unknowns: one (B, n, *storage) tensor for each space."""
+
+
+class Terms(NamedTuple):
+    """What a cost contributes, for n instances. It is linearised as scale * error, with scale held constant."""
+
+    error: Tensor  # (n, m), weighted
+    scale: Tensor  # (n or 1, m or 1), the root of the robust loss's slope
+    cost: Tensor  # (n,)
+    reported: Tensor  # (n, m), whose half squared norm is the cost
+
+
+ERROR, SCALE, COST, REPORTED = range(4)
+
+
+@dataclass(frozen=True, eq=False)
+class ResidualFunction:
+    """A function that is mapped over instances, and differentiated in a tangent vector at zero.
+
+    `terms(order, delta, *inputs)` takes tensors with one leading axis. Its result must be right in `delta`, of
+    shape (n, dof), up to the derivative of the given order.
+    """
+
+    terms: Callable[..., Terms]
+    dof: int
+    dim: int
+    pure: bool  # It reads nothing but its arguments, so one trace serves for ever.
+    own_jacobians: bool = False  # Its first derivative is stated by the user, not found by us.
+    cache: dict[Any, Any] = field(default_factory=dict)
+
+
+class Operands(NamedTuple):
+    """The inputs of batch x count instances: (batch or 1, n, ...) tensors, and each instance's row in them."""
+
+    tensors: tuple[Tensor, ...]
+    indices: tuple[Tensor | None, ...]  # None: n is count, or 1 for a value that all share
+    batch: int
+    count: int  # type: ignore[assignment]
+
+    def gathered(self) -> list[Tensor]:
+        """The inputs as (batch or 1, count or 1, ...)."""
+        return [t if i is None else take_rows(t, i) for t, i in zip(self.tensors, self.indices)]
+
+    def first(self) -> list[Tensor]:
+        """The inputs of the first instance, as (1, ...)."""
+        pairs = zip(self.tensors, self.indices)
+        return [t[:1, 0] if i is None else t[0].index_select(0, i[:1]) for t, i in pairs]
+
+    def elements(self, start: int, stop: int) -> Operands:
+        """A range of the batch."""
+        tensors = tuple(t if t.shape[0] == 1 else t[start:stop] for t in self.tensors)
+        return self._replace(tensors=tensors, batch=min(stop, self.batch) - start)
+
+    def zeros(self, *shape: int) -> Tensor:
+        return self.tensors[0].new_zeros(self.batch, self.count, *shape)
+
+
+@dataclass(frozen=True, eq=False)
+class VariableBlock:
+    """`count` unknowns on one manifold, whose tangents are consecutive in the vector of all tangents."""
+
+    count: int
+    dof: int
+    start: int
+    retraction: ResidualFunction | None  # Of (x, step), with the flattened result as its error. None: addition.
+    local: Callable[[Tensor, Tensor], Tensor]
+
+    def part(self, tangent: Tensor) -> Tensor:
+        """This space's (B, count, dof) share of a (B, N) tensor."""
+        width = self.count * self.dof
+        share = tangent if width == tangent.shape[1] else tangent.narrow(1, self.start, width)
+        return share.reshape(-1, self.count, self.dof)
+
+
+@dataclass(frozen=True, eq=False)
+class CostGroup:
+    """`count` costs that compute one function. Input i is row indices[i] of (*point, *data)[sources[i]]."""
+
+    function: ResidualFunction
+    count: int
+    sources: tuple[int, ...]
+    indices: tuple[Tensor | None, ...]
+    weightless: Callable[[Operands], Tensor | None]  # Which instances have zero weight: (batch or 1, count or 1).
+    # For constraints, "==" or "<=". Their last two inputs are the multipliers and the root of the penalty.
+    relation: str | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class Plan:
+    variable_blocks: tuple[VariableBlock, ...]
+    groups: tuple[CostGroup, ...]
+    pattern: Pattern
+
+    @property
+    def residuals(self) -> int:
+        return sum(group.count * group.function.dim for group in self.groups)
+
+
+def per_element(mask: Tensor, like: Tensor) -> Tensor:
+    """`mask` with trailing axes added, so that it broadcasts against `like`."""
+    return mask.reshape(mask.shape + (1,) * (like.ndim - mask.ndim))
+
+
+def select(mask: Tensor, chosen: Values, other: Values) -> Values:
+    return tuple(torch.where(per_element(mask, a), a, b) for a, b in zip(chosen, other))
+
+
+def detached(values: Values) -> Values:
+    return tuple(x.detach() for x in values)
+
+
+def with_derivative_of(value: Tensor, surrogate: Tensor) -> Tensor:
+    """A tensor equal to `value` that is differentiated as `surrogate` is."""
+    return value.detach() + (surrogate - surrogate.detach())

@@ -1,0 +1,29 @@
+"""Turns a torch function into a program of scalar instructions, differentiates it and runs it natively.
+
+recording = record(function, inputs)        # run once on one instance, taping the operations
+trace = lower(recording)                    # a graph of scalars; raises Unsupported
+y = trace.outputs[0]
+program = trace.compile([y, trace.jacobian(y, trace.inputs[0])])
+values, jacobians = program(operands, indices, batch, count)
+"""
+
+from solver._program.dispatch import captured_by
+from solver._program.lowering import lower
+from solver._program.program import Program, available
+from solver._program.recording import Recording, record
+from solver._program.rows import sum_rows, take_rows
+from solver._program.tape import Unsupported
+from solver._program.trace import Trace
+
+__all__ = [
+    "Program",
+    "Recording",
+    "Trace",
+    "Unsupported",
+    "available",
+    "captured_by",
+    "lower",
+    "record",
+    "sum_rows",
+    "take_rows",
+]

@@ -1,0 +1,77 @@
+"""Which aten operations programs have, and what they would cost as scalars."""
+
+from __future__ import annotations
+
+import functools
+import math
+from typing import Any
+
+import torch
+
+from solver._program import elementwise, linalg, reductions
+from solver._program.tape import Step, Tape, Unsupported, slots_in
+
+# Past these, torch's own kernels win, and building the graph would take longer than a solve.
+_MAX_SCALARS, _MAX_ARITHMETIC, _MAX_MOVED, _MAX_LAYER = 16_000, 60_000, 1_000_000, 32 * 32
+
+RULES = elementwise.RULES | reductions.RULES | linalg.PRODUCTS | linalg.FACTORISATIONS
+_PRODUCTS = {"mm", "bmm", "addmm", "baddbmm", "_cdist_forward"}
+_SORTS = {"sort", "topk", "median"}
+SYNONYMS = {f"bitwise_{name}": f"logical_{name}" for name in ("and", "or", "xor", "not")}
+_ALIASES = {"_unsafe_view", "unsafe_split", "unsafe_split_with_sizes"}  # Views whose schema does not say so.
+# Operations that only move data, and the names of their arguments that hold positions rather than data.
+_MOVE_NAMES = """clone cat stack repeat flip roll rot90 tril triu diag_embed block_diag zero fill constant_pad_nd
+    index index_select gather take embedding masked_select index_put index_copy index_fill scatter masked_scatter
+    select_scatter slice_scatter diagonal_scatter reflection_pad1d reflection_pad2d replication_pad1d
+    replication_pad2d"""
+MOVES = set(_MOVE_NAMES.split())
+POSITIONS = {"index", "indices", "mask"}
+ACCUMULATES = {"index_add", "scatter_add"}
+
+
+def name_of(step: Step) -> str:
+    """The name of the operation's out-of-place form."""
+    return _facts(step.op)[0]
+
+
+def is_view(step: Step) -> bool:
+    return _facts(step.op)[1]
+
+
+@functools.cache
+def _facts(op: Any) -> tuple[str, bool]:
+    name = op.overloadpacket.__name__.removesuffix("_")
+    return name, op.is_view or torch.Tag.inplace_view in op.tags or name in _ALIASES
+
+
+def check_width(tape: Tape) -> None:
+    """Raises Unsupported, from shapes alone, for a function that is better left to torch."""
+    shapes = {leaf.slot: leaf.layout[0] for leaf in tape.leaves}
+    scalars = sum(math.prod(leaf.layout[0]) for leaf in tape.leaves if leaf.data is None)
+    arithmetic, moved = 0, sum(map(math.prod, shapes.values()))
+    for step in tape.steps:
+        operands = [shapes[slot] for slot in slots_in(step.args)]
+        shapes.update((slot, layout[0]) for slot, layout in step.results)
+        size = sum(math.prod(layout[0]) for _, layout in step.results)
+        name = name_of(step)
+        if name in _PRODUCTS:
+            arithmetic += 2 * size * operands[-2][-1]
+            for rows, columns in (shape[-2:] for shape in operands[-2:]):
+                if min(rows, columns) >= 16 and rows * columns > _MAX_LAYER:
+                    raise Unsupported(
+                        f"it is too wide to gain from a scalar program: it has a {rows} x {columns} matrix"
+                    )
+        elif name in _SORTS:
+            arithmetic += 2 * math.prod(operands[0]) * max(operands[0], default=1)
+        elif name in linalg.FACTORISATIONS:
+            arithmetic += 2 * size * operands[0][-1]
+        elif name in RULES:
+            arithmetic += max([size, *map(math.prod, operands)])
+        elif not is_view(step):
+            moved += size
+    moved += sum(math.prod(shapes[slot]) for slot in tape.outputs)
+    if scalars > _MAX_SCALARS or arithmetic > _MAX_ARITHMETIC or moved > _MAX_MOVED:
+        raise Unsupported(
+            f"it is too wide to gain from a scalar program: it reads {scalars:,} values "
+            f"and does about {arithmetic + moved:,} operations for each instance"
+        )

@@ -1,0 +1,178 @@
+"""Runs compiled programs, differentiably."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from typing import TYPE_CHECKING, Any, NoReturn
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+from solver import _cuda
+from solver._messages import NO_FORWARD_MODE
+from solver._program.extension import BUILT, native
+from solver._program.rows import device_index, sum_rows
+from solver._program.scalars import ZERO, Scalars
+from solver._program.tape import Unsupported
+
+if TYPE_CHECKING:
+    from solver._cuda_native import Code
+
+
+def available(device: torch.device) -> bool:
+    """Whether programs can run on this device."""
+    return BUILT and (device.type == "cpu" or _cuda.serves(device))
+
+
+@contextmanager
+def within_limits() -> Iterator[None]:
+    try:
+        yield
+    except native.TooLarge as error:
+        raise Unsupported(str(error)) from None
+
+
+class Program:
+    """Straight-line scalar code that runs on many instances at once. `Trace.compile` makes it.
+
+    Attributes:
+        code: The encoded instructions, constants and register count, as `csrc/program/instruction.h` defines them.
+        size: The number of instructions, loads and stores included.
+    """
+
+    def __init__(self, graph: native.Graph, operands: Sequence[np.ndarray], outputs: Sequence[np.ndarray]) -> None:
+        self._graph = graph
+        self._operands = tuple(operands)
+        self._outputs = tuple(outputs)
+        self._shapes = [output.shape for output in outputs]
+        self._adjoints: dict[tuple[tuple[int, ...], tuple[int, ...]], Program] = {}
+        self._on_device: dict[torch.device, Code] = {}
+        self.code = graph.copy().assemble(operands, outputs)
+        self.size = len(self.code.instructions)
+
+    def is_zero(self, output: int) -> np.ndarray:
+        """Which entries of an output are the constant 0."""
+        return np.asarray(self._outputs[output] == ZERO)
+
+    def __call__(
+        self, operands: Sequence[Tensor], indices: Sequence[Tensor | None], batch: int, count: int
+    ) -> tuple[Tensor, ...]:
+        """Runs batch x count instances, and gives each output as a tensor of shape (batch, count, *its shape).
+
+        Args:
+            operands: Each of shape (batch or 1, n, ...), all float32 or all float64.
+            indices: For each operand, the row of axis 1 that each of the `count` instances reads, or None if n is
+                `count` or 1.
+        """
+        # Under forward-mode autograd the Function refuses a tangent, which running directly would silently drop.
+        if forward_ad._current_level >= 0 or (torch.is_grad_enabled() and any(x.requires_grad for x in operands)):
+            return _Run.apply(self, tuple(indices), batch, count, *map(_saveable, operands))
+        if not operands:
+            raise ValueError("a program needs at least one operand, to take its dtype and device from")
+        return self._evaluate(operands, indices, batch, count)
+
+    def _evaluate(
+        self, operands: Sequence[Tensor], indices: Sequence[Tensor | None], batch: int, count: int
+    ) -> tuple[Tensor, ...]:
+        outputs = self.outputs(operands[0], batch, count)
+        self.prepare(outputs, operands, indices, batch, count)()
+        return outputs
+
+    def outputs(self, like: Tensor, batch: int, count: int) -> tuple[Tensor, ...]:
+        """Empty tensors for `prepare`."""
+        return tuple([like.new_empty(batch, count, *shape) for shape in self._shapes])
+
+    def prepare(
+        self,
+        outputs: Sequence[Tensor],
+        operands: Sequence[Tensor],
+        indices: Sequence[Tensor | None],
+        batch: int,
+        count: int,
+    ) -> Callable[[], None]:
+        """A function that runs the program into `outputs`, without a graph. It sees changes to contiguous operands."""
+        operands = [operand.contiguous() for operand in operands]
+        indices = [index if index is None else index.contiguous() for index in indices]
+        device = operands[0].device
+        if not _cuda.serves(device):
+            return partial(self.code.run, operands, indices, outputs, batch, count, torch.get_num_threads())
+        if len(indices) != len(operands) or any(operand.ndim < 2 for operand in operands):
+            raise ValueError("each operand needs a batch axis and a row axis, and an index or None")
+        tables = [None if i is None else device_index(i, x.shape[1], device) for x, i in zip(operands, indices)]
+
+        def launch() -> None:
+            with _cuda.queue(device) as queue:
+                if device not in self._on_device:
+                    self._on_device[device] = _cuda.extension().Code(queue, self.code)
+                self._on_device[device].run(queue, operands, tables, outputs, batch, count)
+
+        return launch
+
+    def _adjoint(self, wanted: tuple[int, ...], given: tuple[int, ...]) -> Program:
+        """The program from the operands and the cotangents of the `given` outputs to the `wanted` gradients."""
+        if (wanted, given) not in self._adjoints:
+            graph = self._graph.copy()
+            cotangents = [graph.inputs(self._shapes[j]) for j in given]
+            pairing = Scalars(graph, _join(cotangents)) * Scalars(graph, _join([self._outputs[j] for j in given]))
+            with within_limits():
+                gradient = graph.jacobian(pairing.sum().nodes, _join([self._operands[i] for i in wanted]))[0]
+                parts = np.split(gradient, np.cumsum([self._operands[i].size for i in wanted])[:-1])
+                program = Program(graph, [*self._operands, *cotangents], graph.resolve(parts, gradient[:0]))
+            self._adjoints[wanted, given] = program
+        return self._adjoints[wanted, given]
+
+
+def _join(arrays: Sequence[np.ndarray]) -> np.ndarray:
+    return np.concatenate([array.reshape(-1) for array in arrays])
+
+
+def _saveable(tensor: Tensor) -> Tensor:
+    return tensor.clone() if tensor.is_inference() else tensor
+
+
+class _Run(torch.autograd.Function):
+    """The backward pass runs another program through this same function, which gives every order."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, program: Program, indices: tuple[Tensor | None, ...], batch: int, count: int, *operands: Tensor
+    ) -> tuple[Tensor, ...]:
+        ctx.set_materialize_grads(False)
+        ctx.save_for_backward(*operands, *(index if index is None else _saveable(index) for index in indices))
+        ctx.call = program, batch, count
+        return program._evaluate(operands, indices, batch, count)
+
+    @staticmethod
+    def backward(ctx: Any, *cotangents: Tensor | None) -> tuple[Tensor | None, ...]:
+        needed = ctx.needs_input_grad[4:]
+        gradients: list[Tensor | None] = [None] * len(needed)
+        given = {j: cotangent for j, cotangent in enumerate(cotangents) if cotangent is not None}
+        if given:
+            program, batch, count = ctx.call
+            saved = ctx.saved_tensors
+            operands, indices = saved[: len(needed)], saved[len(needed) :]
+            wanted = tuple(i for i, need in enumerate(needed) if need)
+            adjoint = program._adjoint(wanted, tuple(given))
+            parts = adjoint([*operands, *given.values()], [*indices, *[None] * len(given)], batch, count)
+            for i, part in zip(wanted, parts):
+                gradients[i] = _gather_gradient(part, operands[i].shape, indices[i])
+        return None, None, None, None, *gradients
+
+    @staticmethod
+    def jvp(ctx: Any, *tangents: Any) -> NoReturn:
+        raise NotImplementedError(NO_FORWARD_MODE)
+
+
+def _gather_gradient(gradient: Tensor, shape: torch.Size, index: Tensor | None) -> Tensor:
+    """Sums per-instance gradients, (batch, count, size), over the instances that read each row of an operand."""
+    if shape[0] != gradient.shape[0]:
+        gradient = gradient.sum(0, keepdim=True)
+    if index is not None:
+        gradient = sum_rows(gradient, index, shape[1])
+    elif shape[1] != gradient.shape[1]:
+        gradient = gradient.sum(1, keepdim=True)
+    return gradient.reshape(shape)

@@ -1,0 +1,49 @@
+"""A function as a graph of scalars, to be differentiated and compiled."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from solver._program.extension import native
+from solver._program.program import Program, within_limits
+from solver._program.scalars import Scalars
+
+
+class Trace:
+    """A graph of scalars. Its nodes are passed around as integer arrays, which may be sliced, reshaped and joined.
+
+    Attributes:
+        inputs: The nodes of each input and then of each captured tensor, in that tensor's shape.
+        outputs: The nodes of each output.
+    """
+
+    def __init__(self, graph: native.Graph, inputs: Sequence[np.ndarray], outputs: Sequence[np.ndarray]) -> None:
+        self._graph = graph
+        self.inputs = tuple(inputs)
+        self.outputs = tuple(outputs)
+        for nodes in self.inputs + self.outputs:
+            nodes.flags.writeable = False  # A trace is shared by everyone who records the same function.
+
+    def jacobian(self, y: np.ndarray, x: np.ndarray) -> np.ndarray:
+        """dy/dx, of shape (y.size, x.size), where x holds nodes of inputs. y may itself come from `jacobian`."""
+        with within_limits():
+            return self._graph.jacobian(y, x)
+
+    def multiply(self, a: np.ndarray, b: np.ndarray) -> np.ndarray:
+        """The elementwise product, with broadcasting."""
+        return (Scalars(self._graph, a) * Scalars(self._graph, b)).nodes
+
+    def compile(self, outputs: Sequence[np.ndarray], zero: int | None = None) -> Program:
+        """A program that computes `outputs`. Input number `zero` is fixed at 0 and is not among its operands.
+
+        Raises:
+            Unsupported: The derivatives take millions of operations.
+        """
+        operands = list(self.inputs)
+        zeros = np.zeros(0, np.int64) if zero is None else operands.pop(zero)
+        # On a copy, so that a program does not depend on what was compiled before it.
+        graph = self._graph.copy()
+        with within_limits():
+            return Program(graph, operands, graph.resolve(outputs, zeros))

@@ -1,0 +1,116 @@
+"""Which unknowns each cost touches: the structure that every iteration and batch element shares."""
+
+import threading
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from solver import _cuda
+from solver._program import sum_rows, take_rows
+
+T = TypeVar("T")
+
+
+class Pattern:
+    """The block structure of a Jacobian.
+
+    Unknown i is a block of `block_sizes[i]` consecutive scalars, starting at `offsets[i]`; there are `size` scalars.
+    `groups[g]` is a (K, slots) array of block numbers: K like costs that each touch `slots` blocks. The blocks in one
+    slot have one size, `slot_sizes[g][slot]`, and these sum to d = `widths[g]`. A cost may touch a block twice.
+    """
+
+    def __init__(self, block_sizes: np.ndarray, groups: Sequence[np.ndarray]) -> None:
+        self.block_sizes = _integers(block_sizes, 1, "block_sizes")
+        if (self.block_sizes < 1).any():
+            raise ValueError(f"block {self.block_sizes.argmin()} has size {self.block_sizes.min()}; it needs 1 or more")
+        self.groups = tuple(_integers(group, 2, f"group {g}") for g, group in enumerate(groups))
+        self.offsets = np.concatenate([[0], np.cumsum(self.block_sizes)])  # One more than there are blocks.
+        self.size = int(self.offsets[-1])
+        self.slot_sizes = tuple(self._slot_sizes(g) for g in range(len(self.groups)))
+        self.widths = tuple(int(sizes.sum()) for sizes in self.slot_sizes)
+        # One group, whose costs touch each block once and in turn.
+        blocks = self.groups[0].ravel() if len(self.groups) == 1 else ()
+        self._in_order = len(blocks) == len(self.block_sizes) > 0 and bool((np.diff(blocks) == 1).all())
+        self._cache: dict[Hashable, Any] = {}
+        self._lock = threading.RLock()
+
+    def _slot_sizes(self, g: int) -> np.ndarray:
+        group, count = self.groups[g], len(self.block_sizes)
+        if group.size == 0:
+            return np.zeros(group.shape[1], np.int64)
+        if group.min() < 0 or group.max() >= count:
+            culprit = group.min() if group.min() < 0 else group.max()
+            raise ValueError(f"group {g} names block {culprit}, but there are {count} blocks")
+        sizes = self.block_sizes[group]
+        if (mixed := (sizes != sizes[0]).any(0)).any():
+            raise ValueError(f"slot {mixed.argmax()} of group {g} holds blocks of different sizes; split the group")
+        return sizes[0].copy()
+
+    def __reduce__(self) -> tuple:
+        return Pattern, (self.block_sizes, self.groups)
+
+    def cached(self, key: Hashable, make: Callable[[], T]) -> T:
+        """`make()`, computed once for this pattern. The result must not refer to the pattern."""
+        if key not in self._cache:
+            # An inference tensor could not be used later by a caller who wants gradients.
+            with self._lock, torch.inference_mode(False):
+                if key not in self._cache:
+                    self._cache[key] = make()
+        return self._cache[key]
+
+    def columns(self, g: int, device: torch.device | str = "cpu") -> Tensor:
+        """(K, d) int64: the scalar unknown behind each column of each Jacobian block of group g."""
+
+        def make() -> Tensor:
+            sizes = self.slot_sizes[g]
+            within = np.arange(self.widths[g]) - np.repeat(np.cumsum(sizes) - sizes, sizes)
+            columns = np.repeat(self.offsets[self.groups[g]], sizes, axis=1) + within
+            return torch.from_numpy(columns).contiguous().to(device)
+
+        return self.cached(("columns", g, device), make)
+
+    def _flat_columns(self, g: int, device: torch.device) -> Tensor:
+        """Always the same tensor, because the CUDA kernels keep their tables with it."""
+        return self.cached(("flat columns", g, device), lambda: self.columns(g, device).flatten())
+
+    def gather(self, x: Tensor) -> tuple[Tensor, ...]:
+        """The (B, K, d) values of x (B, N) that each group's costs see."""
+        return tuple(
+            take_rows(x, self._flat_columns(g, x.device)).view(len(x), len(group), self.widths[g])
+            for g, group in enumerate(self.groups)
+        )
+
+    def scatter(self, parts: Sequence[Tensor]) -> Tensor:
+        """Sums one (B, K, d) tensor for each group into (B, N): the transpose of `gather`."""
+        if len(parts) != len(self.groups) or not parts:
+            raise ValueError(f"scatter needs one tensor for each of the {len(self.groups)} groups, not {len(parts)}")
+        if self._in_order:
+            return parts[0].flatten(1)
+        total = parts[0].new_zeros(len(parts[0]), self.size)
+        for g, part in enumerate(parts):
+            columns, values = self._flat_columns(g, part.device), part.flatten(1)
+            if _cuda.serves(part.device):
+                total = total + sum_rows(values, columns, self.size)
+            else:
+                total = add_at(total, columns, values)
+        return total
+
+
+def add_at(total: Tensor, index: Tensor, values: Tensor) -> Tensor:
+    """total[:, index] += values, in place, with repeated indices summed in the same order at every run."""
+    if total.is_cuda:  # There `index_add_` uses atomics, and `index_put_` sorts.
+        total.T.index_put_((index,), values.T, accumulate=True)
+        return total
+    return total.scatter_add_(1, index.expand(len(total), -1), values)
+
+
+def _integers(values: np.ndarray, ndim: int, name: str) -> np.ndarray:
+    array = np.asarray(values)
+    if array.ndim != ndim or (array.size and array.dtype.kind not in "iu"):
+        raise ValueError(f"{name} must be a {ndim}-dimensional array of integers, not {array.dtype} {array.shape}")
+    array = np.array(array, np.int64, order="C")
+    array.flags.writeable = False
+    return array

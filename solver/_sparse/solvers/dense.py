@@ -1,0 +1,124 @@
+"""Dense factorisers, in torch, for any device."""
+
+import torch
+from torch import Tensor
+
+from .. import backend, memory, symbolic
+from ..factor import Factor, check_arguments
+from ..matrix import Matrix
+from .supernodal import block_cholesky
+
+DENSE_COPIES = 3  # The matrix, its factor, and a temporary of the same size.
+
+
+class _CholeskyFactor(Factor):
+    """`lower` has the identity's rows and columns at the `pinned` coordinates."""
+
+    def __init__(self, matrix: Matrix, lower: Tensor, pinned: Tensor, fixed: Tensor | None) -> None:
+        super().__init__(matrix, pinned if fixed is None else pinned & ~fixed)
+        self._lower, self._pinned = lower, pinned
+
+    def _columns(self, x: Tensor) -> Tensor:
+        return (x if x.ndim == 3 else x[..., None]).masked_fill(self._pinned[..., None], 0)
+
+    def _result(self, x: Tensor, like: Tensor) -> Tensor:
+        return self._columns(x).reshape(like.shape)
+
+    def _solve(self, rhs: Tensor) -> Tensor:
+        half = torch.linalg.solve_triangular(self._lower, self._columns(rhs), upper=False)
+        return self._result(torch.linalg.solve_triangular(self._lower.mT, self._columns(half), upper=True), rhs)
+
+
+class _LuFactor(_CholeskyFactor):
+    def __init__(self, matrix: Matrix, system: Tensor, lower: Tensor, pinned: Tensor, fixed: Tensor | None) -> None:
+        super().__init__(matrix, lower, pinned, fixed)
+        self._lu, self._pivots, _ = torch.linalg.lu_factor_ex(_delete(system, pinned))
+
+    def _solve(self, rhs: Tensor) -> Tensor:
+        return self._result(torch.linalg.lu_solve(self._lu, self._pivots, self._columns(rhs)), rhs)
+
+
+def dense_cholesky(
+    matrix: Matrix,
+    damping: Tensor | None = None,
+    *,
+    fixed: Tensor | None = None,
+    tolerance: float = 0.0,
+    reuse: Factor | None = None,
+) -> Factor:
+    """Cholesky of the dense matrix; see `Factoriser`."""
+    if matrix.pattern.size <= symbolic.SMALL and backend.serves(matrix.device):
+        # One native call, with no reordering at this size, costs less than torch's dozen.
+        return block_cholesky(matrix, damping, fixed=fixed, tolerance=tolerance, reuse=reuse)
+    with torch.no_grad():
+        system = _assemble(matrix, damping, fixed, tolerance)
+        return _CholeskyFactor(matrix, *pinned_cholesky(system, _threshold(system, tolerance), fixed), fixed)
+
+
+def dense_lu(
+    matrix: Matrix,
+    damping: Tensor | None = None,
+    *,
+    fixed: Tensor | None = None,
+    tolerance: float = 0.0,
+    reuse: Factor | None = None,
+) -> Factor:
+    """LU of the dense matrix; see `Factoriser`. Row exchanges hide definiteness, so Cholesky decides what to pin."""
+    with torch.no_grad():
+        system = _assemble(matrix, damping, fixed, tolerance)
+        return _LuFactor(matrix, system, *pinned_cholesky(system, _threshold(system, tolerance), fixed), fixed)
+
+
+def _assemble(matrix: Matrix, damping: Tensor | None, fixed: Tensor | None, tolerance: float) -> Tensor:
+    check_arguments(matrix, damping, fixed, tolerance)
+    size = matrix.pattern.size
+    memory.require(
+        (DENSE_COPIES * matrix.batch * size**2 + matrix.gram_scratch()) * matrix.dtype.itemsize,
+        matrix.device,
+        f"a dense system of {size:,} unknowns at batch size {matrix.batch}",
+        "use a sparse solver, such as BlockCholeskySolver, or a smaller batch",
+    )
+    system = matrix.gram()
+    if damping is not None:
+        system.diagonal(0, 1, 2).add_(damping)
+    return system
+
+
+def _delete(system: Tensor, coordinates: Tensor) -> Tensor:
+    """Puts the identity's rows and columns at the marked coordinates, in place."""
+    system.masked_fill_(coordinates[:, :, None], 0).masked_fill_(coordinates[:, None, :], 0)
+    system.diagonal(0, 1, 2).masked_fill_(coordinates, 1)
+    return system
+
+
+def _threshold(system: Tensor, tolerance: float) -> Tensor:
+    return tolerance * system.diagonal(0, 1, 2).abs()
+
+
+def pinned_cholesky(system: Tensor, threshold: Tensor, fixed: Tensor | None) -> tuple[Tensor, Tensor]:
+    """The factors of `system` (B, n, n), which is overwritten, and the (B, n) coordinates that are fixed or pinned."""
+    if fixed is None:
+        return _factor(system, threshold)
+    lower, pinned = _factor(_delete(system, fixed), threshold.masked_fill(fixed, 0))
+    return lower, pinned | fixed
+
+
+def _factor(system: Tensor, threshold: Tensor) -> tuple[Tensor, Tensor]:
+    """Halves the troubled elements until each bad pivot stands alone, so that LAPACK still does the arithmetic."""
+    if system.shape[1] == 1:
+        pinned = ~(system[:, 0] > threshold)
+        return system.masked_fill(pinned[..., None], 1).sqrt(), pinned
+    lower, info = torch.linalg.cholesky_ex(system)
+    pinned = torch.zeros_like(threshold, dtype=torch.bool)
+    troubled = ((info != 0) | ~(lower.diagonal(0, 1, 2).square() > threshold).all(1)).nonzero()[:, 0]
+    if len(troubled):
+        system, threshold, half = system[troubled], threshold[troubled], system.shape[1] // 2
+        first, first_pinned = _factor(system[:, :half, :half], threshold[:, :half])
+        below = system[:, half:, :half].masked_fill(first_pinned[:, None, :], 0)
+        below = torch.linalg.solve_triangular(first.mT, below, upper=True, left=False)
+        second, second_pinned = _factor(system[:, half:, half:] - below @ below.mT, threshold[:, half:])
+        lower[troubled, :half, :half], lower[troubled, :half, half:] = first, 0
+        lower[troubled, half:, :half] = below.masked_fill(second_pinned[:, :, None], 0)
+        lower[troubled, half:, half:] = second
+        pinned[troubled] = torch.cat([first_pinned, second_pinned], 1)
+    return lower, pinned

@@ -1,0 +1,1 @@
+"""Turns an objective's variables and costs into the engine's plan."""

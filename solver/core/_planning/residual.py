@@ -1,0 +1,139 @@
+"""Turns a cost object into a function of tensors, which the engine can trace and map over a group.
+
+The user's variables are never written: each call builds a stand-in for the cost, around temporary variables.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from solver._engine import Operands, ResidualFunction, Terms
+from solver.geometry import Manifold, Variable, no_lie_group_check
+from solver.geometry._perturbation import perturbation
+
+from ..array import prototype, specimen
+from ..cost_function import CostFunction
+from ..function import Function
+from ..structure import is_builtin, rebuild
+
+
+class Residual:
+    """The function of every cost like `cost`. Its inputs are `slots`: distinct variables, the unknowns first."""
+
+    def __init__(self, cost: CostFunction, slots: Sequence[Variable], relation: str | None) -> None:
+        position = {id(v): i for i, v in enumerate(slots)}
+        self.arguments = [position[id(v)] for v in cost._variables(True)]
+        self.weight_slots = [position[id(v)] for v in cost.weight._variables(False)]
+        self.dofs = [specimen(v).dof() for v in slots[: max(self.arguments, default=-1) + 1]]
+        self.dim, self.relation = cost.dim(), relation
+        self.states_jacobians = cost._innermost()._states_jacobians()
+        # The template holds no tensors, so a graph that keeps this function alive does not keep itself alive.
+        self.prototypes: list[Any] = [prototype(v) for v in slots]
+        self.moves = [perturbation(p) for p in self.prototypes[: len(self.dofs)]]
+        built = {id(v): p for v, p in zip(slots, self.prototypes)}
+        self.template = rebuild(cost, built)
+        self.name_reads: list[bool] = []
+        for part in built.values():
+            if isinstance(part, Function):
+                vars(part)["_name_reads"] = self.name_reads
+        for variable in self.prototypes:
+            variable._watch_name(self.name_reads)
+
+    def function(self, pure: bool, cache: dict[Any, Any]) -> ResidualFunction:
+        return ResidualFunction(self, sum(self.dofs), self.dim, pure, self.states_jacobians, cache)
+
+    def _stand_in(self, tensors: Sequence[Tensor], delta: Tensor | None) -> CostFunction:
+        variables = [p._like(t) for p, t in zip(self.prototypes, tensors)]
+        if delta is not None:
+            steps = delta.split(self.dofs, dim=1) if len(self.dofs) > 1 else (delta,)
+            for variable, move, step in zip(variables, self.moves, steps):
+                variable.tensor = move(variable, step)
+        return rebuild(self.template, {id(p): v for p, v in zip(self.prototypes, variables)})
+
+    def _stated(self, cost: CostFunction) -> tuple[Tensor, Tensor]:
+        """The cost's own weighted Jacobian, (n, m, dof), and error."""
+        jacobians, error = cost._innermost().weighted_jacobians_error()
+        cost._check_error(error)
+        expected = [(self.dim, self.dofs[slot]) for slot in self.arguments]
+        if [tuple(J.shape[1:]) for J in jacobians] != expected:
+            raise ValueError(
+                f"jacobians() of cost {cost._name!r} must give shapes {[('batch', *s) for s in expected]}, "
+                f"but gave {[tuple(J.shape) for J in jacobians]}."
+            )
+        blocks: list[Any] = [None] * len(self.dofs)
+        for slot, J in zip(self.arguments, jacobians):
+            blocks[slot] = J if blocks[slot] is None else blocks[slot] + J
+        return torch.cat([J.expand(len(error), -1, -1) for J in blocks], dim=2), error
+
+    def _stated_terms(self, order: int, delta: Tensor, tensors: Sequence[Tensor]) -> tuple[Tensor, ...]:
+        """With an error that has the cost's own Jacobian as its derivative: by Euler's rule to first order, and by
+        the trapezoidal rule to second."""
+        origin = delta.detach() if order == 1 else None
+        cost = self._stand_in(tensors, origin)
+        slope, start = self._stated(cost)
+        if order == 2:
+            slope = (slope + self._stated(self._stand_in(tensors, delta))[0]) / 2
+        error = (start + (slope * (delta if origin is None else delta - origin)[:, None]).sum(2)).to(delta.dtype)
+        scale, squares, reported = cost._robustify(error)
+        if type(cost._innermost()).weighted_error is not CostFunction.weighted_error:
+            # A class that weights itself may, like a robust cost, linearise another error than it reports.
+            _, value, reported = cost._robustify(cost._innermost().weighted_error())
+            squares = value + (squares - cost._robustify(start)[1])
+        return error, scale, squares, reported
+
+    def __call__(self, order: int, delta: Tensor, *tensors: Tensor) -> Terms:
+        with no_lie_group_check(silent=True):
+            if order and self.states_jacobians:
+                error, scale, squares, reported = self._stated_terms(order, delta, tensors)
+            else:
+                cost = self._stand_in(tensors, delta if order else None)
+                error = cost._innermost().weighted_error().to(delta.dtype)
+                scale, squares, reported = cost._robustify(error)
+        if self.relation is not None:
+            # The augmented Lagrangian's term, from the multipliers and the root of the penalty.
+            multipliers, root = tensors[-2:]
+            error = root * error + multipliers / root
+            error = error if self.relation == "==" else error.relu()
+            squares = error.square()
+        return Terms(error, scale, 0.5 * squares.sum(1), reported)
+
+    def weightless(self, operands: Operands) -> Tensor | None:
+        weight = self.template.weight
+        if not self.weight_slots:
+            return None
+        if is_builtin(type(weight)) and all(operands.tensors[i].all() for i in self.weight_slots):
+            return None
+        chosen = operands._replace(
+            tensors=tuple(operands.tensors[i].detach() for i in self.weight_slots),
+            indices=tuple(operands.indices[i] for i in self.weight_slots),
+        )
+        values = chosen.gathered()
+        shape = (max(v.shape[0] for v in values), max(v.shape[1] for v in values))
+        flat = [v.expand(*shape, *v.shape[2:]).flatten(0, 1) for v in values]
+        new = {id(self.prototypes[i]): self.prototypes[i]._like(v) for i, v in zip(self.weight_slots, flat)}
+        try:
+            zero = rebuild(weight, new).is_zero()
+        except NotImplementedError:
+            return None
+        return zero.reshape(shape) if isinstance(zero, Tensor) and zero.numel() == math.prod(shape) else None
+
+
+class Retraction:
+    """The functions of a manifold that the engine needs, on tensors."""
+
+    def __init__(self, element: Manifold) -> None:
+        self.prototype: Any = prototype(element)
+
+    def __call__(self, order: int, delta: Tensor, value: Tensor, step: Tensor) -> Terms:
+        with no_lie_group_check(silent=True):
+            moved = self.prototype._like(value).retract(step + delta if order else step).tensor
+        flat = moved.reshape(len(moved), -1)
+        return Terms(flat, flat.new_ones(1, 1), flat[:, 0], flat)
+
+    def local(self, start: Tensor, end: Tensor) -> Tensor:
+        return self.prototype._like(start).local(self.prototype._like(end))

@@ -1,0 +1,74 @@
+"""Moves values between variables and the one tensor in which the engine takes them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from solver._engine import ordinary
+from solver.geometry import Variable
+
+from ..array import Array, Selection, length, owner, specimen
+
+
+class Misshapen(Exception):
+    """The variables' tensors do not fit together, or are no longer of the shape that was planned for."""
+
+
+class Stack:
+    """Distinct variables and arrays of one element shape, laid side by side as (B or 1, rows, *storage)."""
+
+    def __init__(self, variables: Iterable[Variable]) -> None:
+        self.variables = list(dict.fromkeys(map(owner, variables)))
+        self.lengths = [length(v) for v in self.variables]
+        self.offsets = dict(zip(self.variables, np.cumsum([0, *self.lengths]).tolist()))
+        self.rows = sum(self.lengths)
+        self.storage = specimen(self.variables[0]).shape[1:]
+        self.has_arrays = any(isinstance(v, Array) for v in self.variables)
+
+    def rows_of(self, variable: Variable) -> np.ndarray:
+        rows = variable.rows if isinstance(variable, Selection) else np.arange(length(variable))
+        return self.offsets[owner(variable)] + rows
+
+    def rows_for(self, variables: Sequence[Variable], counts: Sequence[int]) -> np.ndarray:
+        """The row of each instance, where variable i serves counts[i] instances."""
+        if not self.has_arrays:
+            return np.repeat([self.offsets[v] for v in variables], counts)
+        return np.concatenate([np.broadcast_to(self.rows_of(v), n) for v, n in zip(variables, counts)])
+
+    def gather(self) -> Tensor:
+        tensors = [v.tensor for v in self.variables]
+        try:
+            if self.has_arrays or len(tensors) == 1:
+                tensors = [t if isinstance(v, Array) else t.unsqueeze(1) for v, t in zip(self.variables, tensors)]
+                stacked = tensors[0] if len(tensors) == 1 else torch.cat(_broadcast(tensors), dim=1)
+            else:
+                stacked = torch.cat(tensors)
+                if stacked.shape[0] == self.rows:
+                    stacked = stacked[None]
+                elif stacked.shape[0] == self.rows * max(t.shape[0] for t in tensors):
+                    stacked = stacked.unflatten(0, (self.rows, -1)).transpose(0, 1)
+                else:
+                    stacked = torch.stack(_broadcast(tensors), dim=1)
+        except (RuntimeError, IndexError) as error:
+            raise Misshapen(str(error)) from None
+        if stacked.shape[1:] != (self.rows, *self.storage):
+            raise Misshapen(f"{self.variables[0].name!r} has changed its shape")
+        return ordinary(stacked).contiguous()
+
+    def split(self, stacked: Tensor) -> Sequence[Tensor]:
+        """Each variable's part: contiguous, and free to be changed in place."""
+        if not self.has_arrays:
+            # Unlike `unbind`, this gives no views in autograd's eyes. It is safe since nothing else holds the copy.
+            rows = stacked.transpose(0, 1).clone(memory_format=torch.contiguous_format)
+            return rows.flatten(0, 1).unsafe_split(stacked.shape[0])
+        parts = torch.ops.aten.split_with_sizes_copy.default(stacked, self.lengths, 1)
+        return [part if isinstance(v, Array) else part[:, 0] for v, part in zip(self.variables, parts)]
+
+
+def _broadcast(tensors: list[Tensor]) -> list[Tensor]:
+    batch = max(t.shape[0] for t in tensors)
+    return [t if t.shape[0] == batch else t.expand(batch, *t.shape[1:]) for t in tensors]

@@ -1,0 +1,61 @@
+"""Finds, once for each group of a user's costs, the mistakes that would otherwise give a wrong answer in silence."""
+
+from __future__ import annotations
+
+import warnings
+
+import torch
+
+from solver._engine import EagerKernel, Problem, Values
+from solver._messages import caller
+
+from .layout import Layout
+
+
+def validate(layout: Layout, problem: Problem, values: Values) -> None:
+    for g, members in enumerate(layout.members):
+        if members.pure or g in layout.validated:
+            continue
+        _check_outside_reads(layout, problem, values, g)
+        layout.validated.add(g)
+        cost, residual = members.costs[0], layout.residuals[g]
+        kernel = problem.kernels[g]
+        if isinstance(kernel, EagerKernel) and not kernel.twice:
+            warnings.warn(
+                f"Cost {cost.name!r} uses an operation without a second derivative, such as grid_sample in older "
+                "torch. Its Jacobian takes a pass for each residual, and gradients through it use finite differences, "
+                "which are wrong near kinks. Upgrade torch, or write that step in differentiable operations.",
+                stacklevel=caller(),
+            )
+        with torch.no_grad():
+            ignored = problem.ignored_inputs(g, values, residual.dofs)
+        for slot in ignored:
+            warnings.warn(
+                f"The Jacobian of cost {cost.name!r} for variable {members.slots[0][slot].name!r} is always zero. If "
+                "the residual passes through NumPy, .item() or detach(), use autograd_mode='numeric' or write "
+                "jacobians(); if it does not use the variable, remove that from the cost.",
+                stacklevel=caller(),
+            )
+
+
+def _check_outside_reads(layout: Layout, problem: Problem, values: Values, g: int) -> None:
+    """A residual that reaches an unknown through a closure would see its starting value at every iteration."""
+    captured = {id(tensor) for tensor in problem.kernels[g].captured}
+    suspects = {v: v.tensor for v in layout.pool_of if id(v.tensor) in captured} if captured else {}
+    if not suspects:
+        return
+    # It may just as well capture the tensor from which the variable started. Only an alias tells the two apart.
+    try:
+        for variable, tensor in suspects.items():
+            variable.tensor = tensor.detach()
+        again = Problem.bind(problem.plan, values, problem.data, None, native=False, inference=True).kernels[g]
+        culprits = [v for v in suspects if any(v.tensor is tensor for tensor in again.captured)]
+    finally:
+        for variable, tensor in suspects.items():
+            variable.tensor = tensor
+    if culprits:
+        raise ValueError(
+            f"Cost {layout.members[g].costs[0].name!r} reads the optimisation variable {culprits[0].name!r} from "
+            "outside, and would only ever see its starting value. Register it with the cost, and read it from "
+            "err_fn's optim_vars or from the cost's own attribute."
+        )

@@ -1,0 +1,77 @@
+"""Cuts from the graph what a solve left in an objective, once a backward pass has freed that graph."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from solver.geometry import Variable
+from solver.geometry.variable import ParameterView
+
+
+class _GraphLifetime:
+    """What became of one solve's graph. The graph holds it, and it does not hold the graph."""
+
+    def __init__(self, outputs: Iterable[Tensor]) -> None:
+        self.freed = False
+
+        def notice(_: Any) -> None:
+            self.freed |= not torch._C._autograd._get_current_graph_task_keep_graph()
+
+        self._hook = weakref.ref(notice)
+        for output in outputs:
+            if output.grad_fn is not None:
+                output.grad_fn.register_prehook(notice)
+
+    @property
+    def matters(self) -> bool:
+        return self.freed or self._hook() is not None
+
+
+class _Entry(NamedTuple):
+    lifetimes: list[_GraphLifetime]  # If any of these graphs is freed...
+    held: dict[Variable, Tensor]  # ...these tensors can no longer be differentiated.
+
+
+def _cut(tensor: Tensor) -> Tensor:
+    # A view of a Parameter, as when a weight gains its batch axis, has no graph to free, and goes on following it.
+    view = ParameterView.of(tensor)
+    return tensor.detach() if view is None else view.tensor()
+
+
+class StaleGraphs:
+    def __init__(self) -> None:
+        self._entries: list[_Entry] = []
+
+    def note(self, outputs: Iterable[Tensor], unknowns: Iterable[Variable], data: Iterable[Variable]) -> None:
+        """Call after a solve has stored its results in `unknowns`."""
+        lifetime = _GraphLifetime(outputs)
+        earlier = {other: None for entry in self._entries for other in entry.lifetimes if other.matters}
+        for lifetimes, variables in (([lifetime, *earlier], unknowns), ([lifetime], data)):
+            if held := {v: v.tensor for v in variables if v.tensor.requires_grad and not v.tensor.is_leaf}:
+                self._entries.append(_Entry(lifetimes, held))
+
+    def release(self) -> None:
+        entries = []
+        for entry in self._entries:
+            held = {v: tensor for v, tensor in entry.held.items() if v.tensor is tensor}
+            if any(lifetime.freed for lifetime in entry.lifetimes):
+                for variable, tensor in held.items():
+                    variable.tensor = _cut(tensor)
+            elif held and any(lifetime.matters for lifetime in entry.lifetimes):
+                entries.append(_Entry(entry.lifetimes, held))
+        self._entries = entries
+
+    def holds(self, variable: Variable) -> bool:
+        return any(entry.held.get(variable) is variable.tensor for entry in self._entries)
+
+    def carried(self, twin_of: Callable[[Variable], Variable]) -> StaleGraphs:
+        """The same for connected copies of the variables."""
+        twin = StaleGraphs()
+        for lifetimes, held in self._entries:
+            twin._entries.append(_Entry(lifetimes, {twin_of(v): twin_of(v).tensor for v in held}))
+        return twin
