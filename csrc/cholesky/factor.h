@@ -13,7 +13,13 @@ struct SumTerms {
     const Blocks<T>* groups = system.groups.data();
     for (int row = tile.row == tile.column ? column : 0; row < tile.height; row += kLanes<T>) {
       const Lanes lanes = first_lanes<T>(tile.height - row);
-      Vector<T> sums[kWidth] = {};
+      Vector<T> sums[kWidth] = {}, totals[kWidth] = {};
+      int room = kTermsInRun;
+      const auto count_term = [&]() __attribute__((always_inline)) {
+        if (!kCompensated<T> || --room) return;
+        SOLVER_UNROLL for (int j = 0; j < kWidth; ++j) sums[j] = add_run(totals[j], sums[j]);
+        room = kTermsInRun;
+      };
       for (const Term *term = terms + tile.terms_begin, *end = terms + tile.terms_end; term != end; ++term) {
         if (row == 0 && last - term >= kTermsAhead) {
           const Term& ahead = term[kTermsAhead];
@@ -31,15 +37,18 @@ struct SumTerms {
         if (system.hessian) {
           left += (term->column + column) * width;
           SOLVER_UNROLL for (int j = 0; j < kWidth; ++j) sums[j] += load(left + j * width, lanes);
+          count_term();
           continue;
         }
         const T* right = block + term->column + column;
         for (int i = group.rows; i > 0; --i, left += width, right += width) {
           const Vector<T> v = load(left, lanes);
           SOLVER_UNROLL for (int j = 0; j < kWidth; ++j) sums[j] += v * right[j];
+          count_term();
         }
       }
-      SOLVER_UNROLL for (int j = 0; j < kWidth; ++j) store(out + j * stride + row, sums[j], lanes);
+      SOLVER_UNROLL for (int j = 0; j < kWidth; ++j)
+          store(out + j * stride + row, kCompensated<T> ? totals[j] + sums[j] : sums[j], lanes);
     }
   }
 };

@@ -5,8 +5,9 @@
 #include <pybind11/stl.h>
 
 #include "cholesky/numeric.h"
-#include "common/buffer.h"
+#include "cholesky/qr.h"
 #include "common/isa.h"
+#include "common/launch.h"
 
 namespace py = pybind11;
 
@@ -34,42 +35,58 @@ auto member(std::vector<Record> Owner::* records) {
   return [records](py::object self) { return view<Field>(self.cast<const Owner&>().*records, self); };
 }
 
-template <class Work>
-void with_dtype(const Buffer& buffer, Work&& work) {
-  buffer.dtype() == Dtype::kFloat32 ? work(float{}) : work(double{});
+template <class T>
+Pointer<T> optional(py::handle tensor, const char* name, int64_t size) {
+  return tensor.is_none() ? Pointer<T>() : Argument(tensor, name).as<T>(size);
 }
 
 template <class T>
-T* optional(py::handle tensor, const char* name, int64_t size) {
-  return tensor.is_none() ? nullptr : Buffer(tensor, name).as<T>(size);
+std::vector<T*> resolved(const std::vector<Pointer<T>>& pointers, const Frame& frame) {
+  std::vector<T*> arrays;
+  for (const Pointer<T>& pointer : pointers) arrays.push_back(pointer(frame));
+  return arrays;
 }
 
+// A Jacobian's or Hessian's blocks, for each group.
 template <class T>
-std::vector<Blocks<T>> read_blocks(const Structure& structure, const py::list& tensors, int64_t batch) {
-  require(batch >= 0, "the batch size is negative");
-  require(tensors.size() == structure.groups.size(), "there must be one tensor of blocks for each group");
+struct Matrix {
   std::vector<Blocks<T>> groups;
-  for (const Group& group : structure.groups) {
-    const Buffer buffer(tensors[groups.size()], "blocks");
-    const int64_t per_row = batch * group.costs * group.width(), rows = per_row ? buffer.size() / per_row : 0;
-    groups.push_back({buffer.as<const T>(per_row * rows), group.costs, narrow(rows), group.width()});
-  }
-  return groups;
-}
+  std::vector<Pointer<const T>> values;
 
-// Residuals, or products of their shape. Blocks without columns do not tell their number of rows, so these
-// do.
-template <class P, class T>
-std::vector<P*> read_residuals(std::vector<Blocks<T>>& groups, const py::list& tensors, int64_t batch) {
-  require(tensors.size() == groups.size(), "there must be one tensor of residuals for each group");
-  std::vector<P*> residuals;
-  for (Blocks<T>& group : groups) {
-    const Buffer buffer(tensors[residuals.size()], "residuals");
-    if (!group.width && batch && group.costs) group.rows = narrow(buffer.size() / (batch * group.costs));
-    residuals.push_back(buffer.as<P>(batch * group.costs * group.rows));
+  Matrix(const Structure& structure, const py::list& tensors, int64_t batch) {
+    require(batch >= 0, "the batch size is negative");
+    require(tensors.size() == structure.groups.size(), "there must be one tensor of blocks for each group");
+    for (const Group& group : structure.groups) {
+      const py::object tensor = tensors[groups.size()];
+      const Argument buffer(tensor, "blocks");
+      const int64_t per_row = batch * group.costs * group.width(),
+                    rows = per_row ? buffer.size() / per_row : 0;
+      groups.push_back({nullptr, group.costs, narrow(rows), group.width()});
+      values.push_back(buffer.as<const T>(per_row * rows));
+    }
   }
-  return residuals;
-}
+
+  std::vector<Blocks<T>> operator()(const Frame& frame) const {
+    std::vector<Blocks<T>> blocks = groups;
+    for (size_t g = 0; g < blocks.size(); ++g) blocks[g].values = values[g](frame);
+    return blocks;
+  }
+
+  // Residuals, or products of their shape. Blocks without columns do not tell their number of rows, so these
+  // do.
+  template <class P>
+  std::vector<Pointer<P>> read_residuals(const py::list& tensors, int64_t batch) {
+    require(tensors.size() == groups.size(), "there must be one tensor of residuals for each group");
+    std::vector<Pointer<P>> residuals;
+    for (Blocks<T>& group : groups) {
+      const py::object tensor = tensors[residuals.size()];
+      const Argument buffer(tensor, "residuals");
+      if (!group.width && batch && group.costs) group.rows = narrow(buffer.size() / (batch * group.costs));
+      residuals.push_back(buffer.as<P>(batch * group.costs * group.rows));
+    }
+    return residuals;
+  }
+};
 
 Structure make_structure(const Integers& block_sizes, const std::vector<Integers>& groups) {
   require(block_sizes.ndim() == 1, "block_sizes must have one axis");
@@ -83,28 +100,35 @@ Structure make_structure(const Integers& block_sizes, const std::vector<Integers
 
 void matvec(const Structure& structure, const py::list& blocks, py::handle x, const py::list& out,
             int64_t batch, int threads) {
-  const Buffer input(x, "x");
+  const Argument input(x, "x");
   with_dtype(input, [&](auto zero) {
     using T = decltype(zero);
-    auto groups = read_blocks<T>(structure, blocks, batch);
-    const auto products = read_residuals<T>(groups, out, batch);
-    const T* vector = input.as<const T>(batch * structure.size());
-    py::gil_scoped_release release;
-    Numeric<T>::matvec(structure, {batch, threads}, groups, vector, products);
+    Matrix<T> matrix(structure, blocks, batch);
+    const auto products = matrix.template read_residuals<T>(out, batch);
+    const auto vector = input.as<const T>(batch * structure.size());
+    const auto launch = [=, &structure](const Frame& f) {
+      Numeric<T>::matvec(structure, {f.batch, f.threads}, matrix(f), vector(f), resolved(products, f));
+    };
+    input.submit(launch, batch, threads, [&] { return py::cast(&structure); });
   });
 }
 
 void rmatvec(const Structure& structure, const py::list& blocks, const py::list& residuals,
              py::handle gradient, py::handle diagonal, int64_t batch, int threads) {
   require(!gradient.is_none() || !diagonal.is_none(), "ask for the gradient, the diagonal or both");
-  with_dtype(Buffer(gradient.is_none() ? diagonal : gradient, "the result"), [&](auto zero) {
+  const Argument result(gradient.is_none() ? diagonal : gradient, "the result");
+  with_dtype(result, [&](auto zero) {
     using T = decltype(zero);
-    auto groups = read_blocks<T>(structure, blocks, batch);
-    T* gradients = optional<T>(gradient, "gradient", batch * structure.size());
-    T* diagonals = optional<T>(diagonal, "diagonal", batch * structure.size());
-    const auto rs = gradients ? read_residuals<const T>(groups, residuals, batch) : std::vector<const T*>();
-    py::gil_scoped_release release;
-    Numeric<T>::rmatvec(structure, {batch, threads}, groups, rs, gradients, diagonals);
+    Matrix<T> matrix(structure, blocks, batch);
+    const auto gradients = optional<T>(gradient, "gradient", batch * structure.size());
+    const auto diagonals = optional<T>(diagonal, "diagonal", batch * structure.size());
+    std::vector<Pointer<const T>> rs;
+    if (!gradient.is_none()) rs = matrix.template read_residuals<const T>(residuals, batch);
+    const auto launch = [=, &structure](const Frame& f) {
+      Numeric<T>::rmatvec(structure, {f.batch, f.threads}, matrix(f), resolved(rs, f), gradients(f),
+                          diagonals(f));
+    };
+    result.submit(launch, batch, threads, [&] { return py::cast(&structure); });
   });
 }
 
@@ -118,39 +142,65 @@ struct Analysis : Symbolic {
   const Structure& structure;
   Analysis(const BlockGraph& graph, const EliminationTree& tree)
       : Symbolic(graph.structure, graph, tree), structure(graph.structure) {}
+
+  template <class T>
+  using Kernels = Numeric<T>;
+  const Symbolic& layout() const { return *this; }
 };
 
-void factor(const Analysis& analysis, const py::list& blocks, bool hessian, py::handle damping,
-            py::handle fixed, double tolerance, py::handle values, py::handle singular, py::handle ok,
-            int64_t batch, int threads) {
-  const Buffer storage(values, "values");
+struct Qr {
+  const Structure& structure;
+  const int64_t storage;
+  explicit Qr(const Structure& structure)
+      : structure(structure), storage(int64_t{structure.size()} * structure.size()) {}
+
+  template <class T>
+  using Kernels = DenseQr<T>;
+  const Structure& layout() const { return structure; }
+};
+
+template <class Method>
+void factor(const Method& method, const py::list& blocks, bool hessian, py::handle damping, py::handle fixed,
+            double tolerance, py::handle values, py::handle singular, py::handle ok, int64_t batch,
+            int threads) {
+  require(!hessian || !std::is_same_v<Method, Qr>, "QR factors a Jacobian, not a Hessian");
+  const Argument storage(values, "values");
   with_dtype(storage, [&](auto zero) {
     using T = decltype(zero);
-    const int64_t unknowns = batch * analysis.size();
-    const System<T> system{read_blocks<T>(analysis.structure, blocks, batch), hessian,
-                           optional<const T>(damping, "damping", unknowns),
-                           optional<const bool>(fixed, "fixed", unknowns), static_cast<T>(tolerance)};
-    for (const Blocks<T>& group : system.groups)
+    const int64_t unknowns = batch * method.structure.size();
+    const Matrix<T> matrix(method.structure, blocks, batch);
+    for (const Blocks<T>& group : matrix.groups)
       require(!hessian || !batch || group.rows == group.width, "a Hessian's blocks must be square");
-    T* out = storage.as<T>(batch * analysis.storage);
-    bool* flags = Buffer(singular, "singular").as<bool>(unknowns);
-    bool* status = Buffer(ok, "ok").as<bool>(batch);
-    py::gil_scoped_release release;
-    Numeric<T>::factor(analysis, {batch, threads}, system, out, flags, status);
+    const auto added = optional<const T>(damping, "damping", unknowns);
+    const auto deleted = optional<const bool>(fixed, "fixed", unknowns);
+    const auto out = storage.as<T>(batch * method.storage);
+    const auto flags = Argument(singular, "singular").as<bool>(unknowns);
+    const auto status = Argument(ok, "ok").as<bool>(batch);
+    const auto launch = [=, &method](const Frame& f) {
+      const System<T> system{matrix(f), hessian, added(f), deleted(f), static_cast<T>(tolerance)};
+      Method::template Kernels<T>::factor(method.layout(), {f.batch, f.threads}, system, out(f), flags(f),
+                                          status(f));
+    };
+    storage.submit(launch, batch, threads, [&] { return py::cast(&method); });
   });
 }
 
-void solve(const Analysis& analysis, py::handle values, py::handle rhs, py::handle x, int64_t batch,
+template <class Method>
+void solve(const Method& method, py::handle values, py::handle rhs, py::handle x, int64_t batch,
            int threads) {
-  const Buffer storage(values, "values"), input(rhs, "rhs");
+  const Argument storage(values, "values"), input(rhs, "rhs");
   with_dtype(storage, [&](auto zero) {
     using T = decltype(zero);
-    const T* factors = storage.as<const T>(batch * analysis.storage);
-    const int64_t unknowns = batch * analysis.size(), columns = unknowns ? input.size() / unknowns : 0;
-    const T* in = input.as<const T>(unknowns * columns);
-    T* out = Buffer(x, "x").as<T>(unknowns * columns);
-    py::gil_scoped_release release;
-    Numeric<T>::solve(analysis, {batch, threads}, factors, in, columns, out);
+    const auto factors = storage.as<const T>(batch * method.storage);
+    const int64_t unknowns = batch * method.structure.size(),
+                  columns = unknowns ? input.size() / unknowns : 0;
+    const auto in = input.as<const T>(unknowns * columns);
+    const auto out = Argument(x, "x").as<T>(unknowns * columns);
+    const auto launch = [=, &method](const Frame& f) {
+      Method::template Kernels<T>::solve(method.layout(), {f.batch, f.threads}, factors(f), in(f), columns,
+                                         out(f));
+    };
+    storage.submit(launch, batch, threads, [&] { return py::cast(&method); });
   });
 }
 
@@ -168,10 +218,9 @@ void invert(const Analysis& analysis, py::handle values, const Integers& blocks,
     require(offsets[block + 1] - offsets[block] == size, "the blocks must have one size");
     columns.push_back(column_of_unknown[offsets[block]]);
   }
-  const Buffer storage(values, "values");
-  with_dtype(storage, [&](auto zero) {
+  with_dtype(Argument(values, "values"), [&](auto zero) {
     using T = decltype(zero);
-    const T* factors = storage.as<const T>(batch * analysis.storage);
+    const T* factors = Buffer(values, "values").as<const T>(batch * analysis.storage);
     T* inverse = Buffer(scratch, "scratch").as<T>(batch * analysis.storage);
     T* result = Buffer(out, "out").as<T>(batch * blocks.size() * size * size);
     py::gil_scoped_release release;
@@ -225,7 +274,13 @@ PYBIND11_MODULE(_native, m) {
           [](py::object self) { return view<int64_t>(self.cast<Analysis&>().levels.starts, self); })
       .def_property_readonly(
           "levels", [](py::object self) { return view<int32_t>(self.cast<Analysis&>().levels.items, self); })
-      .def("factor", &factor)
-      .def("solve", &solve)
+      .def("factor", &factor<Analysis>)
+      .def("solve", &solve<Analysis>)
       .def("invert", &invert);
+
+  py::class_<Qr>(m, "Qr")
+      .def(py::init<const Structure&>(), py::keep_alive<1, 2>())
+      .def_readonly("storage", &Qr::storage)
+      .def("factor", &factor<Qr>)
+      .def("solve", &solve<Qr>);
 }

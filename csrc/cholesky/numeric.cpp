@@ -4,6 +4,7 @@
 #include <cmath>
 #include <cstring>
 #include <limits>
+#include <type_traits>
 
 #include "common/isa.h"
 #include "common/pages.h"
@@ -196,8 +197,9 @@ void Numeric<T>::rmatvec(const Structure& structure, Batch batch, const std::vec
   const int64_t size = structure.size();
   share_evenly(
       batch.size, useful_threads(batch, 4 * values_in(groups)),
-      [&] { return std::vector<T>(structure.reordered ? size : 0); },
-      [&](int64_t element, std::vector<T>& copy) {
+      [&] { return std::vector<T>(std::is_same_v<T, float> || structure.reordered ? 2 * size : 0); },
+      [&](int64_t element, std::vector<T>& scratch) {
+        std::fill(scratch.begin(), scratch.end(), T(0));
         T* gradient = gradients ? gradients + element * size : nullptr;
         T* diagonal = diagonals ? diagonals + element * size : nullptr;
         if (gradient) std::fill_n(gradient, size, T(0));
@@ -205,13 +207,14 @@ void Numeric<T>::rmatvec(const Structure& structure, Batch batch, const std::vec
         for (size_t g = 0; g < groups.size(); ++g) {
           const Blocks<T>& blocks = groups[g];
           const T* r = gradient ? residuals[g] + element * blocks.costs * blocks.rows : nullptr;
-          kernel(structure, structure.groups[g], blocks.of(element, 0), blocks.rows, r, gradient, diagonal);
+          kernel(structure, structure.groups[g], blocks.of(element, 0), blocks.rows, r, gradient, diagonal,
+                 scratch.data());
           if (diagonal) add_cross_terms(structure, g, blocks, element, diagonal);
         }
         for (T* result : {gradient, diagonal}) {
           if (!result || !structure.reordered) continue;
-          std::copy_n(result, size, copy.data());
-          for (int64_t i = 0; i < size; ++i) result[structure.unknowns[i]] = copy[i];
+          std::copy_n(result, size, scratch.data());
+          for (int64_t i = 0; i < size; ++i) result[structure.unknowns[i]] = scratch[i];
         }
       });
 }

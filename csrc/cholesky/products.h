@@ -28,10 +28,11 @@ void multiply(const Structure& structure, const Group& group, const T* blocks, i
                                          out + cost * rows + i);
 }
 
-// Adds J' r to `gradient` and the squared norms of J's columns to `diagonal`.
+// Adds J' r to `gradient` and the squared norms of J's columns to `diagonal`. For compensated sums, `carries`
+// has room for two such vectors.
 template <class T, bool kGradient, bool kDiagonal>
 void multiply_transposed(const Structure& structure, const Group& group, const T* blocks, int rows,
-                         const T* residuals, T* gradient, T* diagonal) {
+                         const T* residuals, T* gradient, T* diagonal, T* carries) {
   constexpr int64_t kCachedValues = 2048;
   const int64_t width = group.width(), slots = group.slots;
   const int64_t chunk = std::max<int64_t>(1, kCachedValues / std::max<int64_t>(1, rows * width));
@@ -46,15 +47,27 @@ void multiply_transposed(const Structure& structure, const Group& group, const T
         for (int64_t cost = first, i = first * rows; cost < end;) {
           const int block = members[cost * slots];
           while (++cost < end && members[cost * slots] == block) continue;
-          Vector<T> products{}, squares{};
-          for (; i < cost * rows; ++i, row += width) {
-            const Vector<T> v = load(row, lanes);
-            if constexpr (kGradient) products += v * residuals[i];
-            if constexpr (kDiagonal) squares += v * v;
-          }
           const int at = structure.offsets[block] + j;
-          if constexpr (kGradient) store(gradient + at, load(gradient + at, lanes) + products, lanes);
-          if constexpr (kDiagonal) store(diagonal + at, load(diagonal + at, lanes) + squares, lanes);
+          const auto add = [&](T* sums, int64_t carry_at, Vector<T> run) __attribute__((always_inline)) {
+            Vector<T> total = load(sums + at, lanes);
+            if constexpr (kCompensated<T>) {
+              store(carries + carry_at, add_run(total, run + load(carries + carry_at, lanes)), lanes);
+            } else {
+              total += run;
+            }
+            store(sums + at, total, lanes);
+          };
+          while (i < cost * rows) {
+            Vector<T> products{}, squares{};
+            for (const int64_t run_end = std::min(cost * rows, i + kTermsInRun); i < run_end;
+                 ++i, row += width) {
+              const Vector<T> v = load(row, lanes);
+              if constexpr (kGradient) products += v * residuals[i];
+              if constexpr (kDiagonal) squares += v * v;
+            }
+            if constexpr (kGradient) add(gradient, at, products);
+            if constexpr (kDiagonal) add(diagonal, structure.size() + at, squares);
+          }
         }
       }
     }

@@ -87,6 +87,20 @@ SOLVER_INLINE T sum_lanes(Vector<T> v) {
   return lanes[0];
 }
 
+// A float32 sum takes this many terms in a row. The runs are joined by Kahan's compensated summation, so that
+// the rounding error does not grow with the number of terms.
+constexpr int kTermsInRun = 64;
+template <class T>
+constexpr bool kCompensated = std::is_same_v<T, float>;
+
+// Adds a run to `total`, and gives what rounding left out of it, which starts the next run.
+template <class V>
+SOLVER_INLINE V add_run(V& total, V run) {
+  const V before = total;
+  total += run;
+  return run - (total - before);
+}
+
 // Calls Kernel<T, min(count, kMax)>::run, whose loops the compiler can then unroll into registers.
 template <template <class, int> class Kernel, class T, int kMax, class... Args>
 SOLVER_INLINE void with_count(int count, Args&&... args) {

@@ -44,6 +44,12 @@ class Buffer {
 
   Dtype dtype() const { return dtype_; }
   int64_t size() const { return size_; }
+  int64_t bytes() const {
+    return size_ * (dtype_ == Dtype::kBool                                 ? 1
+                    : dtype_ == Dtype::kFloat32 || dtype_ == Dtype::kInt32 ? 4
+                                                                           : 8);
+  }
+  void* data() const { return data_; }
 
   // The memory, which must hold exactly `size` values of type T.
   template <class T>

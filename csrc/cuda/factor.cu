@@ -26,7 +26,7 @@ struct Assembly {
     const PlacedTile tile = tiles[tile_of_entry[entry]];
     const int within = static_cast<int>(entry) - tile.first_entry;
     const int i = within % tile.height, j = within / tile.height;
-    T sum = 0;
+    Accumulator sum = 0;
     for (int64_t t = int64_t{tile.terms_begin} + share.item; t < tile.terms_end; t += share.item_step) {
       const Term term = terms[t];
       const Blocks<T> group = groups[term.group];
@@ -38,7 +38,7 @@ struct Assembly {
       for (int64_t k = share.row; k < group.rows; k += share.row_step)
         sum += block[k * group.width + term.row + i] * block[k * group.width + term.column + j];
     }
-    return sum;
+    return static_cast<T>(sum);
   }
   __device__ void store(int64_t element, int64_t entry, T total) const {
     const PlacedTile tile = tiles[tile_of_entry[entry]];

@@ -17,10 +17,10 @@ struct RowTimesVector {
   __device__ T partial(int64_t element, int64_t row, Share share) const {
     const T* values = block_of(group, element, 0) + row * group.width;
     const int32_t* unknowns = columns + row / group.rows * group.width;
-    T sum = 0;
+    Accumulator sum = 0;
     for (int64_t j = share.first(); j < group.width; j += share.step())
       sum += values[j] * x[element * size + unknowns[j]];
-    return sum;
+    return static_cast<T>(sum);
   }
   __device__ void store(int64_t element, int64_t row, T total) const {
     out[element * group.costs * group.rows + row] = total;
@@ -44,7 +44,7 @@ template <class T>
 struct Gradient : ByUnknown<T> {
   __device__ T partial(int64_t element, int64_t unknown, Share share) const {
     const Column* uses = this->uses.items + this->uses.starts[unknown];
-    T sum = 0;
+    Accumulator sum = 0;
     for (int64_t u = share.item, end = this->length(unknown); u < end; u += share.item_step) {
       const Blocks<T> group = this->groups[uses[u].group];
       const T* column = block_of(group, element, uses[u].cost) + uses[u].column;
@@ -52,7 +52,7 @@ struct Gradient : ByUnknown<T> {
       for (int64_t i = share.row; i < group.rows; i += share.row_step)
         sum += column[i * group.width] * residual[i];
     }
-    return sum;
+    return static_cast<T>(sum);
   }
 };
 
@@ -63,7 +63,7 @@ struct Diagonal : ByUnknown<T> {
   // A cost that holds an unknown twice has the sum of two columns for it. The first use stands for both.
   __device__ T partial(int64_t element, int64_t unknown, Share share) const {
     const Column* uses = this->uses.items + this->uses.starts[unknown];
-    T sum = 0;
+    Accumulator sum = 0;
     for (int64_t u = share.item, end = this->length(unknown); u < end; u += share.item_step) {
       const Column use = uses[u];
       if (u > 0 && same_cost(use, uses[u - 1])) continue;
@@ -77,7 +77,7 @@ struct Diagonal : ByUnknown<T> {
         sum += value * value;
       }
     }
-    return sum;
+    return static_cast<T>(sum);
   }
 };
 
@@ -104,11 +104,11 @@ struct Rows {
   }
   __device__ T partial(int64_t element, int64_t output, Share share) const {
     const Place at = place(element, output);
-    T sum = 0;
+    Accumulator sum = 0;
     for (int64_t i = int64_t{lists.starts[at.row]} + share.first(); i < lists.starts[at.row + 1];
          i += share.step())
       sum += in[(at.element * count + lists.items[i]) * width + at.column];
-    return sum;
+    return static_cast<T>(sum);
   }
   __device__ void store(int64_t element, int64_t output, T total) const {
     const Place at = place(element, output);

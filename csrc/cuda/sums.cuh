@@ -12,6 +12,9 @@ namespace solver::cuda {
 
 constexpr int kSumThreads = 256;
 
+// A thread's share of a list can be thousands of terms, whose rounding errors would add up in float32.
+using Accumulator = double;
+
 // Every `item_step`th item from `item` on and, if items have rows, every `row_step`th of those.
 struct Share {
   int item, item_step, row, row_step;

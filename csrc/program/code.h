@@ -23,7 +23,7 @@ struct Operand {
 };
 
 template <class T>
-struct Launch {
+struct Call {
   std::vector<Operand<T>> operands;
   std::vector<T*> outputs;  // Each is (batch, count, output size).
   int64_t batch, count;
@@ -31,6 +31,6 @@ struct Launch {
 
 // Runs every instance on the CPU. The caller has checked sizes and indices.
 template <class T>
-void interpret(const Code& code, const Launch<T>& launch, int threads);
+void interpret(const Code& code, const Call<T>& call, int threads);
 
 }  // namespace solver::program

@@ -1,6 +1,7 @@
 // Splits the instances into blocks and the blocks among threads.
 #include <algorithm>
 #include <cstddef>
+#include <cstring>
 #include <limits>
 #include <memory>
 #include <type_traits>
@@ -19,6 +20,9 @@ constexpr int64_t kWorkPerThread = 1 << 20;
 
 constexpr double factorial(int n) { return n < 2 ? 1 : n * factorial(n - 1); }
 
+// How the lanes' rows of an operand or output lie. Only the scattered need a pointer for each lane.
+enum class Spread : char { kScattered, kUniform, kConsecutive };
+
 // What a block works on. Spare lanes repeat the last instance, so they compute and store the same values as
 // it.
 template <class T>
@@ -26,8 +30,8 @@ struct Workspace {
   T* registers;
   const T** operand_rows;  // (operands, lanes)
   T** output_rows;         // (outputs, lanes)
-  char* uniform;           // Whether all lanes share their row of an operand.
-  int active;              // The lanes that are not spare.
+  const Spread *operand_spreads, *output_spreads;
+  int active;  // The lanes that are not spare.
 };
 
 #define SOLVER_KERNELS "program/kernels.h"
@@ -36,39 +40,58 @@ struct Workspace {
 template <class T>
 class Worker {
  public:
-  Worker(const Code& code, const Launch<T>& launch, int bytes)
+  Worker(const Code& code, const Call<T>& call, int bytes)
       : code_(code),
-        launch_(launch),
+        call_(call),
         bytes_(bytes),
         lanes_(bytes / sizeof(T)),
         registers_(new Line[(size_t(code.registers) * bytes + sizeof(Line) - 1) / sizeof(Line)]),
-        operand_rows_(launch.operands.size() * lanes_),
-        output_rows_(launch.outputs.size() * lanes_),
-        uniform_(launch.operands.size()) {}
+        operand_rows_(call.operands.size() * lanes_),
+        output_rows_(call.outputs.size() * lanes_),
+        spreads_(call.operands.size() + call.outputs.size()) {}
 
   void run(int64_t block) {
     const int64_t first = block * lanes_;
-    const int active = int(std::min<int64_t>(lanes_, launch_.batch * launch_.count - first));
+    const int active = int(std::min<int64_t>(lanes_, call_.batch * call_.count - first));
+    const int64_t first_element = first / call_.count, first_member = first % call_.count;
+    const bool one_element = first_member + active <= call_.count, full = active == lanes_;
     int64_t element[kWideBytes / sizeof(T)], member[kWideBytes / sizeof(T)];
-    for (int64_t lane = 0, b = first / launch_.count, k = first % launch_.count; lane < lanes_; ++lane) {
-      element[lane] = b, member[lane] = k;
-      if (lane + 1 < active && ++k == launch_.count) k = 0, ++b;
-    }
-    for (size_t i = 0; i < launch_.operands.size(); ++i) {
-      const Operand<T> operand = launch_.operands[i];
+    int located = 0;
+    const auto locate = [&](int lanes) {
+      for (int64_t lane = 0, b = first_element, k = first_member; located < lanes && lane < lanes; ++lane) {
+        element[lane] = b, member[lane] = k;
+        if (lane + 1 < active && ++k == call_.count) k = 0, ++b;
+      }
+      located = std::max(located, lanes);
+    };
+    Spread* spread = spreads_.data();
+    for (size_t i = 0; i < call_.operands.size(); ++i, ++spread) {
+      const Operand<T> operand = call_.operands[i];
+      const bool uniform =
+          active == 1 || (operand.row_stride == 0 && (operand.batch_stride == 0 || one_element));
+      const bool consecutive =
+          full && !operand.index && code_.operand_sizes[i] == 1 &&
+          (call_.count == 1 || (operand.row_stride == 1 && (one_element || operand.batch_stride)));
+      *spread = uniform ? Spread::kUniform : consecutive ? Spread::kConsecutive : Spread::kScattered;
+      const int pointers = *spread == Spread::kScattered ? lanes_ : 1;
       const T** rows = &operand_rows_[i * lanes_];
-      uniform_[i] = active == 1 || (operand.row_stride == 0 &&
-                                    (operand.batch_stride == 0 || element[0] == element[lanes_ - 1]));
-      for (int lane = 0, end = uniform_[i] ? 1 : lanes_; lane < end; ++lane)
+      locate(pointers);
+      for (int lane = 0; lane < pointers; ++lane)
         rows[lane] = operand.data + element[lane] * operand.batch_stride +
                      (operand.index ? operand.index[member[lane]] : member[lane]) * operand.row_stride;
     }
-    for (size_t j = 0; j < launch_.outputs.size(); ++j)
-      for (int lane = 0; lane < lanes_; ++lane)
-        output_rows_[j * lanes_ + lane] =
-            launch_.outputs[j] + (first + std::min(lane, active - 1)) * code_.output_sizes[j];
-    const Workspace<T> space{reinterpret_cast<T*>(registers_.get()), operand_rows_.data(),
-                             output_rows_.data(), uniform_.data(), active};
+    for (size_t j = 0; j < call_.outputs.size(); ++j, ++spread) {
+      const int64_t size = code_.output_sizes[j];
+      *spread = full && size == 1 ? Spread::kConsecutive : Spread::kScattered;
+      for (int lane = 0, end = *spread == Spread::kScattered ? lanes_ : 1; lane < end; ++lane)
+        output_rows_[j * lanes_ + lane] = call_.outputs[j] + (first + std::min(lane, active - 1)) * size;
+    }
+    const Workspace<T> space{reinterpret_cast<T*>(registers_.get()),
+                             operand_rows_.data(),
+                             output_rows_.data(),
+                             spreads_.data(),
+                             spreads_.data() + call_.operands.size(),
+                             active};
     SOLVER_DISPATCH(run_block<T>(code_, space, bytes_));
   }
 
@@ -78,19 +101,19 @@ class Worker {
   };
 
   const Code& code_;
-  const Launch<T>& launch_;
+  const Call<T>& call_;
   const int bytes_, lanes_;
   std::unique_ptr<Line[]> registers_;
   std::vector<const T*> operand_rows_;
   std::vector<T*> output_rows_;
-  std::vector<char> uniform_;
+  std::vector<Spread> spreads_;
 };
 
 }  // namespace
 
 template <class T>
-void interpret(const Code& code, const Launch<T>& launch, int threads) {
-  const int64_t total = launch.batch * launch.count * sizeof(T);
+void interpret(const Code& code, const Call<T>& call, int threads) {
+  const int64_t total = call.batch * call.count * sizeof(T);
   if (total == 0) return;
   threads =
       int(std::clamp<int64_t>(total * code.instructions.size() / kWorkPerThread, 1, std::max(threads, 1)));
@@ -102,13 +125,13 @@ void interpret(const Code& code, const Launch<T>& launch, int threads) {
   const int64_t blocks = (total + bytes - 1) / bytes, chunk = std::max<int64_t>(1, blocks / (8 * threads));
   std::atomic<int64_t> next{0};
   parallel(int(std::min<int64_t>(threads, blocks)), [&](int) {
-    Worker<T> worker(code, launch, bytes);
+    Worker<T> worker(code, call, bytes);
     for (int64_t start; (start = next.fetch_add(chunk)) < blocks;)
       for (int64_t block = start; block < std::min(start + chunk, blocks); ++block) worker.run(block);
   });
 }
 
-template void interpret(const Code&, const Launch<float>&, int);
-template void interpret(const Code&, const Launch<double>&, int);
+template void interpret(const Code&, const Call<float>&, int);
+template void interpret(const Code&, const Call<double>&, int);
 
 }  // namespace solver::program

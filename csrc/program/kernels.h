@@ -74,8 +74,10 @@ struct Block {
           break;
         case Op::kLoad: {
           const T* const* rows = space.operand_rows + at->a * kLanes;
-          if (space.uniform[at->a]) {
+          if (space.operand_spreads[at->a] == Spread::kUniform) {
             fill(SOLVER_REGISTER(at->target), rows[0][at->b]);
+          } else if (space.operand_spreads[at->a] == Spread::kConsecutive) {
+            std::memcpy(SOLVER_REGISTER(at->target), rows[0], kLanes * sizeof(T));
           } else if (at->c == kTile) {
             T* targets[kTile];
             for (int k = 0; k < kTile; ++k) targets[k] = (T*)SOLVER_REGISTER(at[k].target);
@@ -89,7 +91,9 @@ struct Block {
         } break;
         case Op::kStore: {
           T* const* rows = space.output_rows + at->target * kLanes;
-          if (at->c == kTile) {
+          if (space.output_spreads[at->target] == Spread::kConsecutive) {
+            std::memcpy(rows[0], SOLVER_REGISTER(at->a), kLanes * sizeof(T));
+          } else if (at->c == kTile) {
             const T* sources[kTile];
             for (int k = 0; k < kTile; ++k) sources[k] = (const T*)SOLVER_REGISTER(at[k].a);
             for (int lane = 0, b = at->b; lane < space.active; lane += kTile)

@@ -4,10 +4,11 @@
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
-#include "common/buffer.h"
 #include "common/isa.h"
+#include "common/launch.h"
 #include "common/pages.h"
 #include "program/assemble.h"
+#include "program/bind_runner.h"
 #include "program/rewrite.h"
 
 namespace py = pybind11;
@@ -16,16 +17,20 @@ namespace solver::program {
 namespace {
 
 template <class T>
-using Array = py::array_t<T, py::array::c_style | py::array::forcecast>;
-using Nodes = Array<int64_t>;
+using Numbers = py::array_t<T, py::array::c_style | py::array::forcecast>;
+using Nodes = Numbers<int64_t>;
 using Shape = std::vector<py::ssize_t>;
 
 Shape shape_of(const py::array& array) { return {array.shape(), array.shape() + array.ndim()}; }
 
+Ref checked(const Graph& graph, int64_t ref) {
+  if (ref < 0 || ref == 1 || ref >= 2 * int64_t(graph.size()))
+    throw std::invalid_argument(std::to_string(ref) + " is not a node of this trace");
+  return static_cast<Ref>(ref);
+}
+
 Refs checked(const Graph& graph, const Nodes& nodes) {
-  for (py::ssize_t i = 0; i < nodes.size(); ++i)
-    if (const int64_t ref = nodes.data()[i]; ref < 0 || ref == 1 || ref >= 2 * int64_t(graph.size()))
-      throw std::invalid_argument(std::to_string(ref) + " is not a node of this trace");
+  for (py::ssize_t i = 0; i < nodes.size(); ++i) checked(graph, nodes.data()[i]);
   return {nodes.data(), nodes.data() + nodes.size()};
 }
 
@@ -38,18 +43,30 @@ Refs checked_inputs(const Graph& graph, const Nodes& nodes) {
 }
 
 template <class T = int64_t, class Entry>
-Array<T> tabulate(const Shape& shape, Entry entry) {
-  Array<T> result(shape);
+Numbers<T> tabulate(const Shape& shape, Entry entry) {
+  Numbers<T> result(shape);
   T* data = result.mutable_data();
   for (py::ssize_t i = 0, size = result.size(); i < size; ++i) data[i] = entry(i);
   return result;
 }
 
-Nodes apply(Graph& graph, int opcode, const std::vector<Nodes>& operands) {
+Op graph_operation(int opcode, size_t operands) {
   const Op op = static_cast<Op>(opcode);
   const bool fused = op == Op::kNegAdd || (op >= Op::kNegMul && op <= Op::kNegMulSub);
-  if (op < Op::kAdd || op > Op::kStop || fused || int(operands.size()) != arity(op))
+  if (op < Op::kAdd || op > Op::kStop || fused || int(operands) != arity(op))
     throw std::invalid_argument("not an operation of a graph, or the wrong number of operands");
+  return op;
+}
+
+Ref make(Graph& graph, int opcode, const py::args& operands) {
+  const Op op = graph_operation(opcode, operands.size());
+  Ref args[3] = {kZero, kZero, kZero};
+  for (size_t k = 0; k < operands.size(); ++k) args[k] = checked(graph, operands[k].cast<int64_t>());
+  return graph.make(op, args[0], args[1], args[2]);
+}
+
+Nodes apply(Graph& graph, int opcode, const std::vector<Nodes>& operands) {
+  const Op op = graph_operation(opcode, operands.size());
   Refs args[3];
   for (size_t k = 0; k < operands.size(); ++k) {
     if (shape_of(operands[k]) != shape_of(operands[0]))
@@ -89,12 +106,12 @@ Code assemble_arrays(Graph& graph, const std::vector<Nodes>& operands, const std
 }
 
 template <class T>
-Operand<T> read_operand(py::handle tensor, py::handle index, size_t number, int64_t size, int64_t batch,
-                        int64_t count) {
+std::pair<Pointer<const T>, Operand<T>> read_operand(py::handle tensor, py::handle index, size_t number,
+                                                     int64_t size, int64_t batch, int64_t count) {
   const auto fail = [&](const std::string& cause) {
     throw std::invalid_argument("operand " + std::to_string(number) + " " + cause);
   };
-  const Buffer buffer(tensor, "an operand");
+  const Argument buffer(tensor, "an operand");
   static const py::handle shape_name = PyUnicode_InternFromString("shape");
   const py::tuple shape = tensor.attr(shape_name);
   if (shape.size() < 2) fail("needs a batch axis and a row axis");
@@ -104,35 +121,48 @@ Operand<T> read_operand(py::handle tensor, py::handle index, size_t number, int6
   if (buffer.dtype() != dtype_of<T>()) fail("differs from the others in dtype");
   if (buffer.size() != elements * rows * size)
     fail("must hold " + std::to_string(size) + " values in each row");
-  Operand<T> operand{buffer.as<T>(buffer.size()), nullptr, elements == 1 ? 0 : rows * size,
+  const auto data = buffer.as<const T>(buffer.size());
+  Operand<T> operand{nullptr, nullptr, elements == 1 && !buffer.is_placeholder() ? 0 : rows * size,
                      rows == 1 ? 0 : size};
-  if (!operand.data && buffer.size()) fail("has no memory of its own");
+  if (!buffer.is_placeholder() && !data.fixed && buffer.size()) fail("has no memory of its own");
   if (index.is_none()) {
     if (rows != count && rows != 1)
       fail("has " + std::to_string(rows) + " rows, not 1 or " + std::to_string(count));
-    return operand;
+    return {data, operand};
   }
   operand.index = Buffer(index, "an index").as<int64_t>(count);
   for (int64_t k = 0; k < count; ++k)
     if (uint64_t(operand.index[k]) >= uint64_t(rows))
       fail("has " + std::to_string(rows) + " rows, but its index holds " + std::to_string(operand.index[k]));
-  return operand;
+  return {data, operand};
 }
 
 template <class T>
 void run_as(const Code& code, const py::sequence& operands, const py::sequence& indices,
             const py::sequence& outputs, int64_t batch, int64_t count, int threads) {
-  Launch<T> launch{{}, {}, batch, count};
+  std::vector<std::pair<Pointer<const T>, Operand<T>>> from;
+  std::vector<Pointer<T>> to;
   for (size_t i = 0; i < code.operand_sizes.size(); ++i)
-    launch.operands.push_back(read_operand<T>(py::object(operands[i]), py::object(indices[i]), i,
-                                              code.operand_sizes[i], batch, count));
+    from.push_back(read_operand<T>(py::object(operands[i]), py::object(indices[i]), i, code.operand_sizes[i],
+                                   batch, count));
   for (size_t j = 0; j < code.output_sizes.size(); ++j) {
     const int64_t size = batch * count * code.output_sizes[j];
-    launch.outputs.push_back(Buffer(py::object(outputs[j]), "an output").as<T>(size));
-    prefer_huge_pages(launch.outputs.back(), sizeof(T) * size);
+    to.push_back(Argument(py::object(outputs[j]), "an output").as<T>(size));
+    if (to.back().fixed) prefer_huge_pages(to.back().fixed, sizeof(T) * size);
   }
-  py::gil_scoped_release released;
-  interpret(code, launch, threads);
+  auto launch = [&code, from = std::move(from), to = std::move(to), count](const Frame& frame) {
+    Call<T> call{{}, {}, frame.batch, count};
+    call.operands.reserve(from.size()), call.outputs.reserve(to.size());
+    for (const auto& [data, operand] : from)
+      call.operands.push_back({data.first(frame), operand.index,
+                               data.shared(frame) ? 0 : operand.batch_stride, operand.row_stride});
+    for (const auto& data : to) call.outputs.push_back(data(frame));
+    interpret(code, call, frame.threads);
+  };
+  const py::object first = outputs[0];
+  Argument(first, "an output").submit(std::move(launch), batch, threads, [&] {
+    return py::make_tuple(py::cast(&code), indices);
+  });
 }
 
 void run(const Code& code, const py::sequence& operands, const py::sequence& indices,
@@ -144,7 +174,7 @@ void run(const Code& code, const py::sequence& operands, const py::sequence& ind
                                 std::to_string(code.output_sizes.size()) + " outputs");
   if (batch < 0 || count < 0) throw std::invalid_argument("batch and count must not be negative");
   if (outputs.size() == 0) return;
-  const Dtype dtype = Buffer(py::object(outputs[0]), "an operand").dtype();
+  const Dtype dtype = Argument(py::object(outputs[0]), "an operand").dtype();
   if (dtype == Dtype::kFloat32) return run_as<float>(code, operands, indices, outputs, batch, count, threads);
   if (dtype == Dtype::kFloat64)
     return run_as<double>(code, operands, indices, outputs, batch, count, threads);
@@ -168,6 +198,8 @@ PYBIND11_MODULE(_native, module) {
   module.def("isa", isa_name);
   py::register_exception<TooLarge>(module, "TooLarge");
 
+  bind_runner(module);
+
   py::class_<Code>(module, "Code")
       .def("run", run)
       .def_readonly("registers", &Code::registers)
@@ -175,11 +207,11 @@ PYBIND11_MODULE(_native, module) {
       .def_readonly("output_sizes", &Code::output_sizes)
       .def_property_readonly(
           "constants",
-          [](const Code& code) { return Array<double>(code.constants.size(), code.constants.data()); })
+          [](const Code& code) { return Numbers<double>(code.constants.size(), code.constants.data()); })
       .def_property_readonly("instructions", [](const Code& code) {
         static_assert(sizeof(Instruction) == 5 * sizeof(int32_t));
-        return Array<int32_t>(Shape{py::ssize_t(code.instructions.size()), 5},
-                              reinterpret_cast<const int32_t*>(code.instructions.data()));
+        return Numbers<int32_t>(Shape{py::ssize_t(code.instructions.size()), 5},
+                                reinterpret_cast<const int32_t*>(code.instructions.data()));
       });
 
   py::class_<Graph>(module, "Graph")
@@ -190,16 +222,18 @@ PYBIND11_MODULE(_native, module) {
              return tabulate(shape, [&](size_t) { return graph.input(); });
            })
       .def("constants",
-           [](Graph& graph, const Array<double>& values) {
+           [](Graph& graph, const Numbers<double>& values) {
              return tabulate(shape_of(values), [&](size_t i) { return graph.constant(values.data()[i]); });
            })
       .def("values",
-           [](const Graph& graph, const Nodes& nodes) -> std::optional<Array<double>> {
+           [](const Graph& graph, const Nodes& nodes) -> std::optional<Numbers<double>> {
              const Refs refs = checked(graph, nodes);
              for (Ref ref : refs)
                if (!graph.is_constant(ref)) return std::nullopt;
              return tabulate<double>(shape_of(nodes), [&](size_t i) { return graph.value(refs[i]); });
            })
+      .def("constant", &Graph::constant)
+      .def("make", make)
       .def("apply", apply)
       .def("sum", sum)
       .def("jacobian",

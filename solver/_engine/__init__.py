@@ -1,31 +1,22 @@
 """Evaluates and minimises a plan, and differentiates the solution. It knows no names. See docs/architecture.md."""
 
 from .bounds import Bounds
-from .context import apart_from_hooks, ordinary, saving_copies, solving
-from .evaluate.derivatives import central_differences, jacobian, step_scale, twice_differentiable
+from .constraints.lagrangian import multipliers
+from .context import apart_from_hooks, ordinary, solving
+from .covariance import covariance_blocks, samples
+from .evaluate.derivatives import central_differences, eager_jacobian, step_scale
 from .evaluate.eager import EagerKernel
 from .evaluate.problem import Problem
-from .plan import COST, REPORTED, CostGroup, Operands, Plan, ResidualFunction, Terms, Values, VariableBlock
+from .gradients.dlm import dlm
+from .host import to_device, to_host
+from .minimize.dogleg import Dogleg
+from .minimize.levenberg_marquardt import AdaptiveDamping, FixedDamping, LevenbergMarquardt
+from .minimize.linear import Damping, Step, StepSolver, solve_damped
+from .minimize.loop import Stopwatch, initial_state
+from .minimize.model import Model
+from .minimize.state import Learnable, MinimizerOptions, State, Summary, Termination, Tolerances
+from .minimize.strategy import Backtracking, Strategy
+from .plan import COST, REPORTED, CostGroup, Operands, Plan, ResidualFunction, Terms, Values, VariableBlock, detached, select_values
+from .solve import Backward, BackwardMode, Solution, solve_problem
 
-__all__ = [
-    "COST",
-    "REPORTED",
-    "Bounds",
-    "CostGroup",
-    "EagerKernel",
-    "Operands",
-    "Plan",
-    "Problem",
-    "ResidualFunction",
-    "Terms",
-    "Values",
-    "VariableBlock",
-    "apart_from_hooks",
-    "central_differences",
-    "jacobian",
-    "ordinary",
-    "saving_copies",
-    "solving",
-    "step_scale",
-    "twice_differentiable",
-]
+__all__ = ['COST', 'REPORTED', 'AdaptiveDamping', 'Backtracking', 'Backward', 'BackwardMode', 'Bounds', 'CostGroup', 'Damping', 'Dogleg', 'EagerKernel', 'FixedDamping', 'Learnable', 'LevenbergMarquardt', 'MinimizerOptions', 'Model', 'Operands', 'Plan', 'Problem', 'ResidualFunction', 'Solution', 'State', 'Step', 'StepSolver', 'Stopwatch', 'Strategy', 'Summary', 'Termination', 'Terms', 'Tolerances', 'Values', 'VariableBlock', 'apart_from_hooks', 'central_differences', 'covariance_blocks', 'detached', 'dlm', 'eager_jacobian', 'initial_state', 'multipliers', 'ordinary', 'samples', 'select_values', 'solve_damped', 'solve_problem', 'solving', 'step_scale', 'to_device', 'to_host']

@@ -3,73 +3,92 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from .plan import Values, VariableBlock, per_element, with_derivative_of
+from solver._program import join, pointwise, select
+
+from .plan import Values, VariableBlock, with_derivative_of
+
+_REACH = 4  # Epsilons by which a step overshoots a bound, which covers the rounding of the step and of its sum with x.
 
 
-@dataclass(frozen=True, eq=False)
-class Bounds:
+@pointwise
+def _projected(x: Tensor, lower: Tensor, upper: Tensor) -> Tensor:
+    return torch.where(x <= lower, lower, torch.where(x >= upper, upper, x))
+
+
+@pointwise
+def _clipped(step: Tensor, x: Tensor, lower: Tensor, upper: Tensor) -> Tensor:
+    return step.clamp(lower - x, upper - x)
+
+
+@pointwise
+def _reaching(step: Tensor, x: Tensor, lower: Tensor, upper: Tensor, epsilon: float) -> Tensor:
+    ends = (step == lower - x) | (step == upper - x)
+    return step + torch.where(ends, step.sign() * (x.abs() + step.abs()) * _REACH * epsilon, 0).detach()
+
+
+@pointwise
+def _pressed(slope: Tensor, x: Tensor, lower: Tensor, upper: Tensor) -> Tensor:
+    low, high = x <= lower, x >= upper
+    return torch.where(low & (slope > 0) | high & (slope < 0) | low & high, 1.0, 0.0)
+
+
+@pointwise
+def _zeros(like: Tensor) -> Tensor:
+    return torch.where(like > 0, 0.0, 0.0)
+
+
+@pointwise
+def _either(pressed: Tensor, fixed: Any) -> Tensor:
+    return (pressed > 0) | fixed
+
+
+class Bounds(NamedTuple):
     variable_blocks: tuple[VariableBlock, ...]
     fixed: Tensor | None  # bool (1, N)
-    boxes: tuple[tuple[Tensor, Tensor] | None, ...]  # For each space, (B or 1, n, dof) lower and upper bounds.
+    boxes: tuple[tuple[Tensor, Tensor] | None, ...]  # For each block, (B or 1, n, dof) lower and upper bounds.
 
     @property
     def bounded(self) -> bool:
         return any(self.boxes)
 
-    def map(self, function: Callable[[Tensor], Tensor]) -> Bounds:
-        return Bounds(
-            self.variable_blocks, self.fixed, tuple(b and (function(b[0]), function(b[1])) for b in self.boxes)
-        )
+    def _by_block(
+        self, inside: Callable[..., Tensor], free: Callable, vector: Tensor, values: Values, *more: Any
+    ) -> Tensor:
+        """(B, N): inside(share, x, lower, upper, *more) for each bounded block's share of the vector, or free(share)."""
+        parts = []
+        for block, x, box in zip(self.variable_blocks, values, self.boxes):
+            share = block.part(vector).flatten(1)
+            parts.append(free(share) if box is None else inside(share, *(y.flatten(1) for y in (x, *box)), *more))
+        return join(parts)
 
     def project(self, values: Values) -> Values:
-        """The nearest feasible point. A coordinate on or beyond a bound takes the bound's derivative."""
+        """The nearest feasible values. A coordinate on or beyond a bound takes the bound's derivative."""
         return tuple(
-            x if b is None else torch.where(x <= b[0], b[0], torch.where(x >= b[1], b[1], x))
-            for x, b in zip(values, self.boxes)
+            x if box is None else _projected(*(y.flatten(1) for y in (x, *box))).reshape(*x.shape)
+            for x, box in zip(values, self.boxes)
         )
 
     def clip(self, values: Values, step: Tensor) -> Tensor:
         """The part of a step that `project` lets through."""
-        if not self.bounded:
-            return step
-        parts = [block.part(step) for block in self.variable_blocks]
-        parts = [h if b is None else h.clamp(b[0] - x, b[1] - x) for h, x, b in zip(parts, values, self.boxes)]
-        return torch.cat([h.flatten(1) for h in parts], dim=1)
+        return self._by_block(_clipped, lambda share: share, step, values) if self.bounded else step
 
-    def landing(self, values: Values, step: Tensor) -> Tensor:
+    def reaching(self, values: Values, step: Tensor) -> Tensor:
         """A clipped step, lengthened by round-off where it ends on a bound, so that it is sure to get there."""
-        parts = []
-        for block, x, box in zip(self.variable_blocks, values, self.boxes):
-            h = block.part(step)
-            if box is not None:
-                ends = (h == box[0] - x) | (h == box[1] - x)
-                h = h + (ends * h.sign() * (x.abs() + h.abs()) * 4 * torch.finfo(h.dtype).eps).detach()
-            parts.append(h.flatten(1))
-        return torch.cat(parts, dim=1)
+        return self._by_block(_reaching, lambda share: share, step, values, torch.finfo(step.dtype).eps)
 
-    def held(self, values: Values, gradient: Tensor) -> Tensor:
+    def active_set(self, values: Values, gradient: Tensor) -> Tensor:
         """bool (B, N): the coordinates that are fixed, or that descent presses against a bound."""
-        if self.fixed is not None and not self.bounded:
-            return self.fixed.expand_as(gradient)
-        parts = []
-        for block, x, box in zip(self.variable_blocks, values, self.boxes):
-            slope = block.part(gradient)
-            if box is None:
-                parts.append(torch.zeros_like(slope, dtype=torch.bool))
-            else:
-                low, high = x <= box[0], x >= box[1]
-                parts.append(low & (slope > 0) | high & (slope < 0) | low & high)
-        pressed = torch.cat([part.flatten(1) for part in parts], dim=1)
-        return pressed if self.fixed is None else pressed | self.fixed
+        pressed = self._by_block(_pressed, _zeros, gradient, values) if self.bounded else _zeros(gradient)
+        return _either(pressed, False if self.fixed is None else self.fixed)
 
     def attach(self, values: Values, start: Values, gradient: Tensor) -> Values:
-        """`values`, whose held coordinates are differentiated as the bounds or starting values that hold them."""
-        pressed, attached = self.held(values, gradient), []
+        """`values`, whose active set is differentiated as the bounds or starting values that hold it."""
+        pressed, attached = self.active_set(values, gradient), []
         if self.fixed is not None:
             pressed = pressed & ~self.fixed
         for block, x, first, box in zip(self.variable_blocks, values, start, self.boxes):
@@ -89,5 +108,5 @@ def _follow(block: VariableBlock, fixed: Tensor, x: Tensor, start: Tensor) -> Te
     flat = start.flatten(0, 1)
     offset = block.local(flat.detach(), x.detach().flatten(0, 1))
     carried = block.retraction.terms(0, None, flat, offset).error.reshape(x.shape)
-    partly = torch.where(per_element(fixed.any(2), x), with_derivative_of(x, carried), x)
-    return torch.where(per_element(fixed.all(2), x), start, partly)
+    partly = select(fixed.any(2), with_derivative_of(x, carried), x)
+    return select(fixed.all(2), start, partly)

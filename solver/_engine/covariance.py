@@ -12,23 +12,22 @@ from torch import Tensor
 from solver import _sparse as sparse
 
 from .minimize.model import Model
-from .minimize.progress import feasible
 from .plan import Values
 
 _CHUNK = 1 << 23  # How many values of JΣ to hold at once.
 
 
 def samples(
-    model: Model, jacobian: sparse.BlockJacobian, factor: sparse.Factor, count: int, temperature: float
+    model: Model, factor: sparse.Factor, count: int, temperature: float
 ) -> list[Values]:
     """Draws by solving for perturbed residuals: (JᵀJ)⁻¹Jᵀε has covariance (JᵀJ)⁻¹ when ε is standard normal. Unlike
     a triangular solve with the factor, that is differentiable with the same machinery as a step."""
-    points = []
+    jacobian, draws = model.jacobian, []
     for _ in range(count):
-        noisy = [(r + temperature**0.5 * torch.randn_like(r)).to(jacobian.dtype) for r in model.residuals]
-        step = sparse.solve(factor, jacobian, None, -jacobian.rmatvec(noisy)).to(model.gradient.dtype)
-        points.append(feasible(model.problem, model.problem.retract(model.values, step)))
-    return points
+        noisy = [r + temperature**0.5 * torch.randn_like(r) for r in model.residuals]
+        step = sparse.solve(factor, jacobian, None, -jacobian.rmatvec(noisy))
+        draws.append(model.problem.move(model.values, step))
+    return draws
 
 
 def _inverse_columns(factor: sparse.Factor, columns: Tensor) -> Tensor:
@@ -77,10 +76,10 @@ class _Covariance(torch.autograd.Function):
         return None, None, None, *gradients
 
 
-def covariance(jacobian: sparse.BlockJacobian, factor: sparse.Factor, rows: np.ndarray, columns: np.ndarray) -> Tensor:
+def covariance_blocks(jacobian: sparse.BlockJacobian, factor: sparse.Factor, rows: np.ndarray, columns: np.ndarray) -> Tensor:
     """(B, K, a, b): the blocks of (JᵀJ)⁻¹ at rows (K or 1, a) and columns (K or 1, b), each a whole variable's."""
     count, device = max(len(rows), len(columns)), jacobian.device
     if len(rows) < len(columns):  # One block column serves them all.
-        return covariance(jacobian, factor, columns, rows).mT
+        return covariance_blocks(jacobian, factor, columns, rows).mT
     left, right = (torch.as_tensor(x, device=device).expand(count, -1) for x in (rows, columns))
     return _Covariance.apply(factor, left, right, *jacobian.blocks)

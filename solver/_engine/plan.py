@@ -6,14 +6,13 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 
-from solver._program import take_rows
+from solver._program import select, take_rows
 from solver._sparse import Pattern
 
 Values = tuple[Tensor, ...]
-"""A value of all the unknowns: one (B, n, *storage) tensor for each space."""
+"""A value of all the unknowns: one (B, n, *storage) tensor for each variable block."""
 
 
 class Terms(NamedTuple):
@@ -81,7 +80,7 @@ class VariableBlock:
     local: Callable[[Tensor, Tensor], Tensor]
 
     def part(self, tangent: Tensor) -> Tensor:
-        """This space's (B, count, dof) share of a (B, N) tensor."""
+        """This block's (B, count, dof) share of a (B, N) tensor."""
         width = self.count * self.dof
         share = tangent if width == tangent.shape[1] else tangent.narrow(1, self.start, width)
         return share.reshape(-1, self.count, self.dof)
@@ -89,7 +88,7 @@ class VariableBlock:
 
 @dataclass(frozen=True, eq=False)
 class CostGroup:
-    """`count` costs that compute one function. Input i is row indices[i] of (*point, *data)[sources[i]]."""
+    """`count` costs that compute one function. Input i is row indices[i] of (*values, *data)[sources[i]]."""
 
     function: ResidualFunction
     count: int
@@ -111,13 +110,8 @@ class Plan:
         return sum(group.count * group.function.dim for group in self.groups)
 
 
-def per_element(mask: Tensor, like: Tensor) -> Tensor:
-    """`mask` with trailing axes added, so that it broadcasts against `like`."""
-    return mask.reshape(mask.shape + (1,) * (like.ndim - mask.ndim))
-
-
-def select(mask: Tensor, chosen: Values, other: Values) -> Values:
-    return tuple(torch.where(per_element(mask, a), a, b) for a, b in zip(chosen, other))
+def select_values(mask: Tensor, chosen: Values, other: Values) -> Values:
+    return tuple([select(mask, a, b) for a, b in zip(chosen, other)])
 
 
 def detached(values: Values) -> Values:

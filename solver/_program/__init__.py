@@ -9,21 +9,35 @@ values, jacobians = program(operands, indices, batch, count)
 
 from solver._program.dispatch import captured_by
 from solver._program.lowering import lower
+from solver._program.placeholder import RECORDING, Placeholder
+from solver._program.pointwise import pointwise, select
 from solver._program.program import Program, available
 from solver._program.recording import Recording, record
 from solver._program.rows import sum_rows, take_rows
+from solver._program.runner import Runner, join, total, when
 from solver._program.tape import Unsupported
 from solver._program.trace import Trace
+from solver._program.trees import flatten, map_leaves
 
 __all__ = [
+    "RECORDING",
+    "Placeholder",
     "Program",
     "Recording",
+    "Runner",
     "Trace",
     "Unsupported",
     "available",
     "captured_by",
+    "flatten",
+    "join",
     "lower",
+    "map_leaves",
+    "pointwise",
     "record",
+    "select",
     "sum_rows",
     "take_rows",
+    "total",
+    "when",
 ]

@@ -1,4 +1,5 @@
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -31,9 +32,35 @@ class Code:
         threads: int,
     ) -> None: ...
 
+def record_copy(source: Any, start: int, target: Any, to: int, count: int, repeat: int) -> None: ...
+def record_sum(sources: Sequence[Any], target: Any) -> None: ...
+
+class Runner:
+    def __init__(
+        self,
+        arrays: list[list[int]],
+        commands: list[list[Any]],
+        constants: list[int],
+        fields: list[tuple[int, int]],
+        discard: float,
+        lanes: int,
+    ) -> None: ...
+    def run(
+        self,
+        constants: list[Tensor],
+        starts: list[Tensor],
+        results: list[Tensor],
+        batch: int,
+        elements: np.ndarray,
+        steps: int,
+        threads: int,
+    ) -> list[float]: ...
+
 class Graph:
     def copy(self) -> Graph: ...
     def inputs(self, shape: Sequence[int]) -> np.ndarray: ...
+    def constant(self, value: float) -> int: ...
+    def make(self, opcode: int, *operands: int) -> int: ...
     def constants(self, values: ArrayLike) -> np.ndarray: ...
     def values(self, nodes: np.ndarray) -> np.ndarray | None: ...
     def apply(self, opcode: int, operands: Sequence[np.ndarray]) -> np.ndarray: ...

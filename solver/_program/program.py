@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from functools import partial
 from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
@@ -15,6 +14,7 @@ from torch.autograd import forward_ad
 from solver import _cuda
 from solver._messages import NO_FORWARD_MODE
 from solver._program.extension import BUILT, native
+from solver._program.placeholder import Placeholder
 from solver._program.rows import device_index, sum_rows
 from solver._program.scalars import ZERO, Scalars
 from solver._program.tape import Unsupported
@@ -69,7 +69,8 @@ class Program:
                 `count` or 1.
         """
         # Under forward-mode autograd the Function refuses a tangent, which running directly would silently drop.
-        if forward_ad._current_level >= 0 or (torch.is_grad_enabled() and any(x.requires_grad for x in operands)):
+        tangents = forward_ad._current_level >= 0 and not any(isinstance(x, Placeholder) for x in operands)
+        if tangents or (torch.is_grad_enabled() and any(x.requires_grad for x in operands)):
             return _Run.apply(self, tuple(indices), batch, count, *map(_saveable, operands))
         if not operands:
             raise ValueError("a program needs at least one operand, to take its dtype and device from")
@@ -78,39 +79,23 @@ class Program:
     def _evaluate(
         self, operands: Sequence[Tensor], indices: Sequence[Tensor | None], batch: int, count: int
     ) -> tuple[Tensor, ...]:
-        outputs = self.outputs(operands[0], batch, count)
-        self.prepare(outputs, operands, indices, batch, count)()
-        return outputs
-
-    def outputs(self, like: Tensor, batch: int, count: int) -> tuple[Tensor, ...]:
-        """Empty tensors for `prepare`."""
-        return tuple([like.new_empty(batch, count, *shape) for shape in self._shapes])
-
-    def prepare(
-        self,
-        outputs: Sequence[Tensor],
-        operands: Sequence[Tensor],
-        indices: Sequence[Tensor | None],
-        batch: int,
-        count: int,
-    ) -> Callable[[], None]:
-        """A function that runs the program into `outputs`, without a graph. It sees changes to contiguous operands."""
+        like = operands[0]
+        outputs = tuple([like.new_empty(batch, count, *shape) for shape in self._shapes])
         operands = [operand.contiguous() for operand in operands]
         indices = [index if index is None else index.contiguous() for index in indices]
-        device = operands[0].device
-        if not _cuda.serves(device):
-            return partial(self.code.run, operands, indices, outputs, batch, count, torch.get_num_threads())
+        if isinstance(like, Placeholder):
+            like.recorder.heaviest = max(like.recorder.heaviest, (count * self.size, count))
+        if not _cuda.serves(device := like.device):
+            self.code.run(operands, indices, outputs, batch, count, torch.get_num_threads())
+            return outputs
         if len(indices) != len(operands) or any(operand.ndim < 2 for operand in operands):
             raise ValueError("each operand needs a batch axis and a row axis, and an index or None")
         tables = [None if i is None else device_index(i, x.shape[1], device) for x, i in zip(operands, indices)]
-
-        def launch() -> None:
-            with _cuda.queue(device) as queue:
-                if device not in self._on_device:
-                    self._on_device[device] = _cuda.extension().Code(queue, self.code)
-                self._on_device[device].run(queue, operands, tables, outputs, batch, count)
-
-        return launch
+        with _cuda.queue(device) as queue:
+            if device not in self._on_device:
+                self._on_device[device] = _cuda.extension().Code(queue, self.code)
+            self._on_device[device].run(queue, operands, tables, outputs, batch, count)
+        return outputs
 
     def _adjoint(self, wanted: tuple[int, ...], given: tuple[int, ...]) -> Program:
         """The program from the operands and the cotangents of the `given` outputs to the `wanted` gradients."""

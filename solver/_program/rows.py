@@ -28,7 +28,8 @@ def sum_rows(values: Tensor, index: Tensor, rows: int) -> Tensor:
     """(B, K, ...) to (B, rows, ...), where row i is the sum of values[:, k] over the k with index[k] = i."""
     if _has_kernel(values):
         return _Sum.apply(values, index, rows)
-    return values.new_zeros(len(values), rows, *values.shape[2:]).index_add_(1, index, values)
+    wide = values.double()  # Torch adds a row's terms one after another, which loses digits with their number.
+    return wide.new_zeros(len(values), rows, *values.shape[2:]).index_add_(1, index, wide).to(values.dtype)
 
 
 def device_index(index: Tensor, rows: int, device: torch.device) -> Index:

@@ -1,14 +1,13 @@
 """Batched block-sparse linear algebra for the normal equations. See docs/internals/cholesky.md."""
 
 from .autograd import solve
-from .choice import choose
 from .factor import Factor, Factoriser
 from .matrix import BlockHessian, BlockJacobian
 from .pattern import Pattern
+from .solver import Solver, choose
 from .solvers.dense import dense_cholesky, dense_lu
-from .solvers.iterative import conjugate_gradient
+from .solvers.iterative import conjugate_gradient, conjugate_gradients
 from .solvers.libraries import cholmod, scipy_lu
-from .solvers.steady import single_attempt
 from .solvers.supernodal import block_cholesky
 
 __all__ = [
@@ -17,13 +16,14 @@ __all__ = [
     "Factor",
     "Factoriser",
     "Pattern",
+    "Solver",
     "block_cholesky",
     "cholmod",
     "choose",
     "conjugate_gradient",
+    "conjugate_gradients",
     "dense_cholesky",
     "dense_lu",
     "scipy_lu",
-    "single_attempt",
     "solve",
 ]

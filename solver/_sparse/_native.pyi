@@ -1,6 +1,7 @@
 """csrc/cholesky. Tensors are contiguous, on the CPU and batch first; results are written into the last ones."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 from torch import Tensor
@@ -28,6 +29,14 @@ class Graph:
     def __init__(self, structure: Structure) -> None: ...
     def fill(self, order: np.ndarray) -> tuple[float, float]:
         """The non-zeros of the factor and the flops to compute it, when blocks are eliminated in this order."""
+
+class Qr:
+    """Dense QR of a Jacobian. `factor` and `solve` are as those of `Symbolic`."""
+
+    storage: int
+    def __init__(self, structure: Structure) -> None: ...
+    def factor(self, *arguments: Any, **named: Any) -> None: ...
+    def solve(self, *arguments: Any, **named: Any) -> None: ...
 
 class Symbolic:
     """Read-only arrays; each row of a table is one record of csrc/cholesky/layout.h, which explains the fields."""

@@ -28,7 +28,6 @@ class _Solve(torch.autograd.Function):
         x = factor.solve(rhs)
         if x._base is not None:  # Autograd forbids changing a Function's output in place if it is a view.
             x = x.clone()
-        factor.in_graph = True
         ctx.factor = factor
         ctx.save_for_backward(x, damping, *blocks)
         return x

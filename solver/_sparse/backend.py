@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from solver import _cuda
+from solver._program import RECORDING
 
 from . import cuda, symbolic
 from .pattern import Pattern
@@ -28,7 +29,7 @@ class Products(Protocol):
     ) -> None: ...
 
 
-class Cholesky(Protocol):
+class Factoring(Protocol):
     """The numeric phase for one pattern, on `values` (B, storage), with the same conventions."""
 
     storage: int
@@ -53,7 +54,7 @@ class Cholesky(Protocol):
 
 @runtime_checkable
 class Inverting(Protocol):
-    """What a `Cholesky` may have besides."""
+    """What a `Factoring` may have besides."""
 
     def invert(
         self, values: Tensor, blocks: np.ndarray, scratch: Tensor, out: Tensor, batch: int, threads: int
@@ -61,22 +62,27 @@ class Inverting(Protocol):
         """The inverse's diagonal blocks, (B, len(blocks), d, d); `scratch` is like `values`."""
 
 
-_CPU = torch.device("cpu")
+_HOST = (torch.device("cpu"), RECORDING)  # Recorded kernels will run on the CPU.
 
 
 def serves(device: torch.device) -> bool:
     """Whether `cholesky` has kernels for this device."""
-    return symbolic.BUILT and (device == _CPU or _cuda.serves(device))
+    return symbolic.BUILT and (device in _HOST or _cuda.serves(device))
 
 
 def products(pattern: Pattern, device: torch.device) -> Products | None:
     """None where torch's own operations must do."""
     if _cuda.serves(device):
         return pattern.cached(("products", device), lambda: cuda.Products(pattern, device))
-    return symbolic.structure(pattern) if symbolic.BUILT and device == _CPU else None
+    return symbolic.structure(pattern) if symbolic.BUILT and device in _HOST else None
 
 
-def cholesky(pattern: Pattern, device: torch.device) -> Cholesky:
+def cholesky(pattern: Pattern, device: torch.device) -> Factoring:
     if _cuda.serves(device):
         return pattern.cached(("cholesky", device), lambda: cuda.Cholesky(pattern, device))
     return symbolic.analyse(pattern)
+
+
+def qr(pattern: Pattern, device: torch.device) -> Factoring | None:
+    """None where torch's own operations must do."""
+    return symbolic.qr(pattern) if symbolic.BUILT and device in _HOST and not _cuda.serves(device) else None

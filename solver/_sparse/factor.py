@@ -1,8 +1,6 @@
 """What every factoriser takes and returns."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
-from functools import partial
 from typing import Protocol
 
 import numpy as np
@@ -22,9 +20,6 @@ class Factor(ABC):
     No method records a graph.
     """
 
-    in_graph = False  # A backward pass may still need this factor, so its storage must not be recycled.
-    extended = False  # It resolves more than the normal equations can hold in their dtype.
-
     def __init__(self, matrix: Matrix, singular: Tensor, ok: Tensor | None = None) -> None:
         self.pattern: Pattern = matrix.pattern
         self.batch, self.dtype, self.device = matrix.batch, matrix.dtype, matrix.device
@@ -34,20 +29,6 @@ class Factor(ABC):
     def solve(self, rhs: Tensor) -> Tensor:
         """A⁻¹ rhs, for rhs (B, N) or (B, N, R). It is exactly zero at the fixed and the singular coordinates."""
         return self._solve(self._checked("rhs", rhs))
-
-    def renewal(
-        self, matrix: Matrix, damping: Tensor | None, fixed: Tensor | None, tolerance: float
-    ) -> Callable[[], bool] | None:
-        """A function that makes this the factor of a like system, in place, and tells whether every element is `ok`.
-
-        It sees changes to contiguous tensors. Once it says no, the factor is fit only to be passed as `reuse`.
-        None: this factor cannot be renewed.
-        """
-        return None
-
-    def solver(self, rhs: Tensor) -> Callable[[], Tensor]:
-        """A function that gives `solve(rhs)`. It sees changes to a contiguous rhs, and may reuse its result."""
-        return partial(self.solve, rhs)
 
     def inverse_blocks(self, blocks: np.ndarray) -> Tensor:
         """The diagonal blocks of A⁻¹ for the given block numbers, which share a size d: (B, len(blocks), d, d)."""
@@ -88,8 +69,7 @@ class Factoriser(Protocol):
 
     The coordinates marked in `fixed` (B, N) are deleted from the system. So is each one whose pivot is not greater
     than tolerance · |A_jj|, and it is flagged in `Factor.singular`: a semidefinite A thus gets an exact solution of
-    any consistent system, with the gauge fixed. `reuse` is a factor that is no longer needed, whose storage may be
-    taken.
+    any consistent system, with the gauge fixed.
     """
 
     __name__: str
@@ -101,7 +81,6 @@ class Factoriser(Protocol):
         *,
         fixed: Tensor | None = None,
         tolerance: float = 0.0,
-        reuse: Factor | None = None,
     ) -> Factor: ...
 
 

@@ -1,7 +1,6 @@
 """Batched block-sparse matrices: one dense block for each cost, placed by a `Pattern`."""
 
-from collections.abc import Callable, Sequence
-from functools import partial
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -74,7 +73,7 @@ class BlockJacobian(_BlockMatrix):
     """
 
     def double(self) -> "BlockJacobian":
-        return BlockJacobian(self.pattern, [block.double() for block in self.blocks])
+        return BlockJacobian(self.pattern, [block.to(torch.float64) for block in self.blocks])
 
     def _kernels(self, *operands: Tensor) -> backend.Products | None:
         if torch.is_grad_enabled() and any(t.requires_grad for t in (*self.blocks, *operands)):
@@ -86,9 +85,10 @@ class BlockJacobian(_BlockMatrix):
 
     def _rmatvec(
         self, kernels: backend.Products, rs: Sequence[Tensor], gradient: Tensor | None, diagonal: Tensor | None
-    ) -> Callable[[], None]:
-        arguments = contiguous(self.blocks), contiguous(rs), gradient, diagonal, self.batch, torch.get_num_threads()
-        return partial(kernels.rmatvec, *arguments)
+    ) -> None:
+        kernels.rmatvec(
+            contiguous(self.blocks), contiguous(rs), gradient, diagonal, self.batch, torch.get_num_threads()
+        )
 
     def _check_residuals(self, rs: Sequence[Tensor]) -> None:
         if len(rs) != len(self.blocks):
@@ -111,7 +111,7 @@ class BlockJacobian(_BlockMatrix):
         self._check_residuals(rs)
         if kernels := self._kernels(*rs):
             gradient = self._vector()
-            self._rmatvec(kernels, rs, gradient, None)()
+            self._rmatvec(kernels, rs, gradient, None)
             return gradient
         return self.pattern.scatter([(block * r[..., None]).sum(2) for block, r in zip(self.blocks, rs)])
 
@@ -119,7 +119,7 @@ class BlockJacobian(_BlockMatrix):
         """The diagonal of JᵀJ, (B, N)."""
         if kernels := self._kernels():
             diagonal = self._vector()
-            self._rmatvec(kernels, (), None, diagonal)()
+            self._rmatvec(kernels, (), None, diagonal)
             return diagonal
         parts = []
         for g, block in enumerate(self.blocks):
@@ -127,23 +127,15 @@ class BlockJacobian(_BlockMatrix):
             parts.append(block.square().sum(2) if same is None else torch.where(same, block.mT @ block, 0).sum(3))
         return self.pattern.scatter(parts).clamp_min(0)  # A repeated block's columns may cancel.
 
-    def reduction(self, rs: Sequence[Tensor]) -> Callable[[], tuple[Tensor, Tensor]]:
-        """A function that gives `rmatvec(rs)` and `diagonal()`, in one pass.
-
-        It sees changes to contiguous blocks and residuals, and may overwrite the results of its last call.
-        """
+    def rmatvec_and_diagonal(self, rs: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
+        """Both in one pass."""
         kernels = self._kernels(*rs)
         if kernels is None:
-            return lambda: (self.rmatvec(rs), self.diagonal())
+            return self.rmatvec(rs), self.diagonal()
         self._check_residuals(rs)
         gradient, diagonal = self._vector(), self._vector()
-        launch = self._rmatvec(kernels, rs, gradient, diagonal)
-
-        def reduce() -> tuple[Tensor, Tensor]:
-            launch()
-            return gradient, diagonal
-
-        return reduce
+        self._rmatvec(kernels, rs, gradient, diagonal)
+        return gradient, diagonal
 
     def apply(self, x: Tensor) -> Tensor:
         """JᵀJ x, (B, N)."""

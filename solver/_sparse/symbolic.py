@@ -44,7 +44,7 @@ def ordering(pattern: Pattern) -> Ordering:
             links = sp.csr_matrix(
                 (np.ones(len(graph.neighbours), bool), graph.neighbours, graph.starts), (count, count)
             )
-            order = fill_reducing_order(links.sorted_indices(), lambda order: graph.fill(order)[1])
+            order = fill_reducing_order(links, lambda order: graph.fill(order)[1])
         return Ordering(order, *graph.fill(order))
 
     return pattern.cached("ordering", make)
@@ -55,6 +55,10 @@ def analyse(pattern: Pattern) -> _native.Symbolic:
     return pattern.cached(
         "symbolic", lambda: _native.Symbolic(structure(pattern), _graph(pattern), ordering(pattern).blocks)
     )
+
+
+def qr(pattern: Pattern) -> _native.Qr:
+    return pattern.cached("qr", lambda: _native.Qr(structure(pattern)))
 
 
 def _graph(pattern: Pattern) -> _native.Graph:

@@ -8,11 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from solver._engine.evaluate.problem import Problem
-from solver._engine.minimize.model import Model
-from solver._engine.minimize.progress import Progress, Stop
-from solver._engine.plan import COST, Values
+from solver._engine import COST, Model, Problem, Summary, Termination, Values
 from solver._messages import counted
+from solver._sparse import Solver
 from solver.core._planning.layout import Layout
 from solver.core.array import Array, owner
 
@@ -39,7 +37,7 @@ def _not_finite(
     return "the sum of the costs", "it overflows; scale the weights down"
 
 
-def _coordinate(layout: Layout, column: int) -> str:
+def coordinate_name(layout: Layout, column: int) -> str:
     variable, k, coordinate = layout.coordinate_at(column)
     return f"coordinate {coordinate} of variable {variable.name!r}" + (f"[{k}]" if isinstance(variable, Array) else "")
 
@@ -53,29 +51,29 @@ def _bad_jacobian(layout: Layout, model: Model, element: int) -> str:
 
 @torch.no_grad()
 def why_singular(layout: Layout, model: Model, element: int, singular: Tensor, damping_helps: bool = True) -> str:
-    if not (model.gradient[element] + model.diagonal[element]).isfinite().all():
+    if not (model.descent[element] + model.diagonal[element]).isfinite().all():
         return _bad_jacobian(layout, model, element)
-    free = torch.ones_like(singular) if model.held is None else ~model.held[element]
+    free = torch.ones_like(singular) if model.active is None else ~model.active[element]
     untouched = ((model.diagonal[element] == 0) & free).nonzero()
     residuals, unknowns = layout.plan.residuals, int(free.sum())
     remedy = "or use LevenbergMarquardt." if damping_helps else "and try again."
     if len(untouched):
-        where = _coordinate(layout, int(untouched[0]))
+        where = coordinate_name(layout, int(untouched[0]))
         return f"no residual depends on {where} here. Add a cost on it, hold it with objective.fix, {remedy}"
     column = int(singular.byte().argmax())
     variable = layout.coordinate_at(column)[0]
     if layout.plan.variable_blocks[layout.pool_of[variable]].retraction is not None and _floats(layout, column, free):
         example = f"{variable.name}[0]" if isinstance(variable, Array) else repr(variable.name)
         return (
-            f"nothing anchors {_coordinate(layout, column)}: the costs are all relative, so the whole graph can move. "
+            f"nothing anchors {coordinate_name(layout, column)}: the costs are all relative, so the whole graph can move. "
             f"Fix one pose, as with objective.fix({example}) or a th.Difference prior, {remedy}"
         )
     if residuals < unknowns:
         count = counted(residuals, "residual")
         return f"{count} cannot fix {unknowns} unknowns. Return each residual and not their sum, add costs, {remedy}"
     return (
-        f"the Jacobian is rank-deficient, first noticed at {_coordinate(layout, column)}. Add a prior, hold a "
-        f"variable with objective.fix, {'use float64, ' if model.gradient.dtype == torch.float32 else ''}{remedy}"
+        f"the Jacobian is rank-deficient, first noticed at {coordinate_name(layout, column)}. Add a prior, hold a "
+        f"variable with objective.fix, {'use float64, ' if model.descent.dtype == torch.float32 else ''}{remedy}"
     )
 
 
@@ -94,15 +92,19 @@ def _floats(layout: Layout, column: int, free: Tensor) -> bool:
 
 
 @torch.no_grad()
-def why_failed(layout: Layout, progress: Progress, element: int) -> str:
-    problem, values, stop = progress.problem, progress.values, progress.stop[element]
-    if stop == Stop.BAD_START:
+def why_failed(layout: Layout, summary: Summary, solver: Solver | None, element: int) -> str:
+    problem, values, stop = summary.problem, summary.values, summary.termination[element]
+    if stop == Termination.BAD_START:
         name, blame = _not_finite(layout, problem, values, problem.evaluate(COST, values), element)
         return f"{name} is not finite at the starting values; {blame or 'start from values at which it is defined'}."
-    if stop == Stop.BAD_STEP:
+    if stop == Termination.BAD_STEP:
         return "a step led to a cost that is not finite. Use LevenbergMarquardt, or GaussNewton with line_search=True."
-    if stop == Stop.BAD_JACOBIAN:
+    if stop == Termination.BAD_JACOBIAN:
         return _bad_jacobian(layout, Model.at(problem, values), element)
-    if element in progress.singular:
-        return why_singular(layout, Model.at(problem, values), element, progress.singular[element])
+    if solver is not None:
+        model = Model.at(problem, values)
+        factor = solver.precise.factor(model.jacobian, None, model.active)
+        factor.solve(model.descent)  # Conjugate gradients find a singular system only as they solve it.
+        if not factor.ok[element]:
+            return why_singular(layout, model, element, factor.singular[element])
     return "the linear solver gave no finite step."

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from solver._engine.minimize.model import Model
+from solver._engine import Model
 from solver.core import Objective
 from solver.core._planning.layout import Layout
 from solver.core.array import length, specimen
@@ -92,16 +92,16 @@ class Linearization:
     def AtA(self) -> Tensor:
         """(B, N, N)."""
         system = self._current()
-        gram, held = system.model.jacobian.gram(), system.model.held
-        if held is not None:
-            gram = system.free(system.free(gram).mT) + torch.diag_embed(held.to(gram))
+        gram, active = system.model.jacobian.gram(), system.model.active
+        if active is not None:
+            gram = system.free(system.free(gram).mT) + torch.diag_embed(active.to(gram))
         return gram[:, system.columns][:, :, system.columns]
 
     @property
     def Atb(self) -> Tensor:
         """(B, N, 1)."""
         system = self._current()
-        return -system.model.gradient[:, system.columns, None]
+        return system.model.descent[:, system.columns, None]
 
     def Av(self, v: Tensor) -> Tensor:
         """A v, from (B, N) to (B, M)."""
@@ -143,8 +143,11 @@ class SparseLinearization(Linearization):
     @property
     def A_val(self) -> Tensor:
         system, _, column, order = self._entries()
-        values, held = torch.cat([block.flatten(1) for block in system.model.jacobian.blocks], dim=1), system.model.held
-        return (values if held is None else values.masked_fill(held[:, system.columns[column]], 0))[:, order]
+        values, active = (
+            torch.cat([block.flatten(1) for block in system.model.jacobian.blocks], dim=1),
+            system.model.active,
+        )
+        return (values if active is None else values.masked_fill(active[:, system.columns[column]], 0))[:, order]
 
     @property
     def A_col_ind(self) -> np.ndarray:
@@ -180,5 +183,5 @@ class System:
         return torch.cat([part.flatten(1) for part in parts], dim=1)[:, self.layout.rows]
 
     def free(self, matrix: Tensor) -> Tensor:
-        """(B, any, N) with the held columns cleared."""
-        return matrix if self.model.held is None else matrix.masked_fill(self.model.held[:, None], 0)
+        """(B, any, N) with the active set's columns cleared."""
+        return matrix if self.model.active is None else matrix.masked_fill(self.model.active[:, None], 0)

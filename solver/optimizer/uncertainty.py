@@ -2,44 +2,32 @@
 
 from __future__ import annotations
 
-from typing import Any
+import warnings
 
 import torch
 from torch import Tensor
 
 from solver import _sparse as sparse
-from solver._engine import covariance as posterior
-from solver._engine.context import solving
-from solver._engine.minimize.model import FLAT_PIVOT, round_off_pivot
+from solver._engine import covariance_blocks, samples, solving
+from solver._messages import caller
 from solver.geometry import Variable
 
 from ..core.array import Array
-from .diagnosis import why_singular
+from .diagnosis import coordinate_name, why_singular
 from .linear.linear_solver import LinearSolver
-from .linear.solvers import AutomaticSolver, BlockCholeskySolver, DenseSolver
 from .linearization import System
 
 
-def _factor(solver: LinearSolver, system: System, purpose: str) -> tuple[sparse.BlockJacobian, sparse.Factor]:
-    """Both in float64. What float32 keeps of an inverse is enough for a step, but is percents off on a long graph."""
-    model = system.model
-    jacobian = model.jacobian.double()
-    # Both uses need a Cholesky factor, whichever solver takes the steps.
-    if isinstance(solver, DenseSolver):
-        factorize: Any = sparse.dense_cholesky
-    elif isinstance(solver, BlockCholeskySolver):
-        factorize = sparse.block_cholesky
-    else:
-        factorize = AutomaticSolver._factoriser(solver, model.jacobian.pattern, model.gradient)  # type: ignore[arg-type]
-    if model.jacobian.dtype == torch.float64:
-        factor = factorize(jacobian, fixed=model.held, tolerance=round_off_pivot(torch.float64))
-    else:
-        factor = sparse.single_attempt(factorize)(jacobian, fixed=model.held, tolerance=FLAT_PIVOT)
-    if not factor.ok.all():
-        element = int(factor.ok.byte().argmin())
-        cause = why_singular(system.layout, model, element, factor.singular[element], damping_helps=False)
-        raise RuntimeError(f"Batch element {element} has no {purpose}: {cause}")
-    return jacobian, factor
+def _factor(solver: LinearSolver, system: System, fixed: Tensor | None) -> sparse.Factor:
+    """What float32 keeps of an inverse is enough for a step, but is percents off on a long graph."""
+    jacobian = system.model.jacobian
+    return solver._bind(jacobian.pattern, system.model.descent).precise.factor(jacobian, None, fixed)
+
+
+def _first_singular(system: System, factor: sparse.Factor, purpose: str) -> str:
+    element = int(factor.ok.byte().argmin())
+    cause = why_singular(system.layout, system.model, element, factor.singular[element], damping_helps=False)
+    return f"Batch element {element} has no {purpose}: {cause}"
 
 
 def draw_samples(solver: LinearSolver, count: int, temperature: float) -> Tensor:
@@ -47,18 +35,49 @@ def draw_samples(solver: LinearSolver, count: int, temperature: float) -> Tensor
         raise ValueError(f"n_samples must be positive and temperature not negative, but got {count} and {temperature}.")
     system = solver.linearization._current()
     with solving(system.layout.device):
-        points = posterior.samples(system.model, *_factor(solver, system, "distribution to sample"), count, temperature)
-        named = system.layout.named(tuple(torch.stack(xs, dim=-1) for xs in zip(*points)))
+        factor = _factor(solver, system, system.model.active)
+        draws = samples(system.model, factor, count, temperature)
+        if not factor.ok.all():
+            raise RuntimeError(_first_singular(system, factor, "distribution to sample"))
+        named = system.layout.named(tuple(torch.stack(xs, dim=-1) for xs in zip(*draws)))
         return torch.cat([named[v].reshape(len(named[v]), -1, count) for v in solver.linearization.ordering], dim=1)
 
 
-def covariance(solver: LinearSolver, first: Variable | str, second: Variable | str | None) -> Tensor:
+def covariance(
+    solver: LinearSolver, first: Variable | str, second: Variable | str | None, ignore_bounds: bool
+) -> Tensor:
     objective = solver.linearization.objective
     variables = [objective._find(v, optim=True) for v in (first, first if second is None else second)]
     system = solver.linearization._fresh()
     rows, columns = (system.layout.columns(v) for v in variables)
     if len(rows) != len(columns) and 1 not in (len(rows), len(columns)):
         raise ValueError(f"covariance pairs elements one to one, but got {len(rows)} and {len(columns)} of them.")
+    model, bounds = system.model, system.model.problem.bounds
+    if bounds and bounds.bounded and model.active is not None:
+        fixed = torch.zeros_like(model.active) if bounds.fixed is None else bounds.fixed.expand_as(model.active)
+        if ignore_bounds:
+            system = System(model._replace(active=fixed), system.layout, system.columns)
+        else:
+            _warn_of_bounds(system, model.active & ~fixed, [*rows.ravel(), *columns.ravel()])
     with solving(system.layout.device):
-        blocks = posterior.covariance(*_factor(solver, system, "covariance"), rows, columns).to(objective.dtype)
+        factor = _factor(solver, system, system.model.active)
+        blocks = covariance_blocks(model.jacobian, factor, rows, columns)
+    if not factor.ok.any():
+        raise RuntimeError(_first_singular(system, factor, "covariance"))
+    if not factor.ok.all():
+        message = f"The covariance is NaN for {int((~factor.ok).sum())} of {len(factor.ok)} batch elements. "
+        warnings.warn(message + _first_singular(system, factor, "covariance"), RuntimeWarning, stacklevel=caller())
+        blocks = blocks.masked_fill(~factor.ok[:, None, None, None], torch.nan)
     return blocks if any(isinstance(v, Array) for v in variables) else blocks[:, 0]
+
+
+def _warn_of_bounds(system: System, pressed: Tensor, asked: list[int]) -> None:
+    if len(found := pressed[:, asked].nonzero()):
+        element, place = found[0].tolist()
+        warnings.warn(
+            f"In batch element {element}, {coordinate_name(system.layout, asked[place])} is held by its bound, so its "
+            "variance is zero, and the others' are those given its value. For the covariance that the residuals alone "
+            "give, pass ignore_bounds=True.",
+            RuntimeWarning,
+            stacklevel=caller(),
+        )

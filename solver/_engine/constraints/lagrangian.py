@@ -1,7 +1,7 @@
 """Constraints c = 0 and c ≤ 0, by an augmented Lagrangian.
 
 A constraint is a group whose residual is √μ·c + λ/√μ, cut at zero for an inequality. Whenever a batch element has
-minimised that sum, its multipliers λ and penalty μ are updated and it runs again, in the same loop as the others.
+minimised that sum, its multipliers λ and penalty μ are updated and it takes part in another round.
 """
 
 from __future__ import annotations
@@ -13,13 +13,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from solver._sparse import BlockJacobian
+from solver._sparse import BlockJacobian, Solver, conjugate_gradients
 
 from ..evaluate.problem import Problem
-from ..minimize.progress import Method, Observer, Progress, Stop, to_device, to_host
+from ..host import to_device, to_host
+from ..minimize.loop import iterate
+from ..minimize.state import Learnable, MinimizerOptions, Observer, Summary, Termination
 from ..plan import ERROR, REPORTED, Values
 
 _ROUNDS = 40
+# The penalty's exponent is rounded a little off the half, so that round-off cannot tip a ratio such as √10 either way.
+_ROUNDING_OFFSET = 0.47
 
 
 def constraint_groups(problem: Problem) -> list[int]:
@@ -69,14 +73,13 @@ def _sizes(problem: Problem, values: Values, jacobian: BlockJacobian) -> Tensor:
 
 
 class AugmentedLagrangian:
-    """The observer that runs the outer iteration, around the caller's own observer."""
+    """The multipliers and the penalty, from round to round."""
 
-    def __init__(self, problem: Problem, values: Values, method: Method, observe: Observer | None) -> None:
-        self.method, self.observe = method, observe
+    def __init__(self, problem: Problem, values: Values, options: MinimizerOptions) -> None:
+        self.options = options
         self.growth = np.ones(problem.batch)  # Of the penalty, over its base.
         self.rounds = np.zeros(problem.batch, np.int64)
         self.last_gap = np.full(problem.batch, np.inf)
-        self.finished = np.zeros(problem.batch, bool)
         with torch.no_grad():
             jacobian, errors = _all_active(problem, values), problem.evaluate(REPORTED, values)
         self.base_penalty = self._balanced_penalty(problem, jacobian)
@@ -90,10 +93,10 @@ class AugmentedLagrangian:
         stiffness = np.zeros((2, problem.batch))
         for group, block in zip(problem.plan.groups, jacobian.blocks):
             row = int(group.relation is not None)
-            stiffness[row] = np.maximum(stiffness[row], to_host(block.square().sum(2).amax((1, 2))))
+            stiffness[row] = np.maximum(stiffness[row], to_host(block.square().sum(2).amax((1, 2)))[0])
         with np.errstate(all="ignore"):
             exponent = np.nan_to_num(np.log10(stiffness[0] / stiffness[1]), nan=0, posinf=0, neginf=0)
-        return 10 ** (np.floor(exponent.clip(-12, 12) + 0.47) + 1)  # Ratios that are round numbers lie off the steps.
+        return 10 ** (np.floor(exponent.clip(-12, 12) + _ROUNDING_OFFSET) + 1)
 
     @torch.no_grad()
     def _judge(self, values: Values, gaps: Tensor) -> tuple[np.ndarray, ...]:
@@ -103,71 +106,103 @@ class AugmentedLagrangian:
         """
         sizes, epsilon = _sizes(self.problem, values, _all_active(self.problem, values)), torch.finfo(gaps.dtype).eps
         typical = torch.maximum(sizes, self.first_size)
-        allowed = self.method.constraint_tolerance * torch.where(typical > 0, typical.clamp(max=1), 1)
+        allowed = self.options.constraint_tolerance * torch.where(typical > 0, typical.clamp(max=1), 1)
         met, gross = gaps <= torch.maximum(allowed, 16 * epsilon * sizes), gaps > epsilon**0.5 * sizes
-        largest, all_met, any_gross = to_host(torch.stack([gaps.amax(1), met.all(1), (gross & ~met).any(1)]))
+        largest, all_met, any_gross = to_host(gaps.amax(1), met.all(1), (gross & ~met).any(1))
         return largest, all_met > 0, any_gross > 0
 
     def _root(self, like: Tensor) -> Tensor:
         return to_device(np.sqrt(self.base_penalty * self.growth)[:, None, None], like).to(like.dtype)
 
-    def __call__(self, progress: Progress) -> tuple[Problem, Values] | None:
-        ended = (progress.stop > Stop.RUNNING) & ~self.finished
-        updated = self._soften(progress, ended)
-        ended &= progress.stop > Stop.RUNNING
-        updated |= bool(ended.any()) and self._next_round(progress, ended)
-        with torch.no_grad():
-            progress.unpenalised = to_host(self.problem.unpenalised_cost(progress.values))
-        changed = self.observe(progress) if self.observe else None
-        if changed is not None:
-            self.problem = _with(changed[0], *_state(self.problem))
-            return self.problem, changed[1]
-        return (self.problem, progress.values) if updated else None
+    def soften(self, values: Values, ended: np.ndarray) -> np.ndarray:
+        """Lowers the penalty of the elements whose constraints have become far steeper than it assumed, in their first
+        round. Gives those elements.
 
-    def _soften(self, progress: Progress, ended: np.ndarray) -> bool:
-        """Starts a round again with a lower penalty, where the constraints have become far steeper than it assumed.
-
-        A start near a stationary point of a constraint asks for a huge one. Steps would then crawl, and the
+        A start near a stationary point of a constraint asks for a huge penalty. Steps would then crawl, and the
         multipliers, which are the penalty times the violation, would be round-off.
         """
-        due = ended | ((progress.stop == Stop.RUNNING) & (progress.iteration.bit_count() == 1))
-        due &= (self.rounds == 0) & (progress.iteration > 0)
-        if not due.any():
-            return False
+        if not (due := ended & (self.rounds == 0)).any():
+            return due
         with torch.no_grad():
-            balanced = self._balanced_penalty(self.problem, _all_active(self.problem, progress.values))
+            balanced = self._balanced_penalty(self.problem, _all_active(self.problem, values))
         softer = due & (balanced < self.base_penalty / 30)
-        if not softer.any():
-            return False
         self.base_penalty[softer] = balanced[softer]
-        progress.resume(softer, self.method)
-        self.problem = _with(self.problem, _state(self.problem)[0], self._root(progress.values[0]))
-        return True
+        self.problem = _with(self.problem, _state(self.problem)[0], self._root(values[0]))
+        return softer
 
-    def _next_round(self, progress: Progress, ended: np.ndarray) -> bool:
-        like, (old, root) = progress.values[0], _state(self.problem)
-        with torch.set_grad_enabled(torch.is_grad_enabled() and not self.method.constant_directions):
-            new = [root * error for error in _shifted(self.problem, progress.values)]
+    def next_round(self, values: Values, termination: np.ndarray, ended: np.ndarray) -> np.ndarray:
+        """Updates the multipliers of the elements that need another round, and gives those. Corrects `termination`."""
+        like, (old, root), options = values[0], _state(self.problem), self.options
+        with torch.set_grad_enabled(torch.is_grad_enabled() and not options.constant_directions):
+            new = [root * error for error in _shifted(self.problem, values)]
         # How far the constraints are from holding, or their multipliers from vanishing where they have slack.
-        gap, met, gross = self._judge(progress.values, _flat([(a - b) / root.square() for a, b in zip(new, old)]).abs())
+        gap, met, gross = self._judge(values, _flat([(a - b) / root.square() for a, b in zip(new, old)]).abs())
         self.rounds += ended
         unmet = ended & ~met
         hopeless = unmet & (self.growth >= torch.finfo(like.dtype).eps ** -0.6) & ~(gap < 0.9 * self.last_gap)
         # Running out of iterations at a feasible point is no solution either, unless that is the only way to stop.
-        may_converge = bool(self.method.absolute_tolerance or self.method.relative_tolerance)
-        cut_short = ended & (progress.stop == Stop.ITERATION_LIMIT) & may_converge & (self.method.max_iterations > 0)
+        may_converge = bool(options.tolerances.absolute or options.tolerances.relative) and options.max_iterations > 0
+        cut_short = ended & (termination == Termination.ITERATION_LIMIT) & may_converge
         again = (unmet | cut_short) & ~hopeless & (self.rounds < _ROUNDS)
-        progress.stop[unmet] = Stop.ITERATION_LIMIT
-        progress.stop[hopeless & gross] = Stop.INFEASIBLE
-        self.finished |= ended & ~again
-        if not again.any():
-            return False
+        termination[unmet] = Termination.ITERATION_LIMIT
+        termination[hopeless & gross] = Termination.INFEASIBLE
         self.growth[again & unmet & (gap > 0.1 * self.last_gap)] *= 10
         self.last_gap[again] = gap[again]
-        progress.resume(again, self.method)
         mask = to_device(again, like)[:, None, None]
         self.problem = _with(self.problem, [torch.where(mask, a, b) for a, b in zip(new, old)], self._root(like))
-        return True
+        return again
+
+
+def minimize_constrained(
+    problem: Problem,
+    values: Values,
+    options: MinimizerOptions,
+    learnable: Learnable,
+    solver: Solver,
+    observe: Observer | None,
+) -> Summary:
+    """Runs the rounds. The costs that it and the observer get are without the constraints' terms."""
+    lagrangian, waiting = AugmentedLagrangian(problem, values, options), np.ones(problem.batch, bool)
+    past: Summary | None = None
+
+    def overall(part: Summary) -> Summary:
+        with torch.no_grad():
+            (cost,) = to_host(part.problem.unpenalised_cost(part.values))
+        whole = replace(part, cost=cost, initial_cost=initial_cost)
+        if past is None:
+            return whole
+        stages = past.seconds | part.seconds
+        return replace(
+            whole,
+            termination=np.where(waiting, part.termination, past.termination),
+            iterations=part.iterations + past.iterations,
+            iteration=part.iteration + past.iteration,
+            met_undefined=part.met_undefined or past.met_undefined,
+            fell_back=part.fell_back or past.fell_back,
+            seconds={stage: past.seconds.get(stage, 0) + part.seconds.get(stage, 0) for stage in stages},
+        )
+
+    def observe_round(part: Summary) -> tuple[Problem, Values] | None:
+        assert observe is not None
+        if past is not None and not part.iteration:
+            return None
+        seen = overall(part)  # The end of a round is not yet the end.
+        changed = observe(replace(seen, termination=np.where(waiting & ~seen.failed, 0, seen.termination)))
+        if changed is None:
+            return None
+        lagrangian.problem = _with(changed[0], *_state(lagrangian.problem))
+        return lagrangian.problem, changed[1]
+
+    with torch.no_grad():
+        (initial_cost,) = to_host(problem.unpenalised_cost(values))
+    while True:
+        watch = observe_round if observe else None
+        past = overall(iterate(lagrangian.problem, values, options, learnable, solver, watch, None, waiting))
+        values, ended = past.values, waiting & ~past.failed
+        softer = lagrangian.soften(values, ended)
+        waiting = softer | lagrangian.next_round(values, past.termination, ended & ~softer)
+        if not waiting.any():
+            return past
 
 
 @torch.no_grad()
@@ -220,19 +255,8 @@ def invert_kkt(
     def solve(v: Tensor) -> Tensor:
         top = v[:, :size].contiguous()
         residual = forward(inverse(top)) - v[:, size:] * active
-        y, direction, square = torch.zeros_like(residual), residual, residual.square().sum(1, keepdim=True)
-        enough = square * torch.finfo(v.dtype).eps ** 1.5
-        for _ in range(10 + 4 * sum(sizes)):
-            going = square > enough
-            if not going.any():
-                break
-            image = forward(inverse(back(direction)))
-            curvature = (direction * image).sum(1, keepdim=True)
-            going &= curvature > 0
-            length = torch.where(going, square / curvature, 0)
-            y, residual = y + length * direction, residual - length * image
-            before, square = square, residual.square().sum(1, keepdim=True) * going
-            direction = residual + torch.where(going, square / before, 0) * direction
+        goal, limit = residual.square().sum(1, keepdim=True) * torch.finfo(v.dtype).eps ** 1.5, 10 + 4 * sum(sizes)
+        y = conjugate_gradients(lambda d: forward(inverse(back(d))), lambda r: r, residual, goal, limit)[0]
         return torch.cat([inverse(top - back(y)), y], dim=1)
 
     return solve

@@ -1,50 +1,40 @@
 """Instances of zero weight, whose inputs may be NaN.
 
-A zero cotangent would not stop that NaN, so they are evaluated on another instance's inputs, and the result is cleared.
+Their results are cleared. A zero cotangent would not stop that NaN, so where it matters they are evaluated on another
+instance's inputs.
 """
 
 from __future__ import annotations
 
-from typing import NamedTuple
-
 import torch
 from torch import Tensor
 
-from ..plan import Operands, per_element
+from solver._program import select
+
+from ..plan import Operands
 
 
-class Padding(NamedTuple):
-    mask: Tensor  # (batch, count)
-    donors: tuple[Tensor, Tensor] | None  # For each batch element, an element and instance. None: all is padding.
-
-    @staticmethod
-    def of(mask: Tensor | None, batch: int, count: int) -> Padding | None:
-        if mask is None or not mask.any():
-            return None
-        mask = mask.expand(batch, count)
-        if mask.all():
-            return Padding(mask, None)
-        # The donor is of the same element wherever possible, since it must suit the unknowns that instances share.
-        empty = mask.all(1)
-        elements = torch.where(empty, empty.byte().argmin(), torch.arange(batch, device=mask.device))
-        return Padding(mask, (elements, mask.byte().argmin(1)[elements]))
-
-    def fill(self, operands: Operands) -> Operands:
-        tensors = []
-        for x in operands.gathered():
-            if self.donors is None:
-                x = torch.ones_like(x)
-            elif x.shape[:2] != (1, 1):
-                mask = self.mask if x.shape[1] > 1 else self.mask.all(1, keepdim=True)
-                donor = x.detach().expand(*self.mask.shape, *x.shape[2:])[self.donors][:, None]
-                x = torch.where(per_element(mask, x), donor, x)
-            tensors.append(x)
-        return operands._replace(tensors=tuple(tensors), indices=(None,) * len(tensors))
+def padding_mask(weightless: Tensor | None, batch: int, count: int) -> Tensor | None:
+    """bool (batch, count), or None if no instance is padding."""
+    return None if weightless is None or not weightless.any() else weightless.expand(batch, count)
 
 
-def cleared(padding: Padding | None, result: Tensor) -> Tensor:
-    if padding is None:
+def filled(mask: Tensor, operands: Operands) -> Operands:
+    """Each instance's inputs, or a donor's. If all is padding, they are ones."""
+    # The donor is of the same element wherever possible, since it must suit the unknowns that instances share.
+    empty = mask.all(1)
+    elements = torch.where(empty, empty.byte().argmin(), torch.arange(len(mask), device=mask.device))
+    donors, tensors = (elements, mask.byte().argmin(1)[elements]), []
+    for x in operands.gathered():
+        if x.shape[:2] != (1, 1):
+            donor = x.detach().expand(*mask.shape, *x.shape[2:])[donors][:, None]
+            x = select(mask if x.shape[1] > 1 else empty[:, None], donor, x)
+        tensors.append(torch.where(empty.all(), 1, x))
+    return operands._replace(tensors=tuple(tensors), indices=(None,) * len(tensors))
+
+
+def cleared(mask: Tensor | None, result: Tensor) -> Tensor:
+    if mask is None:
         return result
-    if padding.donors is None:
-        return torch.zeros_like(result)
-    return result.masked_fill(per_element(padding.mask, result), 0)
+    # Without a donor, what the residual captures could still get a NaN.
+    return select(mask, 0, result.detach() if result.requires_grad and mask.all() else result)

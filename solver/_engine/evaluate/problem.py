@@ -2,26 +2,29 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from solver._program import Unsupported
+from solver._program import Unsupported, map_leaves, pointwise, total
 from solver._sparse import BlockHessian, BlockJacobian
 
 from ..bounds import Bounds
 from ..plan import COST, ERROR, CostGroup, Operands, Plan, Values, VariableBlock
 from .eager import EagerKernel
 from .kernels import Kernel, bind
+from .mapping import by_cost
 from .native import NativeKernel
-from .padding import Padding, cleared
+from .padding import cleared, filled, padding_mask
 
 
-def total(costs: list[Tensor]) -> Tensor:
-    return (costs[0] if len(costs) == 1 else torch.cat(costs, dim=1)).sum(1)
+@pointwise
+def _sum(x: Tensor, step: Tensor) -> Tensor:
+    return x + step
 
 
 def _operands(group: CostGroup, tensors: Sequence[Tensor], batch: int) -> Operands:
@@ -38,7 +41,7 @@ class Problem:
     data: tuple[Tensor, ...]  # The auxiliary values, each (B or 1, n, ...).
     batch: int
     kernels: tuple[Kernel, ...]
-    paddings: tuple[Padding | None, ...]
+    paddings: tuple[Tensor | None, ...]  # For each group, bool (B, count): the instances of zero weight.
     retractions: tuple[Kernel | None, ...]
     bounds: Bounds | None
 
@@ -50,9 +53,9 @@ class Problem:
         kernels, paddings = [], []
         for group in plan.groups:
             operands = _operands(group, values + data, batch)
-            padding = Padding.of(group.weightless(operands), batch, group.count)
-            if padding is not None and padding.donors is not None:
-                operands = padding.fill(operands)
+            padding = padding_mask(group.weightless(operands), batch, group.count)
+            if padding is not None and not padding.all():
+                operands = filled(padding, operands)
             kernels.append(bind(group.function, operands, native=native, inference=inference))
             paddings.append(padding)
         retractions = tuple(
@@ -65,20 +68,51 @@ class Problem:
 
     @property
     def native(self) -> bool:
-        return all(isinstance(kernel, NativeKernel) for kernel in self.kernels)
+        return not any([isinstance(kernel, EagerKernel) for kernel in self.kernels + self.retractions])
 
-    def each(self, values: Values) -> Iterator[tuple[Kernel, Operands, Padding | None]]:
+    @property
+    def separable(self) -> bool:
+        """Whether it can be evaluated on a part of its batch, which a residual that captures a batch cannot."""
+        return not any(isinstance(k, EagerKernel) and k.mapping is by_cost for k in self.kernels + self.retractions)
+
+    def arrays(self) -> tuple[Any, ...]:
+        """All the tensors that it holds, in nested tuples."""
+        extras = tuple([k.extras if isinstance(k, NativeKernel) else None for k in self.kernels + self.retractions])
+        return self.data, extras, self.paddings, self.bounds and self.bounds[1:]
+
+    def with_arrays(self, arrays: tuple[Any, ...], batch: int) -> Problem:
+        data, extras, paddings, bounds = arrays
+        pairs = zip(self.kernels + self.retractions, extras)
+        kernels: Any = tuple([replace(k, extras=own) if isinstance(k, NativeKernel) else k for k, own in pairs])
+        groups, bounds = len(self.kernels), bounds and Bounds(self.plan.variable_blocks, *bounds)
+        return Problem(self.plan, data, batch, kernels[:groups], paddings, kernels[groups:], bounds)
+
+    def recipe(self) -> Hashable:
+        """For a native problem: with the pattern and the shapes of the arrays, all that it computes."""
+        traces = [k.trace if isinstance(k, NativeKernel) else None for k in self.kernels + self.retractions]
+        return *traces, *[(group.sources, group.indices) for group in self.plan.groups]
+
+    def take(self, rows: Tensor) -> Problem:
+        """The problem of these batch elements."""
+        return self.with_arrays(map_leaves(lambda x: x if len(x) == 1 else x[rows], self.arrays()), len(rows))
+
+    def each(self, values: Values) -> Iterator[tuple[Kernel, Operands, Tensor | None]]:
         tensors = values + self.data
         for group, kernel, padding in zip(self.plan.groups, self.kernels, self.paddings):
             operands = _operands(group, tensors, self.batch)
-            yield kernel, operands if padding is None else padding.fill(operands), padding
+            # Torch may refuse a NaN, as in an index. A program only passes it on, which matters only to gradients.
+            as_given = padding is None or (isinstance(kernel, NativeKernel) and not torch.is_grad_enabled())
+            yield kernel, operands if as_given else filled(padding, operands), padding  # type: ignore[arg-type]
 
     def evaluate(self, term: int, values: Values) -> list[Tensor]:
         """One of the `Terms` for each group, (B, count, ...)."""
         return [cleared(padding, kernel.value(term, operands)) for kernel, operands, padding in self.each(values)]
 
     def cost(self, values: Values) -> Tensor:
-        return total(self.evaluate(COST, values))
+        return self.cost_column(values)[:, 0]
+
+    def cost_column(self, values: Values) -> Tensor:
+        return total(*self.evaluate(COST, values))
 
     def unpenalised_cost(self, values: Values) -> Tensor:
         """The cost without the constraints' terms."""
@@ -119,8 +153,15 @@ class Problem:
         moved = []
         for block, kernel, x in zip(self.plan.variable_blocks, self.retractions, values):
             part = block.part(step)
-            moved.append(x + part if kernel is None else kernel.value(ERROR, moving(block, x, part)).reshape(x.shape))
+            new = _sum(x.flatten(1), part.flatten(1)) if kernel is None else kernel.value(ERROR, moving(block, x, part))
+            moved.append(new.reshape(*x.shape))
         return tuple(moved)
+
+    def feasible(self, values: Values) -> Values:
+        return self.bounds.project(values) if self.bounds else values
+
+    def move(self, values: Values, step: Tensor) -> Values:
+        return self.feasible(self.retract(values, step))
 
     def magnitudes(self, values: Values) -> Tensor:
         """(B, N): for each coordinate, the size of the stored values that it moves."""
@@ -131,28 +172,19 @@ class Problem:
         return torch.cat([part.flatten(1) for part in parts], dim=1).detach().abs()
 
     def storage_jacobians(self, values: Values) -> list[Tensor | None]:
-        """For each space, (B, n, stored entries, dof): how a step moves the stored entries. None: the identity."""
+        """For each variable block, (B, n, stored entries, dof): how a step moves the stored entries. None: the identity."""
         return [
             None if kernel is None else kernel.linearize(moving(block, x, None))[1]
             for block, kernel, x in zip(self.plan.variable_blocks, self.retractions, values)
         ]
 
     def only(self, kept: np.ndarray, values: Values) -> tuple[Problem, Values, np.ndarray]:
-        """The problem and point in which each batch element that is not kept repeats one that is, and the row that
+        """The problem and values in which each batch element that is not kept repeats one that is, and the row that
         each element then holds. What is computed for those is finite, and can be differentiated and discarded."""
         rows = np.where(kept, np.arange(self.batch), kept.argmax())
         if kept.all():
             return self, values, rows
         index = torch.as_tensor(rows, device=values[0].device)
-
-        def take(x: Tensor) -> Tensor:
-            return x if x.shape[0] == 1 else x.index_select(0, index)
-
-        problem = replace(
-            self,
-            data=tuple(map(take, self.data)),
-            kernels=tuple(replace(k, rows=index) if isinstance(k, EagerKernel) else k for k in self.kernels),
-            paddings=tuple(p and Padding.of(take(p.mask), *p.mask.shape) for p in self.paddings),
-            bounds=self.bounds and self.bounds.map(take),
-        )
-        return problem, tuple(map(take, values)), rows
+        problem = self.take(index)
+        kernels = tuple(replace(k, rows=index) if isinstance(k, EagerKernel) else k for k in problem.kernels)
+        return replace(problem, kernels=kernels), tuple(x.index_select(0, index) for x in values), rows

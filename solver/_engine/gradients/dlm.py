@@ -16,8 +16,9 @@ from solver import _sparse as sparse
 from ..context import solving
 from ..evaluate.native import NativeKernel
 from ..evaluate.problem import Problem
+from ..host import to_device
 from ..minimize.model import Model
-from ..minimize.progress import Progress, to_device
+from ..minimize.state import Summary
 from ..plan import Values, detached
 from .implicit import settled, without_failures
 
@@ -36,7 +37,7 @@ def _partial_derivatives(output: Tensor, inputs: Sequence[Tensor]) -> Sequence[T
 @dataclass(frozen=True, eq=False)
 class _PerturbedProblem:
     problem: Problem  # Without its data, which autograd keeps.
-    factorize: sparse.Factoriser
+    solver: sparse.Solver
     epsilon: float
     captured: tuple[Tensor, ...]  # What eager kernels capture. They read it themselves, so it cannot be replaced.
     cost: Tensor
@@ -50,8 +51,8 @@ class _PerturbedProblem:
             pulls.append(pull if storage is None else (storage * pull[..., None]).sum(2))
             added.append(torch.ones_like(pull) if storage is None else storage.square().sum(2))
         pull, stretch = (torch.cat([part.flatten(1) for part in parts], dim=1) for parts in (pulls, added))
-        factor = self.factorize(model.jacobian, 2 * self.epsilon**2 * stretch, fixed=model.held)
-        return factor.solve(pull - model.gradient)
+        factor = self.solver.factor(model.jacobian, 2 * self.epsilon**2 * stretch, model.active)
+        return factor.solve(pull + model.descent)
 
     def check_unchanged(self, problem: Problem, values: Values) -> None:
         costs: list[Tensor] = []
@@ -104,15 +105,15 @@ class _Dlm(torch.autograd.Function):
         return None, *(next(found) if need else None for need in needed)
 
 
-def dlm(progress: Progress, start: Values, factorize: sparse.Factoriser, epsilon: float) -> Values:
-    problem, values, _ = settled(progress, start)
+def dlm(summary: Summary, start: Values, solver: sparse.Solver, epsilon: float) -> Values:
+    problem, values, _ = settled(summary, start)
     if problem.bounds:
-        problem = replace(problem, bounds=problem.bounds.map(Tensor.detach))
+        problem = replace(problem, bounds=program.map_leaves(Tensor.detach, problem.bounds))
     inputs = _inputs(problem)
     bare, costs = _with_inputs(problem, [x.detach() for x in inputs]), []
     still = detached(values)
     with torch.no_grad():
         captured = program.captured_by(lambda: costs.append(bare.cost(still)))
-    perturbed = _PerturbedProblem(bare, factorize, epsilon, captured, costs[0], to_device(~progress.failed, costs[0]))
+    perturbed = _PerturbedProblem(bare, solver, epsilon, captured, costs[0], to_device(~summary.failed, costs[0]))
     attached = _Dlm.apply(perturbed, *values, *inputs, *captured)
-    return without_failures(progress, attached)
+    return without_failures(summary, attached)

@@ -18,9 +18,9 @@ from solver import _sparse as sparse
 
 from ..constraints.lagrangian import constraint_groups, invert_kkt, optimality, without_graph_of_multipliers
 from ..evaluate.problem import Problem
-from ..minimize.model import FLAT_PIVOT
-from ..minimize.progress import Progress, to_device
-from ..plan import Values, detached, select, with_derivative_of
+from ..host import to_device
+from ..minimize.state import Summary
+from ..plan import Values, detached, select_values, with_derivative_of
 
 Inverse = Callable[[Tensor], Tensor]
 
@@ -82,71 +82,58 @@ def chord_steps(first: Tensor, condition: Callable[[Tensor], Tensor], inverse: I
     return _Chord.apply(inverse, first, step, condition(step))
 
 
-def _factoriser(matrix: sparse.BlockJacobian | sparse.BlockHessian, dtype: torch.dtype) -> sparse.Factoriser:
-    """For a float64 matrix of a problem in `dtype`."""
-    chosen = sparse.choose(matrix.pattern, matrix.batch, torch.float64, matrix.device)
-    return chosen if dtype == torch.float64 else sparse.single_attempt(chosen)
-
-
 def _inverse(factor: sparse.Factor) -> Inverse:
-    return lambda v: factor.solve(v.double()).to(v.dtype)
-
-
-def _factor_gauss_newton(jacobian: sparse.BlockJacobian, held: Tensor | None) -> sparse.Factor:
-    return _factoriser(jacobian, jacobian.dtype)(jacobian.double(), fixed=held, tolerance=FLAT_PIVOT)
-
-
-def invert_gauss_newton(jacobian: sparse.BlockJacobian, held: Tensor | None) -> Inverse:
-    """Applies (JᵀJ)⁻¹, with its flat coordinates held."""
-    return _inverse(_factor_gauss_newton(jacobian, held))
+    return lambda v: factor.solve(v.to(factor.dtype)).to(v.dtype)
 
 
 @torch.no_grad()
-def invert_hessian(problem: Problem, values: Values, held: Tensor | None, gauss_newton: bool) -> tuple[Inverse, Tensor]:
+def invert_hessian(
+    solver: sparse.Solver, problem: Problem, values: Values, active: Tensor | None, gauss_newton: bool
+) -> tuple[Inverse, Tensor]:
     """Applies the inverse Hessian. Also which elements got the exact one, and not the Gauss-Newton matrix.
 
     Where the cost is flat, as along a pose graph's gauge, the exact Hessian's pivots are as far from zero as the solve
     is from convergence, and of either sign. Those of JᵀJ are round-off however the solve went. So JᵀJ names the flat
     coordinates, and the Hessian is inverted with them held, which fixes the gauge.
     """
-    like = values[0]
     if gauss_newton:
-        return invert_gauss_newton(problem.linearize(values)[1], held), like.new_zeros(problem.batch, dtype=torch.bool)
+        factor = solver.factor(problem.linearize(values)[1], None, active)
+        return factor.solve, torch.zeros_like(factor.ok)
     hessian = problem.hessian(values)
-    factorize = _factoriser(hessian, like.dtype)
-    clear = factorize(hessian, fixed=held, tolerance=3e-7 if like.dtype == torch.float64 else 1e-5)
+    clear = solver.factor_hessian(hessian, active, gauge_fixed=False)
     if clear.ok.all():
         return _inverse(clear), clear.ok
-    approximate = _factor_gauss_newton(problem.linearize(values)[1], held)
+    approximate = solver.factor(problem.linearize(values)[1], None, active)
     flat = approximate.singular & ~clear.ok[:, None]
-    gauged = factorize(hessian, fixed=flat if held is None else flat | held, tolerance=FLAT_PIVOT, reuse=clear)
+    del clear  # Its memory serves the next factor.
+    gauged = solver.factor_hessian(hessian, flat if active is None else flat | active, gauge_fixed=True)
     exact, first, second = gauged.ok, _inverse(gauged), _inverse(approximate)
     if exact.all():
         return first, exact
     return lambda v: torch.where(exact[:, None], first(v), second(v)), exact
 
 
-def settled(progress: Progress, start: Values) -> tuple[Problem, Values, Tensor | None]:
-    """The problem and solution without their failed elements, and the held coordinates, which alone have a graph."""
-    problem, both, _ = progress.problem.only(~progress.failed, detached(progress.values) + start)
+def settled(summary: Summary, start: Values) -> tuple[Problem, Values, Tensor | None]:
+    """The problem and solution without their failed elements, and the active set, which alone has a graph."""
+    problem, both, _ = summary.problem.only(~summary.failed, detached(summary.values) + start)
     values, start = both[: len(start)], both[len(start) :]
     if not problem.bounds:
         return problem, values, None
     with torch.no_grad():
         slope = problem.gradient(values)
-    return problem, problem.bounds.attach(values, start, slope), problem.bounds.held(values, slope)
+    return problem, problem.bounds.attach(values, start, slope), problem.bounds.active_set(values, slope)
 
 
-def without_failures(progress: Progress, attached: Values) -> Values:
+def without_failures(summary: Summary, attached: Values) -> Values:
     """`attached`, with each failed element's last good value in its place."""
-    if not progress.failed.any():
+    if not summary.failed.any():
         return attached
-    return select(to_device(progress.failed, attached[0]), detached(progress.values), attached)
+    return select_values(to_device(summary.failed, attached[0]), detached(summary.values), attached)
 
 
-def implicit(progress: Progress, start: Values, gauss_newton: bool) -> tuple[Values, np.ndarray]:
+def implicit(summary: Summary, start: Values, solver: sparse.Solver, gauss_newton: bool) -> tuple[Values, np.ndarray]:
     """The solution with its gradient attached, and which elements had to use the Gauss-Newton matrix."""
-    problem, values, held = settled(progress, start)
+    problem, values, active = settled(summary, start)
     constraints, size = constraint_groups(problem), problem.plan.pattern.size
     if constraints:
         problem = without_graph_of_multipliers(problem)
@@ -158,11 +145,11 @@ def implicit(progress: Progress, start: Values, gauss_newton: bool) -> tuple[Val
 
     first = condition(None)
     if not first.requires_grad:
-        return detached(progress.values), np.zeros(problem.batch, bool)
-    inverse, exact = invert_hessian(problem, detached(values), held, gauss_newton)
+        return detached(summary.values), np.zeros(problem.batch, bool)
+    inverse, exact = invert_hessian(solver, problem, detached(values), active, gauss_newton)
     if constraints:
         with torch.no_grad():
             inverse = invert_kkt(inverse, problem.linearize(values)[1], constraints)
     step = chord_steps(first, condition, inverse, exact)
     attached = tuple(map(with_derivative_of, values, problem.retract(values, step[:, :size] if constraints else step)))
-    return without_failures(progress, attached), ~progress.failed & ~exact.cpu().numpy() & (not gauss_newton)
+    return without_failures(summary, attached), ~summary.failed & ~exact.cpu().numpy() & (not gauss_newton)

@@ -1,38 +1,57 @@
-"""Repeats some of a solve's accepted steps with a graph: the last few, or those of the elements that did not fail."""
+"""Repeats some of a solve's steps with a graph: the last few, or those of the elements that did not fail."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from ..minimize.loop import remembered, scaled
-from ..minimize.model import Model
-from ..minimize.policies import State
-from ..minimize.progress import Method, Progress, Step, feasible, to_device
-from ..plan import Values, detached, select, with_derivative_of
+from solver import _sparse as sparse
+from solver._program import map_leaves, select
+
+from ..evaluate.problem import Problem
+from ..host import to_device
+from ..minimize.loop import Stopwatch
+from ..minimize.state import Learnable, MinimizerOptions, Outcome, State, Summary
+from ..minimize.step import propose
+from ..plan import Values, detached, select_values, with_derivative_of
+
+
+class _Entry(NamedTuple):
+    problem: Problem
+    state: State  # Before the step.
+    from_best: np.ndarray
 
 
 class Log:
-    """Each batch element's last `depth` accepted steps."""
+    """For each batch element, the last `depth` steps on the way to its present values. Those of an excursion that was
+    given up are not among them."""
 
     def __init__(self, batch: int, depth: int) -> None:
-        self.steps: dict[int, Step] = {}
-        self.recent = np.full((depth, batch), -1)  # Iteration numbers, oldest first.
-        self.cut = np.zeros(batch, bool)  # The element has taken earlier steps, too.
+        self.entries: dict[int, _Entry] = {}
+        # Iteration numbers, oldest first, or -1. The first row only tells that there were earlier steps.
+        self._path = self._path_to_best = np.full((depth + 1, batch), -1)
 
-    def __call__(self, step: Step) -> None:
-        moved = step.accepted
-        self.cut |= moved & (self.recent[0] >= 0)
-        self.recent[:-1, moved] = self.recent[1:, moved]
-        self.recent[-1, moved] = step.iteration
-        scale = step.state.scale
-        state = step.state._replace(scale=None if scale is None else scale.detach())
-        self.steps[step.iteration] = step._replace(values=detached(step.values), state=state)
-        if self.cut.any():
-            self.steps = {i: self.steps[i] for i in np.unique(self.recent) if i >= 0}
+    @property
+    def recent(self) -> np.ndarray:
+        return self._path[1:]
+
+    @property
+    def cut(self) -> np.ndarray:
+        """The elements that took earlier steps, too."""
+        return self._path[0] >= 0
+
+    def __call__(self, iteration: int, problem: Problem, before: State, ran: np.ndarray, outcome: Outcome) -> None:
+        accepted, from_best = outcome.accepted, outcome.from_best
+        self._path_to_best = np.where(ran & (from_best | (before.best_values is None)), self._path, self._path_to_best)
+        longer = np.vstack([self._path[1:], np.full(len(ran), iteration)])
+        self._path = np.where(ran, np.where(accepted, longer, self._path_to_best), self._path)
+        self.entries[iteration] = _Entry(problem, before._replace(best_values=None), from_best)
+        if iteration >= len(self.recent):
+            self.entries = {i: self.entries[i] for i in np.union1d(self.recent, self._path_to_best[1:]) if i >= 0}
 
     def rounds(self, kept: np.ndarray, aligned: bool) -> Iterator[np.ndarray]:
         """The iteration that each element repeats in each round, or -1. Aligned, `depth` rounds serve all elements,
@@ -41,45 +60,44 @@ class Log:
         rounds = recent if aligned else [np.where((recent == i).any(0), i, -1) for i in np.unique(recent)]
         return (chosen for chosen in rounds if chosen.max() >= 0)
 
+    def states(self, iterations: np.ndarray) -> tuple[State, np.ndarray]:
+        """Each element's state before its iteration, without a graph, and whether it was at its best point."""
+        state, from_best = self.entries[iterations.max()][1:]
+        for i in np.unique(iterations[iterations >= 0])[:-1]:
+            mask, entry = to_device(iterations == i, state.values[0]), self.entries[i]
+            state = map_leaves(lambda new, old, mask=mask: select(mask, new, old), entry.state, state)
+            from_best = np.where(iterations == i, entry.from_best, from_best)
+        return map_leaves(Tensor.detach, state), from_best
 
-def replay(progress: Progress, method: Method, start: Values, log: Log) -> Values:
+
+def replay(
+    summary: Summary, options: MinimizerOptions, learnable: Learnable, solver: sparse.Solver, start: Values, log: Log
+) -> Values:
     """The solution, differentiated through the logged steps of the elements that did not fail."""
-    kept, like = ~progress.failed, start[0]
-    values, scale = feasible(progress.problem, start), None
-    oldest = np.where(log.cut, log.recent[0], -1)
+    kept, like, problem = ~summary.failed, start[0], summary.problem
+    values, scale = problem.feasible(start), None
+    if options.strategy.keeps_scale:
+        scale = like.new_zeros(problem.batch, problem.plan.pattern.size)
     if log.cut.any():
-        resumed = detached(values)
-        for i in np.unique(oldest[log.cut]):
-            mask, step = to_device(oldest == i, like), log.steps[i]
-            resumed = select(mask, step.values, resumed)
-            if step.state.scale is not None:
-                scale = remembered(oldest == i, step.state.scale, scale)
-        if progress.problem.bounds:
+        oldest, cut = log.states(np.where(log.cut, log.recent[0], -1))[0], to_device(log.cut, like)
+        resumed = oldest.values
+        if problem.bounds:
             with torch.no_grad():
-                gradient = progress.problem.gradient(resumed)
-            resumed = progress.problem.bounds.attach(resumed, start, gradient)
-        values = select(to_device(log.cut, like), resumed, values)
+                gradient = problem.gradient(resumed)
+            resumed = problem.bounds.attach(resumed, start, gradient)
+        values, scale = select_values(cut, resumed, values), None if scale is None else select(cut, oldest.scale, scale)
 
-    aligned = method.transform is None and len({step.problem for step in log.steps.values()}) == 1
+    aligned = options.transform is None and len({entry.problem for entry in log.entries.values()}) == 1
     for chosen in log.rounds(kept, aligned):
-        values, scale = _repeat(method, log, chosen, values, scale)
-    surrogate = select(to_device(kept, like), values, detached(progress.values))
+        logged, from_best = log.states(chosen)
+        inner, _, rows = log.entries[chosen.max()].problem.only(chosen >= 0, values)
+        state = logged._replace(values=values, scale=scale, learnable=learnable)
+        if not (chosen >= 0).all():
+            state = map_leaves(lambda x, rows=rows: x if len(x) == 1 else x[to_device(rows, x)], state)
+        proposal = propose(inner, state, options, solver, Stopwatch(), int(chosen.max()))
+        values = select_values(to_device(chosen >= 0, like), inner.move(state.values, proposal.delta), values)
+        if scale is not None:
+            scale = select(to_device((chosen >= 0) & from_best, like), proposal.scale, scale)
+    surrogate = select_values(to_device(kept, like), values, detached(summary.values))
     # A failed element's last good value may itself be NaN, and must not be touched by arithmetic.
-    return select(to_device(kept, like), tuple(map(with_derivative_of, progress.values, surrogate)), surrogate)
-
-
-def _repeat(
-    method: Method, log: Log, chosen: np.ndarray, values: Values, scale: Tensor | None
-) -> tuple[Values, Tensor | None]:
-    latest = log.steps[chosen.max()]
-    problem, inner, rows = latest.problem.only(chosen >= 0, values)
-    control = np.empty_like(latest.state.control)
-    for i in np.unique(chosen[rows]):
-        control[chosen[rows] == i] = log.steps[i].state.control[rows[chosen[rows] == i]]
-    state = State(control, None if scale is None else scale[to_device(rows, scale)])
-    with torch.set_grad_enabled(not method.constant_directions):
-        direction, new_scale = method.policy.propose(Model.at(problem, inner), state, method.solve)
-    moved = feasible(problem, problem.retract(inner, scaled(method, direction, latest.iteration)))
-    if new_scale is not None:
-        scale = remembered(chosen >= 0, new_scale, scale)
-    return select(to_device(chosen >= 0, values[0]), moved, values), scale
+    return select_values(to_device(kept, like), tuple(map(with_derivative_of, summary.values, surrogate)), surrogate)

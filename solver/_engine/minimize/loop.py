@@ -3,109 +3,122 @@
 from __future__ import annotations
 
 import time
+from collections import defaultdict
 from collections.abc import Callable
-from contextlib import nullcontext
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from solver import _sparse as sparse
+from solver._program import join, map_leaves
+
 from ..evaluate.problem import Problem
-from ..plan import Values, select
-from .coast import can_coast, coast
-from .model import Direction, Model
-from .policies import State
-from .progress import Method, Observer, Progress, Step, Stop, feasible, to_device, to_host
-from .referee import Referee
-from .workspace import Evaluator, Workspace
+from ..host import to_host
+from ..plan import Values
+from .advance import advance, runs_natively
+from .state import History, Learnable, MinimizerOptions, Observer, Outcome, State, Summary, Termination
+
+Log = Callable[[int, Problem, State, np.ndarray, Outcome], None]
+"""Is given each iteration's number and problem, the state before it, the elements that ran, and the outcome."""
+
+_RUNNING, _IMPRECISE = Termination.RUNNING.value, Termination.IMPRECISE.value  # NumPy is slow with enum members.
 
 
-def _enter(problem: Problem, values: Values, method: Method) -> tuple[Evaluator, np.ndarray]:
-    """An evaluator for a problem, and the cost at the point where it starts."""
-    evaluator = Workspace(problem, values) if problem.native and not torch.is_grad_enabled() else Evaluator(problem)
+class Stopwatch:
+    def __init__(self) -> None:
+        self.seconds: defaultdict[str, float] = defaultdict(float)
+        self._last = time.perf_counter()
+
+    def book(self, stage: str) -> None:
+        """Books the time since the last call."""
+        before, self._last = self._last, time.perf_counter()
+        self.seconds[stage] += self._last - before
+
+    def book_parts(self, seconds: dict[str, float]) -> None:
+        """Books a part of the time since the last call."""
+        for stage, spent in seconds.items():
+            self.seconds[stage] += spent
+            self._last += spent
+
+
+def initial_state(problem: Problem, values: Values, options: MinimizerOptions, learnable: Learnable) -> State:
     with torch.no_grad():
-        return evaluator, to_host(evaluator.cost(values, method.max_iterations > 0))
+        cost = problem.cost_column(values)
+    strategy, size = options.strategy, problem.plan.pattern.size
 
+    def column(start: Any) -> Tensor:
+        return start.detach().expand_as(cost) if isinstance(start, Tensor) else torch.full_like(cost, start)
 
-def _begin(problem: Problem, values: Values, cost: np.ndarray, method: Method) -> Progress:
-    first = Stop.RUNNING if method.max_iterations else Stop.ITERATION_LIMIT
-    stop = np.where(np.isfinite(cost), first.value, Stop.BAD_START.value)
-    done, state = np.zeros(problem.batch, np.int64), method.policy.start(problem.batch)
-    return Progress(problem, values, cost, cost, stop, done, done + method.max_iterations, state)
-
-
-def scaled(method: Method, direction: Direction, iteration: int) -> Tensor:
-    step = direction.delta
-    if isinstance(method.step_size, Tensor):
-        step = step.nan_to_num(0, 0, 0) * method.step_size
-    elif method.step_size != 1:
-        step = step * method.step_size
-    return step if method.transform is None else method.transform(step, iteration)
+    zero, infinity, yes = column(0), column(torch.inf), torch.ones_like(cost, dtype=torch.bool)
+    history = History(zero, zero, cost, infinity, zero, infinity, yes, yes, ~yes)
+    memory = map_leaves(column, strategy.start(learnable.damping), kind=(Tensor, float))
+    scale, direction = (
+        zero.expand(-1, size) if kept else None for kept in (strategy.keeps_scale, options.keeps_direction)
+    )
+    learnable = map_leaves(lambda x: x.expand_as(cost), learnable)
+    return State(history, values, values if strategy.rejects else None, memory, scale, learnable, direction)
 
 
 def iterate(
-    problem: Problem, values: Values, method: Method, observe: Observer | None, log: Callable[[Step], None] | None
-) -> Progress:
-    """Iterates until no element is running. With gradients enabled, the graph covers every accepted step."""
-    began = time.perf_counter()
-    evaluator, cost = _enter(problem, values, method)
-    progress = _begin(problem, values, cost, method)
-    progress.seconds["residuals and Jacobians"] = time.perf_counter() - began
-    if observe is not None:
-        observe(progress)
-    progress.initial_cost = progress.reported
-    policy, graph, referee = method.policy, torch.is_grad_enabled(), Referee(method, progress)
-    # Unless a policy may reject a step or an observer resume an element, one that takes no step has stopped for good.
-    takes_all = not (policy.survives_overflow or observe)
-    directing = torch.no_grad() if method.constant_directions else nullcontext()
-    judging = torch.no_grad() if graph else nullcontext()
-    if takes_all and log is None and isinstance(evaluator, Workspace) and can_coast(progress, method, evaluator):
-        coast(progress, method, evaluator, referee)
-    model: Model | None = None
-    while np.count_nonzero(running := np.logical_not(progress.stop)):
-        problem, values, state = progress.problem, progress.values, progress.state
-        with directing:
-            if model is None:
-                model = evaluator.model(values)
-                progress.clock("residuals and Jacobians")
-            direction, scale = policy.propose(model, state, method.solve)
-            progress.clock("linear solver")
-        step = scaled(method, direction, progress.iteration)
-        candidate = feasible(problem, problem.retract(values, step))
-        with judging:
-            after = evaluator.cost(candidate, takes_all and progress.iteration + 1 < method.max_iterations)
-            progress.clock("residuals and Jacobians")
-            with np.errstate(all="ignore"):
-                accepted, control = referee.rule(running, model, direction, step, after)
+    problem: Problem,
+    values: Values,
+    options: MinimizerOptions,
+    learnable: Learnable,
+    solver: sparse.Solver,
+    observe: Observer | None = None,
+    log: Log | None = None,
+    elements: np.ndarray | None = None,
+) -> Summary:
+    """Iterates until none of the `elements` is running. With gradients enabled, the graph covers every accepted step."""
+    clock, state = Stopwatch(), initial_state(problem, values, options, learnable)
+    (initial_cost,) = to_host(state.history.cost)
+    wanted = np.full(problem.batch, options.max_iterations > 0) & (elements is None or elements)
+    termination = np.where(wanted, _RUNNING, Termination.ITERATION_LIMIT.value)
+    termination[~np.isfinite(initial_cost)] = Termination.BAD_START.value
+    # The user's own code must not see an iteration twice, so with it the fallback serves from the start.
+    precise, iteration = np.full(problem.batch, options.calls_user and solver.falls_back), 0
+    clock.book("residuals and Jacobians")
 
-        if moved := np.count_nonzero(accepted):
-            if log is not None:
-                log(Step(progress.iteration, problem, values, state, accepted))
-            progress.values, model = candidate, None
-        if moved < problem.batch:
-            progress.values = _partly_moved(problem, values, step, candidate, accepted) if moved else values
-            scale = None if scale is None else remembered(accepted, scale, state.scale)
-            control = np.where(running[:, None], control, state.control)
-        progress.state, progress.delta = State(control, scale), direction.delta
-        progress.iteration += 1
-        del direction  # It holds the old Jacobian, which must go before the next is made.
-        progress.clock("trial steps")
+    def summary() -> Summary:
+        cost, iterations, undefined = to_host(state.history.cost, state.history.iterations, state.history.met_undefined)
+        counts = termination.astype(np.int64), iterations.astype(np.int64), iteration
+        notes = state.direction, bool(undefined.any()), bool(precise.any()), clock.seconds
+        return Summary(problem, state.values, cost, initial_cost, *counts, *notes)
+
+    while True:
         if observe is not None:
-            if changed := observe(progress):
-                progress.problem, progress.values, model = changed[0], feasible(*changed), None
-                evaluator, progress.cost = _enter(progress.problem, progress.values, method)
-            progress.clock("callbacks")
-    return progress
+            if changed := observe(summary()):
+                problem, values = changed[0], changed[0].feasible(changed[1])
+                state = state._replace(history=_costs_after_change(state, problem, values), values=values)
+            clock.book("callbacks")
+        if not (running := termination == _RUNNING).any():
+            return summary()
+        # Unless someone wants to see each iteration, the native runner makes them all in one call.
+        whole = observe is None and log is None and runs_natively(problem, state, options, solver)
+        before, steps, outcome = state, options.max_iterations if whole else 1, None
+        for fallback in (False, True):
+            if (chosen := (termination == _RUNNING) & (precise == fallback)).any():
+                using = solver.precise if fallback else solver
+                state, found = advance(problem, state, options, using, chosen, steps, clock, iteration)
+                imprecise = chosen & (found.termination == _IMPRECISE)
+                precise, termination = (
+                    precise | imprecise,
+                    np.where(chosen & ~imprecise, found.termination, termination),
+                )
+                outcome = Outcome(*[np.where(chosen, a, b) for a, b in zip(found, outcome)]) if outcome else found
+        if log is not None and outcome is not None:
+            log(iteration, problem, before, running, outcome)
+        iteration += steps
 
 
-def remembered(stepped: np.ndarray, new: Tensor, old: Tensor | None) -> Tensor:
-    """A policy's memory, which only a step that is taken changes."""
-    return torch.where(to_device(stepped, new)[:, None], new, 0 if old is None else old)
-
-
-def _partly_moved(problem: Problem, values: Values, step: Tensor, candidate: Values, accepted: np.ndarray) -> Values:
-    mask = to_device(accepted, step)
-    if step.requires_grad or any(x.requires_grad for x in values):
-        # A rejected step may be huge, and the zero cotangent that `select` gives it would not stop a NaN.
-        candidate = feasible(problem, problem.retract(values, step.masked_fill(~mask[:, None], 0)))
-    return select(mask, candidate, values)
+@torch.no_grad()
+def _costs_after_change(state: State, problem: Problem, values: Values) -> History:
+    history, cost = state.history, problem.cost_column(values)
+    if state.best_values is None:
+        return history._replace(cost=cost)
+    # Only an uphill excursion that the observer has left alone still has a better point to return to.
+    best_cost, moved = problem.cost_column(state.best_values), join([a != b for a, b in zip(values, state.values)])
+    uphill = (history.cost > history.best_cost) & ~moved.any(1, keepdim=True)
+    return history._replace(cost=cost, best_cost=torch.where(uphill, best_cost, best_cost.maximum(cost)))

@@ -5,8 +5,8 @@ from torch import Tensor
 
 from .. import backend, memory, symbolic
 from ..factor import Factor, check_arguments
-from ..matrix import Matrix
-from .supernodal import block_cholesky
+from ..matrix import BlockJacobian, Matrix
+from .supernodal import NativeFactor, block_cholesky
 
 DENSE_COPIES = 3  # The matrix, its factor, and a temporary of the same size.
 
@@ -39,34 +39,50 @@ class _LuFactor(_CholeskyFactor):
 
 
 def dense_cholesky(
-    matrix: Matrix,
-    damping: Tensor | None = None,
-    *,
-    fixed: Tensor | None = None,
-    tolerance: float = 0.0,
-    reuse: Factor | None = None,
+    matrix: Matrix, damping: Tensor | None = None, *, fixed: Tensor | None = None, tolerance: float = 0.0
 ) -> Factor:
     """Cholesky of the dense matrix; see `Factoriser`."""
     if matrix.pattern.size <= symbolic.SMALL and backend.serves(matrix.device):
         # One native call, with no reordering at this size, costs less than torch's dozen.
-        return block_cholesky(matrix, damping, fixed=fixed, tolerance=tolerance, reuse=reuse)
+        return block_cholesky(matrix, damping, fixed=fixed, tolerance=tolerance)
     with torch.no_grad():
         system = _assemble(matrix, damping, fixed, tolerance)
         return _CholeskyFactor(matrix, *pinned_cholesky(system, _threshold(system, tolerance), fixed), fixed)
 
 
 def dense_lu(
-    matrix: Matrix,
-    damping: Tensor | None = None,
-    *,
-    fixed: Tensor | None = None,
-    tolerance: float = 0.0,
-    reuse: Factor | None = None,
+    matrix: Matrix, damping: Tensor | None = None, *, fixed: Tensor | None = None, tolerance: float = 0.0
 ) -> Factor:
     """LU of the dense matrix; see `Factoriser`. Row exchanges hide definiteness, so Cholesky decides what to pin."""
     with torch.no_grad():
         system = _assemble(matrix, damping, fixed, tolerance)
         return _LuFactor(matrix, system, *pinned_cholesky(system, _threshold(system, tolerance), fixed), fixed)
+
+
+def dense_qr(
+    matrix: BlockJacobian, damping: Tensor | None = None, *, fixed: Tensor | None = None, tolerance: float = 0.0
+) -> Factor:
+    """QR of J with the damping's root below it, by modified Gram-Schmidt, as in csrc/cholesky/qr.h; see `Factoriser`.
+
+    Torch's own QR cannot leave out a column, which pinning needs.
+    """
+    check_arguments(matrix, damping, fixed, tolerance)
+    if kernels := backend.qr(matrix.pattern, matrix.device):
+        return NativeFactor(kernels, matrix, damping, fixed, tolerance)
+    with torch.no_grad():
+        columns = matrix.to_dense().mT
+        if damping is not None:
+            columns = torch.cat([columns, damping.sqrt().diag_embed()], dim=2)
+        threshold = tolerance * columns.square().sum(2)
+        lower = columns.new_zeros(*threshold.shape, threshold.shape[1])
+        pinned = torch.zeros_like(threshold, dtype=torch.bool) if fixed is None else fixed.clone()
+        for j in range(threshold.shape[1]):
+            pivot = columns[:, j].square().sum(1, keepdim=True)
+            pinned[:, j] |= ~(pivot[:, 0] > threshold[:, j])
+            unit = (columns[:, j] / pivot.sqrt()).masked_fill(pinned[:, j, None], 0)
+            lower[:, j:, j] = (columns[:, j:] * unit[:, None]).sum(2)
+            columns[:, j:] -= lower[:, j:, j, None] * unit[:, None]
+        return _CholeskyFactor(matrix, _delete(lower, pinned), pinned, fixed)
 
 
 def _assemble(matrix: Matrix, damping: Tensor | None, fixed: Tensor | None, tolerance: float) -> Tensor:

@@ -1,7 +1,7 @@
 """Preconditioned conjugate gradients, for systems whose factor would not fit in memory."""
 
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -35,7 +35,6 @@ def conjugate_gradient(
     *,
     fixed: Tensor | None = None,
     tolerance: float = 0.0,
-    reuse: Factor | None = None,
     iterations: int | None = None,
     relative_tolerance: float | None = None,
 ) -> Factor:
@@ -116,32 +115,47 @@ class _IterativeFactor(Factor):
         accuracy = max(self._accuracy, torch.finfo(self.dtype).eps)
         goal = accuracy**2 * _dot(rhs, x + _multiply(self._others, rhs))
         residual = rhs - self._apply(x) if self._landmarks else rhs
-        direction = self._precondition(residual)
-        error = _dot(residual, direction)
-        active = error > goal
-        for _ in range(self._iterations or _MAX_ITERATIONS):
-            if not active.any():
-                break
-            product = self._apply(direction)
-            curvature = _dot(direction, product)
-            if (failed := active & ~(curvature > 0)).any():
-                culprit = torch.zeros_like(self.singular).scatter_(1, direction.abs().argmax(1, keepdim=True), failed)
-                self.singular, self.ok, active = self.singular | culprit, self.ok & ~failed[:, 0], active & ~failed
-            length = error / curvature
-            x = torch.where(active, torch.addcmul(x, length, direction), x)
-            residual = torch.addcmul(residual, -length, product)
-            step, previous = self._precondition(residual), error
-            error = _dot(residual, step)
-            direction = step.addcmul_(error / previous, direction)
-            active &= error > goal
-        if self._iterations is None and active.any():
+        limit = self._iterations or _MAX_ITERATIONS
+        change, unfinished, culprit = conjugate_gradients(self._apply, self._precondition, residual, goal, limit)
+        self.singular, self.ok = self.singular | culprit, self.ok & ~culprit.any(1)
+        if self._iterations is None and unfinished.any():
             warnings.warn(
                 f"conjugate gradients did not converge in {_MAX_ITERATIONS:,} iterations; raise `iterations` or "
                 "`relative_tolerance`, add damping, or use BlockCholeskySolver",
                 RuntimeWarning,
                 stacklevel=caller(),
             )
-        return (x * scale).masked_fill_(self._deleted, 0)
+        return ((x + change) * scale).masked_fill_(self._deleted, 0)
+
+
+def conjugate_gradients(
+    apply: Callable[[Tensor], Tensor], precondition: Callable[[Tensor], Tensor], rhs: Tensor, goal: Tensor, limit: int
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Solves apply(x) = rhs, (B, N), until each residual's squared norm under the preconditioner is at most `goal`.
+
+    Gives x; the (B, 1) elements that `limit` iterations did not finish; and, for each element that met curvature that
+    is not positive and stopped there, a (B, N) mark on the largest coordinate of that direction.
+    """
+    x, residual, culprit = torch.zeros_like(rhs), rhs, torch.zeros_like(rhs, dtype=torch.bool)
+    direction = precondition(residual)
+    error = _dot(residual, direction)
+    active = error > goal
+    for _ in range(limit):
+        if not active.any():
+            break
+        product = apply(direction)
+        curvature = _dot(direction, product)
+        if (failed := active & ~(curvature > 0)).any():
+            culprit |= torch.zeros_like(culprit).scatter_(1, direction.abs().argmax(1, keepdim=True), failed)
+            active = active & ~failed
+        length = torch.where(active, error / curvature, 0)
+        x = torch.where(active, torch.addcmul(x, length, direction), x)
+        residual = torch.addcmul(residual, -length, product)
+        step, previous = precondition(residual), error
+        error = _dot(residual, step)
+        direction = torch.addcmul(step, error / previous, direction)
+        active = active & (error > goal)
+    return x, active, culprit
 
 
 def _kinds(pattern: Pattern) -> list[_Kind]:

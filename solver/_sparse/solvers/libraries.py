@@ -69,12 +69,7 @@ class _LibraryFactor(Factor):
 
 
 def scipy_lu(
-    matrix: Matrix,
-    damping: Tensor | None = None,
-    *,
-    fixed: Tensor | None = None,
-    tolerance: float = 0.0,
-    reuse: Factor | None = None,
+    matrix: Matrix, damping: Tensor | None = None, *, fixed: Tensor | None = None, tolerance: float = 0.0
 ) -> Factor:
     """SciPy's SuperLU without row exchanges, so that its pivots are Cholesky's; see `Factoriser`."""
     if matrix.device.type != "cpu":
@@ -83,12 +78,7 @@ def scipy_lu(
 
 
 def cholmod(
-    matrix: Matrix,
-    damping: Tensor | None = None,
-    *,
-    fixed: Tensor | None = None,
-    tolerance: float = 0.0,
-    reuse: Factor | None = None,
+    matrix: Matrix, damping: Tensor | None = None, *, fixed: Tensor | None = None, tolerance: float = 0.0
 ) -> Factor:
     """SuiteSparse's CHOLMOD, through scikit-sparse 0.4 or 0.5; see `Factoriser`."""
     import_cholmod()

@@ -7,6 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
+from solver import _sparse as sparse
 from solver.core import Objective
 from solver.core.structure import Opaque
 
@@ -17,6 +18,7 @@ class LinearSolver(Opaque, ABC):
     """Solves (AᵀA + D) δ = Aᵀb for its `linearization`. A subclass gives `solve`."""
 
     _default_linearization: type[Linearization] = DenseLinearization
+    _method: Any = None  # The factoriser. None: the one that suits the structure and the device.
 
     def __init__(
         self,
@@ -28,6 +30,12 @@ class LinearSolver(Opaque, ABC):
         self.linearization = (linearization_cls or self._default_linearization)(
             objective, **(linearization_kwargs or {})
         )
+
+    def _bind(self, pattern: sparse.Pattern, like: Tensor) -> sparse.Solver:
+        """The engine's solver, for the batch size, dtype and device of `like`. It serves gradients and covariances,
+        and the steps too unless a subclass gives its own `solve`."""
+        method = self._method or sparse.choose(pattern, len(like), like.dtype, like.device)
+        return sparse.Solver(pattern, like.dtype, method)
 
     def reset(self, **kwargs: Any) -> None:  # noqa: B027
         """Is called at the start of each solve."""

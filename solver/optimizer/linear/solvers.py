@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-import functools
 import warnings
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from solver import _sparse as sparse
-from solver._engine.context import solving
-from solver._engine.minimize.model import Damping, Factoring
+from solver._engine import Damping, solve_damped, solving
 from solver._messages import caller
 from solver.core import Objective
 
@@ -38,12 +37,6 @@ class AutomaticSolver(LinearSolver):
         super().__init__(objective, linearization_cls, linearization_kwargs)
         Options(kwargs, type(self).__name__).warn_unknown()
 
-    def _factoriser(self, pattern: sparse.Pattern, like: Tensor) -> sparse.Factoriser:
-        return sparse.choose(pattern, len(like), like.dtype, like.device)
-
-    def _factoring(self, pattern: sparse.Pattern, like: Tensor) -> Factoring:
-        return Factoring(self._factoriser(pattern, like), Damping(self._damping) if self._damping else None)
-
     def solve(
         self,
         damping: float | Tensor | None = None,
@@ -53,13 +46,24 @@ class AutomaticSolver(LinearSolver):
     ) -> Tensor:
         system = self.linearization._current()
         model, added = system.model, None
-        with solving(model.gradient.device):
+        with solving(model.descent.device):
             if damping is not None:
-                strength = per_element("damping", damping, model.problem.batch, model.gradient)
+                strength = per_element("damping", damping, model.problem.batch, model.descent)
                 added = Damping(strength, model.diagonal, damping_eps) if ellipsoidal_damping else Damping(strength)
-            delta, ok, singular, *_ = self._factoring(model.jacobian.pattern, model.gradient)(model, added)
-        if singular is not None and not ok.all():
+            solver = self._bind(model.jacobian.pattern, model.descent)
+            step = solve_damped(solver, self._damping, model, added)
+            if solver.falls_back and not step.regular.all():
+                step = solve_damped(solver := solver.precise, self._damping, model, added)
+        delta, ok = step.direction, step.regular[:, 0]
+        if damping is not None or self._damping:  # A damped step leaves alone what the dtype cannot resolve.
+            ok = (
+                ok
+                | (torch.as_tensor(self._damping if added is None else added.strength).flatten().to(ok.device) > 0)
+                & model.noise()[:, 0].isfinite()
+            )
+        if not ok.all():
             element = int(ok.byte().argmin())
+            singular = solver.factor(model.jacobian, None, model.active).singular
             cause = why_singular(system.layout, model, element, singular[element])
             if not self._check_singular:
                 raise RuntimeError(f"The linear system of batch element {element} cannot be solved: {cause}")
@@ -86,8 +90,7 @@ class DenseSolver(AutomaticSolver):
         super().__init__(objective, linearization_cls, linearization_kwargs, **kwargs)
         self._check_singular = check_singular
 
-    def _factoriser(self, pattern: sparse.Pattern, like: Tensor) -> sparse.Factoriser:
-        return sparse.dense_cholesky
+    _method = staticmethod(sparse.dense_cholesky)
 
 
 class CholeskyDenseSolver(DenseSolver):
@@ -97,15 +100,13 @@ class CholeskyDenseSolver(DenseSolver):
 class LUDenseSolver(DenseSolver):
     """Dense LU factorisation."""
 
-    def _factoriser(self, pattern: sparse.Pattern, like: Tensor) -> sparse.Factoriser:
-        return sparse.dense_lu
+    _method = staticmethod(sparse.dense_lu)
 
 
 class BlockCholeskySolver(AutomaticSolver):
     """The batched supernodal block Cholesky factorisation, on the tensors' device."""
 
-    def _factoriser(self, pattern: sparse.Pattern, like: Tensor) -> sparse.Factoriser:
-        return sparse.block_cholesky
+    _method = staticmethod(sparse.block_cholesky)
 
 
 class BaspachoSparseSolver(BlockCholeskySolver):
@@ -143,8 +144,7 @@ class CholmodSparseSolver(AutomaticSolver):
         super().__init__(objective, linearization_cls, linearization_kwargs, **kwargs)
         self._damping = float(damping)
 
-    def _factoriser(self, pattern: sparse.Pattern, like: Tensor) -> sparse.Factoriser:
-        return sparse.cholmod
+    _method = staticmethod(sparse.cholmod)
 
     def solve(
         self,
@@ -159,8 +159,10 @@ class CholmodSparseSolver(AutomaticSolver):
 class ConjugateGradientSolver(AutomaticSolver):
     """Conjugate gradients with a block-Jacobi preconditioner, on the Schur complement where there is one.
 
-    It stores no factor. `max_iterations` and `tolerance`, which is relative to the right-hand side, end each solve.
+    It stores no factor. `max_iterations` and `tolerance`, which is relative to the right-hand side, end each step's solve.
     """
+
+    _method = staticmethod(sparse.conjugate_gradient)
 
     def __init__(
         self,
@@ -175,6 +177,5 @@ class ConjugateGradientSolver(AutomaticSolver):
         given = {"iterations": max_iterations, "relative_tolerance": tolerance}
         self._settings: dict[str, Any] = {name: value for name, value in given.items() if value is not None}
 
-    def _factoriser(self, pattern: sparse.Pattern, like: Tensor) -> sparse.Factoriser:
-        factoriser = functools.partial(sparse.conjugate_gradient, **self._settings)
-        return functools.update_wrapper(factoriser, sparse.conjugate_gradient)
+    def _bind(self, pattern: sparse.Pattern, like: Tensor) -> sparse.Solver:
+        return replace(super()._bind(pattern, like), step_limits=tuple(self._settings.items()))

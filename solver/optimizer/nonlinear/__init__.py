@@ -1,6 +1,6 @@
 """Iterative optimizers."""
 
-from solver._engine.solve import BackwardMode
+from solver._engine import BackwardMode
 
 from .dcem import DCEM
 from .gnc import GraduatedNonConvexity

@@ -10,12 +10,22 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from solver._engine.constraints import lagrangian as constraints
-from solver._engine.evaluate.problem import Problem
-from solver._engine.minimize.progress import Method, Progress, Stop
-from solver._engine.plan import REPORTED, Values
-from solver._engine.solve import Backward, BackwardMode, Solution, minimize
+from solver._engine import (
+    REPORTED,
+    Backward,
+    BackwardMode,
+    Learnable,
+    MinimizerOptions,
+    Problem,
+    Solution,
+    Summary,
+    Termination,
+    Values,
+    multipliers,
+    solve_problem,
+)
 from solver._messages import caller, counted
+from solver._sparse import Solver
 from solver.core import Array, Objective
 from solver.core._planning.stack import Stack
 
@@ -23,7 +33,7 @@ from ..diagnosis import why_failed
 from ..options import Options
 from .info import NonlinearOptimizerInfo, Tracker
 
-_UNCONVERGED = [int(Stop.RUNNING), int(Stop.ITERATION_LIMIT)]
+_UNCONVERGED = [int(Termination.RUNNING), int(Termination.ITERATION_LIMIT)]
 
 
 def read_backward(options: Options, max_iterations: int) -> Backward:
@@ -58,42 +68,43 @@ class Call:
         self.on_progress = options.get("progress_callback")
         self.set_up = time.perf_counter() - began
 
-    def observe(self, progress: Progress) -> tuple[Problem, Values] | None:
-        self.tracker.note(progress)
+    def observe(self, summary: Summary) -> tuple[Problem, Values] | None:
+        self.tracker.note(summary)
         if self.verbose:
-            print(f"Nonlinear optimizer. Iteration: {progress.iteration}. Error: {progress.reported.mean()}")
+            print(f"Nonlinear optimizer. Iteration: {summary.iteration}. Error: {summary.cost.mean()}")
         if self.on_progress is not None:
-            self.on_progress(progress.iteration, progress.reported.copy())
-        if self.callback is None or progress.delta is None or not np.isin(progress.stop, _UNCONVERGED).any():
+            self.on_progress(summary.iteration, summary.cost.copy())
+        if self.callback is None or not summary.iteration or not np.isin(summary.termination, _UNCONVERGED).any():
             return None
         # The callback sees the variables updated, and whatever it changes holds from the next iteration on.
         with torch.set_grad_enabled(self.grad_enabled):
-            self.objective._store(self.layout, progress.values, ())
-            info, step = self.tracker.info(progress), self.for_callback(progress)
-            self.callback(self.optimizer, info, step, progress.iteration - 1)
+            self.objective._store(self.layout, summary.values, ())
+            info, step = self.tracker.info(summary), self.for_callback(summary)
+            self.callback(self.optimizer, info, step, summary.iteration - 1)
             layout, problem, values = self.objective._bind(inference=self.inference)
         if layout.plan.pattern is not self.layout.plan.pattern or problem.batch != self.problem.batch:
             raise RuntimeError("end_iter_callback may change values, but not the objective's structure or batch size.")
         self.layout = layout
         return problem, values
 
-    def for_callback(self, progress: Progress) -> Any:
+    def for_callback(self, summary: Summary) -> Any:
         """The third argument of `end_iter_callback`."""
-        assert progress.delta is not None
-        return progress.delta[:, self.optimizer.linear_solver.linearization._columns(self.layout)]
+        assert summary.direction is not None
+        return summary.direction[:, self.optimizer.linear_solver.linearization._columns(self.layout)]
 
-    def run(self, method: Method, backward: Backward, learned: dict[str, Any]) -> Solution:
+    def run(self, options: MinimizerOptions, learnable: Learnable, solver: Solver, backward: Backward) -> Solution:
         watched = self.tracker.needed or self.verbose or self.callback or self.on_progress
         starts = self._starts_wanting_gradients() if self.grad_enabled else []
-        solution = minimize(self.problem, self.start, method, backward, self.observe if watched else None)
+        observe = self.observe if watched else None
+        solution = solve_problem(self.problem, self.start, options, learnable, solver, backward, observe)
         if self.grad_enabled:
-            self._warn_unreached(backward.mode, [] if solution.reaches_start else starts, learned)
-            if backward.mode is BackwardMode.DLM and method.relative_tolerance:
-                self._warn_unconverged(solution.progress)
+            self._warn_unreached(backward.mode, [] if solution.reaches_start else starts, learnable._asdict())
+            if backward.mode is BackwardMode.DLM and options.tolerances.relative:
+                self._warn_unconverged(solution.summary)
         return solution
 
-    def _warn_unconverged(self, progress: Progress) -> None:
-        if (progress.stop == Stop.ITERATION_LIMIT).any() and self._first_time(("DLM", "unconverged")):
+    def _warn_unconverged(self, summary: Summary) -> None:
+        if (summary.termination == Termination.ITERATION_LIMIT).any() and self._first_time(("DLM", "unconverged")):
             message = "backward_mode='dlm' divides any lack of convergence by dlm_epsilon, and max_iterations was "
             warnings.warn(message + "reached. Raise it, or use 'implicit' or 'unroll'.", stacklevel=caller())
 
@@ -131,17 +142,19 @@ class Call:
                 stacklevel=caller(),
             )
 
-    def finish(self, solution: Solution, solver_name: str, cause: Exception | None) -> NonlinearOptimizerInfo:
-        progress, plan = solution.progress, self.layout.plan
-        failed, why = (progress.failed & (progress.stop != Stop.INFEASIBLE.value)).nonzero()[0], ""
+    def finish(
+        self, solution: Solution, solver_name: str, solver: Solver | None, cause: Exception | None
+    ) -> NonlinearOptimizerInfo:
+        began, summary, plan = time.perf_counter(), solution.summary, self.layout.plan
+        failed, why = (summary.failed & (summary.termination != Termination.INFEASIBLE.value)).nonzero()[0], ""
         if len(failed):
-            why = why_failed(self.layout, progress, int(failed[0])) + (f" It raised: {cause}" if cause else "")
+            why = why_failed(self.layout, summary, solver, int(failed[0])) + (f" It raised: {cause}" if cause else "")
             if len(failed) == self.problem.batch and self.grad_enabled:
                 raise RuntimeError(f"The solve failed for every batch element. For element 0, {why}") from cause
-        self.objective._store(self.layout, solution.values, progress.problem.data)
-        progress.clock("results")
-        info = self.tracker.info(progress)
-        info.seconds = {"set-up": self.set_up, **info.seconds}
+        self.objective._store(self.layout, solution.values, summary.problem.data)
+        info = self.tracker.info(summary)
+        info.seconds = {"set-up": 0.0, **info.seconds, "results": time.perf_counter() - began}
+        info.seconds["set-up"] += self.set_up
         info.gauss_newton_fallback = torch.from_numpy(solution.approximate)
         sizes = {"unknown": plan.pattern.size, "residual": plan.residuals, "cost": sum(g.count for g in plan.groups)}
         size = ", ".join(counted(n, noun) for noun, n in sizes.items())
@@ -150,7 +163,7 @@ class Call:
             f"{size}, {self.objective.dtype} on {self.objective.device}"
         )
         if self.objective.constraints:
-            self._report_constraints(progress, info)
+            self._report_constraints(summary, info)
         if len(failed):
             assert info.reason is not None
             info.reason[failed[0]] = why
@@ -164,9 +177,9 @@ class Call:
         return info
 
     @torch.no_grad()
-    def _report_constraints(self, progress: Progress, info: NonlinearOptimizerInfo) -> None:
-        errors, excess = progress.problem.evaluate(REPORTED, progress.values), {}
-        for g, found in constraints.multipliers(progress.problem, progress.values).items():
+    def _report_constraints(self, summary: Summary, info: NonlinearOptimizerInfo) -> None:
+        errors, excess = summary.problem.evaluate(REPORTED, summary.values), {}
+        for g, found in multipliers(summary.problem, summary.values).items():
             members, counts = self.layout.members[g], self.layout.counts[g]
             beyond = errors[g].abs() if members.relation == "==" else errors[g].relu()
             for cost, part, error in zip(members.costs, found.split(counts, 1), beyond.split(counts, 1)):
@@ -174,7 +187,7 @@ class Call:
                 info.multipliers[cost.name] = part if over_arrays else part[:, 0]
                 excess[cost.name] = error.amax((1, 2))
         info.violation, worst = torch.stack(list(excess.values())).max(0)
-        if len(infeasible := np.flatnonzero(progress.stop == Stop.INFEASIBLE)):
+        if len(infeasible := np.flatnonzero(summary.termination == Termination.INFEASIBLE)):
             first = int(infeasible[0])
             warnings.warn(
                 f"The constraints of {len(infeasible)} of {self.problem.batch} batch elements cannot be met, and those "

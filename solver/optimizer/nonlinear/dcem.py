@@ -13,16 +13,25 @@ import torch
 from torch import Tensor
 
 from solver import _sparse as sparse
-from solver._engine.bounds import Bounds
-from solver._engine.context import ordinary, solving
-from solver._engine.evaluate import mapping
-from solver._engine.evaluate.problem import Problem
-from solver._engine.gradients.dlm import dlm
-from solver._engine.minimize.policies import State
-from solver._engine.minimize.progress import Progress, Stop, feasible, to_device, to_host
-from solver._engine.minimize.referee import convergence
-from solver._engine.plan import REPORTED, Values, detached, select
-from solver._engine.solve import BackwardMode, Solution
+from solver._engine import (
+    REPORTED,
+    BackwardMode,
+    Bounds,
+    Problem,
+    Solution,
+    Stopwatch,
+    Summary,
+    Termination,
+    Tolerances,
+    Values,
+    detached,
+    dlm,
+    ordinary,
+    select_values,
+    solving,
+    to_device,
+    to_host,
+)
 from solver.core import Objective
 from solver.core.array import specimen
 from solver.geometry import Vector
@@ -97,7 +106,7 @@ class DCEM(NonlinearOptimizer):
 
     def _optimize_impl(self, **kwargs: Any) -> NonlinearOptimizerInfo:
         self._check()
-        options, (max_iterations, *tolerances) = Options(kwargs, type(self).__name__), self._stopping()
+        options, (max_iterations, tolerances) = Options(kwargs, type(self).__name__), self._stopping()
         mode = BackwardMode.resolve(options.get("backward_mode", "unroll"))
         if mode is not BackwardMode.UNROLL and (mode is not BackwardMode.DLM or self.objective._error_metric_fn):
             raise NotImplementedError(
@@ -112,15 +121,18 @@ class DCEM(NonlinearOptimizer):
                 raise ValueError(f"init_sigma must be finite and not negative, but holds {float(sigma.min())}.")
             options.warn_unknown()
             with torch.set_grad_enabled(search.grad_enabled and mode is BackwardMode.UNROLL):
-                progress = search.minimize(sigma, max_iterations, *tolerances)
-            values = progress.values
-            if not search.grad_enabled or progress.failed.all():
+                summary = search.minimize(sigma, max_iterations, tolerances)
+            values = summary.values
+            if not search.grad_enabled or summary.failed.all():
                 values = detached(values)
             elif mode is BackwardMode.DLM:
-                factorize = sparse.choose(search.layout.plan.pattern, len(sigma), sigma.dtype, sigma.device)
-                values = dlm(progress, search.start, factorize, backward.epsilon)
-            solution = Solution(values, progress, np.zeros(len(sigma), bool), True)
-            return search.finish(solution, f"{self.n_samples} samples", None)
+                pattern = search.layout.plan.pattern
+                solver = sparse.Solver(
+                    pattern, sigma.dtype, sparse.choose(pattern, len(sigma), sigma.dtype, sigma.device)
+                )
+                values = dlm(summary, search.start, solver.precise, backward.epsilon)
+            solution = Solution(values, summary, np.zeros(len(sigma), bool), True)
+            return search.finish(solution, f"{self.n_samples} samples", None, None)
 
 
 class _Search(Call):
@@ -132,7 +144,7 @@ class _Search(Call):
         self.order = to_device(columns.argsort(), self.start[0])
         self.problem = self.bounded(self.problem)
 
-    def for_callback(self, progress: Progress) -> dict[str, Tensor]:
+    def for_callback(self, summary: Summary) -> dict[str, Tensor]:
         return {name: variable.tensor for name, variable in self.objective.optim_vars.items()}
 
     def coordinates(self, name: str, value: Coordinates) -> Tensor:
@@ -162,7 +174,7 @@ class _Search(Call):
         )
         if not all((low <= up).all() for low, up in boxes):
             raise ValueError("lb and ub leave no room: one is NaN, or they cross each other or the objective's bounds.")
-        return replace(problem, bounds=replace(bounds, boxes=boxes))
+        return replace(problem, bounds=bounds._replace(boxes=boxes))
 
     def metric(self, problem: Problem, flat: Tensor) -> Tensor:
         """E, (S, B), at (S, B, N) values. The problem's batch is S·B."""
@@ -182,7 +194,7 @@ class _Search(Call):
 
     def scorer(self, problem: Problem, values: Values) -> Callable[[Tensor], Tensor]:
         """`metric` for all samples at once, as one batch of S·B."""
-        if any(getattr(kernel, "mapping", None) is mapping.by_cost for kernel in problem.kernels):
+        if not problem.separable:
             # Some function holds a tensor with a batch axis, and so takes no other batch size.
             return lambda samples: torch.cat([self.metric(problem, sample) for sample in samples.split(1)])
 
@@ -195,43 +207,55 @@ class _Search(Call):
 
     def measure(self, problem: Problem, values: Values) -> np.ndarray:
         with torch.no_grad():
-            return to_host(self.metric(problem, _flat(values)[None])[0])
+            return to_host(self.metric(problem, _flat(values)[None]))[0]
 
-    def minimize(self, sigma: Tensor, max_iterations: int, absolute: float, relative: float) -> Progress:
-        values = feasible(self.problem, self.start)
+    def minimize(self, sigma: Tensor, max_iterations: int, tolerances: Tolerances) -> Summary:
+        values, clock = self.problem.feasible(self.start), Stopwatch()
         cost = self.measure(self.problem, values)
-        stop = np.where(np.isfinite(cost), Stop.RUNNING, Stop.BAD_START)
+        termination = np.where(np.isfinite(cost), Termination.RUNNING, Termination.BAD_START)
         done = np.zeros(len(cost), np.int64)
-        progress = Progress(self.problem, values, cost, cost, stop, done, done + max_iterations, State(done[:, None]))
-        self.observe(progress)
+        summary = Summary(self.problem, values, cost, cost, termination, done, 0, seconds=clock.seconds)
+        self.observe(summary)
         sampler = None
-        while (running := progress.stop == Stop.RUNNING).any() and progress.iteration < max_iterations:
+        while (running := summary.termination == Termination.RUNNING).any() and summary.iteration < max_iterations:
             # Failed elements repeat a sound one, since their NaN would reach the gradients of shared parameters.
             if sampler is None:
-                problem, values, _ = progress.problem.only(~progress.failed, progress.values)
+                problem, values, _ = summary.problem.only(~summary.failed, summary.values)
                 sampler = _Sampler(self.optimizer, self.scorer(problem, values), problem.bounds)
             noise = torch.randn(self.optimizer.n_samples, *sigma.shape, dtype=sigma.dtype, device=sigma.device)
             mean, spread, enough = sampler.refit(_flat(values), sigma, noise[..., self.order])
             candidate = self.split(mean)
             cost = self.measure(problem, candidate)
             accepted = running & np.isfinite(cost) & enough.cpu().numpy()
-            with np.errstate(invalid="ignore"):
-                stop = convergence(absolute, relative, accepted, progress.cost, np.abs(progress.cost - cost), cost)
             moved = to_device(accepted, sigma)
-            values, sigma = select(moved, candidate, values), torch.where(moved[:, None], spread, sigma / 2)
-            progress.values = select(to_device(progress.failed, sigma), detached(progress.values), values)
-            progress.stop[running], progress.cost = stop[running], np.where(accepted, cost, progress.cost)
-            progress.iterations += running
-            progress.iteration += 1
-            progress.delta = mean
-            progress.clock("samples")
-            if (changed := self.observe(progress)) is not None:
-                progress.problem, sampler = self.bounded(changed[0]), None
-                progress.values = feasible(progress.problem, changed[1])
-                progress.cost = self.measure(progress.problem, progress.values)
-            progress.clock("callbacks")
-        progress.stop[running] = Stop.ITERATION_LIMIT
-        return progress
+            values, sigma = select_values(moved, candidate, values), torch.where(moved[:, None], spread, sigma / 2)
+            summary = replace(
+                summary,
+                values=select_values(to_device(summary.failed, sigma), detached(summary.values), values),
+                cost=np.where(accepted, cost, summary.cost),
+                termination=np.where(accepted, _termination(tolerances, summary.cost, cost), summary.termination),
+                iterations=summary.iterations + running,
+                iteration=summary.iteration + 1,
+            )
+            clock.book("samples")
+            if (changed := self.observe(summary)) is not None:
+                bounded, sampler = self.bounded(changed[0]), None
+                inside = bounded.feasible(changed[1])
+                summary = replace(summary, problem=bounded, values=inside, cost=self.measure(bounded, inside))
+            clock.book("callbacks")
+        return replace(summary, termination=np.where(running, Termination.ITERATION_LIMIT, summary.termination))
+
+
+def _termination(tolerances: Tolerances, before: np.ndarray, after: np.ndarray) -> np.ndarray:
+    """Without a Jacobian there is no model to check, so the change in the metric decides."""
+    with np.errstate(invalid="ignore"):
+        change = np.abs(before - after)
+    reasons = {
+        Termination.SMALL_COST: (np.abs(after) < tolerances.absolute) | ((after == 0) & (tolerances.relative > 0)),
+        Termination.SMALL_CHANGE: change < tolerances.absolute,
+        Termination.SMALL_RELATIVE_CHANGE: change < tolerances.relative * np.abs(before),
+    }
+    return np.select(list(reasons.values()), [int(reason) for reason in reasons], Termination.RUNNING)
 
 
 def _flat(values: Values) -> Tensor:
@@ -248,9 +272,12 @@ class _Sampler:
         """(..., B, N) values within the bounds, and with the mean's fixed coordinates."""
         if self.bounds is None:
             return values
-        rows = values.flatten(0, -2)
-        parts = tuple(s.part(rows).unflatten(0, values.shape[:-1]) for s in self.bounds.variable_blocks)
-        values = torch.cat([x.flatten(-2) for x in self.bounds.project(parts)], dim=-1)
+        rows, boxes = values.flatten(0, -2), []
+        for block, box in zip(self.bounds.variable_blocks, self.bounds.boxes):
+            shape = (*values.shape[:-1], block.count, block.dof)
+            boxes.append(box and (box[0].expand(shape).flatten(0, -3), box[1].expand(shape).flatten(0, -3)))
+        parts = tuple(block.part(rows) for block in self.bounds.variable_blocks)
+        values = _flat(self.bounds._replace(boxes=tuple(boxes)).project(parts)).reshape(values.shape)
         return values if self.bounds.fixed is None else torch.where(self.bounds.fixed, mean, values)
 
     def refit(self, mean: Tensor, sigma: Tensor, noise: Tensor) -> tuple[Tensor, Tensor, Tensor]:

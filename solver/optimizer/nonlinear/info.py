@@ -10,8 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from solver._engine.minimize.progress import Progress, Stop, to_device
-from solver._engine.plan import Values, detached, select
+from solver._engine import Summary, Termination, Values, detached, select_values, to_device
 from solver.core._planning.layout import Layout
 
 from ..optimizer import OptimizerInfo
@@ -23,23 +22,33 @@ class NonlinearOptimizerStatus(enum.Enum):
     MAX_ITERATIONS = 2
     FAIL = -1
     INFEASIBLE = 3
+    STALLED = 4
 
 
 _MEANINGS = {
-    Stop.RUNNING: (NonlinearOptimizerStatus.START, "still running"),
-    Stop.SMALL_COST: (NonlinearOptimizerStatus.CONVERGED, "the cost is below abs_err_tolerance"),
-    Stop.SMALL_CHANGE: (NonlinearOptimizerStatus.CONVERGED, "the cost changed by less than abs_err_tolerance"),
-    Stop.SMALL_RELATIVE_CHANGE: (NonlinearOptimizerStatus.CONVERGED, "the cost changed by less than rel_err_tolerance"),
-    Stop.ROUND_OFF: (NonlinearOptimizerStatus.CONVERGED, "the steps are below what the dtype can resolve"),
-    Stop.ITERATION_LIMIT: (NonlinearOptimizerStatus.MAX_ITERATIONS, "max_iterations was reached"),
-    Stop.BAD_START: (NonlinearOptimizerStatus.FAIL, "the cost is not finite at the starting values"),
-    Stop.BAD_JACOBIAN: (NonlinearOptimizerStatus.FAIL, "a Jacobian is not finite"),
-    Stop.SINGULAR: (NonlinearOptimizerStatus.FAIL, "the linear system is singular"),
-    Stop.BAD_STEP: (NonlinearOptimizerStatus.FAIL, "a step led to a cost that is not finite"),
-    Stop.INFEASIBLE: (NonlinearOptimizerStatus.INFEASIBLE, "the constraints cannot be met near this point"),
+    Termination.RUNNING: (NonlinearOptimizerStatus.START, "still running"),
+    Termination.SMALL_COST: (NonlinearOptimizerStatus.CONVERGED, "the cost is below abs_err_tolerance"),
+    Termination.SMALL_CHANGE: (NonlinearOptimizerStatus.CONVERGED, "the cost changed by less than abs_err_tolerance"),
+    Termination.SMALL_RELATIVE_CHANGE: (
+        NonlinearOptimizerStatus.CONVERGED,
+        "the cost changed by less than rel_err_tolerance",
+    ),
+    Termination.ROUND_OFF: (NonlinearOptimizerStatus.CONVERGED, "no decrease is left that the dtype can resolve"),
+    Termination.ITERATION_LIMIT: (NonlinearOptimizerStatus.MAX_ITERATIONS, "max_iterations was reached"),
+    Termination.STALLED: (
+        NonlinearOptimizerStatus.STALLED,
+        "no step lowers the cost, though the model says that one should. That happens at a kink, at a minimum where the "
+        "Jacobian loses rank, and with a wrong Jacobian; smooth the residual, remove a redundant unknown, use float64, or "
+        "run th.utils.check_jacobians",
+    ),
+    Termination.BAD_START: (NonlinearOptimizerStatus.FAIL, "the cost is not finite at the starting values"),
+    Termination.BAD_JACOBIAN: (NonlinearOptimizerStatus.FAIL, "a Jacobian is not finite"),
+    Termination.SINGULAR: (NonlinearOptimizerStatus.FAIL, "the linear system is singular"),
+    Termination.BAD_STEP: (NonlinearOptimizerStatus.FAIL, "a step led to a cost that is not finite"),
+    Termination.INFEASIBLE: (NonlinearOptimizerStatus.INFEASIBLE, "the constraints cannot be met near this point"),
 }
 # Negative codes index from the end.
-_TABLE = np.empty((2 * len(Stop), 2), dtype=object)
+_TABLE = np.empty((2 * len(Termination), 2), dtype=object)
 _TABLE[[int(stop) for stop in _MEANINGS]] = list(_MEANINGS.values())
 
 
@@ -105,7 +114,7 @@ class Tracker:
 
     def __init__(self, layout: Layout, iterations: int, best: bool, costs: bool, states: bool) -> None:
         self.layout, self.length = layout, iterations + 1
-        self.tracks_best = best
+        self.tracks_best, self.constrained = best, any(group.relation for group in layout.plan.groups)
         self.costs: list[np.ndarray] | None = [] if costs else None
         self.states: list[Values] | None = [] if states else None
         self.best: tuple[Values, np.ndarray, np.ndarray] | None = None
@@ -114,21 +123,21 @@ class Tracker:
     def needed(self) -> bool:
         return self.tracks_best or self.costs is not None or self.states is not None
 
-    def note(self, progress: Progress) -> None:
+    def note(self, summary: Summary) -> None:
         if self.costs is not None:
-            self.costs.append(progress.reported)
+            self.costs.append(summary.cost)
         if self.states is not None:
-            self.states.append(tuple(x.cpu() for x in detached(progress.values)))
+            self.states.append(tuple(x.cpu() for x in detached(summary.values)))
         if self.tracks_best:
-            values = detached(progress.values)
-            best, cost, when = self.best or (values, progress.reported, np.zeros_like(progress.iterations))
+            values = detached(summary.values)
+            best, cost, when = self.best or (values, summary.cost, np.zeros_like(summary.iterations))
             # Under constraints a lower cost may just be a less feasible point, so the latest counts as the best.
-            better = (progress.reported < cost) | (progress.unpenalised is not None and progress.iteration > 0)
-            best = select(to_device(better, values[0]), values, best)
+            better = (summary.cost < cost) | (self.constrained and summary.iteration > 0)
+            best = select_values(to_device(better, values[0]), values, best)
             self.best = (
                 best,
-                np.where(better, progress.reported, cost),
-                np.where(better, progress.iteration - 1, when),
+                np.where(better, summary.cost, cost),
+                np.where(better, summary.iteration - 1, when),
             )
 
     def _by_name(self, values: Values) -> dict[str, Tensor]:
@@ -138,21 +147,21 @@ class Tracker:
         padding = [torch.full_like(frames[0], torch.inf)] * (self.length - len(frames))
         return torch.stack(frames + padding, dim=-1)
 
-    def info(self, progress: Progress) -> NonlinearOptimizerInfo:
-        like, meanings = progress.values[0], _TABLE[progress.stop]
+    def info(self, summary: Summary) -> NonlinearOptimizerInfo:
+        like, meanings = summary.values[0], _TABLE[summary.termination]
         info = NonlinearOptimizerInfo(
             best_solution=None,
             status=meanings[:, 0].copy(),
-            converged_iter=torch.from_numpy(np.where(progress.converged, progress.iterations, -1)),
+            converged_iter=torch.from_numpy(np.where(summary.converged, summary.iterations, -1)),
             best_iter=torch.zeros(len(like), dtype=torch.long),
             err_history=None,
-            last_err=to_device(progress.reported.copy(), like).to(like.dtype),
+            last_err=to_device(summary.cost.copy(), like).to(like.dtype),
             best_err=None,
             state_history=None,
-            initial_err=to_device(progress.initial_cost.copy(), like).to(like.dtype),
-            iterations=torch.from_numpy(progress.iterations.copy()),
+            initial_err=to_device(summary.initial_cost.copy(), like).to(like.dtype),
+            iterations=torch.from_numpy(summary.iterations.copy()),
             reason=meanings[:, 1].copy(),
-            seconds=dict(progress.seconds),
+            seconds=dict(summary.seconds),
         )
         if self.best is not None:
             info.best_solution = self._by_name(tuple(x.cpu() for x in self.best[0]))

@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from solver._engine.context import solving
-from solver._engine.minimize.policies import Policy
-from solver._engine.minimize.progress import Method
+from solver._engine import FixedDamping, Learnable, MinimizerOptions, Strategy, Tolerances, initial_state, solving
 from solver.core import Objective
 from solver.geometry import Variable
 
@@ -20,7 +19,7 @@ from ..linearization import DenseLinearization, Linearization
 from ..options import Options, per_element
 from ..uncertainty import covariance
 from .call import Call, read_backward
-from .hooks import Hook, OwnStep
+from .hooks import Hook
 from .info import NonlinearOptimizerInfo
 from .nonlinear_optimizer import DefaultTolerance, NonlinearOptimizer
 
@@ -28,12 +27,14 @@ from .nonlinear_optimizer import DefaultTolerance, NonlinearOptimizer
 class NonlinearLeastSquares(NonlinearOptimizer):
     """Linearises, finds a step δ, and retracts by `step_size`·δ, until each batch element has converged.
 
-    An element converges when its cost E, or the change in E, is below `abs_err_tolerance`, or the relative change is
-    below `rel_err_tolerance` (by default 1e-8, and 2e-6 in float32). The linear solver is chosen from the structure
-    and the device unless `linear_solver_cls` names one. A subclass may give its own `compute_delta`.
+    An element converges when its cost E changes by less than `rel_err_tolerance`·E (by default 1e-8, and 2e-6 in
+    float32), and the undamped model has no more than that left; or when the dtype can resolve no more. Given an
+    `abs_err_tolerance`, it also converges when E, or its change, is below that. The linear solver is chosen from the
+    structure and the device unless `linear_solver_cls` names one. A subclass may give its own `compute_delta`.
     """
 
     _builtin_step: Callable[[], Tensor] | None = None
+    _fell_back = False  # The last solve needed the precision fallback.
 
     def __init__(
         self,
@@ -43,7 +44,7 @@ class NonlinearLeastSquares(NonlinearOptimizer):
         linearization_cls: type[Linearization] | None = None,
         linearization_kwargs: dict[str, Any] | None = None,
         linear_solver_kwargs: dict[str, Any] | None = None,
-        abs_err_tolerance: float = 1e-10,
+        abs_err_tolerance: float = DefaultTolerance(1e-10),
         rel_err_tolerance: float = DefaultTolerance(1e-8),
         max_iterations: int = 20,
         step_size: float | Tensor = 1.0,
@@ -88,48 +89,61 @@ class NonlinearLeastSquares(NonlinearOptimizer):
             return self._builtin_step()
         options = Options({**kwargs, "geodesic_acceleration": False}, type(self).__name__)  # `solve` keeps no factor.
         system = self.linear_solver.linearization._current()
-        like = system.model.gradient
-        policy, hook = self._policy(options, like), Hook(self.linear_solver, system.layout, kwargs)
-        delta = policy.propose(system.model, policy.start(len(like)), hook)[0].delta
+        model, hook = system.model, Hook(self.linear_solver, system.layout, kwargs)
+        strategy, damping = self._strategy(options, model.descent)
+        settings = MinimizerOptions(strategy, Tolerances(0, 0, False), 1)
+        state = initial_state(model.problem, model.values, settings, Learnable(damping=damping))
+        if state.scale is not None:
+            state = state._replace(scale=strategy.rescale(model.diagonal, state.scale))
+        delta = strategy.compute_step(model, state, hook).direction
         if hook.error is not None:
             raise hook.error
         return delta[:, system.columns]
 
-    def _policy(self, options: Options, like: Tensor) -> Policy:
-        """`like` has the batch size, dtype and device."""
-        return Policy()
+    def _strategy(self, options: Options, like: Tensor) -> tuple[Strategy, Tensor | float]:
+        """The strategy and its starting damping. `like` has the batch size, dtype and device."""
+        return Strategy(), 0.0
+
+    def _has_own_step(self) -> bool:
+        return type(self).compute_delta is not NonlinearLeastSquares.compute_delta
 
     def _has_builtin_solver(self) -> bool:
         solver = self.linear_solver
         return type(solver).solve in (AutomaticSolver.solve, CholmodSparseSolver.solve) and "solve" not in vars(solver)
 
     def _optimize_impl(self, **kwargs: Any) -> NonlinearOptimizerInfo:
-        options, (max_iterations, absolute, relative) = Options(kwargs, type(self).__name__), self._stopping()
-        backward, solver = read_backward(options, max_iterations), self.linear_solver
-        solver.linearization._system = None
+        options, (max_iterations, tolerances) = Options(kwargs, type(self).__name__), self._stopping()
+        backward, front = read_backward(options, max_iterations), self.linear_solver
+        front.linearization._system = None
         self.reset(**kwargs)
         inference = torch.is_inference_mode_enabled()
         with solving(self.objective.device):
             call = Call(self, options, max_iterations, inference)
-            like, policy = call.start[0], self._policy(options, call.start[0])
-            own_step = type(self).compute_delta is not NonlinearLeastSquares.compute_delta
-            hook = Hook(solver, call.layout, kwargs) if own_step or not self._has_builtin_solver() else None
-            solve: Any = hook
-            name = type(solver).__name__
-            if self._has_builtin_solver():
-                assert isinstance(solver, AutomaticSolver)
-                solve = solver._factoring(call.layout.plan.pattern, like)
-                name = solve.factorize.__name__
-            if hook is not None and own_step:
-                policy = OwnStep(policy, hook, self)
+            like, builtin = call.start[0], self._has_builtin_solver()
+            (strategy, damping), solver = self._strategy(options, like), front._bind(call.layout.plan.pattern, like)
+            hook = Hook(front, call.layout, kwargs) if self._has_own_step() or not builtin else None
             step_size = per_element("step_size", options.get("step_size", self.params.step_size), len(like), like)
-            transform = self._transform(options.get("step_callback"), call)
-            slack = options.get("constraint_tolerance", 1e-8 if like.dtype == torch.float64 else 1e-4)
-            method = Method(policy, solve, max_iterations, absolute, relative, step_size, transform, slack)
+            # Theseus's own rules stop where Theseus does, given its tolerances. All else checks what it claims.
+            checked = tolerances.checked or (strategy.rejects and not isinstance(strategy, FixedDamping))
+            settings = MinimizerOptions(
+                strategy,
+                tolerances._replace(checked=checked),
+                max_iterations,
+                default_damping=front._damping if isinstance(front, AutomaticSolver) else 0.0,
+                keeps_direction=call.callback is not None,
+                constraint_tolerance=float(
+                    options.get("constraint_tolerance", 1e-8 if like.dtype == torch.float64 else 1e-4)
+                ),
+                own_solver=None if builtin else hook,
+                own_step=partial(hook.compute_delta, self) if hook and self._has_own_step() else None,
+                transform=self._transform(options.get("step_callback"), call),
+            )
             if hook is None and type(self).reset is NonlinearLeastSquares.reset:
                 options.warn_unknown()  # Otherwise they may be meant for the user's own code.
-            solution = call.run(method, backward, {"step_size": step_size, "damping": kwargs.get("damping")})
-            return call.finish(solution, name, hook.error if hook else None)
+            solution = call.run(settings, Learnable(step_size, damping), solver, backward)
+            self._fell_back = solution.summary.fell_back
+            name = solver.describe(self._fell_back) if builtin else type(front).__name__
+            return call.finish(solution, name, solver if builtin else None, hook.error if hook else None)
 
     def _transform(self, callback: Callable[..., Tensor] | None, call: Call) -> Callable[[Tensor, int], Tensor] | None:
         if callback is None:
@@ -145,13 +159,16 @@ class NonlinearLeastSquares(NonlinearOptimizer):
 
         return transform
 
-    def covariance(self, variable: Variable | str, other: Variable | str | None = None) -> Tensor:
+    def covariance(
+        self, variable: Variable | str, other: Variable | str | None = None, *, ignore_bounds: bool = False
+    ) -> Tensor:
         """The block of (AᵀA)⁻¹ for a variable, (B, d, d), or for two, (B, d, e), at the variables' present values.
 
         It is the covariance in the right tangent space if the weights whiten the residuals. Arrays and selections give
-        (B, K, d, e), one block for each element. Fixed coordinates and active bounds have zero variance.
+        (B, K, d, e), one block for each element. Fixed coordinates have zero variance. So do those that a bound holds,
+        with a warning, unless `ignore_bounds`. A singular batch element gets NaN, with a warning.
         """
-        return covariance(self.linear_solver, variable, other)
+        return covariance(self.linear_solver, variable, other, ignore_bounds)
 
     def explain(self) -> str:
         """How the objective is solved: its groups of like costs, the path that each takes and why, and the solver."""
@@ -159,5 +176,5 @@ class NonlinearLeastSquares(NonlinearOptimizer):
         name = type(solver).__name__
         if isinstance(solver, AutomaticSolver) and self._has_builtin_solver():
             with self.objective._evaluating() as (layout, _, values):
-                name += f", by {solver._factoriser(layout.plan.pattern, values[0]).__name__}"
+                name += f", by {solver._bind(layout.plan.pattern, values[0]).describe(self._fell_back)}"
         return f"{super().explain()}\nlinear solver: {name}"

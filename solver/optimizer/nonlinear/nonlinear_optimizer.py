@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from solver._engine import Tolerances
 from solver.core import Objective
 
 from ..optimizer import Optimizer
@@ -16,7 +17,7 @@ from ..options import Options
 
 
 class DefaultTolerance(float):
-    """A tolerance that the user did not choose, which may therefore be raised to what the dtype can resolve."""
+    """A tolerance that the user did not choose. It shows Theseus's number, and stands for what suits the dtype."""
 
     __slots__ = ()
 
@@ -41,7 +42,7 @@ class NonlinearOptimizer(Optimizer):
         objective: Objective,
         *args: Any,
         vectorize: bool = False,
-        abs_err_tolerance: float = 1e-10,
+        abs_err_tolerance: float = DefaultTolerance(1e-10),
         rel_err_tolerance: float = DefaultTolerance(1e-8),
         max_iterations: int = 20,
         step_size: float | Tensor = 1.0,
@@ -57,14 +58,17 @@ class NonlinearOptimizer(Optimizer):
         """Changes the tolerances, `max_iterations` or `step_size`."""
         self.params.update(kwargs)
 
-    def _stopping(self) -> tuple[int, float, float]:
-        """The iteration limit, and the absolute and relative tolerances."""
-        params, relative = self.params, self.params.rel_err_tolerance
+    def _stopping(self) -> tuple[int, Tolerances]:
+        """The iteration limit and the tolerances. Those that the user gave are held against the change in the cost."""
+        params, absolute, relative = self.params, self.params.abs_err_tolerance, self.params.rel_err_tolerance
         if not isinstance(params.max_iterations, Integral) or params.max_iterations < 0:
             raise ValueError(f"max_iterations must be a whole number, zero or more, not {params.max_iterations!r}.")
         for name in ("abs_err_tolerance", "rel_err_tolerance"):
             if not getattr(params, name) >= 0:
                 raise ValueError(f"{name} must be zero or more, not {getattr(params, name)!r}.")
+        if isinstance(absolute, DefaultTolerance):  # Any absolute one would make the outcome depend on the units.
+            absolute = 0.0
+        checked = isinstance(relative, DefaultTolerance) and not absolute
         if isinstance(relative, DefaultTolerance):
             relative = max(relative, 16 * torch.finfo(self.objective.dtype).eps)
-        return int(params.max_iterations), params.abs_err_tolerance, relative
+        return int(params.max_iterations), Tolerances(float(absolute), float(relative), checked)

@@ -1,0 +1,205 @@
+#include "program/runner.h"
+
+#include <algorithm>
+#include <chrono>
+#include <cstring>
+#include <memory>
+#include <numeric>
+
+#include "common/pages.h"
+#include "common/parallel.h"
+
+namespace solver::program {
+namespace {
+
+using Clock = std::chrono::steady_clock;
+
+constexpr int64_t kCacheBytes = 512 << 10;  // A thread's slots should fit in its second-level cache.
+constexpr int64_t kElementsPerThread = 4;   // With fewer, the threads share each launch and not the batch.
+constexpr auto kPollInterval = std::chrono::milliseconds(50);
+
+int64_t round_up(int64_t value, int64_t unit) { return (value + unit - 1) / unit * unit; }
+int64_t padded(int64_t bytes) { return round_up(bytes, bytes > 64 ? 64 : 8); }
+
+// Gives each array, largest first, the lowest offset that is free throughout its lifetime.
+std::vector<Array> placed(std::vector<Array> arrays) {
+  std::vector<Array*> waiting, done;
+  for (Array& array : arrays) waiting.push_back(&array);
+  std::stable_sort(waiting.begin(), waiting.end(), [](Array* a, Array* b) { return a->bytes > b->bytes; });
+  for (Array* array : waiting) {
+    for (const Array* other : done) {  // By offset.
+      if (other->last < array->first || array->last < other->first) continue;
+      if (array->offset + padded(array->bytes) <= other->offset) break;
+      array->offset = std::max(array->offset, other->offset + padded(other->bytes));
+    }
+    const auto lower = [](const Array* a, const Array* b) { return a->offset < b->offset; };
+    done.insert(std::upper_bound(done.begin(), done.end(), array, lower), array);
+  }
+  return arrays;
+}
+
+// Most rows are one number, for which a call of memcpy would cost several times the copy.
+void copy_row(char* to, const char* from, int64_t bytes) {
+  if (bytes == 4) return void(std::memcpy(to, from, 4));
+  if (bytes == 8) return void(std::memcpy(to, from, 8));
+  std::memmove(to, from, bytes);
+}
+
+}  // namespace
+
+// One thread's memory, and the batch elements in it.
+class Runner::Slots {
+ public:
+  Slots(const Runner& runner, const Job& job, int64_t capacity)
+      : runner_(runner),
+        job_(job),
+        capacity_(capacity),
+        memory_(new char[runner.slot_bytes_ * capacity + 64]) {
+    prefer_huge_pages(memory_.get(), runner.slot_bytes_ * capacity);
+    char* base = reinterpret_cast<char*>(round_up(reinterpret_cast<intptr_t>(memory_.get()), 64));
+    for (const Array& array : runner.arrays) rows_.push_back({base + array.offset * capacity, false});
+    for (size_t i = 0; i < runner.constants.size(); ++i)
+      if (job.constants[i].shared) rows_[runner.constants[i]] = job.constants[i];
+  }
+
+  int64_t size() const { return static_cast<int64_t>(occupants_.size()); }
+  int64_t vacancies() const { return capacity_ - size(); }
+
+  void admit(int64_t element) {
+    const int64_t slot = size();
+    occupants_.push_back({element, 0});
+    for (size_t i = 0; i < runner_.constants.size(); ++i) {
+      const int array = runner_.constants[i];
+      if (job_.constants[i].shared) continue;
+      char* row = job_.constants[i].data + element * bytes(array);
+      if (capacity_ == 1) rows_[array].data = row;  // A single element may be huge, and needs no copy.
+      if (capacity_ > 1) copy_row(at(array, slot), row, bytes(array));
+    }
+    for (size_t i = 0; i < runner_.fields.size(); ++i) {
+      const int array = runner_.fields[i].before;
+      if (capacity_ == 1) rows_[array].data = job_.results[i] + element * bytes(array);
+      const Rows start = job_.starts[i];
+      copy_row(at(array, slot), start.data + (start.shared ? 0 : element * bytes(array)), bytes(array));
+    }
+  }
+
+  void step(int threads, std::vector<double>& seconds) {
+    const Frame frame{rows_.data(), size(), threads};
+    auto before = Clock::now();
+    for (size_t i = 0; i < runner_.commands_.size();) {
+      const Command& command = runner_.commands_[i++];
+      if (command.launch) {
+        command.launch(frame);
+      } else if (!std::memchr(rows_[command.condition].data, true, size())) {
+        i = command.target;
+      }
+      if (i < runner_.commands_.size() && runner_.commands_[i].stage == command.stage) continue;
+      const auto now = Clock::now();
+      seconds[command.stage] += std::chrono::duration<double>(now - before).count();
+      before = now;
+    }
+    commit();
+  }
+
+ private:
+  struct Occupant {
+    int64_t element, steps;
+  };
+
+  int64_t bytes(int array) const { return runner_.arrays[array].bytes; }
+  char* at(int array, int64_t slot) const { return rows_[array].data + slot * bytes(array); }
+  double status(int64_t slot) const {
+    const int array = runner_.fields[0].after;
+    const char* row = at(array, slot);
+    return bytes(array) == 4 ? *reinterpret_cast<const float*>(row) : *reinterpret_cast<const double*>(row);
+  }
+
+  // Hands out the elements that have stopped, and moves the others' next state into the first slots.
+  void commit() {
+    int64_t kept = 0, end = size();
+    for (int64_t slot = 0; slot < end; ++slot) ++occupants_[slot].steps;
+    const auto stays = [&](int64_t slot) { return status(slot) == 0 && occupants_[slot].steps < job_.steps; };
+    moves_.clear();
+    for (; kept < end; ++kept) {
+      if (stays(kept)) continue;
+      release(kept);
+      while (--end > kept && !stays(end)) release(end);
+      if (end == kept) break;
+      moves_.push_back({end, kept});
+    }
+    for (const auto [before, after] : runner_.fields) {
+      if (before != after) std::memcpy(at(before, 0), at(after, 0), kept * bytes(before));
+      for (const auto& [from, to] : moves_) copy_row(at(before, to), at(after, from), bytes(before));
+    }
+    for (const auto& [from, to] : moves_) {
+      occupants_[to] = occupants_[from];
+      for (int array : runner_.constants)
+        if (!rows_[array].shared) copy_row(at(array, to), at(array, from), bytes(array));
+    }
+    occupants_.resize(kept);
+  }
+
+  void release(int64_t slot) {
+    const bool discarded = status(slot) == runner_.discard_;
+    for (size_t i = 0; i < runner_.fields.size(); ++i) {
+      const int array = discarded && i ? runner_.fields[i].before : runner_.fields[i].after;
+      copy_row(job_.results[i] + occupants_[slot].element * bytes(array), at(array, slot), bytes(array));
+    }
+  }
+
+  const Runner& runner_;
+  const Job& job_;
+  const int64_t capacity_;
+  std::unique_ptr<char[]> memory_;
+  std::vector<Rows> rows_;
+  std::vector<Occupant> occupants_;
+  std::vector<std::pair<int64_t, int64_t>> moves_;
+};
+
+Runner::Runner(std::vector<Array> arrays, std::vector<Command> commands, std::vector<int> constants,
+               std::vector<Field> fields, double discard, int64_t lanes)
+    : arrays(placed(std::move(arrays))),
+      constants(std::move(constants)),
+      fields(std::move(fields)),
+      commands_(std::move(commands)),
+      discard_(discard),
+      lanes_(lanes) {
+  for (const Array& array : this->arrays)
+    slot_bytes_ = std::max(slot_bytes_, array.offset + padded(array.bytes));
+  for (const Command& command : commands_) stages_ = std::max(stages_, command.stage + 1);
+}
+
+std::vector<double> Runner::run(const Job& job) const {
+  const bool by_element = job.threads == 1 || job.count >= kElementsPerThread * job.threads;
+  const int workers = by_element ? job.threads : 1;
+  const int64_t fitting = std::max<int64_t>(1, kCacheBytes / slot_bytes_ / lanes_) * lanes_;
+  const int64_t capacity = by_element ? std::min(fitting, round_up(job.count, workers) / workers) : job.count;
+  const auto caller = std::this_thread::get_id();
+  std::vector<std::vector<double>> seconds(workers, std::vector<double>(stages_));
+  std::atomic<int64_t> next{0};
+  std::atomic<bool> abandoned{false};
+  parallel(workers, [&](int worker) {
+    try {
+      Slots slots(*this, job, capacity);
+      for (auto polled = Clock::now(); !abandoned;) {
+        const int64_t first = next.fetch_add(slots.vacancies());
+        const int64_t end = std::min(job.count, first + slots.vacancies());
+        for (int64_t i = first; i < end; ++i) slots.admit(job.elements[i]);
+        if (!slots.size()) break;
+        slots.step(by_element ? 1 : job.threads, seconds[worker]);
+        if (std::this_thread::get_id() != caller || Clock::now() - polled < kPollInterval) continue;
+        job.poll();
+        polled = Clock::now();
+      }
+    } catch (...) {
+      abandoned = true;
+      throw;
+    }
+  });
+  std::vector<double> mean(stages_);
+  for (const auto& own : seconds)
+    for (int stage = 0; stage < stages_; ++stage) mean[stage] += own[stage] / workers;
+  return mean;
+}
+
+}  // namespace solver::program

@@ -1,0 +1,107 @@
+"""The step evaluator: which batch elements take their step, and which stop. No function here branches on a value.
+
+CONVERGED is a claim that the undamped model has no decrease left beyond the tolerance, or none that the dtype can
+resolve. That decrease, ½ gᵀ(JᵀJ)⁻¹g, is the decrement. It depends on neither the units of the unknowns nor the damping.
+"""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from solver._program import pointwise
+
+from .state import History, Termination, Tolerances
+from .strategy import Strategy
+from .trial import Trial
+
+
+class Check(NamedTuple):
+    decrement: Any  # (B, 1), and infinite where it is not known.
+    regular: Tensor  # bool (B, 1): no pivot was too small in finding it.
+
+
+def _tolerance(tolerances: Tolerances, trial: Trial) -> Tensor:
+    return (tolerances.relative * trial.cost.abs()).clamp(min=tolerances.absolute)
+
+
+@pointwise
+def known_decrement(tolerances: Tolerances, trial: Trial, decrement: Any, undamped: Any) -> tuple[Check, Tensor]:
+    """What the step itself tells, and whether it was small enough to suggest convergence but tells nothing."""
+    known = trial.regular & undamped
+    small = trial.change.maximum(trial.predicted.abs()) <= _tolerance(tolerances, trial).maximum(trial.resolution)
+    decrement = torch.where(known, torch.inf if decrement is None else decrement, torch.inf)
+    return Check(decrement, trial.regular), trial.valid & small & ~known
+
+
+@pointwise
+def evaluate_step(
+    strategy: Strategy,
+    tolerances: Tolerances,
+    max_iterations: int,
+    history: History,
+    memory: Any,
+    trial: Trial,
+    check: Check | None,
+    falls_back: bool,
+) -> tuple[History, Any]:
+    """The next history and the next memory of the strategy.
+
+    Without a `check`, the change in the cost decides alone. `falls_back`: a small pivot calls for more precision.
+    """
+    accepted, memory, exhausted = strategy.update(memory, trial)
+    iterations = history.iterations + 1
+    best_iteration = torch.where(trial.from_best & history.accepted, history.iterations, history.best_iteration)
+    least = history.least_decrement
+
+    # Of the terminations that apply, the last in this list counts.
+    outcomes = [(iterations >= max_iterations, Termination.ITERATION_LIMIT)]
+    if tolerances.absolute or tolerances.relative:
+        decrement = torch.where(accepted, 0, trial.predicted.abs()) if check is None else check.decrement
+        # Below the noise only the decrement shows progress.
+        stuck = trial.below_noise & decrement.isfinite() & (decrement >= least)
+        least = torch.where(trial.actual > trial.resolution, torch.inf, least.minimum(decrement))
+        outcomes.append((exhausted | (stuck & ~history.accepted), Termination.STALLED))
+        # An element that starts at its optimum still takes one step, or unrolling would give it no gradient.
+        eligible = trial.valid & (accepted | (best_iteration > 0))
+        if strategy.rejects:
+            eligible = eligible & trial.from_best
+        outcomes += [(eligible & met, reason) for met, reason in _convergence(tolerances, trial, decrement, stuck)]
+    outcomes += _failures(strategy, trial)
+    if falls_back:
+        regular = trial.regular if check is None else trial.regular & check.regular
+        outcomes.append((trial.defined & ~regular, Termination.IMPRECISE))
+    termination = history.iterations * 0 + Termination.RUNNING.value
+    for applies, outcome in outcomes:
+        termination = torch.where(applies, outcome.value, termination)
+
+    accepted, fallback_cost = accepted & (termination >= 0), trial.cost
+    if strategy.rejects:  # It ends at its best point.
+        accepted = accepted & ((termination == 0) | (trial.reached <= trial.best_cost))
+        fallback_cost = torch.where(trial.best_cost.isfinite(), trial.best_cost, trial.cost)
+    cost, undefined = torch.where(accepted, trial.reached, fallback_cost), history.met_undefined | ~trial.defined
+    flags = accepted, trial.from_best, undefined
+    return History(termination, iterations, cost, trial.best_cost, best_iteration, least, *flags), memory
+
+
+def _convergence(
+    tolerances: Tolerances, trial: Trial, decrement: Tensor, stuck: Tensor
+) -> list[tuple[Tensor, Termination]]:
+    left, lowest = trial.change.maximum(decrement.abs()), trial.cost.minimum(trial.new_cost)
+    at_round_off = (stuck & (left <= trial.resolution)) | ((trial.actual <= 0) & (left <= trial.noise))
+    return [
+        (at_round_off | (lowest == 0), Termination.ROUND_OFF),
+        (left < tolerances.relative * trial.cost.abs(), Termination.SMALL_RELATIVE_CHANGE),
+        (left < tolerances.absolute, Termination.SMALL_CHANGE),
+        (trial.new_cost.abs() < tolerances.absolute, Termination.SMALL_COST),
+    ]
+
+
+def _failures(strategy: Strategy, trial: Trial) -> list[tuple[Tensor, Termination]]:
+    """A strategy that can reject a step gets past a cost or a Jacobian that is not finite, except at the start."""
+    singular = [(~trial.regular, Termination.SINGULAR)] if strategy.needs_full_rank else []
+    if strategy.rejects:
+        return [*singular, (~trial.best_cost.isfinite(), Termination.BAD_JACOBIAN)]
+    return [(~trial.valid, Termination.BAD_STEP), *singular, (~trial.defined, Termination.BAD_JACOBIAN)]

@@ -1,0 +1,141 @@
+"""What a minimisation is asked to do, and where it stands."""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+from torch import Tensor
+
+from ..evaluate.problem import Problem
+from ..host import to_host
+from ..plan import Values
+
+if TYPE_CHECKING:
+    from .linear import Step, StepSolver
+    from .model import Model
+    from .strategy import Strategy
+
+
+class Termination(enum.IntEnum):
+    """Why a batch element stopped. Failures are negative."""
+
+    RUNNING = 0
+    SMALL_COST = 1
+    SMALL_CHANGE = 2
+    SMALL_RELATIVE_CHANGE = 3
+    ROUND_OFF = 4
+    ITERATION_LIMIT = 5
+    STALLED = 6
+    IMPRECISE = 7  # Not for good: the loop repeats the iteration with the precision fallback.
+    BAD_START = -1
+    BAD_JACOBIAN = -2
+    SINGULAR = -3
+    BAD_STEP = -4
+    INFEASIBLE = -5
+
+
+class Tolerances(NamedTuple):
+    """An element has converged when its cost changes by less than max(absolute, relative * cost). If `checked`, so
+    must what the undamped model has left. With both zero it never converges."""
+
+    absolute: float
+    relative: float
+    checked: bool
+
+
+@dataclass(frozen=True)
+class MinimizerOptions:
+    strategy: Strategy
+    tolerances: Tolerances
+    max_iterations: int
+    default_damping: float = 0.0  # Is added to the diagonal where the strategy asks for no damping.
+    constant_directions: bool = False  # Gradients pass through the retractions alone.
+    keeps_direction: bool = False  # For observers.
+    constraint_tolerance: float = 0.0
+    # The user's own code, which must see the whole batch, once in each iteration.
+    own_solver: StepSolver | None = None
+    own_step: Callable[[Strategy, Model, State, StepSolver], Step] | None = None  # In place of `compute_step`.
+    transform: Callable[[Tensor, int], Tensor] | None = None  # Of each step and its iteration.
+
+    @property
+    def calls_user(self) -> bool:
+        return any((self.own_solver, self.own_step, self.transform))
+
+
+class Learnable(NamedTuple):
+    """The options that may differ between batch elements, and get gradients: numbers, or (B or 1, 1) tensors."""
+
+    step_size: Tensor | float = 1.0
+    damping: Tensor | float = 0.0  # At the start.
+
+
+class History(NamedTuple):
+    """What the step evaluator remembers. Each field is (B, 1)."""
+
+    termination: Tensor
+    iterations: Tensor
+    cost: Tensor
+    best_cost: Tensor  # Of the best point that had a finite Jacobian. The present one is not counted yet.
+    best_iteration: Tensor  # How many iterations had been made when that point was reached.
+    least_decrement: Tensor  # Since the cost last fell by more than round-off.
+    accepted: Tensor  # bool: the last step was taken.
+    from_best: Tensor  # bool: it started at the best point so far.
+    met_undefined: Tensor  # bool: some Jacobian was not finite, so the graph must not be differentiated.
+
+
+class Outcome(NamedTuple):
+    """What the host learns of an iteration, in its one wait for the device. Each field is (B,)."""
+
+    termination: np.ndarray
+    accepted: np.ndarray
+    from_best: np.ndarray
+
+    @staticmethod
+    def of(history: History) -> Outcome:
+        termination, *flags = to_host(history.termination, history.accepted, history.from_best)
+        return Outcome(termination, *[flag > 0 for flag in flags])
+
+
+class State(NamedTuple):
+    """All that one iteration hands to the next."""
+
+    history: History
+    values: Values
+    best_values: Values | None  # Where a rejected step returns to. None: the strategy takes every step.
+    strategy: Any  # Its own (B, 1) tensors, such as the damping or the radius.
+    scale: Tensor | None  # (B, N): the metric of Levenberg-Marquardt's damping, as of the best point.
+    learnable: Learnable
+    direction: Tensor | None  # (B, N): the last step, before its step size.
+
+
+@dataclass(frozen=True, eq=False)
+class Summary:
+    """A minimisation as the host sees it. The arrays have one entry for each batch element."""
+
+    problem: Problem
+    values: Values
+    cost: np.ndarray
+    initial_cost: np.ndarray
+    termination: np.ndarray
+    iterations: np.ndarray
+    iteration: int  # How many the batch has finished.
+    direction: Tensor | None = None
+    met_undefined: bool = False
+    fell_back: bool = False  # Some element needed the precision fallback.
+    seconds: dict[str, float] = field(default_factory=dict)
+
+    @property
+    def failed(self) -> np.ndarray:
+        return self.termination < 0
+
+    @property
+    def converged(self) -> np.ndarray:
+        return (self.termination > Termination.RUNNING.value) & (self.termination < Termination.ITERATION_LIMIT.value)
+
+
+Observer = Callable[[Summary], tuple[Problem, Values] | None]
+"""Is called at the start and after each iteration. It may give another problem and values to go on with."""

@@ -1,0 +1,112 @@
+"""One iteration. The native runner records this function; with a graph, or on a GPU, it is simply called."""
+
+from __future__ import annotations
+
+from contextlib import nullcontext
+from functools import partial
+from typing import Any, NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+
+from solver import _sparse as sparse
+from solver._program import pointwise, select, when
+
+from ..evaluate.problem import Problem
+from ..plan import select_values
+from .evaluator import Check, evaluate_step, known_decrement
+from .linear import Step, solve_damped, undamped_decrement
+from .model import Model
+from .state import MinimizerOptions, State
+from .trial import Trial
+
+
+class Clock(Protocol):
+    def book(self, stage: str) -> None:
+        """Names the stage of the work since the last call."""
+
+
+class Proposal(NamedTuple):
+    model: Model
+    scale: Tensor | None
+    step: Step
+    delta: Tensor  # (B, N): the step as it will be taken.
+
+
+def step(
+    problem: Problem, state: State, options: MinimizerOptions, solver: sparse.Solver, clock: Clock, iteration: int
+) -> State:
+    """The next state of batch elements that are all running."""
+    proposal = propose(problem, state, options, solver, clock, iteration)
+    candidate = problem.move(state.values, proposal.delta)
+    with torch.no_grad():
+        new_cost = problem.cost_column(candidate)
+        clock.book("residuals and Jacobians")
+        trial = _measure(proposal, state, options, new_cost)
+        clock.book("trial steps")
+        check = _check(proposal, trial, options, solver)
+        clock.book("linear solver")
+        limits = options.tolerances, options.max_iterations
+        history, memory = evaluate_step(
+            options.strategy, *limits, state.history, state.strategy, trial, check, solver.falls_back
+        )
+
+    best_values, scale = state.best_values, state.scale
+    if best_values is not None:
+        best_values = select_values(history.from_best, state.values, best_values)
+        if any(x.requires_grad for x in candidate):
+            # A rejected step may overflow, and the zero cotangent that it gets would not stop that NaN.
+            candidate = problem.move(state.values, select(history.accepted, proposal.delta, 0))
+    values = select_values(history.accepted, candidate, best_values or state.values)
+    if scale is not None:
+        scale = select(history.from_best, proposal.scale, scale)
+    clock.book("trial steps")
+    direction = proposal.step.direction if options.keeps_direction else None
+    return State(history, values, best_values, memory, scale, state.learnable, direction)
+
+
+def propose(
+    problem: Problem, state: State, options: MinimizerOptions, solver: sparse.Solver, clock: Clock, iteration: int
+) -> Proposal:
+    """Linearises, and asks the strategy for a step. This is the part of an iteration that gradients pass through."""
+    solve = options.own_solver or partial(solve_damped, solver, options.default_damping)
+    with torch.no_grad() if options.constant_directions else nullcontext():
+        model = Model.at(problem, state.values)
+        clock.book("residuals and Jacobians")
+        scale = None if state.scale is None else options.strategy.rescale(model.diagonal, state.scale)
+        compute_step = options.own_step or type(options.strategy).compute_step
+        found = compute_step(options.strategy, model, state._replace(scale=scale), solve)
+        clock.book("linear solver")
+    delta, size = found.direction, state.learnable.step_size
+    if not isinstance(size, float) or size != 1:
+        delta = _scaled(delta, size)
+    return Proposal(model, scale, found, delta if options.transform is None else options.transform(delta, iteration))
+
+
+@pointwise
+def _scaled(direction: Tensor, size: Any) -> Tensor:
+    """A direction that is not finite stays so, but gives the step size no gradient."""
+    finite = direction.isfinite()
+    return torch.where(finite, torch.where(finite, direction, 0) * size, direction)
+
+
+def _measure(proposal: Proposal, state: State, options: MinimizerOptions, new_cost: Tensor) -> Trial:
+    model, found, bounds = proposal.model, proposal.step, proposal.model.problem.bounds
+    predicted = found.decrement
+    if predicted is None or options.strategy.rejects or (options.tolerances.checked and found.undamped is not True):
+        straight = proposal.delta if found.tangent is None else found.tangent
+        predicted = options.strategy.predict(model, state, bounds.clip(model.values, straight) if bounds else straight)
+    costs, flags = (state.history.cost, new_cost, state.history.best_cost), (found.limited, found.too_curved)
+    sizes = torch.finfo(new_cost.dtype).eps, model.problem.plan.residuals
+    return Trial(*costs, predicted, model.noise(), found.regular, *flags, *sizes)
+
+
+def _check(proposal: Proposal, trial: Trial, options: MinimizerOptions, solver: sparse.Solver) -> Check | None:
+    """An undamped step gives the decrement for nothing. After a small damped one it takes another factorisation."""
+    found, tolerances = proposal.step, options.tolerances
+    if not (tolerances.checked and (tolerances.absolute or tolerances.relative)):
+        return None
+    if found.undamped is True and options.strategy.needs_full_rank:
+        return Check(found.decrement, found.regular)
+    known, lacking = known_decrement(tolerances, trial, found.decrement, found.undamped)
+    return when(lacking, lambda: Check(*undamped_decrement(solver.exact, proposal.model, trial.cost)), known)

@@ -1,0 +1,83 @@
+"""Step strategies: each computes a step from the model, and is then told what the step achieved.
+
+A strategy changes its damping or radius by fixed factors, and not smoothly with the gain ratio. Its decisions are then
+piecewise constant in the data, so an unrolled solve has exact derivatives without passing through them.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any, ClassVar, NamedTuple
+
+import torch
+from torch import Tensor
+
+from solver._program import pointwise
+
+from .linear import Step, StepSolver
+from .model import Model
+from .state import State
+from .trial import Trial
+
+SUFFICIENT_DECREASE = 1e-4  # The least gain ratio of a successful step: Armijo's constant.
+
+
+class Verdict(NamedTuple):
+    accepted: Tensor
+    memory: Any
+    exhausted: Any = False  # The step was rejected, and the next one would be the same.
+
+
+@dataclass(frozen=True)
+class Strategy:
+    """Gauss-Newton: the undamped step, always taken. Strategies are compared by value, as constants of programs."""
+
+    rejects: ClassVar[bool] = False  # It may reject a step, and then returns to its best point.
+    needs_full_rank: ClassVar[bool] = True  # A singular system is a failure.
+    keeps_scale: ClassVar[bool] = False  # It has a `State.scale`.
+
+    def start(self, damping: Any) -> Any:
+        """Its memory: a tuple of numbers or (B or 1, 1) tensors."""
+        return ()
+
+    def rescale(self, diagonal: Tensor, scale: Tensor) -> Tensor:
+        return scale
+
+    def compute_step(self, model: Model, state: State, solve: StepSolver) -> Step:
+        return solve(model, None)
+
+    def predict(self, model: Model, state: State, delta: Tensor) -> Tensor:
+        return model.decrease(delta)
+
+    def update(self, memory: Any, trial: Trial) -> Verdict:
+        """A pointwise function."""
+        return Verdict(trial.valid, memory)
+
+
+class LineSearchMemory(NamedTuple):
+    step_length: Any
+
+
+@pointwise
+def _times(direction: Tensor, length: Tensor) -> Tensor:
+    return direction * length
+
+
+@dataclass(frozen=True)
+class Backtracking(Strategy):
+    """Gauss-Newton, with the step halved until the cost falls by a fraction of the prediction (Armijo's rule)."""
+
+    rejects = True
+
+    def start(self, damping: Any) -> LineSearchMemory:
+        return LineSearchMemory(1.0)
+
+    def compute_step(self, model: Model, state: State, solve: StepSolver) -> Step:
+        step = solve(model, None)
+        return step._replace(direction=_times(step.direction, state.strategy.step_length))
+
+    def update(self, memory: LineSearchMemory, trial: Trial) -> Verdict:
+        accepted = trial.gain > SUFFICIENT_DECREASE
+        # The length starts afresh only once the new point is known to have a Jacobian, so it doubles.
+        length = torch.where(accepted, (2 * memory.step_length).clamp(max=1), memory.step_length / 2)
+        return Verdict(accepted, LineSearchMemory(length))

@@ -1,0 +1,75 @@
+"""What a trial step achieved."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+_ROUNDING = 8  # A computed cost is within this many standard errors of the true one.
+
+
+class Trial(NamedTuple):
+    """Each array is (B, 1). The properties are for use within pointwise functions."""
+
+    cost: Tensor
+    new_cost: Tensor
+    last_best_cost: Tensor  # Before this step's starting point was counted.
+    predicted: Tensor  # The decrease of the model.
+    noise: Tensor  # See `Model.noise`.
+    regular: Tensor  # These three are the `Step`'s.
+    limited: Any
+    too_curved: Any
+    epsilon: float
+    residuals: int
+
+    @property
+    def defined(self) -> Tensor:
+        """The Jacobian at the step's start is finite."""
+        return self.noise.isfinite()
+
+    @property
+    def valid(self) -> Tensor:
+        return self.defined & self.new_cost.isfinite()
+
+    @property
+    def from_best(self) -> Tensor:
+        """The step starts at the best point so far."""
+        return self.defined & (self.cost <= self.last_best_cost)
+
+    @property
+    def best_cost(self) -> Tensor:
+        return torch.where(self.from_best, self.cost, self.last_best_cost)
+
+    @property
+    def actual(self) -> Tensor:
+        """The decrease of the cost."""
+        return self.cost - self.new_cost
+
+    @property
+    def resolution(self) -> Tensor:
+        """The change that round-off alone can make to the cost. The residuals' errors add up at random."""
+        cost = self.cost.abs()
+        return self.noise + _ROUNDING * (self.epsilon * cost + self.noise.sqrt() * (cost / self.residuals).sqrt())
+
+    @property
+    def change(self) -> Tensor:
+        """The size of the change in the cost, where that is more than round-off."""
+        return torch.where(self.actual.abs() <= self.resolution, 0, self.actual.abs())
+
+    @property
+    def reached(self) -> Tensor:
+        """The cost to record. A rise within round-off is left out, so that many of them cannot add up."""
+        return torch.where(self.change == 0, self.cost.minimum(self.new_cost), self.new_cost)
+
+    @property
+    def below_noise(self) -> Tensor:
+        """The step is too small for the cost to judge."""
+        return self.valid & (self.predicted.abs() <= self.resolution) & (self.actual >= -self.resolution)
+
+    @property
+    def gain(self) -> Tensor:
+        """The gain ratio. Below the noise the model is trusted: it resolves twice as many digits of the solution."""
+        ratio = torch.where(self.valid & (self.predicted > 0), self.actual / self.predicted, -torch.inf)
+        return torch.where(self.below_noise, 1, ratio)

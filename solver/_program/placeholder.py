@@ -1,0 +1,104 @@
+"""Stand-ins for tensors, on which the native kernels are recorded and not run. See csrc/common/launch.h."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from solver._program.extension import native
+
+RECORDING = torch.device("meta")  # The device of every placeholder.
+_DTYPE_CODES = {torch.float32: 0, torch.float64: 1, torch.bool: 4}  # Those of csrc/common/buffer.h.
+
+
+class Recorder:
+    """The launches that have been made on some placeholders, and when each one's memory is in use."""
+
+    def __init__(self) -> None:
+        self.arrays: list[list[int]] = []  # The bytes for one batch element, and the first and last command.
+        self.commands: list[list[Any]] = []  # The launch or None, a jump's condition and target, and the stage.
+        self.owners: list[Any] = []  # What the launches refer to.
+        self.stages: dict[str, int] = {}
+        self.heaviest = (0, 1)  # Of the programs, the most instructions for one batch element, and its instances.
+        self._booked = 0
+
+    def new(self, shape: Sequence[int], dtype: torch.dtype) -> Placeholder:
+        self.arrays.append([math.prod(shape) * dtype.itemsize, len(self.commands), len(self.commands)])
+        return Placeholder(self, len(self.arrays) - 1, tuple(shape), dtype)
+
+    def add(self, launch: Any, owners: Any) -> None:
+        self.commands.append([launch, 0, 0, 0])
+        self.owners.append(owners)
+
+    def book(self, stage: str) -> None:
+        """Names the stage of the launches since the last call."""
+        number = self.stages.setdefault(stage, len(self.stages))
+        for command in self.commands[self._booked :]:
+            command[3] = number
+        self._booked = len(self.commands)
+
+
+class Placeholder:
+    """One batch element of a tensor that will exist. It has the few methods of a tensor that only move data."""
+
+    __slots__ = ("dtype", "number", "recorder", "shape")
+    device, requires_grad = RECORDING, False
+
+    def __init__(self, recorder: Recorder, number: int, shape: tuple[int, ...], dtype: torch.dtype) -> None:
+        self.recorder, self.number, self.shape, self.dtype = recorder, number, shape, dtype
+
+    def use_in_launch(self) -> tuple[int, int, int]:
+        """Is called by each launch that takes it. Gives its number, size and dtype."""
+        self.recorder.arrays[self.number][2] = len(self.recorder.commands)
+        return self.number, self.numel(), _DTYPE_CODES[self.dtype]
+
+    def __len__(self) -> int:
+        return 1
+
+    def __bool__(self) -> bool:
+        raise TypeError("a placeholder has no value yet")
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    def numel(self) -> int:
+        return math.prod(self.shape)
+
+    def contiguous(self) -> Placeholder:
+        return self
+
+    detach = contiguous
+
+    def new_empty(self, *shape: int, dtype: torch.dtype | None = None) -> Placeholder:
+        return self.recorder.new(shape, dtype or self.dtype)
+
+    def reshape(self, *shape: int) -> Placeholder:
+        missing = self.numel() // abs(math.prod(shape))
+        return Placeholder(self.recorder, self.number, tuple([missing if n < 0 else n for n in shape]), self.dtype)
+
+    def flatten(self, start: int) -> Placeholder:
+        return self.reshape(*self.shape[:start], -1)
+
+    def copy_(self, source: Placeholder) -> Placeholder:
+        native.record_copy(source, 0, self, 0, self.numel(), 1)
+        return self
+
+    def clone(self) -> Placeholder:
+        return self.new_empty(*self.shape).copy_(self)
+
+    def to(self, dtype: torch.dtype) -> Placeholder:
+        return self if dtype == self.dtype else self.new_empty(*self.shape, dtype=dtype).copy_(self)
+
+    def narrow(self, axis: int, start: int, length: int) -> Placeholder:
+        assert axis == 1 and self.ndim == 2
+        native.record_copy(self, start, part := self.new_empty(1, length), 0, length, 1)
+        return part
+
+    def repeat_interleave(self, repeats: int, axis: int) -> Placeholder:
+        assert axis == 1 and self.ndim == 2
+        native.record_copy(self, 0, longer := self.new_empty(1, self.numel() * repeats), 0, self.numel(), repeats)
+        return longer

@@ -1,0 +1,101 @@
+"""Records a step, state -> state, as a fixed list of launches, which csrc/program/runner.h repeats without Python.
+
+A step that is to be recorded computes with programs, pointwise functions, the native sparse kernels, and the three
+operations here. On tensors the same code simply runs.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from solver._program.extension import native
+from solver._program.placeholder import Placeholder, Recorder
+from solver._program.pointwise import select
+from solver._program.trees import Outline, flatten, map_leaves, unflatten
+
+T = TypeVar("T")
+_LANES = 64  # The instances in the interpreter's widest block.
+
+
+def total(*parts: Any) -> Tensor:
+    """(B, 1): the sum of each batch element's entries in all the parts."""
+    if isinstance(parts[0], Placeholder):
+        native.record_sum(parts, result := parts[0].new_empty(1, 1))
+        return result  # type: ignore[return-value]
+    return join(parts).sum(1, keepdim=True)
+
+
+def join(parts: Sequence[Any]) -> Tensor:
+    """(B, any): each batch element's entries in all the parts, end to end."""
+    if len(parts) == 1:
+        return parts[0].flatten(1)
+    if not isinstance(parts[0], Placeholder):
+        return torch.cat([part.flatten(1) for part in parts], dim=1)
+    result, start = parts[0].new_empty(1, sum([part.numel() for part in parts])), 0
+    for part in parts:
+        native.record_copy(part, 0, result, start, part.numel(), 1)
+        start += part.numel()
+    return result  # type: ignore[return-value]
+
+
+def when(mask: Any, compute: Callable[[], T], otherwise: T) -> T:
+    """`compute()` for the batch elements in the (B, 1) mask. If there are none, it is not computed at all."""
+    if not isinstance(mask, Placeholder):
+        return map_leaves(lambda a, b: select(mask, a, b), compute(), otherwise) if mask.any() else otherwise
+    result, commands = map_leaves(Placeholder.clone, otherwise), mask.recorder.commands
+    jump = [None, mask.use_in_launch()[0], 0, 0]
+    commands.append(jump)
+    map_leaves(lambda old, new: old.copy_(select(mask, new, old)), result, compute())
+    jump[2] = len(commands)
+    return result
+
+
+class Runner:
+    """`step(constants, state, recorder)`, recorded for arguments of these outlines (see `trees.flatten`).
+
+    The state's first array is its status. A batch element stops when that is not zero; if it is `discard`, the rest of
+    the state is left as it was before that step.
+    """
+
+    def __init__(self, step: Callable[[Any, Any, Recorder], Any], constants: Any, state: Any, discard: int) -> None:
+        recorder = Recorder()
+        inputs = _placeholders(recorder, (constants, state))
+        given: list[Placeholder] = []
+        before: list[Placeholder] = []
+        after: list[Placeholder] = []
+        flatten(inputs[0], given), flatten(inputs[1], before)
+        if flatten(step(*inputs, recorder), after) != state:
+            raise TypeError("a step must give a state like the one that it takes")
+        # Another field's old value would be overwritten before it is read.
+        pairs = zip(before, after)
+        after = [y.clone() if x.number != y.number < len(given) + len(before) else y for x, y in pairs]
+        for x in (*given, *before, *after):
+            x.use_in_launch()
+        self._state, self._stages, self._owners = state, list(recorder.stages), recorder.owners
+        fields = [(x.number, y.number) for x, y in zip(before, after)]
+        lanes = -(-_LANES // recorder.heaviest[1])
+        self._native = native.Runner(
+            recorder.arrays, recorder.commands, [x.number for x in given], fields, discard, lanes
+        )
+
+    def run(
+        self, constants: list[Tensor], state: list[Tensor], elements: np.ndarray, steps: int
+    ) -> tuple[Any, dict[str, float]]:
+        """The state after those elements have taken up to so many steps, and the seconds spent in each stage."""
+        batch = len(state[0])
+        if len(elements) == batch:
+            results = [x.new_empty(batch, *x.shape[1:]) for x in state]
+        else:
+            results = [x.expand(batch, *x.shape[1:]).clone(memory_format=torch.contiguous_format) for x in state]
+        constants, state = [x.contiguous() for x in constants], [x.contiguous() for x in state]
+        seconds = self._native.run(constants, state, results, batch, elements, steps, torch.get_num_threads())
+        return unflatten(self._state, results), dict(zip(self._stages, seconds))
+
+
+def _placeholders(recorder: Recorder, outlines: Any) -> Any:
+    return map_leaves(lambda outline: recorder.new((1, *outline[1]), outline[0]), outlines, kind=Outline)

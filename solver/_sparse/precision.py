@@ -1,0 +1,21 @@
+"""Every threshold on a pivot. Each is a fraction of the pivot's diagonal entry, so none depends on units."""
+
+from typing import NamedTuple
+
+import torch
+
+
+class Pivots(NamedTuple):
+    doubtful: float  # Below this, half of the step's digits may be lost, and the precision fallback takes over.
+    singular: float  # Below this, a pivot of the normal equations is their round-off.
+    singular_in_fallback: float  # The fallback adds no error of its own. This is what rounding J leaves of a zero.
+
+
+# By the dtype of the problem.
+PIVOTS = {
+    torch.float32: Pivots(doubtful=1e-4, singular=2e-7, singular_in_fallback=1e-11),
+    torch.float64: Pivots(doubtful=1e-8, singular=1e-13, singular_in_fallback=1e-25),
+}
+
+# The exact Hessian is always factored in float64, and has no fallback. A smaller pivot leaves under five digits.
+SINGULAR_IN_HESSIAN = 1e-11

@@ -1,0 +1,125 @@
+"""The linear solver of one problem: a factoriser, its thresholds, and what takes over where it loses digits."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from solver._missing import warn_not_built
+
+from . import backend, memory, symbolic
+from .factor import Factor, Factoriser
+from .matrix import BlockHessian, BlockJacobian, Matrix
+from .pattern import Pattern
+from .precision import PIVOTS, SINGULAR_IN_HESSIAN
+from .solvers.dense import DENSE_COPIES, dense_cholesky, dense_qr
+from .solvers.iterative import conjugate_gradient
+from .solvers.libraries import scipy_lu
+from .solvers.supernodal import block_cholesky
+
+_WIDE = 512  # Torch squares Jacobian blocks this wide faster than the native assembly, which is made for small ones.
+_DENSE_WITHOUT_KERNELS = 1500  # Unknowns.
+_FACTOR_SHARE = 0.4  # Of memory. The factor's padding, the Jacobians and a backward pass need the rest.
+
+
+def choose(pattern: Pattern, batch: int, dtype: torch.dtype, device: torch.device | str) -> Factoriser:
+    """The factoriser that should be fastest, among those that fit in memory."""
+    device, size = torch.device(device), pattern.size
+    dense_fits = DENSE_COPIES * batch * size**2 * dtype.itemsize <= memory.capacity(device) / 2
+    widest = max(pattern.widths, default=0)
+    if size <= symbolic.SMALL or (dense_fits and widest >= max(_WIDE, size / 2)):
+        return dense_cholesky
+    if not backend.serves(device) and dense_fits and size <= _DENSE_WITHOUT_KERNELS:
+        return dense_cholesky
+    if not symbolic.BUILT:
+        warn_not_built()
+        return scipy_lu
+    home = device if backend.serves(device) else torch.device("cpu")
+    if batch * symbolic.ordering(pattern).nonzeros * dtype.itemsize > _FACTOR_SHARE * memory.capacity(home):
+        return conjugate_gradient
+    return block_cholesky
+
+
+@dataclass(frozen=True)
+class Solver:
+    """Factors the systems of one pattern and dtype, for steps, gradients and covariances alike.
+
+    Forming JᵀJ squares the condition number. The precision fallback avoids that: it factors a float32 Jacobian in
+    float64, and a small float64 one by QR. Steps use it for the batch elements that meet a doubtful pivot. Gradients
+    and covariances always use it.
+    """
+
+    pattern: Pattern
+    dtype: torch.dtype
+    method: Factoriser
+    step_limits: tuple[tuple[str, float], ...] = ()  # Options of conjugate gradients, which make only steps inexact.
+    is_precise: bool = False
+
+    @property
+    def exact(self) -> Solver:
+        return replace(self, step_limits=())
+
+    @property
+    def precise(self) -> Solver:
+        """The most precise form of this solver."""
+        return replace(self, step_limits=(), is_precise=True)
+
+    @property
+    def _fallback(self) -> str | None:
+        if self.dtype is torch.float32:
+            return "float64"
+        return "dense_qr" if self.pattern.size <= symbolic.SMALL and self.method is not conjugate_gradient else None
+
+    @property
+    def falls_back(self) -> bool:
+        """Whether a batch element whose factor is not `ok` should be given to `precise`, and not called singular."""
+        return not self.is_precise and self._fallback is not None and self.method is not conjugate_gradient
+
+    @property
+    def singular_pivot(self) -> float:
+        pivots = PIVOTS[self.dtype]
+        return pivots.singular_in_fallback if self.is_precise and self._fallback else pivots.singular
+
+    @property
+    def is_native(self) -> bool:
+        """Whether it factors and solves by native kernels alone, on the CPU."""
+        small = self.method is dense_cholesky and self.pattern.size <= symbolic.SMALL
+        return symbolic.BUILT and (small or self.method is block_cholesky)
+
+    def describe(self, fell_back: bool) -> str:
+        return self.method.__name__ + (f", falling back on {self._fallback}" if fell_back and self._fallback else "")
+
+    def factor(self, jacobian: BlockJacobian, damping: Tensor | None, fixed: Tensor | None) -> Factor:
+        """Of JᵀJ + diag(damping), without the `fixed` coordinates. It takes and gives the problem's dtype."""
+        tolerance = PIVOTS[self.dtype].doubtful if self.falls_back else self.singular_pivot
+        if not (self.is_precise and self._fallback):
+            return self.method(jacobian, damping, fixed=fixed, tolerance=tolerance, **dict(self.step_limits))
+        if self.dtype is torch.float64:
+            return dense_qr(jacobian, damping, fixed=fixed, tolerance=tolerance)
+        with torch.no_grad():
+            wide, damping = jacobian.double(), None if damping is None else damping.to(torch.float64)
+        return _Converted(self.method(wide, damping, fixed=fixed, tolerance=tolerance), jacobian)
+
+    def factor_hessian(self, hessian: BlockHessian, fixed: Tensor | None, *, gauge_fixed: bool) -> Factor:
+        """Of a float64 Hessian. Until the gauge is known to be fixed, a doubtful pivot may be one of its modes."""
+        tolerance = SINGULAR_IN_HESSIAN if gauge_fixed else PIVOTS[self.dtype].doubtful
+        return self.method(hessian, fixed=fixed, tolerance=tolerance)
+
+
+class _Converted(Factor):
+    """A float64 factor of a float32 matrix."""
+
+    def __init__(self, wide: Factor, matrix: Matrix) -> None:
+        super().__init__(matrix, wide.singular, wide.ok)
+        self._wide = wide
+
+    def _solve(self, rhs: Tensor) -> Tensor:
+        x = self._wide.solve(rhs.to(torch.float64)).to(self.dtype)
+        self.singular, self.ok = self._wide.singular, self._wide.ok  # Conjugate gradients learn these as they solve.
+        return x
+
+    def _inverse_blocks(self, blocks: np.ndarray, size: int) -> Tensor:
+        return self._wide.inverse_blocks(blocks).to(self.dtype)
