@@ -34,7 +34,7 @@ def fill_reducing_order(graph: sp.csr_matrix, flops: Callable[[np.ndarray], floa
         graph = graph[rest]
         seen = graph[:, first]
         graph = graph[:, rest] + seen @ seen.T
-    hubs = np.diff(graph.indptr) > max(16, 10 * np.sqrt(len(rest)))
+    hubs = _degrees(graph) > max(16, 10 * len(rest) ** 0.5)
     last, rest = rest[hubs], rest[~hubs]
     if len(last):
         graph = graph[~hubs][:, ~hubs]
@@ -56,19 +56,28 @@ def landmarks(graph: sp.csr_matrix) -> np.ndarray:
 
     No two of them are adjacent.
     """
-    degrees = np.diff(graph.indptr)
+    degrees = _degrees(graph)
     marked = degrees == 0
     if graph.nnz:
         linked = ~marked
-        marked[linked] = np.minimum.reduceat(degrees[graph.indices], graph.indptr[:-1][linked]) > 2 * degrees[linked]
-    return marked if 2 * marked.sum() > len(marked) else np.zeros_like(marked)
+        least = np.minimum.reduceat(degrees.take(graph.indices), graph.indptr[:-1][linked])
+        marked[linked] = least > 2 * degrees[linked]
+    return marked if 2 * np.count_nonzero(marked) > len(marked) else np.zeros_like(marked)
+
+
+def _degrees(graph: sp.csr_matrix) -> np.ndarray:
+    return graph.indptr[1:] - graph.indptr[:-1]
 
 
 def _minimum_degree(graph: sp.csr_matrix) -> np.ndarray:
     """SciPy offers its ordering only with a factorisation, so ask for an incomplete one that drops everything."""
     count = graph.shape[0]
-    links = sp.csc_matrix((np.ones(graph.nnz), graph.indices, graph.indptr), graph.shape)
-    dominant = links + sp.identity(count, format="csc") * (1e3 * count)
+    # Each column gains a dominant diagonal entry at its start. Adding sparse matrices takes as long as the ordering.
+    starts = graph.indptr + np.arange(count + 1, dtype=np.int32)
+    values, rows = np.ones(starts[-1]), np.empty(starts[-1], np.int32)
+    values[starts[:-1]], rows[starts[:-1]] = 1e3 * count, np.arange(count)
+    rows[values == 1] = graph.indices
+    dominant = sp.csc_matrix((values, rows, starts), graph.shape)
     options = {"SymmetricMode": True, "Equil": False, "RowPerm": "NOROWPERM"}
     factor = spilu(
         dominant,

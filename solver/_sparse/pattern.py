@@ -27,7 +27,8 @@ class Pattern:
         if (self.block_sizes < 1).any():
             raise ValueError(f"block {self.block_sizes.argmin()} has size {self.block_sizes.min()}; it needs 1 or more")
         self.groups = tuple(_integers(group, 2, f"group {g}") for g, group in enumerate(groups))
-        self.offsets = np.concatenate([[0], np.cumsum(self.block_sizes)])  # One more than there are blocks.
+        self.offsets = np.zeros(len(self.block_sizes) + 1, np.int64)
+        self.block_sizes.cumsum(out=self.offsets[1:])
         self.size = int(self.offsets[-1])
         self.slot_sizes = tuple(self._slot_sizes(g) for g in range(len(self.groups)))
         self.widths = tuple(int(sizes.sum()) for sizes in self.slot_sizes)
@@ -45,8 +46,10 @@ class Pattern:
             culprit = group.min() if group.min() < 0 else group.max()
             raise ValueError(f"group {g} names block {culprit}, but there are {count} blocks")
         sizes = self.block_sizes[group]
-        if (mixed := (sizes != sizes[0]).any(0)).any():
-            raise ValueError(f"slot {mixed.argmax()} of group {g} holds blocks of different sizes; split the group")
+        if (mixed := sizes != sizes[0]).any():
+            raise ValueError(
+                f"slot {mixed.any(0).argmax()} of group {g} holds blocks of different sizes; split the group"
+            )
         return sizes[0].copy()
 
     def __reduce__(self) -> tuple:

@@ -50,17 +50,17 @@ class Builder:
     def tensor(self, values: np.ndarray | Tensor) -> Tensor:
         """A copy with a batch axis, so that learning never changes the stored data."""
         source = torch.from_numpy(np.array(values)) if isinstance(values, np.ndarray) else values
-        return source.to(self.device, self.dtype)[None]
+        return source.to(self.device, self.dtype).unsqueeze(0)
 
     def array(self, kind: type[Variable], values: np.ndarray | Tensor, name: str) -> core.Array:
         with no_lie_group_check(silent=True):  # Poses were made from angles and normalised quaternions.
             return core.Array(kind, self.tensor(values), name=name)
 
-    def check_precision(self, positions: Tensor, ranges: np.ndarray) -> None:
+    def check_precision(self, positions: np.ndarray, ranges: np.ndarray) -> None:
         """Warns if (N, dim) positions are rounded by much, against the (K, dim) vectors measured between them."""
         if not (len(positions) and len(ranges)):
             return
-        distance, typical = float(positions.abs().amax(1).median()), float(np.abs(ranges).max(1).mean())
+        distance, typical = np.sort(_largest(positions))[(len(positions) - 1) // 2], _largest(ranges).mean()
         if 0 < typical < 1e3 * (resolution := torch.finfo(self.dtype).eps * distance):
             warn(
                 f"{self.dtype} rounds coordinates near {distance:.3g} by up to {resolution / 2:.2g}, which is too "
@@ -79,11 +79,18 @@ class Builder:
         return core.GNCRobustCostFunction(cost, LOSSES[self.loss], radius, control, name=cost.name)
 
 
+def _largest(vectors: np.ndarray) -> np.ndarray:
+    """Each row's largest magnitude. NumPy reduces along a short axis quickly only where that is the outer one."""
+    return np.abs(vectors.T, order="C").max(0)
+
+
 def information_roots(information: np.ndarray) -> tuple[np.ndarray, int]:
     """W with WᵀW the semidefinite matrix nearest to each of (K, d, d), and how many were indefinite."""
+    if not len(information):
+        return information, 0
     matrices = torch.from_numpy(np.array(information, dtype=float))
     lower, failed = torch.linalg.cholesky_ex(matrices)
-    roots, rest = lower.mT.contiguous(), failed > 0
+    roots, rest = lower.mT.contiguous(), failed.numpy() > 0
     if not rest.any():
         return roots.numpy(), 0
     scale = matrices[rest].abs().amax((1, 2), keepdim=True).clamp(min=1e-300)

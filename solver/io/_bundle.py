@@ -81,7 +81,7 @@ class Bundle(ABC):
         image, point = self.observations[used].T
         some = slice(None, None, len(image) // 1000 + 1)
         places = torch.tensor(self.points[point[some]], dtype=torch.float64)
-        build.check_precision(places, se3.act(self.camera_from_world()[image[some]], places).numpy())
+        build.check_precision(places.numpy(), se3.act(self.camera_from_world()[image[some]], places).numpy())
         _fix_unused(objective, objective.optim_vars["poses"], image)
         _fix_unused(objective, objective.optim_vars["points"], point)
         if anchor:

@@ -18,7 +18,7 @@ from solver.lie import se2, se3
 from ._building import Builder, Device, Solution, information_roots, solved
 from ._poses import from_group, to_group
 from ._source import warn
-from ._starts import anchored, chordal, parts, spanning_tree
+from ._starts import anchored, chordal, spanning_tree
 
 STARTS = ("file", "tree", "chordal")
 
@@ -126,16 +126,17 @@ class PoseGraph:
         if len(self.equivalent):
             warn(f"{counted(len(self.equivalent), 'EQUIV record')} kept, but no part of the cost, as in GTSAM.")
         count, (group, point) = len(self.ids), (SE2, Point2) if self.dim == 2 else (SE3, Point3)
-        named = np.isin(np.concatenate([self.ids, self.landmark_ids]), self.fixed)
-        if len(absent := np.setdiff1d(self.fixed, np.concatenate([self.ids, self.landmark_ids]))):
-            raise ValueError(f"fixed holds ids, not rows, and no pose or landmark has id {absent[0]}.")
+        ids = np.concatenate([self.ids, self.landmark_ids])
+        named = np.isin(ids, self.fixed)
+        if absent := set(np.ravel(self.fixed).tolist()).difference(ids[named].tolist()):
+            raise ValueError(f"fixed holds ids, not rows, and no pose or landmark has id {min(absent)}.")
         held = anchored(named, np.concatenate([self.edges, self.sightings + [0, count]]))
         measured = to_group(self.measurements)
         start = self._pose_start(init, held[:count], measured, roots)
 
         objective, poses = build.objective(), build.array(group, start, "poses")
         ranges = self.measurements[:, : self.dim] if len(self.edges) else self.sighting_measurements
-        build.check_precision(parts(start)[1], ranges)
+        build.check_precision(start.numpy()[:, :2] if self.dim == 2 else start.numpy()[:, :, 3], ranges)
         if len(self.edges):
             z, weights = build.array(group, measured, "measurements"), build.array(Variable, roots, "weights")
             trusted = self.odometry & trust_odometry

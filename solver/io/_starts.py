@@ -15,22 +15,28 @@ from solver.lie import se2, se3, so3
 from solver.optimizer.nonlinear import GaussNewton
 
 
-def _adjacency(count: int, pairs: np.ndarray) -> csr_matrix:
-    return csr_matrix((np.ones(len(pairs)), (pairs[:, 0], pairs[:, 1])), shape=(count, count))
-
-
 def components(count: int, pairs: np.ndarray) -> np.ndarray:
-    """The number of each vertex's connected component."""
-    return csgraph.connected_components(_adjacency(count, pairs), directed=False)[1]
+    """The first vertex of each vertex's connected component.
+
+    By hooking and pointer jumping, since on a small graph SciPy takes longer to check its argument than this takes.
+    """
+    first = np.arange(count)
+    a, b = pairs.T
+    while (apart := a != b).any():
+        a, b = a[apart], b[apart]
+        np.minimum.at(first, np.maximum(a, b), np.minimum(a, b))
+        for _ in range(count.bit_length()):
+            first = first[first]
+        a, b = first[a], first[b]
+    return first
 
 
 def anchored(held: np.ndarray, pairs: np.ndarray) -> np.ndarray:
     """The mask `held`, plus the first vertex of each connected component in which nothing is held."""
-    labels = components(len(held), pairs)
-    firsts = np.unique(labels, return_index=True)[1]
-    result = held.copy()
-    result[firsts[np.bincount(labels, held) == 0]] = True
-    return result
+    first = components(len(held), pairs)
+    anchors = first == np.arange(len(held))
+    anchors[first[held]] = False
+    return held | anchors
 
 
 def spanning_tree(poses: Tensor, known: np.ndarray, edges: np.ndarray, measured: Tensor) -> Tensor:
@@ -39,17 +45,19 @@ def spanning_tree(poses: Tensor, known: np.ndarray, edges: np.ndarray, measured:
     count, roots = len(poses), anchored(known, edges)
     # One more vertex, the world, is the parent of all roots.
     links = np.concatenate([edges, np.column_stack([np.full(roots.sum(), count), np.flatnonzero(roots)])])
-    parent = csgraph.breadth_first_order(_adjacency(count + 1, links), count, directed=False)[1].astype(np.int64)
+    adjacency = csr_matrix((np.ones(len(links)), (links[:, 0], links[:, 1])), shape=(count + 1, count + 1))
+    parent = csgraph.breadth_first_order(adjacency, count, directed=False)[1].astype(np.int64)
     parent[count] = count
-    relative = group.identity(count + 1, dtype=poses.dtype).clone()
-    relative[np.flatnonzero(known)] = poses[known]
+    relative = np.repeat(group.identity(1, dtype=poses.dtype).numpy(), count + 1, axis=0)
+    relative[:count][known] = poses.numpy()[known]
     for (start, end), motion in ((edges.T[::-1], group.inverse(measured)), (edges.T, measured)):
         rows = np.flatnonzero(parent[end] == start)
         children, first = np.unique(end[rows], return_index=True)
-        relative[children] = motion[rows[first]]
+        relative[children] = motion.numpy()[rows[first]]
+    chained = torch.from_numpy(relative)
     while (parent != count).any():  # Each round doubles the length of the paths that have been composed.
-        relative, parent = group.compose(relative[parent], relative), parent[parent]
-    return relative[:count]
+        chained, parent = group.compose(chained.index_select(0, torch.from_numpy(parent)), chained), parent[parent]
+    return chained[:count]
 
 
 def parts(poses: Tensor) -> tuple[Tensor, Tensor]:

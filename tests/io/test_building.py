@@ -3,8 +3,10 @@ import warnings
 import numpy as np
 import pytest
 import torch
+from scipy.sparse import coo_matrix, csgraph
 
 import solver as th
+from solver.io._starts import components
 from tests.io.samples import SAMPLES, assert_same, colmap_texts, graph_text, load
 
 
@@ -36,3 +38,11 @@ def test_with_solution_takes_all_that_a_layer_returns(tmp_path, name):
     data = load(tmp_path, SAMPLES[name])
     layer = th.TheseusLayer(th.LevenbergMarquardt(data.objective(), max_iterations=1))
     assert_same(data.with_solution(layer()), data.with_solution(layer.objective))
+
+
+@pytest.mark.parametrize("links", [0, 100, 300, 1000])
+def test_components_agree_with_scipy(links):
+    pairs = np.random.default_rng(links).integers(0, 400, (links, 2))
+    pairs = np.concatenate([pairs, np.column_stack([np.arange(400, 599), np.arange(401, 600)])])
+    labels = csgraph.connected_components(coo_matrix((np.ones(len(pairs)), pairs.T), (600, 600)), directed=False)[1]
+    assert np.array_equal(components(600, pairs), np.unique(labels, return_index=True)[1][labels])
