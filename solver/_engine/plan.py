@@ -39,9 +39,12 @@ class ResidualFunction:
     terms: Callable[..., Terms]
     dof: int
     dim: int
-    pure: bool  # It reads nothing but its arguments, so one trace serves for ever.
+    pure: bool  # It reads nothing but its arguments, so one trace serves for ever, and in every objective.
     own_jacobians: bool = False  # Its first derivative is stated by the user, not found by us.
     cache: dict[Any, Any] = field(default_factory=dict)
+    # Of a function that the user declares pure. `guard(function, inputs, captured, batch)` gives a check that the
+    # trace made just now still holds, or None if only running the function can tell.
+    guard: Callable[..., Callable[[], bool] | None] | None = None
 
 
 class Operands(NamedTuple):

@@ -36,6 +36,11 @@ class AutoDiffCostFunction(CostFunction):
 
     `autograd_mode="numeric"` takes Jacobians by central differences, for a function that leaves torch. The other
     `autograd_*` options are accepted for programs written for Theseus, and do not change any result.
+
+    `pure=True` promises that `err_fn` has no side effects, and that its result depends only on its arguments, on the
+    attributes of this cost and on the tensors that it captures. A warm solve then reuses its program without calling
+    it. Captured tensors are still read afresh and get gradients; other Python state, such as a captured number, flag
+    or NumPy array, keeps the value that it had when `err_fn` last ran.
     """
 
     def __init__(
@@ -51,9 +56,11 @@ class AutoDiffCostFunction(CostFunction):
         autograd_vectorize: bool = False,
         autograd_strategy: str = "reverse-mode",
         autograd_mode: str | AutogradMode = AutogradMode.VMAP,
+        pure: bool = False,
     ) -> None:
         super().__init__(ScaleCostWeight(1.0) if cost_weight is None else cost_weight, name)
         self._err_fn, self._dim = err_fn, int(dim)
+        self.pure = bool(pure) or self.pure
         self._autograd_mode = AutogradMode.resolve(autograd_mode)
         for role, variables in (("optim_vars", optim_vars), ("aux_vars", aux_vars)):
             if isinstance(variables, (Variable, Tensor)):

@@ -72,6 +72,8 @@ class CostFunction(Function, ABC):
     still written for one, and the results of calling it have shape (B, K, ...).
     """
 
+    pure = False  # A subclass sets it to promise what `AutoDiffCostFunction(pure=True)` does, for all its methods.
+
     def __init__(self, cost_weight: CostWeight, name: str | None = None) -> None:
         super().__init__(name)
         self.weight = cost_weight

@@ -7,6 +7,7 @@ compared by identity, and shared by the rebuilt object.
 from __future__ import annotations
 
 import copy
+import enum
 import functools
 import types
 from collections import OrderedDict
@@ -37,6 +38,13 @@ class Opaque:
 
 def is_builtin(kind: type) -> bool:
     return kind.__module__.startswith("solver.")
+
+
+def _is_builtin_constant(value: Any) -> bool:
+    """Whether it is one of the library's own classes, enum members or module-level functions."""
+    if type(value) is types.FunctionType:  # Its `__module__` may have been copied by `functools.wraps`.
+        return value.__closure__ is None and value.__globals__.get("__name__", "").startswith("solver.")
+    return is_builtin(value) if isinstance(value, type) else isinstance(value, enum.Enum) and is_builtin(type(value))
 
 
 def _has_plain_state(kind: type) -> bool:
@@ -103,15 +111,19 @@ def _belongs(node: Node, known: Container[int]) -> bool:
 
 
 class Signature:
-    """A key that two costs share only if they compute the same function of their variables.
+    """Makes a key that two costs share only if they compute the same function of their variables.
 
-    `slots` numbers the cost's variables by id. Keys may hold ids, so they are only compared within one pass.
+    `slots` numbers the cost's variables by id. A key that is not `builtin` may hold ids, which mean something only
+    while `held` is alive.
     """
 
     def __init__(self, slots: Mapping[int, int]) -> None:
         self.slots = slots
         self.watched = True  # It can only change by assignment to a Node's attribute, which is counted.
-        self.pure = True  # It runs none of the user's code, and reads nothing but its variables.
+        self.builtin = True  # It runs none of the user's code, and reads nothing but its variables.
+        self.pure = True  # Whatever is not built in belongs to a cost, weight or variable that is declared pure.
+        self.held: list[Any] = []  # The opaque values and the containers that the walk has met.
+        self._holder: Any = None
         self._seen: dict[int, int] = {}
 
     def node(self, node: Node) -> object:
@@ -121,14 +133,17 @@ class Signature:
         return self.attributes(node, Node._UNCOMPARED)
 
     def attributes(self, holder: Any, ignored: Container[str]) -> object:
+        outer, self._holder = self._holder, holder
         if not is_builtin(type(holder)):
-            self.watched = self.pure = False
+            self.watched = False
+            self._note_users_part()
         slots = self.slots
         key: list[object] = [type(holder)]
         for name, value in vars(holder).items():
             if name not in ignored:
                 slot = slots.get(id(value))
                 key.append((name, self.of(value)) if slot is None else (name, slot, None))
+        self._holder = outer
         return tuple(key)
 
     def of(self, value: Any) -> object:
@@ -137,18 +152,28 @@ class Signature:
             return value
         if id(value) in self.slots:
             return ("slot", self.slots[id(value)])
-        if kind in _ATOMS or kind is float or kind is complex or isinstance(value, np.number):
+        if kind in _ATOMS or kind is float or kind is complex:
             return (kind, repr(value))
+        if isinstance(value, np.number):  # Its repr follows NumPy's print options.
+            return (kind, value.tobytes())
         if isinstance(value, Node):
             if id(value) in self._seen or _belongs(value, self.slots):
                 return self.node(value)
+        elif _is_builtin_constant(value):
+            return value
         elif (parts := _entered(value, self.slots)) is not None:
+            self.held.append(value)
             if kind is not tuple and (parts or not is_builtin(kind)):
                 self.watched = False
-                self.pure &= is_builtin(kind)
+                self._note_users_part()
             return (kind, *[(name, self.of(part)) for name, part in parts.items()])
-        self.pure &= isinstance(value, type) and is_builtin(value)
+        self.held.append(value)
+        self._note_users_part()
         return id(value)
+
+    def _note_users_part(self) -> None:
+        self.builtin = False
+        self.pure &= getattr(self._holder, "pure", False) is True
 
 
 class Names(tuple[str, ...]):

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Container, Hashable, Iterable
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from solver.geometry import Manifold, Variable
 
@@ -18,36 +19,55 @@ _VALUE_ATTRIBUTES = frozenset({"tensor", "name"})
 
 
 class Kind(NamedTuple):
-    """The class, element shape and attributes of a variable: all that a cost can see of it but its value."""
+    """The class, element shape and attributes of a variable: all that a cost can see of it but its value.
+
+    The last three fields are as in `Signature`.
+    """
 
     key: object
-    watched: bool
-    pure: bool
+    alone: int | None  # The id of a variable that is too large to be stacked with others.
+    watched: bool = True
+    builtin: bool = True
+    pure: bool = True
 
 
-def kind_of(variable: Variable) -> Kind:
+def kind_of(variable: Variable, held: list[Any] | None = None) -> Kind:
+    """`held` gains the objects whose ids the key holds."""
     if isinstance(variable, Array):
         element, shape = variable._prototype, owner(variable).tensor.shape[2:]
     else:
         element, shape = variable, variable.tensor.shape[1:]
     alone = id(variable) if shape.numel() > _LARGE and not isinstance(element, Manifold) else None
     if type(element) is Numbers:
-        return Kind(((Variable,), shape, alone), True, True)
+        return Kind(((Variable,), shape), alone)
     if len(vars(element)) == len(_VALUE_ATTRIBUTES) and is_builtin(type(element)):
-        return Kind(((type(element),), shape, alone), True, True)
+        return Kind(((type(element),), shape), alone)
     signature = Signature({})
-    return Kind((signature.attributes(element, _VALUE_ATTRIBUTES), shape, alone), signature.watched, signature.pure)
+    key = (signature.attributes(element, _VALUE_ATTRIBUTES), shape)
+    if held is not None:
+        held += signature.held
+    return Kind(key, alone, signature.watched, signature.builtin, signature.pure)
 
 
 @dataclass(eq=False)
 class Members:
-    """The costs of one group, and each one's distinct variables, the unknowns first."""
+    """The costs of one group, and each one's distinct variables, the unknowns first.
+
+    `key` identifies their function. `held` and the three flags are as in `Signature`, and cover the variables too.
+    """
 
     relation: str | None
+    key: Hashable
+    held: list[Any]
     watched: bool
+    builtin: bool
     pure: bool
     costs: list[CostFunction] = field(default_factory=list)
     slots: list[list[Variable]] = field(default_factory=list)
+
+    def same_function(self, other: Members) -> bool:
+        # Equal containers are not enough, since a function goes on reading the very ones that it was made around.
+        return (self.key, self.pure) == (other.key, other.pure) and all(map(operator.is_, self.held, other.held))
 
 
 def group(costs: Iterable[tuple[CostFunction, str | None]], apart: Container[type]) -> list[Members]:
@@ -61,16 +81,19 @@ def group(costs: Iterable[tuple[CostFunction, str | None]], apart: Container[typ
             if variable not in number_of:
                 number_of[variable] = numbers.setdefault(kind_of(variable), len(numbers))
         signature = Signature({id(v): i for i, v in enumerate(slots)})
-        kinds = tuple([number_of[v] for v in slots])
-        key = (signature.node(cost), kinds, relation, cost.dim(), type(cost) in apart and id(cost))
+        form = (signature.node(cost), relation, cost.dim())
+        key = (form, tuple([number_of[v] for v in slots]), type(cost) in apart and id(cost))
         members = groups.get(key)
         if members is None:
-            used = [kind for kind, number in numbers.items() if number in kinds]
-            watched, pure = (
-                signature.watched and all(k.watched for k in used),
-                signature.pure and all(k.pure for k in used),
+            keys, _, watched, builtin, pure = zip(*[kind_of(v, signature.held) for v in slots])
+            members = groups[key] = Members(
+                relation,
+                (form, keys, cost._innermost()._states_jacobians()),
+                signature.held,
+                signature.watched and all(watched),
+                signature.builtin and all(builtin),
+                signature.pure and all(pure),
             )
-            members = groups[key] = Members(relation, watched, pure)
         members.costs.append(cost)
         members.slots.append(slots)
     return list(groups.values())

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Container, Hashable, Iterable, Sequence
+import itertools
+import operator
+from collections.abc import Container, Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -11,15 +13,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from solver._engine import CostGroup, Plan, ResidualFunction, Values, VariableBlock
+from solver._engine import CostGroup, Plan, Values, VariableBlock
 from solver._sparse import Pattern
 from solver.geometry import Variable
-from solver.geometry._perturbation import is_flat
 
-from ..array import Array, owner, specimen
+from ..array import Array, owner
 from ..cost_function import CostFunction
-from .grouping import Members, group, kind_of
-from .residual import Residual, Retraction
+from .functions import cost_function, manifold_functions
+from .grouping import Kind, Members, group, kind_of
+from .residual import Residual
 from .stack import Misshapen, Stack
 
 
@@ -36,10 +38,11 @@ class Layout:
         previous: Layout | None,
     ) -> None:
         self.costs, self.apart, self.device = costs, apart, device
-        pools: dict[Hashable, list[Variable]] = {}
+        pools: dict[Kind, list[Variable]] = {}
         for variable in unknowns:
             pools.setdefault(kind_of(variable), []).append(variable)
         self.pools = [Stack(variables) for variables in pools.values()]
+        self.kinds: dict[int, tuple[Kind, list[Any]]] = {}  # Of each pool, with the objects whose ids it holds.
         self.pool_of = {v: p for p, pool in enumerate(self.pools) for v in pool.variables}
         self.data: list[Stack | tuple[int, ...]] = []  # A shape stands for a constraint's multipliers or penalty.
         self.members = group(costs, apart)
@@ -48,12 +51,12 @@ class Layout:
         self.validated: set[int] = set()  # The groups that have been checked for common mistakes.
 
         variable_blocks, start = [], 0
-        for pool in self.pools:
-            variable_blocks.append(self._variable_block(pool, start))
+        for p, pool in enumerate(self.pools):
+            variable_blocks.append(self._variable_block(p, start))
             start += pool.rows * variable_blocks[-1].dof
-        first_blocks = np.cumsum([0] + [block.count for block in variable_blocks])
+        first_blocks = list(itertools.accumulate((block.count for block in variable_blocks), initial=0))
         built = [self._group(members, counts, first_blocks) for members, counts in zip(self.members, self.counts)]
-        sizes = np.repeat([block.dof for block in variable_blocks], [block.count for block in variable_blocks])
+        sizes = np.array([block.dof for block in variable_blocks]).repeat([block.count for block in variable_blocks])
         self.sparsity = [sizes, *(blocks for _, blocks in built)]
         if (
             previous
@@ -70,39 +73,35 @@ class Layout:
         pairs = zip(members.costs, members.slots)
         return [cost._count() if any(isinstance(v, Array) for v in slots) else 1 for cost, slots in pairs]
 
-    @staticmethod
-    def _variable_block(pool: Stack, start: int) -> VariableBlock:
-        element = specimen(pool.variables[0])
-        maps, dof = Retraction(element), element.dof()
-        retraction = (
-            None if is_flat(element) else ResidualFunction(maps, dof, pool.storage.numel(), kind_of(element).pure)
-        )
-        return VariableBlock(pool.rows, dof, start, retraction, maps.local)
+    def _variable_block(self, p: int, start: int) -> VariableBlock:
+        pool, held = self.pools[p], list[Any]()
+        self.kinds[p] = kind_of(pool.variables[0], held), held
+        maps, retraction = manifold_functions(pool.variables[0], self.kinds[p][0])
+        return VariableBlock(pool.rows, maps.dof, start, retraction, maps.local)
 
-    def _group(self, members: Members, counts: list[int], first_blocks: np.ndarray) -> tuple[CostGroup, np.ndarray]:
-        residual = Residual(members.costs[0], members.slots[0], members.relation)
+    def _group(self, members: Members, counts: list[int], first_blocks: list[int]) -> tuple[CostGroup, np.ndarray]:
+        residual, function = cost_function(members, {})
         self.residuals.append(residual)
-        sources, indices, blocks = [], [], []
+        sources, indices, blocks = [], [], np.empty((sum(counts), len(residual.dofs)), np.int64)
         for slot, variables in enumerate(zip(*members.slots)):
             if slot < len(residual.dofs):
                 sources.append(self.pool_of[owner(variables[0])])
                 stack = self.pools[sources[-1]]
                 rows = stack.rows_for(variables, counts)
-                blocks.append(first_blocks[sources[-1]] + rows)
+                blocks[:, slot] = first_blocks[sources[-1]] + rows
             else:
                 sources.append(len(self.pools) + len(self.data))
                 self.data.append(stack := Stack(variables))
                 rows = stack.rows_for(variables, counts)
-            direct = stack.rows == 1 or np.array_equal(rows, np.arange(stack.rows))
-            indices.append(None if direct else torch.as_tensor(rows, dtype=torch.int64, device=self.device))
+            direct = stack.rows == 1 or (len(rows) == stack.rows and (rows == np.arange(stack.rows)).all())
+            indices.append(None if direct else torch.from_numpy(rows).to(self.device))
         if members.relation is not None:
             for shape in ((1, 1, residual.dim), (1, 1, 1)):
                 sources.append(len(self.pools) + len(self.data))
                 self.data.append(shape)
                 indices.append(None)
-        function = residual.function(members.pure, {})
-        made = CostGroup(function, sum(counts), tuple(sources), tuple(indices), residual.weightless, members.relation)
-        return made, np.stack(blocks, axis=1)
+        made = CostGroup(function, len(blocks), tuple(sources), tuple(indices), residual.weightless, members.relation)
+        return made, blocks
 
     def refresh(self) -> bool:
         """Reads again the attributes that can change unnoticed. False if the groups no longer hold."""
@@ -113,19 +112,26 @@ class Layout:
             new, *others = group([(cost, old.relation) for cost in old.costs], self.apart)
             if others or new.slots != old.slots:
                 return False
-            residual = Residual(new.costs[0], new.slots[0], new.relation)
+            if new.same_function(old) and not before.name_reads:  # A key leaves names out.
+                continue
+            # The cache of a pure function holds its kernels, and that of another only guesses, which are checked.
+            residual, function = cost_function(new, {} if old.pure or new.pure else groups[g].function.cache)
             if (residual.dim, residual.dofs) != (before.dim, before.dofs):
                 return False
-            cache = {} if new.pure else groups[g].function.cache
-            groups[g] = replace(groups[g], function=residual.function(new.pure, cache), weightless=residual.weightless)
-            self.residuals[g] = residual
-        variable_blocks = list(self.plan.variable_blocks)
+            groups[g] = replace(groups[g], function=function, weightless=residual.weightless)
+            self.members[g], self.residuals[g] = new, residual
+            self.plan = replace(self.plan, groups=tuple(groups))
         for p, pool in enumerate(self.pools):
-            if not kind_of(pool.variables[0]).watched:
-                if len(set(map(kind_of, pool.variables))) > 1:
-                    return False
-                variable_blocks[p] = self._variable_block(pool, variable_blocks[p].start)
-        self.plan = Plan(tuple(variable_blocks), tuple(groups), self.plan.pattern)
+            held: list[Any] = []
+            kind = kind_of(pool.variables[0], held)
+            if kind.watched:
+                continue
+            if any(kind_of(variable) != kind for variable in pool.variables[1:]):
+                return False
+            if kind != self.kinds[p][0] or not all(map(operator.is_, held, self.kinds[p][1])):
+                blocks = list(self.plan.variable_blocks)
+                blocks[p] = self._variable_block(p, blocks[p].start)
+                self.plan = replace(self.plan, variable_blocks=tuple(blocks))
         return True
 
     def gather(self, other_batches: Iterable[int]) -> tuple[Values, tuple[Tensor, ...]]:

@@ -12,9 +12,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from solver._engine import Operands, ResidualFunction, Terms
+from solver._engine import Operands, Terms
 from solver.geometry import Manifold, Variable, no_lie_group_check
-from solver.geometry._perturbation import perturbation
+from solver.geometry._perturbation import is_flat, perturbation
 
 from ..array import prototype, specimen
 from ..cost_function import CostFunction
@@ -43,9 +43,6 @@ class Residual:
                 vars(part)["_name_reads"] = self.name_reads
         for variable in self.prototypes:
             variable._watch_name(self.name_reads)
-
-    def function(self, pure: bool, cache: dict[Any, Any]) -> ResidualFunction:
-        return ResidualFunction(self, sum(self.dofs), self.dim, pure, self.states_jacobians, cache)
 
     def _stand_in(self, tensors: Sequence[Tensor], delta: Tensor | None) -> CostFunction:
         variables = [p._like(t) for p, t in zip(self.prototypes, tensors)]
@@ -106,7 +103,8 @@ class Residual:
         weight = self.template.weight
         if not self.weight_slots:
             return None
-        if is_builtin(type(weight)) and all(operands.tensors[i].all() for i in self.weight_slots):
+        # A built-in weight is zero only where the whole of one of its variables is, first entry included.
+        if is_builtin(type(weight)) and all(operands.tensors[i].flatten(2)[:, :, 0].all() for i in self.weight_slots):
             return None
         chosen = operands._replace(
             tensors=tuple(operands.tensors[i].detach() for i in self.weight_slots),
@@ -128,6 +126,7 @@ class Retraction:
 
     def __init__(self, element: Manifold) -> None:
         self.prototype: Any = prototype(element)
+        self.dof, self.flat = element.dof(), is_flat(element)
 
     def __call__(self, order: int, delta: Tensor, value: Tensor, step: Tensor) -> Terms:
         with no_lie_group_check(silent=True):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterable, Sequence
 
 import numpy as np
@@ -11,7 +12,7 @@ from torch import Tensor
 from solver._engine import ordinary
 from solver.geometry import Variable
 
-from ..array import Array, Selection, length, owner, specimen
+from ..array import Array, Selection, length, owner
 
 
 class Misshapen(Exception):
@@ -24,9 +25,10 @@ class Stack:
     def __init__(self, variables: Iterable[Variable]) -> None:
         self.variables = list(dict.fromkeys(map(owner, variables)))
         self.lengths = [length(v) for v in self.variables]
-        self.offsets = dict(zip(self.variables, np.cumsum([0, *self.lengths]).tolist()))
+        self.offsets = dict(zip(self.variables, itertools.accumulate(self.lengths, initial=0)))
         self.rows = sum(self.lengths)
-        self.storage = specimen(self.variables[0]).shape[1:]
+        first = self.variables[0]
+        self.storage = first.tensor.shape[2 if isinstance(first, Array) else 1 :]
         self.has_arrays = any(isinstance(v, Array) for v in self.variables)
 
     def rows_of(self, variable: Variable) -> np.ndarray:
@@ -36,8 +38,11 @@ class Stack:
     def rows_for(self, variables: Sequence[Variable], counts: Sequence[int]) -> np.ndarray:
         """The row of each instance, where variable i serves counts[i] instances."""
         if not self.has_arrays:
-            return np.repeat([self.offsets[v] for v in variables], counts)
-        return np.concatenate([np.broadcast_to(self.rows_of(v), n) for v, n in zip(variables, counts)])
+            return np.array([self.offsets[v] for v in variables], np.int64).repeat(counts)
+        rows, ends = np.empty(sum(counts), np.int64), itertools.accumulate(counts)
+        for variable, count, end in zip(variables, counts, ends):
+            rows[end - count : end] = self.rows_of(variable)
+        return rows
 
     def gather(self) -> Tensor:
         tensors = [v.tensor for v in self.variables]

@@ -14,7 +14,7 @@ from .layout import Layout
 
 def validate(layout: Layout, problem: Problem, values: Values) -> None:
     for g, members in enumerate(layout.members):
-        if members.pure or g in layout.validated:
+        if members.builtin or g in layout.validated:
             continue
         _check_outside_reads(layout, problem, values, g)
         layout.validated.add(g)
