@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from dataclasses import replace
 from functools import partial
-from typing import Any
 
 import torch
 
@@ -19,7 +18,6 @@ from .eager import EagerKernel
 from .native import NativeKernel
 
 Kernel = NativeKernel | EagerKernel
-_pure_paths: dict[Any, Any] = {}
 
 
 def bind(function: ResidualFunction, operands: Operands, *, native: bool, inference: bool, order: int = 1) -> Kernel:
@@ -29,24 +27,33 @@ def bind(function: ResidualFunction, operands: Operands, *, native: bool, infere
     key = (like.dtype, like.device, native, order)
     if function.pure and key in function.cache:
         return function.cache[key]
+    guarded = function.cache.get(("guarded", key), ())  # None once it has proved impossible to guard.
+    if guarded and guarded[0] == operands.batch and guarded[1]():
+        return replace(guarded[2], extras=_extras(guarded[2].captured, like))
     kernel = _choose(function, operands, native, inference, order)
     if function.pure and isinstance(kernel, NativeKernel):
         function.cache[key] = kernel
+    elif function.guard and guarded is not None and isinstance(kernel, NativeKernel):
+        terms = partial(function.terms, order)
+        holds = function.guard(terms, _first(function, operands), kernel.captured, operands.batch)
+        function.cache["guarded", key] = holds and (operands.batch, holds, replace(kernel, extras=()))
     return kernel
 
 
+def _first(function: ResidualFunction, operands: Operands) -> list[torch.Tensor]:
+    return [operands.tensors[0].new_zeros(1, function.dof), *operands.first()]
+
+
+def _extras(captured: tuple[torch.Tensor, ...], like: torch.Tensor) -> tuple[torch.Tensor, ...]:
+    """Made at each call, since a converted copy would go stale, and a graph would be freed."""
+    return tuple(ordinary(c).to(like).reshape(1, 1, -1) for c in captured)
+
+
 def _record(function: ResidualFunction, operands: Operands, order: int) -> program.Recording:
-    """A wrong guess runs the function twice. So a user's is compared only with its own past, and a built-in one, which
-    has no side effects, with the last of its shapes in any objective."""
-    inputs = [operands.tensors[0].new_zeros(1, function.dof), *operands.first()]
-    key: tuple = ("path", order)
-    paths = function.cache
-    if function.pure:
-        paths, key = _pure_paths, (function.dim, order, *[(x.shape, x.dtype) for x in inputs])
-        if len(paths) > 256:
-            paths.clear()
-    recording = program.record(partial(function.terms, order), inputs, paths.get(key))
-    paths[key] = recording.path
+    """A wrong guess runs the function twice, so the function is compared only with its own past."""
+    path = function.cache.get(("path", order))
+    recording = program.record(partial(function.terms, order), _first(function, operands), path)
+    function.cache["path", order] = recording.path
     return recording
 
 
@@ -76,8 +83,7 @@ def _choose(function: ResidualFunction, operands: Operands, native: bool, infere
             warn_not_built()
     else:
         try:
-            extras = tuple(ordinary(c).to(like).reshape(1, 1, -1) for c in recording.captured)
-            return NativeKernel(program.lower(recording), recording.captured, extras)
+            return NativeKernel(program.lower(recording), recording.captured, _extras(recording.captured, like))
         except program.Unsupported as obstacle:
             reason = str(obstacle)
 
@@ -118,7 +124,7 @@ def _heeds_position(function: ResidualFunction, operands: Operands, recording: p
         return False
     if function.cache.get("alike") == key and not any(batch in c.shape for c in recording.captured):
         return False
-    inputs = [x[None] for x in (operands.tensors[0].new_zeros(1, function.dof), *operands.first())]
+    inputs = [x[None] for x in _first(function, operands)]
     try:
         errors = mapping.by_cost(partial(function.terms, 0), inputs, batch, 1)[ERROR]
     except Exception:  # It only works on one element, and so will be given one at a time.
