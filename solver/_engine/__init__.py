@@ -1,9 +1,10 @@
 """Evaluates and minimises a plan, and differentiates the solution. It knows no names. See docs/architecture.md."""
 
 from .bounds import Bounds
-from .context import apart_from_hooks, ordinary, saving_copies, solving
-from .evaluate.derivatives import central_differences, jacobian, step_scale, twice_differentiable
+from .context import apart_from_hooks, ordinary, solving
+from .evaluate.derivatives import central_differences, step_scale
 from .evaluate.eager import EagerKernel
+from .evaluate.kernels import eager_jacobian
 from .evaluate.problem import Problem
 from .plan import COST, REPORTED, CostGroup, Operands, Plan, ResidualFunction, Terms, Values, VariableBlock
 
@@ -22,10 +23,8 @@ __all__ = [
     "VariableBlock",
     "apart_from_hooks",
     "central_differences",
-    "jacobian",
+    "eager_jacobian",
     "ordinary",
-    "saving_copies",
     "solving",
     "step_scale",
-    "twice_differentiable",
 ]

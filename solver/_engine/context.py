@@ -8,7 +8,9 @@ from typing import Any
 
 import torch
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_map_only
+
+from solver._program import map_tensors
+from solver._torch import version_of
 
 
 @contextmanager
@@ -44,11 +46,11 @@ def apart_from_hooks() -> AbstractContextManager[None]:
 
 
 def overwrites_saved(function: Callable[[], object]) -> bool:
-    """Whether it needs `saving_copies`: it writes to a tensor that autograd has saved."""
-    saved: list[tuple[torch.Tensor, int]] = []
+    """Whether `function` needs `saving_copies`: it may write to a tensor that autograd has saved."""
+    saved: list[tuple[torch.Tensor, object]] = []
 
     def pack(tensor: torch.Tensor) -> torch.Tensor:
-        saved.append((tensor.detach(), tensor._version))
+        saved.append((tensor.detach(), version_of(tensor)))
         return saved[-1][0]
 
     try:
@@ -56,7 +58,7 @@ def overwrites_saved(function: Callable[[], object]) -> bool:
             function()
     except RuntimeError:  # torch.func refuses such hooks. Any other error will come again.
         return False
-    return any(alias._version != version for alias, version in saved)
+    return any(version_of(alias) != version for alias, version in saved)
 
 
 class SafeCaptures(TorchFunctionMode):
@@ -73,5 +75,5 @@ class SafeCaptures(TorchFunctionMode):
         return ordinary(tensor)
 
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        args, kwargs = tree_map_only(torch.Tensor, self._safe, (args, kwargs or {}))
+        args, kwargs = map_tensors(self._safe, (args, kwargs or {}))
         return func(*args, **kwargs)

@@ -7,8 +7,9 @@ program = trace.compile([y, trace.jacobian(y, trace.inputs[0])])
 values, jacobians = program(operands, indices, batch, count)
 """
 
-from solver._program.dispatch import captured_by
+from solver._program.captures import captured_by, map_tensors
 from solver._program.lowering import lower
+from solver._program.observation import Observation, observe
 from solver._program.program import Program, available
 from solver._program.recording import Recording, record
 from solver._program.rows import sum_rows, take_rows
@@ -16,6 +17,7 @@ from solver._program.tape import Unsupported
 from solver._program.trace import Trace
 
 __all__ = [
+    "Observation",
     "Program",
     "Recording",
     "Trace",
@@ -23,6 +25,8 @@ __all__ = [
     "available",
     "captured_by",
     "lower",
+    "map_tensors",
+    "observe",
     "record",
     "sum_rows",
     "take_rows",

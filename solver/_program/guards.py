@@ -1,10 +1,10 @@
-"""Recognises a function that has been recorded before, at a fraction of the cost of recording it.
+"""Trace guards: they show that a function still has its recorded tape, at a fraction of the cost of recording it.
 
 Taping aten operations needs a dispatch mode, under which each costs ten times as much. The calls of torch's Python
-functions are cheap to watch, and the same calls on tensors of the same layouts dispatch the same operations. So a
-recording notes its calls as a path, and a later run that follows that path to its end has the recording's key.
+functions are cheap to watch, and the same calls on tensors of the same metadata dispatch the same operations. So a
+recording keeps one guard for each call, and a later run that passes them all has the recording's key.
 
-A run that strays is left to finish, since an exception could leave the function's own state half changed.
+A run that fails a guard is left to finish, since an exception could leave the function's own state half changed.
 """
 
 from __future__ import annotations
@@ -15,75 +15,79 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, is_grad_enabled
+from torch.compiler import is_dynamo_compiling
 from torch.overrides import TorchFunctionMode
 
-from solver._program.dispatch import DispatchMode, tensors_in
-from solver._program.tape import Key, bytes_of, layout_of
+import solver._torch as _torch
+from solver._program.captures import tensors_in
+from solver._program.tape import Key, bytes_of, meta_of
+from solver._torch import is_forward_grad_enabled
 
-_ORDINARY = (Tensor, torch.nn.Parameter)
 _ATOMS = {int, bool, str, bytes, type(None), type(...), torch.dtype, torch.device, torch.layout, torch.memory_format}
-# Whatever these tell a function shows in its later calls.
-_QUERIES = {
+_PLAIN_BOUNDS = {int, type(None)}
+# These calls need no guard: whatever they tell a function shows in its later calls.
+QUERIES = {
     *(getattr(Tensor, name).__get__ for name in ("shape", "dtype", "device", "ndim", "layout", "is_cpu", "is_cuda")),
     *(getattr(Tensor, name) for name in ("dim", "size", "numel", "__len__", "is_floating_point")),
     torch.device,
-    torch._C._set_grad_enabled,
+    _torch.set_grad_enabled,
 }
-# Others may go on sharing an array's memory.
+# These calls copy a NumPy array, so its bytes can be guarded. Other calls may go on sharing its memory.
 _COPY_ARRAYS = {torch.tensor, Tensor.new_tensor, Tensor.__getitem__}
 
 
-def _is_numeric(value: Any) -> bool:
-    return type(value) is np.ndarray and value.dtype.kind in "biuf"
+class Guards(NamedTuple):
+    """The description of each call of one recording, its key, and the numbers of its captured tensors."""
 
-
-class Path(NamedTuple):
-    """The calls of one recording, its key, and the numbers of its captured tensors."""
-
-    calls: tuple[tuple, ...]
+    calls: tuple[list, ...]
     key: Key
     captured: tuple[int, ...]
 
 
-class _Indescribable(Exception):
-    pass
+class _Unguardable(Exception):
+    """An argument could change without changing its description."""
 
 
-class _Calls(TorchFunctionMode):
-    """Describes each call by a flat tuple, in which tensors are numbered in order of appearance."""
+class _CallDescriber(TorchFunctionMode):
+    """Describes each call by a flat list, in which tensors are numbered in order of appearance, the inputs first.
 
-    def __init__(self) -> None:
-        super().__init__()
-        self.tensors: list[Tensor] = []  # Holding them keeps their identities from being reused.
-        self.numbers: dict[int, int] = {}
-        self.foreign: set[int] = set()  # The numbers of those that no call made.
+    A warm solve describes every call of a residual, so these methods avoid calling each other where they can.
+    """
 
-    def describe(self, function: Any, args: Iterable[Any], kwargs: dict[str, Any] | None = None) -> tuple | None:
-        """None where an argument could change unnoticed."""
-        words = [function, torch.is_grad_enabled(), torch._C._is_fwd_grad_enabled()]
-        if function in _COPY_ARRAYS:
-            args = [(a.dtype.str, a.shape, a.tobytes()) if _is_numeric(a) else a for a in args]
+    def __init__(self, inputs: Sequence[Tensor]) -> None:
+        self.tensors = list(inputs)  # Holding the tensors keeps their identities from being reused.
+        self.numbers = {id(tensor): number for number, tensor in enumerate(inputs)}
+        self.foreign = set(self.numbers.values())  # The numbers of the tensors that no call made.
+        self.inputs = [(x.shape, x.dtype, x.device) for x in inputs]  # They are contiguous copies.
+
+    def describe(self, function: Any, args: Iterable[Any], kwargs: dict[str, Any] | None = None) -> list | None:
+        """None for a call that cannot be guarded."""
+        words = [function, is_grad_enabled(), is_forward_grad_enabled()]
         try:
-            self._spell(args, words)
+            self._spell(args, words, function in _COPY_ARRAYS)
             if kwargs:
                 words.append(tuple(kwargs))
                 self._spell(kwargs.values(), words)
-        except _Indescribable:
+        except _Unguardable:
             return None
-        return tuple(words)
+        return words
 
-    def _spell(self, values: Iterable[Any], words: list[Any]) -> None:
+    def _spell(self, values: Iterable[Any], words: list[Any], arrays: bool = False) -> None:
         for value in values:
             kind = type(value)
-            if kind in _ORDINARY:
+            if kind is Tensor or kind is torch.nn.Parameter:
                 number = self.numbers.get(id(value))
-                words += (Tensor, self._meet(value) if number is None else number, value.dtype)
+                words += (self._describe_foreign(value) if number is None else number, value.dtype)
             elif kind in _ATOMS:
                 words += (kind, value)
             elif kind is slice:
+                bounds = value.start, value.stop, value.step
                 words.append(kind)
-                self._spell((value.start, value.stop, value.step), words)
+                if _PLAIN_BOUNDS.issuperset(map(type, bounds)):
+                    words.append(bounds)
+                else:
+                    self._spell(bounds, words)
             elif kind is tuple or kind is list or kind is torch.Size:
                 words += (kind, len(value))
                 self._spell(value, words)
@@ -91,20 +95,22 @@ class _Calls(TorchFunctionMode):
                 words += (kind, float(value).hex())
             elif isinstance(value, np.integer):
                 words += (kind, operator.index(value))
+            elif arrays and kind is np.ndarray and value.dtype.kind in "biuf":
+                words += (kind, value.dtype.str, value.shape, value.tobytes())
             else:
-                raise _Indescribable
+                raise _Unguardable
 
-    def _meet(self, tensor: Tensor) -> tuple:
+    def _describe_foreign(self, tensor: Tensor) -> tuple:
         """All that can matter about a tensor that no call made, apart from floating values."""
         plain = tensor.layout is torch.strided and not (tensor.is_nested or tensor.is_neg() or tensor.is_inference())
-        if not plain or torch._C._functorch.is_functorch_wrapped_tensor(tensor):
-            raise _Indescribable
+        if not plain or _torch.is_func_wrapper(tensor):
+            raise _Unguardable
         self.foreign.add(len(self.tensors))
         self.number((tensor,))
         if tensor.is_floating_point():
-            return layout_of(tensor), tensor.device
-        with torch._C._DisableTorchDispatch():
-            return layout_of(tensor), tensor.device, bytes_of(tensor)
+            return meta_of(tensor), tensor.device
+        with _torch.no_dispatch_modes():
+            return meta_of(tensor), tensor.device, bytes_of(tensor)
 
     def number(self, tensors: Iterable[Tensor]) -> None:
         for tensor in tensors:
@@ -113,100 +119,102 @@ class _Calls(TorchFunctionMode):
                 self.tensors.append(tensor)
 
 
-class Pathfinder(_Calls):
-    """Notes the calls of a run that is being recorded. `operations` counts what the recorder has seen."""
+class GuardBuilder(_CallDescriber):
+    """Makes the guards of a run that is being recorded. `dispatched` counts the operations that the recorder saw."""
 
-    def __init__(self, inputs: Sequence[Tensor], operations: Callable[[], int]) -> None:
-        super().__init__()
-        self._operations, self._accounted = operations, operations()
-        self._calls: list[tuple] | None = []
-        self._note("inputs", inputs)
+    def __init__(self, inputs: Sequence[Tensor], dispatched: Callable[[], int]) -> None:
+        super().__init__(inputs)
+        self._dispatched, self._accounted = dispatched, dispatched()
+        self._calls: list[list] | None = [self.inputs]  # None once the run cannot be guarded.
 
-    def _note(self, function: Any, args: Iterable[Any], kwargs: dict[str, Any] | None = None) -> None:
+    def _add(self, function: Any, args: Iterable[Any], kwargs: dict[str, Any] | None = None) -> None:
         # TorchScript and C++ extensions dispatch operations without a call that shows here.
-        whole = self._operations() == self._accounted
-        if self._calls is not None and whole and (call := self.describe(function, args, kwargs)):
+        accounted = self._dispatched() == self._accounted
+        if self._calls is not None and accounted and (call := self.describe(function, args, kwargs)):
             self._calls.append(call)
         else:
             self._calls = None
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if torch.compiler.is_dynamo_compiling() or self._calls is None or func in _QUERIES:
+        if is_dynamo_compiling() or self._calls is None or func in QUERIES:
             return func(*args, **(kwargs or {}))
-        self._note(func, args, kwargs)
-        calls, self._calls = self._calls, None  # It stays so if the call raises.
+        self._add(func, args, kwargs)
+        calls, self._calls = self._calls, None  # A call that raises leaves the run without guards.
         result = func(*args, **(kwargs or {}))
-        self._accounted = self._operations()
+        self._accounted = self._dispatched()
         made = tensors_in((result,))
         self.number(made)
-        # Any other call takes something out of torch, or may run the user's code out of sight.
-        if (made or func is Tensor.__setitem__) and _is_torchs(func):
+        # A call that gives no tensor takes something out of torch, and one that is not torch's may run the user's code.
+        if (made or func is Tensor.__setitem__) and _belongs_to_torch(func):
             self._calls = calls
         return result
 
-    def finish(self, outputs: Sequence[Tensor], key: Key, captured: Sequence[Tensor]) -> Path | None:
-        """The path, if it accounts for the whole recording."""
-        self._note("outputs", outputs)
+    def finish(self, outputs: Sequence[Tensor], key: Key, captured: Sequence[Tensor]) -> Guards | None:
+        """The guards, if they account for the whole recording."""
+        self._add("outputs", outputs)
         numbers = tuple(self.numbers.get(id(tensor), -1) for tensor in captured)
         if self._calls is None or not self.foreign.issuperset(numbers):
             return None
-        return Path(tuple(self._calls), key, numbers)
+        return Guards(tuple(self._calls), key, numbers)
 
 
-def _is_torchs(function: Any) -> bool:
+def _belongs_to_torch(function: Any) -> bool:
     """An operator may be one that the user has registered in Python, whatever its module says."""
-    if isinstance(function, (torch._ops.OperatorBase, torch._ops.OpOverloadPacket)):
+    if isinstance(function, _torch.OPERATOR_TYPES):
         return False
     return (getattr(function, "__module__", None) or "torch").partition(".")[0] == "torch"
 
 
-class _Follower(_Calls):
-    def __init__(self, path: Path, astray: Callable[[], TorchFunctionMode]) -> None:
-        super().__init__()
-        self._calls, self._astray = iter(path.calls), astray
-        self.on_path = True
-
-    def step(self, function: Any, args: Iterable[Any], kwargs: dict[str, Any] | None = None) -> bool:
-        self.on_path = self.on_path and self.describe(function, args, kwargs) == next(self._calls, ())
-        return self.on_path
+class _GuardChecker(_CallDescriber):
+    def __init__(self, guards: Guards, inputs: Sequence[Tensor], fallback: Callable[[], TorchFunctionMode]) -> None:
+        super().__init__(inputs)
+        self._expected, self._fallback = iter(guards.calls), fallback
+        self._unwatched = _torch.no_dispatch_modes()
+        self.passing = self.inputs == next(self._expected)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if torch.compiler.is_dynamo_compiling() or func in _QUERIES:
+        if is_dynamo_compiling() or func in QUERIES:
             return func(*args, **kwargs) if kwargs else func(*args)
-        if not self.step(func, args, kwargs):
-            return self._astray().__torch_function__(func, types, args, kwargs)
-        self.on_path = False  # It stays so if the call raises.
-        with torch._C._DisableTorchDispatch():
+        passing, self.passing = self.passing, False  # A call that raises fails its guard.
+        if not passing or self.describe(func, args, kwargs) != next(self._expected, ()):
+            return self._fallback().__torch_function__(func, types, args, kwargs)
+        with self._unwatched:
             result = func(*args, **kwargs) if kwargs else func(*args)
-        self.on_path = True
+        self.passing = True
         self.number((result,) if type(result) is Tensor else tensors_in((result,)))
         return result
 
+    def accepts(self, outputs: Any) -> bool:
+        whole = self.passing and isinstance(outputs, (tuple, list))
+        return whole and self.describe("outputs", outputs) == next(self._expected, ())
 
-class _Tripwire(DispatchMode):
-    """Only operations that the follower did not expect get here."""
 
-    def __init__(self, follower: _Follower) -> None:
-        super().__init__()
-        self._follower = follower
+class _DispatchGuard(_torch.DispatchMode):
+    """Fails on any operation that is dispatched outside a guarded call."""
+
+    def __init__(self, checker: _GuardChecker) -> None:
+        self._checker = checker
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        self._follower.on_path = False
+        self._checker.passing = False
         return func(*args, **(kwargs or {}))
 
 
-def follow(
-    path: Path,
+def run_guarded(
+    guards: Guards,
     function: Callable[..., Sequence[Tensor]],
     inputs: Sequence[Tensor],
-    astray: Callable[[], TorchFunctionMode],
+    fallback: Callable[[], TorchFunctionMode],
 ) -> tuple[Sequence[Tensor], tuple[Tensor, ...]] | None:
-    """The outputs of `function(*inputs)` and what it captured, if it keeps to the path. Off it, `astray()` serves."""
-    follower = _Follower(path, astray)
-    if not follower.step("inputs", inputs):
+    """The outputs of `function(*inputs)` and what it captured, or None if a guard fails.
+
+    The mode that `fallback()` gives handles the calls from the first failure on.
+    """
+    checker = _GuardChecker(guards, inputs, fallback)
+    if not checker.passing:
         return None
-    with follower, _Tripwire(follower):
+    with checker, _DispatchGuard(checker):
         outputs = function(*inputs)
-    if not (isinstance(outputs, (tuple, list)) and follower.step("outputs", outputs)):
+    if not checker.accepts(outputs):
         return None
-    return outputs, tuple([follower.tensors[number] for number in path.captured])
+    return outputs, tuple([checker.tensors[number] for number in guards.captured])

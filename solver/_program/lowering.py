@@ -18,12 +18,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
+import solver._torch as _torch
 from solver._program import elementwise
 from solver._program.extension import BUILT, native
 from solver._program.operations import ACCUMULATES, MOVES, POSITIONS, RULES, SYNONYMS, check_width, is_view, name_of
 from solver._program.recording import Recording
 from solver._program.scalars import Scalars
-from solver._program.tape import Layout, Leaf, Step, Tape, Unsupported, decode, reads_only_shape
+from solver._program.tape import Leaf, Operation, Tape, TensorMeta, Unsupported, decode, reads_only_shape
 from solver._program.trace import Trace
 
 _CACHE_SIZE = 256
@@ -61,7 +62,7 @@ def _build(tape: Tape) -> Trace:
     if not BUILT:
         raise Unsupported("the native extension solver._program._native is not built")
     check_width(tape)
-    with torch.inference_mode(False), torch.no_grad(), torch._C._DisableAutocast(), torch._C.DisableTorchFunction():
+    with torch.inference_mode(False), torch.no_grad(), _torch.no_autocast(), _torch.no_function_modes():
         return _Lowering(tape).trace()
 
 
@@ -85,9 +86,9 @@ class _Shadow:
 
 
 @functools.lru_cache(1024)
-def _dense_strides(layout: Layout) -> tuple[int, ...]:
-    """Those of a dense tensor whose axes lie in memory in the order of the layout's."""
-    shape, strides, _ = layout
+def _dense_strides(meta: TensorMeta) -> tuple[int, ...]:
+    """Those of a dense tensor whose axes lie in memory in the order of the given strides."""
+    shape, strides, _ = meta
     dense, size = list(strides), 1
     for axis in sorted(range(len(shape)), key=lambda axis: (strides[axis] or math.inf, -axis)):
         if shape[axis] != 1:
@@ -119,7 +120,7 @@ class _Lowering:
         self._graph = native.Graph()
         self._shadows: dict[int, _Shadow] = {}
         self._has_garbage = False  # Uninitialised memory is a set of inputs that no output may depend on.
-        dtypes = [leaf.layout[2] for leaf in tape.leaves if leaf.data is None and leaf.layout[2].is_floating_point]
+        dtypes = [leaf.meta[2] for leaf in tape.leaves if leaf.data is None and leaf.meta[2].is_floating_point]
         self._dtype = dtypes[0] if dtypes else torch.float64  # What the program will compute in.
 
     def trace(self) -> Trace:
@@ -127,16 +128,16 @@ class _Lowering:
             raise Unsupported(f"it computes in {self._dtype}")
         inputs = []
         for leaf in self._tape.leaves:
-            nodes = self._graph.inputs(leaf.layout[0]) if leaf.data is None else self._constant(leaf)
-            self._allocate(leaf.slot, leaf.layout, nodes)
+            nodes = self._graph.inputs(leaf.meta[0]) if leaf.data is None else self._constant(leaf)
+            self._allocate(leaf.slot, leaf.meta, nodes)
             self._shadows[leaf.slot].memory.exact = leaf.slot < self._tape.inputs
             if leaf.data is None:
                 inputs.append(nodes)
-        for step in self._tape.steps:
+        for operation in self._tape.operations:
             try:
-                self._lower(step)
+                self._lower(operation)
             except (RuntimeError, TypeError, ValueError, IndexError, native.TooLarge) as error:
-                raise Unsupported(f"it calls {name_of(step)} in a way that programs do not support") from error
+                raise Unsupported(f"it calls {name_of(operation)} in a way that programs do not support") from error
         outputs = [self._read(slot).array.copy() for slot in self._tape.outputs]
         if self._has_garbage:
             try:
@@ -146,7 +147,7 @@ class _Lowering:
         return Trace(self._graph, inputs, outputs)
 
     def _constant(self, leaf: Leaf) -> np.ndarray:
-        shape, _, dtype = leaf.layout
+        shape, _, dtype = leaf.meta
         if not leaf.data:
             return np.zeros(shape, np.int64)
         return self._numbers(torch.frombuffer(bytearray(leaf.data), dtype=dtype).reshape(shape)).nodes
@@ -159,9 +160,9 @@ class _Lowering:
             raise Unsupported("it uses integers too large for floating point")
         return Scalars(self._graph, self._graph.constants(values))
 
-    def _allocate(self, slot: int, layout: Layout, nodes: np.ndarray) -> None:
-        tensor = torch.empty_strided(layout[0], _dense_strides(layout), dtype=torch.int64, device=_CPU)
-        shadow = self._shadows[slot] = _Shadow(tensor, layout[2], _Memory(exact=tensor.stride() == layout[1]))
+    def _allocate(self, slot: int, meta: TensorMeta, nodes: np.ndarray) -> None:
+        tensor = torch.empty_strided(meta[0], _dense_strides(meta), dtype=torch.int64, device=_CPU)
+        shadow = self._shadows[slot] = _Shadow(tensor, meta[2], _Memory(exact=tensor.stride() == meta[1]))
         shadow.array[...] = nodes
 
     def _read(self, slot: int) -> _Shadow:
@@ -179,54 +180,54 @@ class _Lowering:
         values = self._graph.values(shadow.array)
         return None if values is None else torch.from_numpy(values).to(shadow.dtype)
 
-    def _lower(self, step: Step) -> None:
-        name = name_of(step)
+    def _lower(self, operation: Operation) -> None:
+        name = name_of(operation)
         if name == "_linalg_check_errors":
             return
-        args = [decode(arg, self._read) for arg in step.args]
-        kwargs = {key: decode(arg, self._read) for key, arg in step.kwargs}
-        if is_view(step):
-            self._view(step, name, args, kwargs)
+        args = [decode(arg, self._read) for arg in operation.args]
+        kwargs = {key: decode(arg, self._read) for key, arg in operation.kwargs}
+        if is_view(operation):
+            self._view(operation, name, args, kwargs)
             return
         results: Sequence[Scalars | None]
         operands = list(_shadows_in((*args, *kwargs.values())))
         if reads_only_shape(name) or all(self._graph.values(shadow.array) is not None for shadow in operands):
-            results = self._replay(step, name, args, kwargs)
-        elif not step.results:
+            results = self._replay(operation, name, args, kwargs)
+        elif not operation.results:
             raise Unsupported(f"it calls {name}, which programs do not have")
         else:
             kwargs.pop("out", None)
-            results = self._compute(step, name, args, kwargs)
-        for (slot, layout), result in zip(step.results, results):
+            results = self._compute(operation, name, args, kwargs)
+        for (slot, meta), result in zip(operation.results, results):
             if result is None:
                 continue
-            result = result if step.grad_enabled else result.stop()
+            result = result if operation.grad_enabled else result.stop()
             if slot in self._shadows:
-                self._write(step, self._read(slot), layout[0], result)
+                self._write(operation, self._read(slot), meta[0], result)
             else:
-                self._allocate(slot, layout, result.nodes)
+                self._allocate(slot, meta, result.nodes)
 
-    def _write(self, step: Step, target: _Shadow, shape: tuple[int, ...], value: Scalars) -> None:
+    def _write(self, operation: Operation, target: _Shadow, shape: tuple[int, ...], value: Scalars) -> None:
         old = self._scalars(target)
         if old.shape != shape:
             raise Unsupported("it resizes a tensor through out=")
         # A write that autograd does not see changes the values, and leaves the history.
-        old[...] = value if step.grad_enabled else value.with_gradient_of(old)
+        old[...] = value if operation.grad_enabled else value.with_gradient_of(old)
         for twin in target.memory.twins:
             twin.stale |= twin is not target.memory
 
-    def _view(self, step: Step, name: str, args: list, kwargs: dict) -> None:
+    def _view(self, operation: Operation, name: str, args: list, kwargs: dict) -> None:
         base = args[0]
         if (
             name in ("resize", "resize_as", "set", "_neg_view", "_conj")
             or (name == "as_strided" and not base.memory.exact)
-            or any(layout[2] != base.dtype for _, layout in step.results)
+            or any(meta[2] != base.dtype for _, meta in operation.results)
         ):
             raise Unsupported(f"it reinterprets a tensor's memory ({name})")
-        if not step.op._schema.is_mutable and (name == "detach" or not step.grad_enabled):
+        if not _torch.schema_of(operation.op).is_mutable and (name == "detach" or not operation.grad_enabled):
             base = self._detached(base)
-        views = step.op(base.nodes, *_map(lambda shadow: shadow.nodes, args[1:]), **kwargs)
-        for (slot, _), view in zip(step.results, _as_tuple(views)):
+        views = operation.op(base.nodes, *_map(lambda shadow: shadow.nodes, args[1:]), **kwargs)
+        for (slot, _), view in zip(operation.results, _as_tuple(views)):
             self._shadows[slot] = _Shadow(view, base.dtype, base.memory)
 
     def _detached(self, base: _Shadow) -> _Shadow:
@@ -237,28 +238,28 @@ class _Lowering:
         twins += [memory] if twins else [base.memory, memory]
         return _Shadow(stopped.as_strided(view.shape, view.stride(), view.storage_offset()), base.dtype, memory)
 
-    def _replay(self, step: Step, name: str, args: list, kwargs: dict) -> list[Scalars]:
+    def _replay(self, operation: Operation, name: str, args: list, kwargs: dict) -> list[Scalars]:
         """Runs an operation on constants for real, whatever it is."""
         if "empty" in name:
             self._has_garbage = True
-            return [Scalars(self._graph, self._graph.inputs(layout[0])) for _, layout in step.results]
-        if step.op._schema.is_mutable and not step.results:
+            return [Scalars(self._graph, self._graph.inputs(meta[0])) for _, meta in operation.results]
+        if _torch.schema_of(operation.op).is_mutable and not operation.results:
             raise Unsupported(f"it calls {name}, which programs do not have")
 
         def real(shadow: _Shadow) -> Tensor | None:
             return torch.zeros_like(shadow.nodes, dtype=shadow.dtype) if reads_only_shape(name) else self._real(shadow)
 
         kwargs = {key: torch.device("cpu") if key == "device" else _map(real, arg) for key, arg in kwargs.items()}
-        results = _as_tuple(step.op(*_map(real, args), **kwargs))
+        results = _as_tuple(operation.op(*_map(real, args), **kwargs))
         return [self._numbers(result) for result in results if result is not None]
 
-    def _compute(self, step: Step, name: str, args: list, kwargs: dict) -> tuple[Scalars | None, ...]:
-        dtype = step.results[0][1][2]
+    def _compute(self, operation: Operation, name: str, args: list, kwargs: dict) -> tuple[Scalars | None, ...]:
+        dtype = operation.results[0][1][2]
         if name in ("_to_copy", "copy") or (name == "fill" and isinstance(args[1], _Shadow)):
             source = args[0 if name == "_to_copy" else 1]
             return (self._cast(self._scalars(source), source.dtype, dtype),)
         if name in MOVES or name in ACCUMULATES:
-            return (self._move(step, name, args, kwargs),)
+            return (self._move(operation, name, args, kwargs),)
         if dtype is torch.bool:
             name = SYNONYMS.get(name, name)
         if name not in RULES:
@@ -274,8 +275,8 @@ class _Lowering:
         named = {key: _map(self._scalars, arg) for key, arg in kwargs.items()}
         results = _as_tuple(RULES[name](first, *_map(self._scalars, args[1:]), **named))
         return tuple(
-            None if result is None else self._rounded(result, layout[2])
-            for result, (_, layout) in zip(results, step.results)
+            None if result is None else self._rounded(result, meta[2])
+            for result, (_, meta) in zip(results, operation.results)
         )
 
     def _number(self, value: float) -> Scalars:
@@ -296,13 +297,13 @@ class _Lowering:
             return elementwise.trunc(value)
         return self._rounded(value, target)
 
-    def _move(self, step: Step, name: str, args: list, kwargs: dict) -> Scalars:
-        bound = dict(zip((argument.name for argument in step.op._schema.arguments), args)) | kwargs
+    def _move(self, operation: Operation, name: str, args: list, kwargs: dict) -> Scalars:
+        bound = dict(zip((argument.name for argument in _torch.schema_of(operation.op).arguments), args)) | kwargs
         if name == "index_put" and (masked := self._masked_put(**bound)) is not None:
             return masked
         if "reduce" in bound:
             raise Unsupported(f"it calls {name} with a reduction")
-        dtype = step.results[0][1][2]
+        dtype = operation.results[0][1][2]
 
         def positions(shadow: _Shadow) -> Tensor:
             real = self._real(shadow)
@@ -320,7 +321,8 @@ class _Lowering:
                 bound[key] = _map(positions if key in POSITIONS else data, arg)
         if name in ACCUMULATES or bound.get("accumulate"):
             return self._rounded(self._accumulate(name, bound), dtype)
-        op = getattr(torch.ops.aten, name) if step.op._overloadname.endswith("out") else step.op
+        overload = operation.op.name().partition(".")[2]
+        op = getattr(torch.ops.aten, name) if overload.endswith("out") else operation.op
         return Scalars(
             self._graph, op(*list(bound.values())[: len(args)], **{key: bound[key] for key in kwargs}).numpy()
         )

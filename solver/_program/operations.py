@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from solver._program import elementwise, linalg, reductions
-from solver._program.tape import Step, Tape, Unsupported, slots_in
+from solver._program.tape import Operation, Tape, Unsupported, slots_in
 
 # Past these, torch's own kernels win, and building the graph would take longer than a solve.
 _MAX_SCALARS, _MAX_ARITHMETIC, _MAX_MOVED, _MAX_LAYER = 16_000, 60_000, 1_000_000, 32 * 32
@@ -29,13 +29,13 @@ POSITIONS = {"index", "indices", "mask"}
 ACCUMULATES = {"index_add", "scatter_add"}
 
 
-def name_of(step: Step) -> str:
+def name_of(operation: Operation) -> str:
     """The name of the operation's out-of-place form."""
-    return _facts(step.op)[0]
+    return _facts(operation.op)[0]
 
 
-def is_view(step: Step) -> bool:
-    return _facts(step.op)[1]
+def is_view(operation: Operation) -> bool:
+    return _facts(operation.op)[1]
 
 
 @functools.cache
@@ -46,14 +46,14 @@ def _facts(op: Any) -> tuple[str, bool]:
 
 def check_width(tape: Tape) -> None:
     """Raises Unsupported, from shapes alone, for a function that is better left to torch."""
-    shapes = {leaf.slot: leaf.layout[0] for leaf in tape.leaves}
-    scalars = sum(math.prod(leaf.layout[0]) for leaf in tape.leaves if leaf.data is None)
+    shapes = {leaf.slot: leaf.meta[0] for leaf in tape.leaves}
+    scalars = sum(math.prod(leaf.meta[0]) for leaf in tape.leaves if leaf.data is None)
     arithmetic, moved = 0, sum(map(math.prod, shapes.values()))
-    for step in tape.steps:
-        operands = [shapes[slot] for slot in slots_in(step.args)]
-        shapes.update((slot, layout[0]) for slot, layout in step.results)
-        size = sum(math.prod(layout[0]) for _, layout in step.results)
-        name = name_of(step)
+    for operation in tape.operations:
+        operands = [shapes[slot] for slot in slots_in(operation.args)]
+        shapes.update((slot, meta[0]) for slot, meta in operation.results)
+        size = sum(math.prod(meta[0]) for _, meta in operation.results)
+        name = name_of(operation)
         if name in _PRODUCTS:
             arithmetic += 2 * size * operands[-2][-1]
             for rows, columns in (shape[-2:] for shape in operands[-2:]):
@@ -67,7 +67,7 @@ def check_width(tape: Tape) -> None:
             arithmetic += 2 * size * operands[0][-1]
         elif name in RULES:
             arithmetic += max([size, *map(math.prod, operands)])
-        elif not is_view(step):
+        elif not is_view(operation):
             moved += size
     moved += sum(math.prod(shapes[slot]) for slot in tape.outputs)
     if scalars > _MAX_SCALARS or arithmetic > _MAX_ARITHMETIC or moved > _MAX_MOVED:

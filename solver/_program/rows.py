@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
+import solver._torch as _torch
 from solver import _cuda
 
 if TYPE_CHECKING:
@@ -34,7 +35,7 @@ def sum_rows(values: Tensor, index: Tensor, rows: int) -> Tensor:
 def device_index(index: Tensor, rows: int, device: torch.device) -> Index:
     """The kernels' checked copy of an index. Only making it waits for the device, so it is kept with the tensor."""
     # An inference tensor does not count its changes, so its copy is never known to be current.
-    key = object() if index.is_inference() else (index._version, rows, device)
+    key = object() if index.is_inference() else (_torch.version_of(index), rows, device)
     known = _tables.get(index)
     if known is None or known[0] != key:
         if index.dtype != torch.int64 or index.ndim != 1:
@@ -46,7 +47,7 @@ def device_index(index: Tensor, rows: int, device: torch.device) -> Index:
 
 def _has_kernel(x: Tensor) -> bool:
     # Under torch.func, tensors are wrappers without memory of their own.
-    plain = x.dtype in (torch.float32, torch.float64) and not torch._C._are_functorch_transforms_active()
+    plain = x.dtype in (torch.float32, torch.float64) and not _torch.in_func_transform()
     return plain and _cuda.serves(x.device)
 
 

@@ -13,10 +13,10 @@ class Unsupported(Exception):
 
 
 # The shape, strides and dtype of a tensor.
-Layout = tuple[tuple[int, ...], tuple[int, ...], torch.dtype]
+TensorMeta = tuple[tuple[int, ...], tuple[int, ...], torch.dtype]
 
 
-def layout_of(tensor: torch.Tensor) -> Layout:
+def meta_of(tensor: torch.Tensor) -> TensorMeta:
     return tuple(tensor.shape), tensor.stride() if tensor.layout is torch.strided else (), tensor.dtype
 
 
@@ -26,20 +26,20 @@ def bytes_of(tensor: torch.Tensor) -> bytes:
 
 
 class Leaf(NamedTuple):
-    """A tensor that no step made: an input or a captured tensor, or a constant, which has `data`."""
+    """A tensor that no operation made: an input or a captured tensor, or a constant, which has `data`."""
 
     slot: int
-    layout: Layout
+    meta: TensorMeta
     data: bytes | None
 
 
-class Step(NamedTuple):
-    """One aten operation. Its arguments are encoded, and its results are (slot, layout) pairs."""
+class Operation(NamedTuple):
+    """One aten operation. Its arguments are encoded, and its results are (slot, meta) pairs."""
 
     op: Any
     args: tuple
     kwargs: tuple[tuple[str, Any], ...]
-    results: tuple[tuple[int, Layout], ...]
+    results: tuple[tuple[int, TensorMeta], ...]
     grad_enabled: bool
 
 
@@ -48,7 +48,7 @@ class Tape(NamedTuple):
 
     inputs: int
     leaves: tuple[Leaf, ...]
-    steps: tuple[Step, ...]
+    operations: tuple[Operation, ...]
     outputs: tuple[int, ...]
     obstacle: str | None
 

@@ -4,19 +4,19 @@ from __future__ import annotations
 
 import functools
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 
-from solver._engine import apart_from_hooks, jacobian, ordinary, saving_copies, solving, twice_differentiable
+from solver._engine import Operands, ResidualFunction, Terms, eager_jacobian, ordinary, solving
 from solver.geometry import Variable, masked_variables, no_lie_group_check
 
 from .array import Array, length, owner, prototype
 from .cost_weight import CostWeight
 from .function import Function
-from .structure import rebuild
+from .structure import Signature, rebuild
 
 Jacobians = tuple[list[Tensor], Tensor]
 
@@ -115,31 +115,28 @@ class CostFunction(Function, ABC):
                 vars(holder)[name] = v._like(v.tensor)
             return CostFunction.jacobians(twin)
 
-        def error_at(steps: dict[Variable, Tensor]) -> Tensor:
+        def error_at(steps: Sequence[Tensor]) -> Tensor:
             new: dict[int, Any] = {
                 id(v): v._like(ordinary(v.tensor).expand(batch, *v.shape[1:]).clone()) for v in variables
             }
-            new.update({id(v): v._like(new[id(v)].retract(step).tensor) for v, step in steps.items()})
+            new.update({id(v): v._like(new[id(v)].retract(step).tensor) for v, step in zip(unknowns, steps)})
             return rebuild(self, new)._bare_error()
 
-        def differentiate() -> tuple[Tensor, Tensor]:
-            error = error_at({})
-            with torch.enable_grad():
-                delta = unknowns[0].tensor.new_zeros(len(error), sum(dofs), requires_grad=True)
-                moved = error_at(dict(zip(unknowns, delta.split(dofs, dim=1))))
-                twice = self.dim() > 2 * sum(dofs) and twice_differentiable(moved, delta)
-                return jacobian(moved, delta, graph=error.requires_grad, twice=twice), error
+        def terms(order: int, delta: Tensor, _: Tensor) -> Terms:
+            moved = error_at(delta.split(dofs, dim=1))
+            return Terms(moved, moved.new_ones(1, 1), moved[:, 0], moved)
 
         dofs = [v.dof() for v in unknowns]
-        with solving(unknowns[0].device), no_lie_group_check(silent=True), apart_from_hooks():
-            try:
-                matrix, error = differentiate()
-            except RuntimeError as fault:
-                if "modified by an inplace operation" not in str(fault):
-                    raise
-                with saving_copies():  # Not from the start, since torch.func refuses it.
-                    matrix, error = differentiate()
-        return list(matrix.split(dofs, dim=2)), error
+        signature = Signature({id(v): i for i, v in enumerate(variables)})
+        signature.node(self)
+        with solving(unknowns[0].device), no_lie_group_check(silent=True):
+            error = error_at(())
+            function = ResidualFunction(terms, sum(dofs), self.dim(), signature.pure)
+            # `terms` captures the variables. The one operand gives the dtype, and says whether a graph is wanted.
+            like = unknowns[0].tensor.new_zeros(1, 1, 1, requires_grad=error.requires_grad)
+            with torch.set_grad_enabled(error.requires_grad):
+                matrix = eager_jacobian(function, Operands((like,), (None,), len(error), 1))
+        return list(matrix[:, 0].split(dofs, dim=2)), error
 
     def _bare_error(self) -> Tensor:
         error = self.error()

@@ -6,9 +6,9 @@ import weakref
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 
+from solver._torch import backward_retains_graph
 from solver.geometry import Variable
 from solver.geometry.variable import ParameterView
 
@@ -20,7 +20,7 @@ class _GraphLifetime:
         self.freed = False
 
         def notice(_: Any) -> None:
-            self.freed |= not torch._C._autograd._get_current_graph_task_keep_graph()
+            self.freed |= not backward_retains_graph()
 
         self._hook = weakref.ref(notice)
         for output in outputs:

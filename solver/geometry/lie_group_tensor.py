@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from solver._torch import make_subclass
 from solver.geometry.manifold import Manifold, _describe
 from solver.geometry.switches import _state
 
@@ -20,14 +21,14 @@ class LieGroupTensor(Tensor):
     it as a plain tensor and returns one.
     """
 
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    __torch_function__ = torch.nn.Parameter.__torch_function__  # Turns the protocol off.
 
     _group: Manifold
 
     def __new__(cls, group: Manifold) -> LieGroupTensor:
         if not isinstance(group, Manifold):
             raise ValueError(f"LieGroupTensor takes a variable such as an SE3, but got {_describe(group)}.")
-        self = Tensor._make_subclass(cls, group.tensor.detach())
+        self = make_subclass(cls, group.tensor.detach())
         self._group = group._like(torch.empty(0))
         return self
 

@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 
+from solver._torch import may_be_in_dispatch_mode, may_be_in_forward_mode
 from solver.geometry._matrix_group import Rotation, Transformation, as_rows
 from solver.geometry.switches import _may_read_values
 from solver.geometry.vector import Point3
@@ -46,8 +46,8 @@ def _is_plain_row(tensor: Tensor) -> bool:
         and tensor.is_cpu
         and not tensor.requires_grad
         and _may_read_values()
-        and forward_ad._current_level < 0
-        and not (torch.compiler.is_compiling() or torch.jit.is_tracing() or torch._C._len_torch_dispatch_stack())
+        and not may_be_in_forward_mode()
+        and not (torch.compiler.is_compiling() or torch.jit.is_tracing() or may_be_in_dispatch_mode())
     )
 
 

@@ -3,7 +3,7 @@
 import threading
 from typing import Any
 
-import torch
+from solver._torch import in_func_transform
 
 
 class _State(threading.local):
@@ -17,7 +17,7 @@ _state = _State()
 
 def _may_read_values() -> bool:
     """False while residuals are traced or mapped, where reading a tensor into Python would fail or freeze it."""
-    return _state.check[0] and not torch._C._are_functorch_transforms_active()
+    return _state.check[0] and not in_func_transform()
 
 
 class _Switch:

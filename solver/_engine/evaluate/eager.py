@@ -1,4 +1,4 @@
-"""A routine run by torch: the reference for residual programs, and the fallback from them."""
+"""A residual function run by torch: the reference for residual programs, and the fallback from them."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from ..plan import COST, ERROR, SCALE, Operands, ResidualFunction, with_derivati
 from .derivatives import central_differences, jacobian, step_scale
 from .mapping import Mapping, by_cost, by_instance
 
-_AT_ONCE = 1 << 19  # Entries of a Jacobian.
+_AT_ONCE = 1 << 19  # How many entries of a Jacobian are computed in one part on the CPU.
 
 
 @dataclass(frozen=True)
@@ -23,11 +23,11 @@ class EagerKernel:
     mapping: Mapping
     reason: str
     captured: tuple[Tensor, ...] = ()
-    inference: bool = False  # It may capture tensors that were made in inference mode.
-    twice: bool = True  # Autograd can differentiate its backward pass; otherwise differences stand in for that.
-    overwrites: bool = False  # It writes to a tensor that its backward pass needs.
-    opaque: bool = False  # Its own Jacobians may be computed outside torch.
-    blind: tuple[int, ...] = ()  # The inputs that then reach the result outside torch, too.
+    inference: bool = False  # The function may capture tensors that were made in inference mode.
+    twice: bool = True  # Autograd can differentiate the backward pass; otherwise differences stand in for that.
+    overwrites: bool = False  # The function writes to a tensor that its backward pass needs.
+    opaque: bool = False  # The function's own Jacobians may be computed outside torch.
+    numeric_inputs: tuple[int, ...] = ()  # Inputs that autograd cannot follow, differentiated by central differences.
     rows: Tensor | None = None  # As `Problem.only` gives them, for the tensors that the function captures.
 
     def terms(self, order: int, delta: Tensor, operands: Operands) -> list[Tensor]:
@@ -46,7 +46,7 @@ class EagerKernel:
         def compute(operands: Operands) -> Tensor:
             return self.terms(0, operands.zeros(self.function.dof), operands)[term]
 
-        if not self.blind:
+        if not self.numeric_inputs:
             return self._in_parts(lambda o: [compute(o)], operands)[0]
         values = self._with_differences(lambda o: compute(o).reshape(o.batch, o.count, -1), operands)
         return values[:, :, 0] if term == COST else values
@@ -71,7 +71,7 @@ class EagerKernel:
     def _with_differences(self, compute: Callable[[Operands], Tensor], operands: Operands) -> Tensor:
         """`compute`, whose (batch, count, n) result gets by differences the derivatives that autograd cannot see."""
         result = compute(operands)
-        wanted = [i for i in self.blind if operands.tensors[i].requires_grad and torch.is_grad_enabled()]
+        wanted = [i for i in self.numeric_inputs if operands.tensors[i].requires_grad and torch.is_grad_enabled()]
         inputs = operands.gathered() if wanted else []
         for i in wanted:
             x = inputs[i].expand(operands.batch, operands.count, *inputs[i].shape[2:])
@@ -91,7 +91,7 @@ class EagerKernel:
         return terms[SCALE] * terms[ERROR], terms[SCALE][..., None] * matrix
 
     def _in_parts(self, compute: Callable[[Operands], Sequence[Tensor]], operands: Operands) -> Sequence[Tensor]:
-        """`compute`, on a few batch elements at a time where it is wide: it holds a dozen times its result's size."""
+        """`compute`, on a few batch elements at a time, since autograd holds a dozen times the size of a Jacobian."""
         at_once = _AT_ONCE if operands.tensors[0].is_cpu else 64 * _AT_ONCE
         share = max(1, at_once // (operands.count * self.function.dim * self.function.dof))
         if share >= operands.batch or self.mapping is by_cost or torch.is_grad_enabled():
@@ -109,7 +109,7 @@ class EagerKernel:
         return operands if self.mapping in (by_cost, by_instance) else operands.elements(0, 2)
 
     def linearize(self, operands: Operands) -> tuple[Tensor, ...]:
-        if not self.blind:
+        if not self.numeric_inputs:
             return tuple(part.contiguous() for part in self._in_parts(self._linearize, operands))
         both = self._with_differences(
             lambda o: torch.cat([part.flatten(2) for part in self._linearize(o)], 2), operands
@@ -133,7 +133,7 @@ class EagerKernel:
                 result = jacobian(gradient, delta, graph=False, twice=False)
         return (result + result.mT) / 2
 
-    def unseen(self, operands: Operands) -> list[int]:
+    def disconnected_inputs(self, operands: Operands) -> list[int]:
         """The inputs from which autograd finds no way to the cost."""
         with torch.enable_grad():
             operands = self.sample(operands)
@@ -145,7 +145,7 @@ class EagerKernel:
         return [i for i, gradient in enumerate(found) if gradient is None]
 
     def ignored(self, operands: Operands, dofs: Sequence[int]) -> list[int]:
-        return [i for i in self.unseen(operands) if i < len(dofs)]
+        return [i for i in self.disconnected_inputs(operands) if i < len(dofs)]
 
     def explain(self) -> str:
         return f"eager, {self.mapping.__doc__}: {self.reason}"

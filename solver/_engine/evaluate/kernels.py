@@ -1,4 +1,4 @@
-"""Chooses, at every call, how a routine runs: as residual programs where that is provably right, else eagerly."""
+"""Chooses, at every call, how a residual function runs: as programs where that is provably right, else eagerly."""
 
 from __future__ import annotations
 
@@ -8,10 +8,11 @@ from typing import Any
 
 import torch
 
+import solver._torch as _torch
 from solver import _program as program
 from solver._missing import warn_not_built
 
-from ..context import ordinary, overwrites_saved
+from ..context import apart_from_hooks, ordinary, overwrites_saved
 from ..plan import ERROR, Operands, ResidualFunction
 from . import mapping
 from .derivatives import twice_differentiable
@@ -19,12 +20,15 @@ from .eager import EagerKernel
 from .native import NativeKernel
 
 Kernel = NativeKernel | EagerKernel
-_pure_paths: dict[Any, Any] = {}
+_pure_guards: dict[Any, Any] = {}
 
 
 def bind(function: ResidualFunction, operands: Operands, *, native: bool, inference: bool, order: int = 1) -> Kernel:
-    """A kernel for the routine as it behaves now. `inference`: the caller was in inference mode. A routine with its own
-    Jacobians is traced to the given `order`; any other is right to the second."""
+    """A kernel for the function as it behaves now. Without `native`, nothing is traced.
+
+    `inference` says that the caller was in inference mode. A function with its own Jacobians is traced to the given
+    `order`; any other is right to the second.
+    """
     like = operands.tensors[0]
     key = (like.dtype, like.device, native, order)
     if function.pure and key in function.cache:
@@ -35,93 +39,106 @@ def bind(function: ResidualFunction, operands: Operands, *, native: bool, infere
     return kernel
 
 
-def _record(function: ResidualFunction, operands: Operands, order: int) -> program.Recording:
-    """A wrong guess runs the function twice. So a user's is compared only with its own past, and a built-in one, which
-    has no side effects, with the last of its shapes in any objective."""
-    inputs = [operands.tensors[0].new_zeros(1, function.dof), *operands.first()]
-    key: tuple = ("path", order)
-    paths = function.cache
+def eager_jacobian(function: ResidualFunction, operands: Operands) -> torch.Tensor:
+    """The (batch, count, dim, dof) Jacobian of a function that is differentiated once, and so is not worth mapping."""
+    with apart_from_hooks():
+        kernel = _probed(EagerKernel(function, mapping.by_cost, "it is evaluated once"), operands, None)
+        return kernel.linearize(operands)[1]
+
+
+def _first_instance(function: ResidualFunction, operands: Operands) -> list[torch.Tensor]:
+    return [operands.tensors[0].new_zeros(1, function.dof), *operands.first()]
+
+
+def _record(function: ResidualFunction, inputs: list[torch.Tensor], order: int) -> program.Recording:
+    """A failed guard runs the function twice. So a user's function is checked only against its own guards, and a
+    built-in one, which has no side effects, against the last guards for its shapes in any objective."""
+    key: tuple = ("guards", order)
+    guards = function.cache
     if function.pure:
-        paths, key = _pure_paths, (function.dim, order, *[(x.shape, x.dtype) for x in inputs])
-        if len(paths) > 256:
-            paths.clear()
-    recording = program.record(partial(function.terms, order), inputs, paths.get(key))
-    paths[key] = recording.path
+        guards, key = _pure_guards, (function.dim, order, *[(x.shape, x.dtype) for x in inputs])
+        if len(guards) > 256:
+            guards.clear()
+    recording = program.record(partial(function.terms, order), inputs, guards.get(key))
+    guards[key] = recording.guards
     return recording
 
 
 def _choose(function: ResidualFunction, operands: Operands, native: bool, inference: bool, order: int) -> Kernel:
-    like = operands.tensors[0]
+    like, inputs = operands.tensors[0], _first_instance(function, operands)
+    if native and _torch.MISSING:
+        _torch.warn_unsupported()
+    run: program.Observation | None
     try:
-        recording = _record(function, operands, order)
+        if native and not _torch.MISSING:
+            run = _record(function, inputs, order)
+        else:
+            run = program.observe(partial(function.terms, order), inputs)
     except Exception:
         if operands.batch == 1:
             raise
-        recording = None  # If the whole batch fails as well, the user sees that error.
-    if (
-        recording is None
-        or any(y.shape[0] != 1 for y in recording.outputs)
-        or _heeds_position(function, operands, recording)
-    ):
-        opaque = function.own_jacobians and (recording is None or recording.reads_values)
+        run = None  # If the whole batch fails as well, the user sees that error.
+    if run is None or any(y.shape[0] != 1 for y in run.outputs) or _heeds_position(function, operands, run):
+        opaque = function.own_jacobians and (run is None or run.reads_values)
         reason = "it only works on the whole batch"
-        whole = EagerKernel(function, mapping.by_cost, reason, inference=inference, opaque=opaque)
-        return _probed(whole, operands, recording)
+        return _probed(
+            EagerKernel(function, mapping.by_cost, reason, inference=inference, opaque=opaque), operands, run
+        )
 
-    if not native:
-        reason = "residual programs are switched off"
+    if not isinstance(run, program.Recording):
+        reason = f"torch {torch.__version__} cannot be traced" if native else "residual programs are switched off"
     elif not program.available(like.device):
         reason = f"this build has no interpreter for {like.device.type} tensors"
         if like.is_cpu:
             warn_not_built()
     else:
         try:
-            extras = tuple(ordinary(c).to(like).reshape(1, 1, -1) for c in recording.captured)
-            return NativeKernel(program.lower(recording), recording.captured, extras)
+            extras = tuple([ordinary(c).to(like).reshape(1, 1, -1) for c in run.captured])
+            return NativeKernel(program.lower(run), run.captured, extras)
         except program.Unsupported as obstacle:
             reason = str(obstacle)
 
-    inference = inference or any(c.is_inference() for c in recording.captured)
-    opaque = function.own_jacobians and recording.reads_values
-    kernel = EagerKernel(function, mapping.by_instance, reason, recording.captured, inference, opaque=opaque)
+    inference = inference or any(c.is_inference() for c in run.captured)
+    opaque = function.own_jacobians and run.reads_values
+    kernel = EagerKernel(function, mapping.by_instance, reason, run.captured, inference, opaque=opaque)
     # What a function that reads values does for one instance says nothing about the next, so it is never mapped.
     # Nor is one with side effects, the only other obstacle, which under vmap can crash the process.
-    if recording.reads_values or (recording.obstacle and not (recording.random or recording.custom_backward)):
-        return _probed(kernel, operands, recording)
-    key = (recording.key, operands.batch > 1, [x.requires_grad for x in recording.captured])
+    if run.reads_values or (run.obstacle and not (run.random or run.custom_backward)):
+        return _probed(kernel, operands, run)
+    key = (run.key, operands.batch > 1, [x.requires_grad for x in run.captured])
     known = function.cache.get("eager")
     if known is None or known[0] != key:
-        kernel = _probed(replace(kernel, mapping=_fastest_mapping(kernel, operands, recording)), operands, recording)
+        kernel = _probed(replace(kernel, mapping=_fastest_mapping(kernel, operands, run)), operands, run)
         known = function.cache["eager"] = (key, kernel.mapping, kernel.twice, kernel.overwrites)
     return replace(kernel, mapping=known[1], twice=known[2], overwrites=known[3])
 
 
-def _fastest_mapping(kernel: EagerKernel, operands: Operands, recording: program.Recording) -> mapping.Mapping:
+def _fastest_mapping(kernel: EagerKernel, operands: Operands, run: program.Observation) -> mapping.Mapping:
     """The first mapping that runs, and that gives the first instance the result that it has alone."""
     operands = operands.elements(0, 2)
-    for candidate in (mapping.stacked,) if recording.custom_backward else (mapping.vectorised, mapping.stacked):
+    for candidate in (mapping.stacked,) if run.custom_backward else (mapping.vectorised, mapping.stacked):
         try:
             with torch.no_grad():
                 found = replace(kernel, mapping=candidate).terms(1, operands.zeros(kernel.function.dof), operands)
         except Exception:
             continue
-        if recording.random or _close(found[ERROR][0, 0], recording.outputs[ERROR][0]):
+        if run.random or _close(found[ERROR][0, 0], run.outputs[ERROR][0]):
             return candidate
     return mapping.by_instance
 
 
 @torch.no_grad()
-def _heeds_position(function: ResidualFunction, operands: Operands, recording: program.Recording) -> bool:
+def _heeds_position(function: ResidualFunction, operands: Operands, run: program.Observation) -> bool:
     """Whether equal batch elements get different results, as from `x - captured[: len(x)]`, which also runs on one."""
-    key, batch = (recording.key, operands.batch), operands.batch
-    if batch == 1 or function.pure or recording.random:
+    key, batch = (run.key, operands.batch), operands.batch
+    if batch == 1 or function.pure or run.random:
         return False
-    if function.cache.get("alike") == key and not any(batch in c.shape for c in recording.captured):
+    if function.cache.get("alike") == key and not any(batch in c.shape for c in run.captured):
         return False
-    inputs = [x[None] for x in (operands.tensors[0].new_zeros(1, function.dof), *operands.first())]
+    inputs = [x[None] for x in _first_instance(function, operands)]
     try:
         errors = mapping.by_cost(partial(function.terms, 0), inputs, batch, 1)[ERROR]
-    except Exception:  # It only works on one element, and so will be given one at a time.
+    except Exception:  # The function only works on one element, and so will be given one at a time.
         errors = None
     if errors is not None and not _close(errors, errors[0]):
         return True
@@ -134,16 +151,16 @@ def _close(found: torch.Tensor, expected: torch.Tensor) -> bool:
     return torch.allclose(found, expected, 0, slack, equal_nan=True)
 
 
-def _probed(kernel: EagerKernel, operands: Operands, recording: program.Recording | None) -> EagerKernel:
-    """The kernel, knowing where autograd falls short on it."""
+def _probed(kernel: EagerKernel, operands: Operands, run: program.Observation | None) -> EagerKernel:
+    """The kernel, with the fields set that say where autograd falls short on its function."""
     if kernel.function.pure:
         return kernel
     operands = kernel.sample(operands)
     with torch.enable_grad():
         delta = operands.zeros(kernel.function.dof).requires_grad_()
-        if recording is None or recording.writes:
+        if run is None or run.may_write:
             learned = operands._replace(tensors=tuple(x.detach().requires_grad_() for x in operands.tensors))
             kernel = replace(kernel, overwrites=overwrites_saved(partial(kernel.terms, 1, delta, learned)))
         twice = twice_differentiable(kernel.terms(1, delta, operands)[ERROR], delta)
-    blind = kernel.unseen(operands) if kernel.opaque and torch.is_grad_enabled() else []
-    return replace(kernel, twice=twice, blind=tuple(blind))
+    numeric = kernel.disconnected_inputs(operands) if kernel.opaque and torch.is_grad_enabled() else []
+    return replace(kernel, twice=twice, numeric_inputs=tuple(numeric))

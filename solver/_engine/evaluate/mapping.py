@@ -1,4 +1,4 @@
-"""The ways in which the eager path calls a routine on (batch, count) instances, from the fastest to the slowest.
+"""The ways in which the eager path calls a function on (batch, count) instances, from the fastest to the slowest.
 
 Each takes inputs of shape (batch or 1, count or 1, ...) and gives outputs of shape (batch, count, ...). The function
 gets copies, since it may write to its arguments.

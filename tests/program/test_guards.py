@@ -1,4 +1,4 @@
-"""A function that is recognised by its calls has the recording that it would get afresh."""
+"""A function that passes its trace guards has the recording that it would get afresh."""
 
 import functools
 import warnings
@@ -16,20 +16,20 @@ from tests.program.test_record import OBSTACLES, Reversal
 from tests.program.test_record import recorded as afresh
 
 
-class Session:
-    """Records each function with the path of the one before."""
+class Recorder:
+    """Records each function with the guards of the one before."""
 
-    path = None
+    guards = None
 
     def __call__(self, function, x=None):
-        recording = record(lambda x: (function(x),), [random(3) if x is None else x], self.path)
-        self.path = recording.path or self.path
+        recording = record(lambda x: (function(x),), [random(3) if x is None else x], self.guards)
+        self.guards = recording.guards or self.guards
         return recording
 
 
 @pytest.fixture
 def recorded():
-    return Session()
+    return Recorder()
 
 
 def assert_as_afresh(recorded, function, x=None):
@@ -81,16 +81,16 @@ STEPS = [
 
 @given(st.lists(st.sampled_from(STEPS), max_size=4), st.lists(st.sampled_from(STEPS), min_size=2, max_size=6))
 def test_a_change_after_a_common_start(start, endings):
-    recorded = Session()
+    recorded = Recorder()
     for ending in endings:
         assert_as_afresh(recorded, lambda x, steps=(*start, ending): functools.reduce(lambda y, f: f(y), steps, x))
 
 
 def test_every_step_after_every_other():
     inputs, expected = [random(3)], [afresh(step) for step in STEPS]
-    for path in filter(None, (recording.path for recording in expected)):
+    for guards in filter(None, (recording.guards for recording in expected)):
         for step, recording in zip(STEPS, expected):
-            assert record(lambda x, step=step: (step(x),), inputs, path).key == recording.key
+            assert record(lambda x, step=step: (step(x),), inputs, guards).key == recording.key
 
 
 def test_a_constant_that_is_changed_in_place(recorded):
@@ -144,15 +144,15 @@ def test_operations_that_no_python_call_shows(recorded):
 
 
 def test_an_operator_that_runs_the_users_python(recorded, request):
-    library = torch.library.Library("recall_test", "DEF")
+    library = torch.library.Library("guards_test", "DEF")
     request.addfinalizer(library._destroy)
     library.define("scale(Tensor x) -> Tensor")
     library.impl("scale", lambda x: x * factor, "CompositeImplicitAutograd")
     for factor in (2, 3):  # noqa: B007
-        assert_as_afresh(recorded, lambda x: torch.ops.recall_test.scale(x))
+        assert_as_afresh(recorded, lambda x: torch.ops.guards_test.scale(x))
 
 
-def test_a_run_that_strays_is_not_interrupted(recorded):
+def test_a_run_that_fails_a_guard_is_not_interrupted(recorded):
     network = torch.nn.Dropout()
 
     def function(x):
