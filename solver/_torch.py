@@ -119,7 +119,7 @@ def compiler_imported() -> bool:
 # Needed only for tracing, and None where missing.
 
 no_autocast = _find("_C._DisableAutocast")
-no_dispatch_modes = _find("_C._DisableTorchDispatch")
+no_dispatch_modes = _find("_C._DisableTorchDispatch")  # It acts from its construction, so it cannot be reused.
 no_function_modes = _find("_C.DisableTorchFunction")
 set_grad_enabled = _find("_C._set_grad_enabled")  # What a function mode sees of `torch.no_grad` and its kin.
 is_forward_grad_enabled = _find("_C._is_fwd_grad_enabled")  # False within a custom Function's forward pass.

@@ -22,8 +22,9 @@ from torch.overrides import TorchFunctionMode
 import solver._torch as _torch
 from solver._program.captures import tensors_in
 from solver._program.tape import Key, bytes_of, meta_of
-from solver._torch import is_forward_grad_enabled
+from solver._torch import is_forward_grad_enabled, no_dispatch_modes
 
+_TENSORS = {Tensor, torch.nn.Parameter}
 _ATOMS = {int, bool, str, bytes, type(None), type(...), torch.dtype, torch.device, torch.layout, torch.memory_format}
 _PLAIN_BOUNDS = {int, type(None)}
 # These calls need no guard: whatever they tell a function shows in its later calls.
@@ -52,7 +53,7 @@ class _Unguardable(Exception):
 class _CallDescriber(TorchFunctionMode):
     """Describes each call by a flat list, in which tensors are numbered in order of appearance, the inputs first.
 
-    A warm solve describes every call of a residual, so these methods avoid calling each other where they can.
+    A warm solve describes every call of a residual, so the common arguments are handled without further calls.
     """
 
     def __init__(self, inputs: Sequence[Tensor]) -> None:
@@ -76,17 +77,17 @@ class _CallDescriber(TorchFunctionMode):
     def _spell(self, values: Iterable[Any], words: list[Any], arrays: bool = False) -> None:
         for value in values:
             kind = type(value)
-            if kind is Tensor or kind is torch.nn.Parameter:
+            if kind in _TENSORS:
                 number = self.numbers.get(id(value))
                 words += (self._describe_foreign(value) if number is None else number, value.dtype)
             elif kind in _ATOMS:
                 words += (kind, value)
             elif kind is slice:
                 bounds = value.start, value.stop, value.step
-                words.append(kind)
-                if _PLAIN_BOUNDS.issuperset(map(type, bounds)):
-                    words.append(bounds)
+                if type(bounds[0]) in _PLAIN_BOUNDS and type(bounds[1]) in _PLAIN_BOUNDS and bounds[2] is None:
+                    words += (kind, bounds)
                 else:
+                    words.append(kind)
                     self._spell(bounds, words)
             elif kind is tuple or kind is list or kind is torch.Size:
                 words += (kind, len(value))
@@ -109,7 +110,7 @@ class _CallDescriber(TorchFunctionMode):
         self.number((tensor,))
         if tensor.is_floating_point():
             return meta_of(tensor), tensor.device
-        with _torch.no_dispatch_modes():
+        with no_dispatch_modes():
             return meta_of(tensor), tensor.device, bytes_of(tensor)
 
     def number(self, tensors: Iterable[Tensor]) -> None:
@@ -169,7 +170,6 @@ class _GuardChecker(_CallDescriber):
     def __init__(self, guards: Guards, inputs: Sequence[Tensor], fallback: Callable[[], TorchFunctionMode]) -> None:
         super().__init__(inputs)
         self._expected, self._fallback = iter(guards.calls), fallback
-        self._unwatched = _torch.no_dispatch_modes()
         self.passing = self.inputs == next(self._expected)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -178,10 +178,13 @@ class _GuardChecker(_CallDescriber):
         passing, self.passing = self.passing, False  # A call that raises fails its guard.
         if not passing or self.describe(func, args, kwargs) != next(self._expected, ()):
             return self._fallback().__torch_function__(func, types, args, kwargs)
-        with self._unwatched:
+        with no_dispatch_modes():
             result = func(*args, **kwargs) if kwargs else func(*args)
         self.passing = True
-        self.number((result,) if type(result) is Tensor else tensors_in((result,)))
+        if type(result) is not Tensor:
+            self.number(tensors_in((result,)))
+        elif self.numbers.setdefault(id(result), len(self.tensors)) == len(self.tensors):
+            self.tensors.append(result)
         return result
 
     def accepts(self, outputs: Any) -> bool:

@@ -141,6 +141,8 @@ def test_operations_that_no_python_call_shows(recorded):
         unit = torch.jit.CompilationUnit("def double(x):\n  return x.mul_(2)\ndef triple(x):\n  return x.mul_(3)\n")
     for hidden in (lambda x: x, unit.double, unit.triple, unit.double, lambda x: x):
         assert_as_afresh(recorded, lambda x, hidden=hidden: hidden(x + 1).sin())
+    for hidden in (lambda x: x, unit.double):
+        assert_as_afresh(recorded, lambda x, hidden=hidden: hidden(x).sin())
 
 
 def test_an_operator_that_runs_the_users_python(recorded, request):

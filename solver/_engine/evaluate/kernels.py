@@ -127,7 +127,6 @@ def _fastest_mapping(kernel: EagerKernel, operands: Operands, run: program.Obser
     return mapping.by_instance
 
 
-@torch.no_grad()
 def _heeds_position(function: ResidualFunction, operands: Operands, run: program.Observation) -> bool:
     """Whether equal batch elements get different results, as from `x - captured[: len(x)]`, which also runs on one."""
     key, batch = (run.key, operands.batch), operands.batch
@@ -137,7 +136,8 @@ def _heeds_position(function: ResidualFunction, operands: Operands, run: program
         return False
     inputs = [x[None] for x in _first_instance(function, operands)]
     try:
-        errors = mapping.by_cost(partial(function.terms, 0), inputs, batch, 1)[ERROR]
+        with torch.no_grad():
+            errors = mapping.by_cost(partial(function.terms, 0), inputs, batch, 1)[ERROR]
     except Exception:  # The function only works on one element, and so will be given one at a time.
         errors = None
     if errors is not None and not _close(errors, errors[0]):
