@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import copy
 import functools
-import sys
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from solver._torch import compiler_imported
 from solver.core import Objective, Vectorize
 from solver.core.checks import check_jacobians
 from solver.geometry.variable import CUT_GRAPH, ParameterView
@@ -59,7 +59,7 @@ class TheseusLayer(nn.Module):
         variable that is left out starts from the previous solution.
         """
         # There is nothing in a solve for torch.compile to trace. Saying so imports it, which takes over a second.
-        solve = _uncompiled() if "torch._dynamo" in sys.modules else _solve
+        solve = _uncompiled() if compiler_imported() else _solve
         return solve(self.optimizer, input_tensors, optimizer_kwargs or {})
 
     def compute_samples(

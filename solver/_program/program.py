@@ -10,7 +10,6 @@ from typing import TYPE_CHECKING, Any, NoReturn
 import numpy as np
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 
 from solver import _cuda
 from solver._messages import NO_FORWARD_MODE
@@ -18,6 +17,7 @@ from solver._program.extension import BUILT, native
 from solver._program.rows import device_index, sum_rows
 from solver._program.scalars import ZERO, Scalars
 from solver._program.tape import Unsupported
+from solver._torch import may_be_in_forward_mode
 
 if TYPE_CHECKING:
     from solver._cuda_native import Code
@@ -69,7 +69,7 @@ class Program:
                 `count` or 1.
         """
         # Under forward-mode autograd the Function refuses a tangent, which running directly would silently drop.
-        if forward_ad._current_level >= 0 or (torch.is_grad_enabled() and any(x.requires_grad for x in operands)):
+        if may_be_in_forward_mode() or (torch.is_grad_enabled() and any(x.requires_grad for x in operands)):
             return _Run.apply(self, tuple(indices), batch, count, *map(_saveable, operands))
         if not operands:
             raise ValueError("a program needs at least one operand, to take its dtype and device from")

@@ -5,6 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from solver._torch import backward_retains_graph, may_be_view
+
 from .factor import Factor
 from .matrix import BlockJacobian
 
@@ -26,7 +28,7 @@ class _Solve(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, factor: Factor, damping: Tensor | None, rhs: Tensor, *blocks: Tensor) -> Tensor:
         x = factor.solve(rhs)
-        if x._base is not None:  # Autograd forbids changing a Function's output in place if it is a view.
+        if may_be_view(x):  # Autograd forbids changing a Function's output in place if it is a view.
             x = x.clone()
         factor.in_graph = True
         ctx.factor = factor
@@ -37,7 +39,7 @@ class _Solve(torch.autograd.Function):
     def backward(ctx: Any, cotangent: Tensor) -> tuple[Tensor | None, ...]:
         x, damping, *blocks = ctx.saved_tensors
         factor = ctx.factor
-        if not torch._C._autograd._get_current_graph_task_keep_graph():
+        if not backward_retains_graph():
             ctx.factor = None  # Autograd frees only saved tensors; the node lives as long as the loss does.
         # Testing `ok` would make the host wait for an accelerator.
         healthy = factor.device.type == "cpu" and bool(factor.ok.all())

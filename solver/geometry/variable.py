@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import torch
 from torch import Tensor
 
+from solver._torch import base_of
 from solver.geometry.switches import _may_read_values
 
 if TYPE_CHECKING:
@@ -40,7 +41,7 @@ class ParameterView(NamedTuple):
 
     @staticmethod
     def of(tensor: Tensor) -> ParameterView | None:
-        base = tensor._base
+        base = base_of(tensor)
         if base is None or not (tensor.requires_grad and base.requires_grad and base.is_leaf):
             return None
         return ParameterView(base, tuple(tensor.shape), tensor.stride(), int(tensor.storage_offset()))
