@@ -4,8 +4,9 @@ from .bounds import Bounds
 from .constraints.lagrangian import multipliers
 from .context import apart_from_hooks, ordinary, solving
 from .covariance import covariance_blocks, samples
-from .evaluate.derivatives import central_differences, eager_jacobian, step_scale
+from .evaluate.derivatives import central_differences, step_scale
 from .evaluate.eager import EagerKernel
+from .evaluate.kernels import eager_jacobian
 from .evaluate.problem import Problem
 from .gradients.dlm import dlm
 from .host import to_device, to_host

@@ -7,10 +7,11 @@ program = trace.compile([y, trace.jacobian(y, trace.inputs[0])])
 values, jacobians = program(operands, indices, batch, count)
 """
 
-from solver._program.dispatch import captured_by
+from solver._program.captures import captured_by, map_tensors
 from solver._program.lowering import lower
 from solver._program.placeholder import RECORDING, Placeholder
 from solver._program.pointwise import pointwise, select
+from solver._program.observation import Observation, observe
 from solver._program.program import Program, available
 from solver._program.recording import Recording, record
 from solver._program.rows import sum_rows, take_rows
@@ -22,6 +23,7 @@ from solver._program.trees import flatten, map_leaves
 __all__ = [
     "RECORDING",
     "Placeholder",
+    "Observation",
     "Program",
     "Recording",
     "Runner",
@@ -34,6 +36,8 @@ __all__ = [
     "lower",
     "map_leaves",
     "pointwise",
+    "map_tensors",
+    "observe",
     "record",
     "select",
     "sum_rows",
