@@ -1,11 +1,13 @@
 """Differentiable nonlinear least squares for PyTorch: `import solver as th`."""
 
 import importlib as _importlib
+import sys as _sys
 from types import ModuleType as _ModuleType
 
 import torch as _torch
 
-from . import core, embodied, geometry, optimizer
+from . import _moved, _pickling, core, embodied, geometry, optimizer
+from ._pickling import resolve_stored
 from .core import *  # noqa: F403
 from .embodied import Between, Local
 from .geometry import *  # noqa: F403
@@ -33,12 +35,18 @@ __all__ = [
     "TheseusLayer",
     "VariableOrdering",
     "eb",
+    "resolve_stored",
     "set_global_params",
 ]
 __all__ += core.__all__
 __all__ += geometry.__all__
 __all__ += optimizer.linear.__all__
 __all__ += optimizer.nonlinear.__all__
+
+_pickling.register(__name__)
+_pickling.register(optimizer.__name__)
+_pickling.register(embodied.__name__)
+_sys.meta_path.append(_moved.MovedModules())
 
 
 def __getattr__(name: str) -> _ModuleType:

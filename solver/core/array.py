@@ -130,6 +130,9 @@ class Selection(Array):
     def detach(self) -> Selection:
         return Selection(self.array.detach(), self.rows)
 
+    def __copy__(self) -> Selection:
+        return Selection(self.array, self.rows)
+
     def __deepcopy__(self, memo: dict[Any, Any]) -> Selection:
         return Selection(self.array.__deepcopy__(memo), self.rows)
 

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import torch
 from torch import Tensor
 
+from solver._pickling import dereferenced, referenced
 from solver.geometry.switches import _may_read_values
 
 if TYPE_CHECKING:
@@ -221,8 +222,10 @@ class Variable:
 
 
 def _storable(value: Any) -> Any:
-    """`value` as it is pickled: without its graph, and without the rest of a tensor of which it is a slice."""
-    if not isinstance(value, Tensor) or (value.is_leaf and value.requires_grad):
+    """`value` as it is pickled: a class by its public name, and a tensor without its graph or what it is a slice of."""
+    if not isinstance(value, Tensor):
+        return referenced(value)
+    if value.is_leaf and value.requires_grad:
         return value
     if not value.is_leaf:
         if view := ParameterView.of(value):
@@ -232,7 +235,7 @@ def _storable(value: Any) -> Any:
 
 
 def _restored(value: Any) -> Any:
-    return value.tensor() if isinstance(value, ParameterView) else value
+    return value.tensor() if isinstance(value, ParameterView) else dereferenced(value)
 
 
 def _check_mask(mask: Tensor, name: str, *tensors: Tensor) -> None:

@@ -1,5 +1,6 @@
 """Derivative checks, timing and small helpers."""
 
+from solver import _pickling
 from solver.core.checks import check_jacobians
 
 from .derivatives import numeric_grad, numeric_jacobian
@@ -15,3 +16,5 @@ __all__ = [
     "numeric_grad",
     "numeric_jacobian",
 ]
+
+_pickling.register(__name__)
