@@ -13,16 +13,11 @@ import torch
 from solver.geometry import Manifold, Variable
 from solver.geometry.variable import CUT_GRAPH, _restored, _storable
 
+from ._version import Watched, set_watchers
 from .array import Array, Selection, owner
 from .structure import Names, Node, loose_parts, rebuild
 
 F = TypeVar("F", bound="Function")
-
-
-class Edits:
-    """Counts changes to existing costs and weights, so that an objective need not look at each one at every call."""
-
-    count = 0
 
 
 @functools.lru_cache(1024)
@@ -36,7 +31,7 @@ def _registered(optim_names: Names, aux_names: Names, new: tuple[str, ...], opti
     return Names((optim_names if optim else aux_names) + new)
 
 
-class Function(Node):
+class Function(Node, Watched):
     _ids = itertools.count()
     _optim_names, _aux_names = Names(), Names()
     _aliases: dict[str, str] = {}  # From a variable's name to its attribute. Replaced, never changed.
@@ -44,7 +39,10 @@ class Function(Node):
     _name_reads: list[bool] | None = None
 
     def __init__(self, name: str | None = None) -> None:
-        vars(self)["_name"] = name or f"{type(self).__name__}__{next(Function._ids)}"
+        held = self.__dict__
+        if "_name" not in held:  # Reading an unset slot raises, which would slow down `Objective.add`.
+            set_watchers(self, ())
+        held["_name"] = name or f"{type(self).__name__}__{next(Function._ids)}"
 
     @property
     def name(self) -> str:
@@ -66,8 +64,8 @@ class Function(Node):
 
     def __setattr__(self, name: str, value: Any) -> None:
         name = self._aliases.get(name, name)
-        if name in self.__dict__ and self._name_reads is None:
-            Edits.count += 1
+        if name in self.__dict__:
+            self._report_edit()
         object.__setattr__(self, name, value)
 
     def _register(self, attributes: Iterable[str], optim: bool) -> None:
@@ -77,7 +75,8 @@ class Function(Node):
         except ValueError as error:
             raise ValueError(f"{self._name!r} {error}") from None
         for attribute in attributes:
-            if attribute in held and not isinstance(held[attribute], Manifold):
+            # `isinstance` with an abstract class takes twice as long, which shows in building a large graph.
+            if attribute in held and Manifold not in type(held[attribute]).__mro__:
                 self._check_variable(held[attribute], attribute, optim)
         held["_optim_names" if optim else "_aux_names"] = names
 
@@ -202,6 +201,7 @@ class Function(Node):
             if isinstance(part, torch.Tensor) and not part.is_leaf:
                 memo.setdefault(id(part), part.detach().clone())
         vars(twin).update({name: copy.deepcopy(value, memo) for name, value in vars(self).items()})
+        twin._report_edit()  # As in `__setstate__`.
         return twin
 
     def __getstate__(self) -> dict[str, Any]:
@@ -209,6 +209,7 @@ class Function(Node):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update({name: _restored(value) for name, value in state.items()})
+        self._report_edit()  # A cost that refers to its objective may be restored after it, and was empty until now.
         if (number := self._name.rpartition("__")[2].replace("_copy", "")).isdecimal():
             Function._ids = itertools.count(max(next(Function._ids), int(number) + 1))
 

@@ -10,10 +10,11 @@ import torch
 
 from solver.geometry import Manifold, Variable
 
+from ._version import Watched
 from .array import Array, specimen
 
 
-class Numbers(Variable):
+class Numbers(Variable, Watched):
     """A variable that remembers its Python values, so that converting it loses no digits."""
 
     renamable = False  # The library chose the name, which may gain a suffix where an objective has it already.

@@ -20,9 +20,10 @@ from solver.geometry.variable import CUT_GRAPH
 from ._planning.layout import Layout
 from ._planning.stack import Misshapen, Stack
 from ._planning.validation import validate
+from ._version import Version
 from .array import Array, length, specimen
 from .cost_function import common_batch
-from .function import Copier, Edits
+from .function import Copier
 from .restrictions import Restrictions
 from .stale_graphs import StaleGraphs
 
@@ -53,10 +54,12 @@ class Objective(Restrictions):
     def _forget(self) -> None:
         """Drops what is derived, and what ties the objective to a graph."""
         self._layout: Layout | None = None
-        self._layout_key: Any = None
+        self._layout_version = -1
         # Classes whose code reads a cost's or a variable's name, so that no two are alike.
         self._apart: set[type] = set()
         self._stale_graphs = StaleGraphs()
+        self._version = Version()
+        self._renew_version()
 
     @property
     def batch_size(self) -> int | None:
@@ -136,15 +139,20 @@ class Objective(Restrictions):
         )
 
     def _current_layout(self) -> Layout:
+        """The layout of the present version. Users' classes can change unwatched, so `refresh` reads them again."""
+        version = self._version
+        if self._layout is not None and self._layout_version == version.number and not version.edited:
+            version.edited |= not self._layout.refresh()
         self._follow_edits()
-        key = (self.current_version, Edits.count, self.device)
-        if self._layout is None or self._layout_key != key or not self._layout.refresh():
+        if self._version.erased:
+            self._renew_version()
+        if self._layout is None or self._layout_version != self._version.number:
             if not self.optim_vars:
                 raise ValueError("The objective has no costs; add one with objective.add(cost).")
             self._common_batch()
             previous = self._layout
             self._layout = Layout(self.optim_vars.values(), self._terms(), self._apart, self.device, previous)
-            self._layout_key = key
+            self._layout_version = self._version.number
         return self._layout
 
     def _bind(self, *, inference: bool) -> tuple[Layout, Problem, Values]:
@@ -155,7 +163,7 @@ class Objective(Restrictions):
             values, data, bounds = self._gather(layout)
         except Misshapen:
             self._common_batch()
-            self._layout = None
+            self._version.number += 1
             layout = self._current_layout()
             try:
                 values, data, bounds = self._gather(layout)
@@ -166,7 +174,7 @@ class Objective(Restrictions):
             pairs = zip(layout.members, layout.residuals)
             if named := {type(m.costs[0]) for m, residual in pairs if residual.name_reads and len(m.costs) > 1}:
                 self._apart |= named
-                self._layout = None
+                self._version.number += 1
                 return self._bind(inference=inference)
             validate(layout, problem, values)
         self._batch_size = problem.batch
@@ -257,6 +265,8 @@ class Objective(Restrictions):
             raise ValueError(
                 f"An objective is float32 or float64, not {sample.dtype}. Under autocast it stays as it is."
             )
+        if sample.device != self.device:
+            self._version.number += 1
         self.dtype, self.device = sample.dtype, sample.device
 
     def copy(self) -> Objective:
@@ -278,7 +288,6 @@ class Objective(Restrictions):
         self._follow_edits()
         twin, variable = object.__new__(type(self)), copier.variable
         vars(twin).update(vars(self), _uses=self._uses.copy())
-        twin._forget()
         twin.optim_vars = {name: variable(v) for name, v in self.optim_vars.items()}
         twin.aux_vars = {name: variable(v) for name, v in self.aux_vars.items()}
         twin.cost_functions = {name: copier.function(cost) for name, cost in self.cost_functions.items()}
@@ -286,6 +295,7 @@ class Objective(Restrictions):
         twin._fixed = {variable(v): mask.copy() for v, mask in self._fixed.items()}
         twin._bounds = {variable(v): (variable(low), variable(up)) for v, (low, up) in self._bounds.items()}
         twin._named_bounds = {variable(v): list(map(variable, named)) for v, named in self._named_bounds.items()}
+        twin._forget()
         return twin
 
     def __deepcopy__(self, memo: dict[Any, Any]) -> Objective:
@@ -297,11 +307,11 @@ class Objective(Restrictions):
 
     def __getstate__(self) -> dict[str, Any]:
         self._follow_edits()
-        derived = ("_layout", "_layout_key", "_apart", "_stale_graphs", "_edits")
+        derived = ("_layout", "_layout_version", "_apart", "_stale_graphs", "_version")
         return {name: value for name, value in vars(self).items() if name not in derived}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, _edits=Edits.count)
+        vars(self).update(state)
         self._forget()
 
 

@@ -12,10 +12,10 @@ import torch
 from solver._messages import caller
 from solver.geometry import Variable
 
+from ._version import Version
 from .array import Array, owner
 from .cost_function import CostFunction
 from .cost_weight import CostWeight
-from .function import Edits
 from .number import Numbers
 from .structure import Opaque
 
@@ -30,7 +30,7 @@ class Registry(Opaque):
         self.constraints: dict[str, tuple[CostFunction, str]] = {}
         self.current_version = 0
         self._uses: Counter[str] = Counter()
-        self._edits = Edits.count
+        self._version = Version()
 
     def _terms(self) -> list[tuple[CostFunction, str | None]]:
         return [*((cost, None) for cost in self.cost_functions.values()), *self.constraints.values()]
@@ -51,18 +51,23 @@ class Registry(Opaque):
         if present is not None:
             raise ValueError(f"The objective already has another cost named {name!r}; give each cost its own name.")
         self._enter_cost(cost)
+        self._version.watch(cost)
+        self._version.number += 1
         self.current_version += 1
         return True
 
     def _enter_cost(self, cost: CostFunction) -> None:
-        if cost.weight._optim_names:
+        weight = cost.weight
+        if weight._optim_names:
             raise RuntimeError(f"The weight of {cost.name!r} has optimisation variables; a weight may only hold data.")
-        unknowns, data = cost._variables(True), cost._variables(False) + cost.weight._variables(False)
+        unknowns, data = cost._variables(True), cost._variables(False) + weight._variables(False)
         if not unknowns:
             raise ValueError(f"Cost {cost.name!r} has no optimisation variable; call register_optim_vars in it.")
-        if any(isinstance(v, Array) for v in unknowns + data):
-            cost._count()
-        self._enter(unknowns, data, f"cost {cost.name!r}")
+        for variable in unknowns + data:
+            if isinstance(variable, Array):
+                cost._count()
+                break
+        self._enter(unknowns, data, f"cost {cost._name!r}")
 
     def _enter(self, unknowns: list[Variable], data: list[Variable], user: str) -> None:
         """Registers variables: all of them or, if one does not fit, none."""
@@ -73,14 +78,14 @@ class Registry(Opaque):
             (data, self.aux_vars, self.optim_vars),
         ):
             for variable in map(owner, variables):
-                present = mine.get(variable.name)
+                name = variable.name
+                present = mine.get(name)
                 if present is variable:
-                    again.add(variable.name)
+                    again.add(name)
                     continue
                 if present is not None and type(variable) is Numbers and variable.renamable:
-                    variable.name = f"{variable.name}_{Variable._default_name()}"
-                    Edits.count += 1
-                name = variable.name
+                    name = variable.name = f"{name}_{Variable._default_name()}"
+                    variable._report_edit()
                 known, role = new.get(name) or (mine.get(name, variable), mine)
                 if known is not variable or other.get(name, variable) is not variable:
                     raise ValueError(f"The variable {name!r} of {user} has the name of another; rename one of them.")
@@ -119,12 +124,20 @@ class Registry(Opaque):
             warnings.warn(f"The objective has no cost named {name!r}, so nothing is erased.", stacklevel=caller())
             return
         self._leave(list(cost._all_variables()))
+        self._version.erased = True
+        self._version.number += 1
         self.current_version += 1
 
+    def _renew_version(self) -> None:
+        """Starts the next version, which watches only the costs and weights that the objective has now."""
+        self._version = Version(self._version.number + 1)
+        for cost, _ in self._terms():
+            self._version.watch(cost)
+
     def _follow_edits(self) -> None:
-        """Registers the variables anew if some cost or weight has been given another since."""
-        if self._edits != Edits.count:
-            edits, before = Edits.count, (dict(self.optim_vars), dict(self.aux_vars), self._uses)
+        """Registers the variables anew if one of the costs or weights has been edited since."""
+        if self._version.edited:
+            before = (dict(self.optim_vars), dict(self.aux_vars), self._uses)
             self.optim_vars, self.aux_vars, self._uses = {}, {}, Counter()
             try:
                 self._enter_all()
@@ -132,7 +145,7 @@ class Registry(Opaque):
                 self.optim_vars, self.aux_vars, self._uses = before
                 raise
             self.optim_vars = {**{n: self.optim_vars[n] for n in before[0] if n in self.optim_vars}, **self.optim_vars}
-            self._edits = edits
+            self._renew_version()
 
     def _enter_all(self) -> None:
         for cost, _ in self._terms():
