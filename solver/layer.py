@@ -12,8 +12,9 @@ import torch
 from torch import Tensor, nn
 
 from solver.core import Objective, Vectorize
+from solver.core import _access as access
 from solver.core.checks import check_jacobians
-from solver.geometry.variable import CUT_GRAPH, ParameterView
+from solver.geometry.variable import CUT_GRAPH
 from solver.optimizer import Optimizer
 from solver.optimizer.linear import LinearSolver
 from solver.optimizer.uncertainty import draw_samples
@@ -37,7 +38,7 @@ class TheseusLayer(nn.Module):
     def _modules_in_costs(self) -> list[nn.Module]:
         if not self.objective.optim_vars:
             return []
-        groups = self.objective._current_layout().members
+        groups = access.layout(self.objective).members
         # Other modules that a cost reaches may own this layer, and torch cannot walk a cycle of modules.
         functions = (vars(group.costs[0]._innermost()).get("_err_fn") for group in groups)
         return list(dict.fromkeys(function for function in functions if isinstance(function, nn.Module)))
@@ -86,21 +87,7 @@ class TheseusLayer(nn.Module):
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> TheseusLayer:
         """What `.to()`, `.double()` and the like call, on this module or on a parent."""
-        objective = self.objective
-        objective._adopt(fn)
-        objective._stale_graphs.release()
-        for variable in objective._held_variables():
-            view = ParameterView.of(variable.tensor)
-            parameter = variable.tensor if view is None else view.parameter
-            if parameter.is_leaf and parameter.requires_grad:
-                # Like a module's own, a Parameter is converted in place, so that its owner and optimiser keep it.
-                with torch.no_grad():
-                    parameter.data = fn(parameter.data)
-                    if parameter.grad is not None:
-                        parameter.grad.data = fn(parameter.grad.data)
-                if view is not None:
-                    variable.tensor = view.tensor()
-        objective.to(objective.device, objective.dtype)
+        access.convert(self.objective, fn)
         return super()._apply(fn, recurse)
 
     def __deepcopy__(self, memo: dict[Any, Any]) -> TheseusLayer:
@@ -114,10 +101,10 @@ def _solve(
     optimizer: Optimizer, inputs: Mapping[str, Tensor] | None, options: Mapping[str, Any]
 ) -> tuple[dict[str, Tensor], Any]:
     objective = optimizer.objective
-    with objective._given(inputs):
+    with access.given(objective, inputs):
         info = optimizer.optimize(**options)
     values = {name: variable.tensor for name, variable in objective.optim_vars.items()}
-    for variable in objective._fixed:  # One that is wholly fixed still holds what it was given.
+    for variable in access.fixed(objective):  # One that is wholly fixed still holds what it was given.
         values[variable.name] = variable.tensor.expand(objective.batch_size or 1, *variable.shape[1:]).clone()
     return values, info
 

@@ -1,0 +1,88 @@
+"""What optimizers, the layer and the plots need of an objective beyond its public interface.
+
+Code outside `solver.core` uses these functions, and no private member of `Objective`. A solve calls `bind`, runs the
+engine on the result, and calls `store`.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import AbstractContextManager
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from solver._engine import Problem, Values
+from solver.geometry import Variable
+from solver.geometry.variable import ParameterView
+
+from ._planning.layout import Layout
+from .objective import Inputs, Objective
+
+
+def layout(objective: Objective) -> Layout:
+    """The plan of the objective's present structure, and where its variables and costs lie in it."""
+    return objective._current_layout()
+
+
+def bind(objective: Objective, *, inference: bool) -> tuple[Layout, Problem, Values]:
+    """The engine's view of the present values. Call it within `solving`; `inference` is torch's mode outside that."""
+    return objective._bind(inference=inference)
+
+
+def evaluating(objective: Objective) -> AbstractContextManager[tuple[Layout, Problem, Values]]:
+    """A context that enters `solving`, and gives the result of `bind`."""
+    return objective._evaluating()
+
+
+def store(objective: Objective, layout: Layout, values: Values, data: Iterable[Tensor]) -> None:
+    """Leaves `values` in the variables. They and the solve's `data` are detached once its graph has been freed."""
+    objective._store(layout, values, data)
+
+
+def given(objective: Objective, inputs: Inputs | None) -> AbstractContextManager[None]:
+    """A context that assigns the inputs by name, and takes them back if its body fails."""
+    return objective._given(inputs)
+
+
+def unknown(objective: Objective, variable: Variable | str) -> Variable:
+    """The optimisation variable, array or selection that is given or named. Raises ValueError if there is none."""
+    return objective._find(variable, optim=True)
+
+
+def fixed(objective: Objective) -> Mapping[Variable, np.ndarray]:
+    """Each variable with a fixed coordinate, and its boolean (elements, dof) mask."""
+    return objective._fixed
+
+
+def has_bounds(objective: Objective) -> bool:
+    return bool(objective._bounds)
+
+
+def error_metric_fn(objective: Objective) -> Callable[[Tensor], Tensor] | None:
+    """The user's replacement for the sum of squares."""
+    return objective._error_metric_fn
+
+
+def is_warm_start(objective: Objective, variable: Variable) -> bool:
+    """Whether the variable holds what an earlier solve left in it, still in that solve's graph."""
+    return objective._stale_graphs.holds(variable)
+
+
+def convert(objective: Objective, fn: Callable[[Tensor], Tensor]) -> None:
+    """Converts the objective in place, with the function that `nn.Module._apply` is given."""
+    objective._adopt(fn)
+    objective._stale_graphs.release()
+    for variable in objective._held_variables():
+        view = ParameterView.of(variable.tensor)
+        parameter = variable.tensor if view is None else view.parameter
+        if parameter.is_leaf and parameter.requires_grad:
+            # Like a module's own, a Parameter is converted in place, so that its owner and optimiser keep it.
+            with torch.no_grad():
+                parameter.data = fn(parameter.data)
+                if parameter.grad is not None:
+                    parameter.grad.data = fn(parameter.grad.data)
+            if view is not None:
+                variable.tensor = view.tensor()
+    objective.to(objective.device, objective.dtype)
