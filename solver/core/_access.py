@@ -31,6 +31,12 @@ def bind(objective: Objective, *, inference: bool) -> tuple[Layout, Problem, Val
     return objective._bind(inference=inference)
 
 
+def bound_layout(objective: Objective) -> Layout:
+    """The layout of the latest `bind`, without the check that it still holds, which walks users' costs."""
+    assert objective._layout is not None
+    return objective._layout
+
+
 def evaluating(objective: Objective) -> AbstractContextManager[tuple[Layout, Problem, Values]]:
     """A context that enters `solving`, and gives the result of `bind`."""
     return objective._evaluating()

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from solver._engine.minimize.model import Model
 from solver.core import Objective
+from solver.core import _access as access
 from solver.core._planning.layout import Layout
 from solver.core.array import length, specimen
 
@@ -65,7 +66,7 @@ class Linearization:
     def _fresh(self) -> System:
         if self.objective.constraints:
             raise ValueError("An objective with constraints has no single linear system; solve it with an optimizer.")
-        with self.objective._evaluating() as (layout, problem, values):
+        with access.evaluating(self.objective) as (layout, problem, values):
             return System(Model.at(problem, values), layout, self._columns(layout))
 
     @contextmanager

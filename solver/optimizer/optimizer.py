@@ -11,6 +11,7 @@ from torch import Tensor
 
 from solver._messages import counted
 from solver.core import Objective, Vectorize
+from solver.core import _access as access
 from solver.core.structure import Opaque
 
 
@@ -40,7 +41,7 @@ class Optimizer(Opaque, ABC):
 
     def explain(self) -> str:
         """How the objective is evaluated: its groups of like costs, the path that each takes, and why."""
-        with self.objective._evaluating() as (layout, problem, _):
+        with access.evaluating(self.objective) as (layout, problem, _):
             lines = [f"{counted(layout.plan.pattern.size, 'unknown')}, batch {problem.batch}, "]
             lines[0] += counted(len(layout.members), "group")
             for members, group, kernel in zip(layout.members, layout.plan.groups, problem.kernels):

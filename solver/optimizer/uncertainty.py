@@ -11,6 +11,7 @@ from solver import _sparse as sparse
 from solver._engine import covariance as posterior
 from solver._engine.context import solving
 from solver._engine.minimize.model import FLAT_PIVOT, round_off_pivot
+from solver.core import _access as access
 from solver.geometry import Variable
 
 from ..core.array import Array
@@ -54,7 +55,7 @@ def draw_samples(solver: LinearSolver, count: int, temperature: float) -> Tensor
 
 def covariance(solver: LinearSolver, first: Variable | str, second: Variable | str | None) -> Tensor:
     objective = solver.linearization.objective
-    variables = [objective._find(v, optim=True) for v in (first, first if second is None else second)]
+    variables = [access.unknown(objective, v) for v in (first, first if second is None else second)]
     system = solver.linearization._fresh()
     rows, columns = (system.layout.columns(v) for v in variables)
     if len(rows) != len(columns) and 1 not in (len(rows), len(columns)):

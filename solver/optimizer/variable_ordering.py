@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from solver.core import Objective
+from solver.core import _access as access
 
 
 class VariableOrdering:
@@ -17,7 +18,7 @@ class VariableOrdering:
         self._positions = {variable.name: i for i, variable in enumerate(self._variables)}
 
     def append(self, var: Any) -> None:
-        self.objective._find(var, optim=True)
+        access.unknown(self.objective, var)
         if var.name in self._positions:
             raise ValueError(f"Variable {var.name!r} is already in the ordering.")
         self._positions[var.name] = len(self._variables)

@@ -9,6 +9,7 @@ import numpy as np
 from torch import Tensor
 
 from solver.core import Objective
+from solver.core import _access as access
 from solver.optimizer import Linearization
 from solver.optimizer.nonlinear import NonlinearOptimizerInfo
 
@@ -42,7 +43,7 @@ def convergence(
 
 def sparsity(objective: Objective, *, ax: Any = None, title: str | None = None) -> Figure:
     """The blocks of JᵀJ that are not zero, with the unknowns in the objective's order. No dense matrix is formed."""
-    with objective._evaluating() as (layout, _, _):
+    with access.evaluating(objective) as (layout, _, _):
         pattern, columns = layout.plan.pattern, Linearization(objective)._columns(layout).cpu().numpy()
     cells = min(pattern.size, _CELLS)
     first = np.argsort(columns)[pattern.offsets[:-1]]

@@ -4,6 +4,7 @@ import copy
 import importlib
 import inspect
 import re
+from pathlib import Path
 
 import pytest
 import torch
@@ -336,3 +337,9 @@ def test_retracting_a_sequence(objective, force):
     x, y, z = (objective.get_optim_var(name) for name in "xyz")
     objective.retract_vars_sequence(torch.arange(12.0).view(2, 6), [z, x, y], torch.tensor([True, False]), force)
     assert x.tensor.tolist() == [[2, 3] if force else [0, 0], [8, 9]] and z.tensor[1].tolist() == [6, 7]
+
+
+def test_only_core_uses_the_private_members_of_an_objective():
+    root = Path(th.__file__).parent
+    outside = [path for path in root.rglob("*.py") if root / "core" not in path.parents]
+    assert [path.name for path in outside if re.search(r"objective\._[a-z]", path.read_text())] == []

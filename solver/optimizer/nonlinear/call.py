@@ -17,6 +17,7 @@ from solver._engine.plan import REPORTED, Values
 from solver._engine.solve import Backward, BackwardMode, Solution, minimize
 from solver._messages import caller, counted
 from solver.core import Array, Objective
+from solver.core import _access as access
 from solver.core._planning.stack import Stack
 
 from ..diagnosis import why_failed
@@ -50,7 +51,7 @@ class Call:
         began = time.perf_counter()
         self.optimizer, self.inference, self.grad_enabled = optimizer, inference, torch.is_grad_enabled()
         self.objective: Objective = optimizer.objective
-        self.layout, self.problem, self.start = self.objective._bind(inference=inference)
+        self.layout, self.problem, self.start = access.bind(self.objective, inference=inference)
         tracked = (options.get(f"track_{what}", False) for what in ("best_solution", "err_history", "state_history"))
         self.tracker = Tracker(self.layout, max_iterations, *tracked)
         self.verbose = options.get("verbose", False)
@@ -68,10 +69,10 @@ class Call:
             return None
         # The callback sees the variables updated, and whatever it changes holds from the next iteration on.
         with torch.set_grad_enabled(self.grad_enabled):
-            self.objective._store(self.layout, progress.values, ())
+            access.store(self.objective, self.layout, progress.values, ())
             info, step = self.tracker.info(progress), self.for_callback(progress)
             self.callback(self.optimizer, info, step, progress.iteration - 1)
-            layout, problem, values = self.objective._bind(inference=self.inference)
+            layout, problem, values = access.bind(self.objective, inference=self.inference)
         if layout.plan.pattern is not self.layout.plan.pattern or problem.batch != self.problem.batch:
             raise RuntimeError("end_iter_callback may change values, but not the objective's structure or batch size.")
         self.layout = layout
@@ -106,7 +107,11 @@ class Call:
         """Leaves out warm starts, and fixed values, which get gradients in every mode."""
         pools = [pool for pool, x in zip(self.layout.pools, self.start) if x.requires_grad]
         chosen = (v for pool in pools for v in pool.variables if v.tensor.requires_grad)
-        return [v.name for v in chosen if v not in self.objective._fixed and not self.objective._stale_graphs.holds(v)]
+        return [
+            v.name
+            for v in chosen
+            if v not in access.fixed(self.objective) and not access.is_warm_start(self.objective, v)
+        ]
 
     def _warn_unreached(self, mode: BackwardMode, starts: list[str], learned: dict[str, Any]) -> None:
         unreached = [f"the starting value of {name!r}" for name in starts]
@@ -138,7 +143,7 @@ class Call:
             why = why_failed(self.layout, progress, int(failed[0])) + (f" It raised: {cause}" if cause else "")
             if len(failed) == self.problem.batch and self.grad_enabled:
                 raise RuntimeError(f"The solve failed for every batch element. For element 0, {why}") from cause
-        self.objective._store(self.layout, solution.values, progress.problem.data)
+        access.store(self.objective, self.layout, solution.values, progress.problem.data)
         progress.clock("results")
         info = self.tracker.info(progress)
         info.seconds = {"set-up": self.set_up, **info.seconds}

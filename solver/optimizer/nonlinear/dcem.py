@@ -24,6 +24,7 @@ from solver._engine.minimize.referee import convergence
 from solver._engine.plan import REPORTED, Values, detached, select
 from solver._engine.solve import BackwardMode, Solution
 from solver.core import Objective
+from solver.core import _access as access
 from solver.core.array import specimen
 from solver.geometry import Vector
 
@@ -99,7 +100,7 @@ class DCEM(NonlinearOptimizer):
         self._check()
         options, (max_iterations, *tolerances) = Options(kwargs, type(self).__name__), self._stopping()
         mode = BackwardMode.resolve(options.get("backward_mode", "unroll"))
-        if mode is not BackwardMode.UNROLL and (mode is not BackwardMode.DLM or self.objective._error_metric_fn):
+        if mode is not BackwardMode.UNROLL and (mode is not BackwardMode.DLM or access.error_metric_fn(self.objective)):
             raise NotImplementedError(
                 f"DCEM has no backward mode {mode.name.lower()!r} for this objective; use 'unroll'. "
                 "Without an error_metric_fn, 'dlm' works too."
@@ -166,7 +167,7 @@ class _Search(Call):
 
     def metric(self, problem: Problem, flat: Tensor) -> Tensor:
         """E, (S, B), at (S, B, N) values. The problem's batch is S·B."""
-        values, own = self.split(flat.flatten(0, 1)), self.objective._error_metric_fn
+        values, own = self.split(flat.flatten(0, 1)), access.error_metric_fn(self.objective)
         if own is None:
             return problem.cost(values).view(flat.shape[:2])
         errors = torch.cat([part.flatten(1) for part in problem.evaluate(REPORTED, values)], dim=1)[:, self.layout.rows]

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from solver.core import GemanMcClureLoss, GNCRobustCostFunction
+from solver.core import _access as access
 from solver.core.array import Array, owner
 from solver.geometry import Variable
 
@@ -144,7 +145,7 @@ class GraduatedNonConvexity(Optimizer):
 
     def _reconnect_fixed(self, starts: dict[Variable, Tensor]) -> None:
         """The stages ran without a graph, but the solution depends on the fixed values."""
-        for variable, fixed in self.objective._fixed.items():
+        for variable, fixed in access.fixed(self.objective).items():
             start = starts[variable]
             if start.requires_grad:
                 rows = torch.from_numpy(fixed.any(1)).to(start).view(1, -1, *[1] * (start.ndim - 2))

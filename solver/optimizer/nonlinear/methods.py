@@ -11,6 +11,7 @@ from torch import Tensor
 from solver._engine.minimize import policies
 from solver._engine.minimize.progress import to_host
 from solver._messages import caller
+from solver.core import _access as access
 
 from ..options import Options, per_element
 from .nonlinear_least_squares import NonlinearLeastSquares
@@ -30,7 +31,9 @@ class GaussNewton(NonlinearLeastSquares):
 
     def _policy(self, options: Options, like: Tensor) -> policies.Policy:
         return (
-            policies.Backtracking() if options.get("line_search", bool(self.objective._bounds)) else policies.Policy()
+            policies.Backtracking()
+            if options.get("line_search", access.has_bounds(self.objective))
+            else policies.Policy()
         )
 
 
@@ -66,12 +69,14 @@ class LevenbergMarquardt(NonlinearLeastSquares):
         """Only for small problems, and only if the steps are taken as proposed."""
         step_size = options.get("step_size", self.params.step_size)
         altered = (
-            isinstance(step_size, Tensor) or step_size != 1 or options.get("step_callback") or self.objective._bounds
+            isinstance(step_size, Tensor)
+            or step_size != 1
+            or options.get("step_callback")
+            or access.has_bounds(self.objective)
         )
         if altered or type(self).compute_delta is not NonlinearLeastSquares.compute_delta:
             return False
-        assert self.objective._layout is not None
-        plan = self.objective._layout.plan
+        plan = access.bound_layout(self.objective).plan
         return options.get(
             "geodesic_acceleration", plan.pattern.size <= _FEW_UNKNOWNS and plan.residuals <= _FEW_RESIDUALS
         )

@@ -12,6 +12,7 @@ from solver._engine.context import solving
 from solver._engine.minimize.policies import Policy
 from solver._engine.minimize.progress import Method
 from solver.core import Objective
+from solver.core import _access as access
 from solver.geometry import Variable
 
 from ..linear.linear_solver import LinearSolver
@@ -49,7 +50,7 @@ class NonlinearLeastSquares(NonlinearOptimizer):
         step_size: float | Tensor = 1.0,
         **kwargs: Any,
     ) -> None:
-        if objective._error_metric_fn is not None:
+        if access.error_metric_fn(objective) is not None:
             raise ValueError(f"{type(self).__name__} minimises the sum of squares; for an error_metric_fn, use DCEM.")
         if linearization_cls is not None and linearization_cls.linearize is not Linearization.linearize:
             raise ValueError(
@@ -135,7 +136,7 @@ class NonlinearLeastSquares(NonlinearOptimizer):
         if callback is None:
             return None
         columns = self.linear_solver.linearization._columns(call.layout)
-        back, fixed = columns.argsort(), call.problem.bounds and call.problem.bounds.fixed
+        back, fixed = columns.argsort(), call.problem.bounds.fixed if call.problem.bounds else None
 
         def transform(step: Tensor, iteration: int) -> Tensor:
             new = callback(step[:, columns], iteration)
@@ -158,6 +159,6 @@ class NonlinearLeastSquares(NonlinearOptimizer):
         solver = self.linear_solver
         name = type(solver).__name__
         if isinstance(solver, AutomaticSolver) and self._has_builtin_solver():
-            with self.objective._evaluating() as (layout, _, values):
+            with access.evaluating(self.objective) as (layout, _, values):
                 name += f", by {solver._factoriser(layout.plan.pattern, values[0]).__name__}"
         return f"{super().explain()}\nlinear solver: {name}"
