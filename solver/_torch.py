@@ -17,7 +17,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch import device as device  # `solver/__init__.py` reads `_torch.device`, and this module takes that name.
 
 from solver._messages import caller
 

@@ -17,9 +17,7 @@ from .plan import Values
 _CHUNK = 1 << 23  # How many values of JΣ to hold at once.
 
 
-def samples(
-    model: Model, factor: sparse.Factor, count: int, temperature: float
-) -> list[Values]:
+def samples(model: Model, factor: sparse.Factor, count: int, temperature: float) -> list[Values]:
     """Draws by solving for perturbed residuals: (JᵀJ)⁻¹Jᵀε has covariance (JᵀJ)⁻¹ when ε is standard normal. Unlike
     a triangular solve with the factor, that is differentiable with the same machinery as a step."""
     jacobian, draws = model.jacobian, []
@@ -76,7 +74,9 @@ class _Covariance(torch.autograd.Function):
         return None, None, None, *gradients
 
 
-def covariance_blocks(jacobian: sparse.BlockJacobian, factor: sparse.Factor, rows: np.ndarray, columns: np.ndarray) -> Tensor:
+def covariance_blocks(
+    jacobian: sparse.BlockJacobian, factor: sparse.Factor, rows: np.ndarray, columns: np.ndarray
+) -> Tensor:
     """(B, K, a, b): the blocks of (JᵀJ)⁻¹ at rows (K or 1, a) and columns (K or 1, b), each a whole variable's."""
     count, device = max(len(rows), len(columns)), jacobian.device
     if len(rows) < len(columns):  # One block column serves them all.

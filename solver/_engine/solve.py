@@ -106,4 +106,4 @@ def solve_problem(
 
 def _requires_grad(*trees: Any) -> bool:
     flatten(trees, arrays := [])  # type: ignore[var-annotated]
-    return any([x.requires_grad for x in arrays])
+    return any(x.requires_grad for x in arrays)

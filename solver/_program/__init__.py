@@ -9,9 +9,9 @@ values, jacobians = program(operands, indices, batch, count)
 
 from solver._program.captures import captured_by, map_tensors
 from solver._program.lowering import lower
+from solver._program.observation import Observation, observe
 from solver._program.placeholder import RECORDING, Placeholder
 from solver._program.pointwise import pointwise, select
-from solver._program.observation import Observation, observe
 from solver._program.program import Program, available
 from solver._program.recording import Recording, record
 from solver._program.rows import sum_rows, take_rows

@@ -19,7 +19,7 @@ from torch import Tensor, is_grad_enabled
 from torch.compiler import is_dynamo_compiling
 from torch.overrides import TorchFunctionMode
 
-import solver._torch as _torch
+from solver import _torch
 from solver._program.captures import tensors_in
 from solver._program.tape import Key, bytes_of, meta_of
 from solver._torch import is_forward_grad_enabled, no_dispatch_modes

@@ -18,7 +18,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-import solver._torch as _torch
+from solver import _torch
 from solver._program import elementwise
 from solver._program.extension import BUILT, native
 from solver._program.operations import ACCUMULATES, MOVES, POSITIONS, RULES, SYNONYMS, check_width, is_view, name_of

@@ -34,7 +34,7 @@ def pointwise(function: F) -> F:
         like = next((x for x in arrays if x.dtype is not torch.bool), None)
         assert like is not None, "it needs a floating array, for its dtype"
         batch, count = max([x.shape[0] for x in arrays]), max([x.shape[1] for x in arrays])
-        graph = torch.is_grad_enabled() and any([x.requires_grad for x in arrays])
+        graph = torch.is_grad_enabled() and any(x.requires_grad for x in arrays)
         if not isinstance(like, Placeholder) and (graph or not available(like.device)):
             results = function(*map_leaves(lambda x: x if x.ndim == 2 else x.unbind(2), arguments))
             return map_leaves(

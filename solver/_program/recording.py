@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-import solver._torch as _torch
+from solver import _torch
 from solver._program.captures import tensors_in
 from solver._program.guards import GuardBuilder, Guards, run_guarded
 from solver._program.observation import Findings, Observation, Watcher, detached, stand_in

@@ -9,8 +9,7 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
-import solver._torch as _torch
-from solver import _cuda
+from solver import _cuda, _torch
 
 if TYPE_CHECKING:
     from solver._cuda_native import Index

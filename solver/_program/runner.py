@@ -62,7 +62,7 @@ class Runner:
     the state is left as it was before that step.
     """
 
-    def __init__(self, step: Callable[[Any, Any, Recorder], Any], constants: Any, state: Any, discard: int) -> None:
+    def __init__(self, step: Callable[..., Any], constants: Any, state: Any, discard: int) -> None:
         recorder = Recorder()
         inputs = _placeholders(recorder, (constants, state))
         given: list[Placeholder] = []

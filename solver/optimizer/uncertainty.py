@@ -10,6 +10,7 @@ from torch import Tensor
 from solver import _sparse as sparse
 from solver._engine import covariance_blocks, samples, solving
 from solver._messages import caller
+from solver.core import _access as access
 from solver.geometry import Variable
 
 from ..core.array import Array
@@ -47,7 +48,7 @@ def covariance(
     solver: LinearSolver, first: Variable | str, second: Variable | str | None, ignore_bounds: bool
 ) -> Tensor:
     objective = solver.linearization.objective
-    variables = [objective._find(v, optim=True) for v in (first, first if second is None else second)]
+    variables = [access.unknown(objective, v) for v in (first, first if second is None else second)]
     system = solver.linearization._fresh()
     rows, columns = (system.layout.columns(v) for v in variables)
     if len(rows) != len(columns) and 1 not in (len(rows), len(columns)):

@@ -7,8 +7,8 @@ from functools import partial
 
 import torch
 
-import solver._torch as _torch
 from solver import _program as program
+from solver import _torch
 from solver._missing import warn_not_built
 
 from ..context import apart_from_hooks, ordinary, overwrites_saved

@@ -68,7 +68,7 @@ class Problem:
 
     @property
     def native(self) -> bool:
-        return not any([isinstance(kernel, EagerKernel) for kernel in self.kernels + self.retractions])
+        return not any(isinstance(kernel, EagerKernel) for kernel in self.kernels + self.retractions)
 
     @property
     def separable(self) -> bool:

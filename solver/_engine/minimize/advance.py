@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Hashable
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -72,7 +71,7 @@ def advance(
 
 def _recorded(problem: Problem, options: MinimizerOptions, solver: sparse.Solver, constants: Any, state: Any) -> Runner:
     """A recording serves any batch size, and any values. It is kept with the pattern, and so must not refer to that."""
-    recordings: dict[Hashable, Runner] = problem.plan.pattern.cached("recordings", dict)
+    recordings: dict[Any, Runner] = problem.plan.pattern.cached("recordings", dict)
     key = (problem.recipe(), options, solver.method, solver.is_precise, constants, state)
     if (runner := recordings.get(key)) is None:
         if len(recordings) >= _RECORDINGS:

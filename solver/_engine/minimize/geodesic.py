@@ -20,9 +20,9 @@ def accelerated(model: Model, step: Step, metric: Tensor) -> Step:
     tangent, epsilon = step.direction, torch.finfo(metric.dtype).eps
     with torch.no_grad():
         correction = _correction(model, step, tangent)
-        lengths = [total(_weighted_square(x, metric)) for x in (correction, tangent)]
+        bend, length = (total(_weighted_square(x, metric)) for x in (correction, tangent))
         squares = total(*(dot(r.flatten(1), r.flatten(1)) for r in model.residuals))
-        used, too_curved = _judge(*lengths, dot(model.descent, tangent), squares, epsilon)
+        used, too_curved = _judge(bend, length, dot(model.descent, tangent), squares, epsilon)
     if tangent.requires_grad:  # Again, without the steps whose difference may not be finite.
         correction = _correction(model, step, select(used, tangent, 0))
     return step._replace(direction=_corrected(tangent, correction, used), tangent=tangent, too_curved=too_curved)

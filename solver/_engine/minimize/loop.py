@@ -71,7 +71,7 @@ def iterate(
     log: Log | None = None,
     elements: np.ndarray | None = None,
 ) -> Summary:
-    """Iterates until none of the `elements` is running. With gradients enabled, the graph covers every accepted step."""
+    """Iterates until none of the `elements` is running. With gradients enabled, the graph covers each accepted step."""
     clock, state = Stopwatch(), initial_state(problem, values, options, learnable)
     (initial_cost,) = to_host(state.history.cost)
     wanted = np.full(problem.batch, options.max_iterations > 0) & (elements is None or elements)
@@ -83,9 +83,19 @@ def iterate(
 
     def summary() -> Summary:
         cost, iterations, undefined = to_host(state.history.cost, state.history.iterations, state.history.met_undefined)
-        counts = termination.astype(np.int64), iterations.astype(np.int64), iteration
-        notes = state.direction, bool(undefined.any()), bool(precise.any()), clock.seconds
-        return Summary(problem, state.values, cost, initial_cost, *counts, *notes)
+        return Summary(
+            problem,
+            state.values,
+            cost,
+            initial_cost,
+            termination.copy(),
+            iterations.astype(np.int64),
+            iteration,
+            state.direction,
+            bool(undefined.any()),
+            bool(precise.any()),
+            clock.seconds,
+        )
 
     while True:
         if observe is not None:

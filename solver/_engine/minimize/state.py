@@ -97,7 +97,7 @@ class Outcome(NamedTuple):
     @staticmethod
     def of(history: History) -> Outcome:
         termination, *flags = to_host(history.termination, history.accepted, history.from_best)
-        return Outcome(termination, *[flag > 0 for flag in flags])
+        return Outcome(termination.astype(np.int64), *[flag > 0 for flag in flags])
 
 
 class State(NamedTuple):

@@ -27,6 +27,7 @@ from solver._engine import (
 from solver._messages import caller, counted
 from solver._sparse import Solver
 from solver.core import Array, Objective
+from solver.core import _access as access
 from solver.core._planning.stack import Stack
 
 from ..diagnosis import why_failed
@@ -60,7 +61,7 @@ class Call:
         began = time.perf_counter()
         self.optimizer, self.inference, self.grad_enabled = optimizer, inference, torch.is_grad_enabled()
         self.objective: Objective = optimizer.objective
-        self.layout, self.problem, self.start = self.objective._bind(inference=inference)
+        self.layout, self.problem, self.start = access.bind(self.objective, inference=inference)
         tracked = (options.get(f"track_{what}", False) for what in ("best_solution", "err_history", "state_history"))
         self.tracker = Tracker(self.layout, max_iterations, *tracked)
         self.verbose = options.get("verbose", False)
@@ -78,10 +79,10 @@ class Call:
             return None
         # The callback sees the variables updated, and whatever it changes holds from the next iteration on.
         with torch.set_grad_enabled(self.grad_enabled):
-            self.objective._store(self.layout, summary.values, ())
+            access.store(self.objective, self.layout, summary.values, ())
             info, step = self.tracker.info(summary), self.for_callback(summary)
             self.callback(self.optimizer, info, step, summary.iteration - 1)
-            layout, problem, values = self.objective._bind(inference=self.inference)
+            layout, problem, values = access.bind(self.objective, inference=self.inference)
         if layout.plan.pattern is not self.layout.plan.pattern or problem.batch != self.problem.batch:
             raise RuntimeError("end_iter_callback may change values, but not the objective's structure or batch size.")
         self.layout = layout
@@ -117,7 +118,11 @@ class Call:
         """Leaves out warm starts, and fixed values, which get gradients in every mode."""
         pools = [pool for pool, x in zip(self.layout.pools, self.start) if x.requires_grad]
         chosen = (v for pool in pools for v in pool.variables if v.tensor.requires_grad)
-        return [v.name for v in chosen if v not in self.objective._fixed and not self.objective._stale_graphs.holds(v)]
+        return [
+            v.name
+            for v in chosen
+            if v not in access.fixed(self.objective) and not access.is_warm_start(self.objective, v)
+        ]
 
     def _warn_unreached(self, mode: BackwardMode, starts: list[str], learned: dict[str, Any]) -> None:
         unreached = [f"the starting value of {name!r}" for name in starts]
@@ -151,7 +156,7 @@ class Call:
             why = why_failed(self.layout, summary, solver, int(failed[0])) + (f" It raised: {cause}" if cause else "")
             if len(failed) == self.problem.batch and self.grad_enabled:
                 raise RuntimeError(f"The solve failed for every batch element. For element 0, {why}") from cause
-        self.objective._store(self.layout, solution.values, summary.problem.data)
+        access.store(self.objective, self.layout, solution.values, summary.problem.data)
         info = self.tracker.info(summary)
         info.seconds = {"set-up": 0.0, **info.seconds, "results": time.perf_counter() - began}
         info.seconds["set-up"] += self.set_up

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from solver import _engine as engine
 from solver._messages import caller
+from solver.core import _access as access
 
 from ..options import Options, per_element
 from .nonlinear_least_squares import NonlinearLeastSquares
@@ -26,7 +27,7 @@ class GaussNewton(NonlinearLeastSquares):
     """Takes the undamped step. With `line_search=True`, the default under bounds, halves it until the cost falls."""
 
     def _strategy(self, options: Options, like: Tensor) -> tuple[engine.Strategy, Tensor | float]:
-        searches = options.get("line_search", bool(self.objective._bounds))
+        searches = options.get("line_search", access.has_bounds(self.objective))
         return engine.Backtracking() if searches else engine.Strategy(), 0.0
 
 
@@ -65,7 +66,7 @@ class LevenbergMarquardt(NonlinearLeastSquares):
     def _takes_steps_as_proposed(self, options: Options) -> bool:
         step_size = options.get("step_size", self.params.step_size)
         altered = isinstance(step_size, Tensor) or step_size != 1 or options.get("step_callback")
-        return not (altered or self.objective._bounds or self._has_own_step())
+        return not (altered or access.has_bounds(self.objective) or self._has_own_step())
 
 
 class TrustRegion(NonlinearLeastSquares):

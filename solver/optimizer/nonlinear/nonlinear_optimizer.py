@@ -35,6 +35,15 @@ class NonlinearOptimizerParams:
             raise ValueError(f"{unknown[0]!r} is not a parameter of an optimizer; choose from {names}.")
         vars(self).update(params_dict)
 
+    def __getstate__(self) -> tuple[dict[str, Any]]:
+        return (vars(self),)
+
+    def __setstate__(self, state: tuple[dict[str, Any]] | dict[str, Any]) -> None:
+        """A bare dict is from a pickle without a format version, whose default absolute tolerance is a plain float."""
+        vars(self).update(state if isinstance(state, dict) else state[0])
+        if isinstance(state, dict) and self.abs_err_tolerance == 1e-10:
+            self.abs_err_tolerance = DefaultTolerance(1e-10)
+
 
 class NonlinearOptimizer(Optimizer):
     def __init__(
