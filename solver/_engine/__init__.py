@@ -11,12 +11,13 @@ from .evaluate.problem import Problem
 from .gradients.dlm import dlm
 from .host import to_device, to_host
 from .minimize.dogleg import Dogleg
-from .minimize.levenberg_marquardt import AdaptiveDamping, FixedDamping, LevenbergMarquardt
+from .minimize.levenberg_marquardt import INITIAL_DAMPING, LevenbergMarquardt
 from .minimize.linear import Damping, Step, StepSolver, solve_damped
 from .minimize.loop import Stopwatch, initial_state
 from .minimize.model import Model
 from .minimize.state import Learnable, MinimizerOptions, State, Summary, Termination, Tolerances
 from .minimize.strategy import Backtracking, Strategy
+from .minimize.theseus_damping import AdaptiveDamping, FixedDamping
 from .plan import (
     COST,
     REPORTED,
@@ -34,6 +35,7 @@ from .solve import Backward, BackwardMode, Solution, solve_problem
 
 __all__ = [
     "COST",
+    "INITIAL_DAMPING",
     "REPORTED",
     "AdaptiveDamping",
     "Backtracking",

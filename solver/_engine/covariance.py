@@ -82,4 +82,5 @@ def covariance_blocks(
     if len(rows) < len(columns):  # One block column serves them all.
         return covariance_blocks(jacobian, factor, columns, rows).mT
     left, right = (torch.as_tensor(x, device=device).expand(count, -1) for x in (rows, columns))
-    return _Covariance.apply(factor, left, right, *jacobian.blocks)
+    # The gradient is a small difference of the inverse's columns, which float32 would lose.
+    return _Covariance.apply(factor.widest, left, right, *jacobian.double().blocks).to(jacobian.dtype)

@@ -21,6 +21,7 @@ from .gradients.dlm import dlm
 from .gradients.implicit import implicit
 from .gradients.replay import Log, replay
 from .minimize.loop import iterate
+from .minimize.second_order import with_minima_confirmed
 from .minimize.state import Learnable, MinimizerOptions, Observer, Summary
 from .plan import Values, detached
 
@@ -79,11 +80,12 @@ def solve_problem(
     with torch.set_grad_enabled(graph and unrolled):
         values = problem.feasible(start if torch.is_grad_enabled() else detached(start))
         if constrained:
-            summary = with_best_multipliers(
-                minimize_constrained(problem, values, options, learnable, solver, observe), solver
-            )
+            summary = minimize_constrained(problem, values, options, learnable, solver, observe)
         else:
             summary = iterate(problem, values, options, learnable, solver, observe, log)
+    summary = with_minima_confirmed(summary, solver, options.tolerances)
+    if constrained:
+        summary = with_best_multipliers(summary, solver)
 
     began, values, approximate = time.perf_counter(), summary.values, np.zeros(problem.batch, bool)
     spoilt = summary.met_undefined or summary.failed.any()

@@ -26,6 +26,11 @@ class Factor(ABC):
         self.singular = singular
         self.ok = ~singular.any(1) if ok is None else ok
 
+    @property
+    def widest(self) -> "Factor":
+        """This factor in the dtype in which it was made."""
+        return self
+
     def solve(self, rhs: Tensor) -> Tensor:
         """A⁻¹ rhs, for rhs (B, N) or (B, N, R). It is exactly zero at the fixed and the singular coordinates."""
         return self._solve(self._checked("rhs", rhs))

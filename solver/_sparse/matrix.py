@@ -59,11 +59,11 @@ class _BlockMatrix:
 
     def _sum_squares(self, squares: Sequence[Tensor]) -> Tensor:
         size = self.pattern.size
-        total = self.blocks[0].new_zeros(self.batch, size * size)
+        total = self.blocks[0].new_zeros(self.batch, size * size, dtype=torch.float64)
         for g, square in enumerate(squares):
             columns = self.pattern.columns(g, self.device)
             total = add_at(total, (columns[:, :, None] * size + columns[:, None, :]).flatten(), square.flatten(1))
-        return total.view(self.batch, size, size)
+        return total.view(self.batch, size, size).to(self.dtype)
 
 
 class BlockJacobian(_BlockMatrix):

@@ -92,18 +92,22 @@ class Pattern:
             raise ValueError(f"scatter needs one tensor for each of the {len(self.groups)} groups, not {len(parts)}")
         if self._in_order:
             return parts[0].flatten(1)
-        total = parts[0].new_zeros(len(parts[0]), self.size)
+        total = parts[0].new_zeros(len(parts[0]), self.size, dtype=torch.float64)  # See `add_at`.
         for g, part in enumerate(parts):
             columns, values = self._flat_columns(g, part.device), part.flatten(1)
             if _cuda.serves(part.device):
                 total = total + sum_rows(values, columns, self.size)
             else:
                 total = add_at(total, columns, values)
-        return total
+        return total.to(parts[0].dtype)
 
 
 def add_at(total: Tensor, index: Tensor, values: Tensor) -> Tensor:
-    """total[:, index] += values, in place, with repeated indices summed in the same order at every run."""
+    """total[:, index] += values, in place, with repeated indices summed in the same order at every run.
+
+    The terms are added one after another, so only a float64 total keeps a long sum of float32 terms accurate.
+    """
+    values = values.to(total.dtype)
     if total.is_cuda:  # There `index_add_` uses atomics, and `index_put_` sorts.
         total.T.index_put_((index,), values.T, accumulate=True)
         return total

@@ -116,6 +116,10 @@ class _Converted(Factor):
         super().__init__(matrix, wide.singular, wide.ok)
         self._wide = wide
 
+    @property
+    def widest(self) -> Factor:
+        return self._wide
+
     def _solve(self, rhs: Tensor) -> Tensor:
         x = self._wide.solve(rhs.to(torch.float64)).to(self.dtype)
         self.singular, self.ok = self._wide.singular, self._wide.ok  # Conjugate gradients learn these as they solve.

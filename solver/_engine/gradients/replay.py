@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -15,7 +16,7 @@ from solver._program import map_leaves, select
 from ..evaluate.problem import Problem
 from ..host import to_device
 from ..minimize.loop import Stopwatch
-from ..minimize.state import Learnable, MinimizerOptions, Outcome, State, Summary
+from ..minimize.state import Learnable, MinimizerOptions, Outcome, Scale, State, Summary
 from ..minimize.step import propose
 from ..plan import Values, detached, select_values, with_derivative_of
 
@@ -77,7 +78,7 @@ def replay(
     kept, like, problem = ~summary.failed, start[0], summary.problem
     values, scale = problem.feasible(start), None
     if options.strategy.keeps_scale:
-        scale = like.new_zeros(problem.batch, problem.plan.pattern.size)
+        scale = Scale(*like.new_zeros(2, problem.batch, problem.plan.pattern.size))
     if log.cut.any():
         oldest, cut = log.states(np.where(log.cut, log.recent[0], -1))[0], to_device(log.cut, like)
         resumed = oldest.values
@@ -85,7 +86,7 @@ def replay(
             with torch.no_grad():
                 gradient = problem.gradient(resumed)
             resumed = problem.bounds.attach(resumed, start, gradient)
-        values, scale = select_values(cut, resumed, values), None if scale is None else select(cut, oldest.scale, scale)
+        values, scale = select_values(cut, resumed, values), map_leaves(partial(select, cut), oldest.scale, scale)
 
     aligned = options.transform is None and len({entry.problem for entry in log.entries.values()}) == 1
     for chosen in log.rounds(kept, aligned):
@@ -96,8 +97,7 @@ def replay(
             state = map_leaves(lambda x, rows=rows: x if len(x) == 1 else x[to_device(rows, x)], state)
         proposal = propose(inner, state, options, solver, Stopwatch(), int(chosen.max()))
         values = select_values(to_device(chosen >= 0, like), inner.move(state.values, proposal.delta), values)
-        if scale is not None:
-            scale = select(to_device((chosen >= 0) & from_best, like), proposal.scale, scale)
+        scale = map_leaves(partial(select, to_device((chosen >= 0) & from_best, like)), proposal.step.scale, scale)
     surrogate = select_values(to_device(kept, like), values, detached(summary.values))
     # A failed element's last good value may itself be NaN, and must not be touched by arithmetic.
     return select_values(to_device(kept, like), tuple(map(with_derivative_of, summary.values, surrogate)), surrogate)

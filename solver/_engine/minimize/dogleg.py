@@ -43,8 +43,8 @@ class Dogleg(Strategy):
         newton, descent = step.direction, _normalised(model.descent, total(_size(model.descent)))
         products = dot(newton, newton), dot(newton, descent), dot(descent, descent)
         slope, curvature = dot(model.descent, descent), model.curvature(descent)
-        shares, limited = _path(*products, slope, curvature, state.strategy.radius)
-        return step._replace(direction=_combined(newton, descent, *shares), limited=limited)
+        shares = _path(*products, slope, curvature, state.strategy.radius)
+        return step._replace(direction=_combined(newton, descent, *shares))
 
     def update(self, memory: DoglegMemory, trial: Trial) -> Verdict:
         gain, radius = trial.gain, memory.radius
@@ -72,7 +72,7 @@ def _combined(newton: Tensor, descent: Tensor, of_newton: Tensor, of_descent: Te
 @pointwise
 def _path(
     nn: Tensor, nd: Tensor, dd: Tensor, slope: Tensor, curvature: Tensor, radius: Tensor
-) -> tuple[tuple[Tensor, Tensor], Tensor]:
+) -> tuple[Tensor, Tensor]:
     """Where the dogleg leaves the region, as multiples of the Gauss-Newton step n and the descent direction d, given
     their dot products. Each branch gets harmless arguments where it is not taken, or its derivative would be NaN."""
     limit = radius * radius
@@ -85,4 +85,4 @@ def _path(
     along = (torch.where(on_second_leg, b * b + a * (limit - cc), 1).sqrt() - b) / a
     of_newton = torch.where(on_second_leg, along, torch.where(outside, 0.0, 1.0))
     of_descent = torch.where(on_first_leg, radius / torch.where(on_first_leg, dd, 1).sqrt(), cauchy * (1 - of_newton))
-    return (of_newton, of_descent), outside
+    return of_newton, of_descent

@@ -51,8 +51,10 @@ def evaluate_step(
 
     Without a `check`, the change in the cost decides alone. `falls_back`: a small pivot calls for more precision.
     """
-    accepted, memory, exhausted = strategy.update(memory, trial)
     iterations = history.iterations + 1
+    if trial.taken_back is not False:  # That would waste the step, with no iteration left to take a better one.
+        trial = trial._replace(taken_back=trial.taken_back & (iterations < max_iterations))
+    accepted, memory, exhausted = strategy.update(memory, trial)
     best_iteration = torch.where(trial.from_best & history.accepted, history.iterations, history.best_iteration)
     least = history.least_decrement
 
@@ -91,11 +93,15 @@ def _convergence(
 ) -> list[tuple[Tensor, Termination]]:
     left, lowest = trial.change.maximum(decrement.abs()), trial.cost.minimum(trial.new_cost)
     at_round_off = (stuck & (left <= trial.resolution)) | ((trial.actual <= 0) & (left <= trial.noise))
+    if trial.start_noise is not None:
+        # Floats never run out near zero, so values that have vanished beside their start are judged by its round-off.
+        floor = torch.where(trial.actual <= 0, trial.start_noise, trial.epsilon**2 * trial.start_noise)
+        at_round_off = at_round_off | (trial.cost.abs() < floor)
     return [
-        (at_round_off | (lowest == 0), Termination.ROUND_OFF),
+        (at_round_off, Termination.ROUND_OFF),
         (left < tolerances.relative * trial.cost.abs(), Termination.SMALL_RELATIVE_CHANGE),
         (left < tolerances.absolute, Termination.SMALL_CHANGE),
-        (trial.new_cost.abs() < tolerances.absolute, Termination.SMALL_COST),
+        ((trial.new_cost.abs() < tolerances.absolute) | (lowest == 0), Termination.SMALL_COST),
     ]
 
 

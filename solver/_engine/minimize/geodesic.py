@@ -5,49 +5,59 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from solver._program import pointwise, select, total
+from solver._program import pointwise, select, total, when
 
 from ..plan import ERROR, SCALE
 from .linear import Step
 from .model import Model, dot
 
-_DIFFERENCE = 0.1  # The share of the step over which the second derivative is taken, as in the paper.
-_LARGEST_SHARE = 0.375  # Of the correction in the step. The paper allows the acceleration, twice that, a share of 0.75.
+# The share of the step over which the second derivative is taken. The paper's tenth can already reach a plateau, but
+# float32 resolves no less.
+_DIFFERENCE = {torch.float32: 0.1, torch.float64: 0.02}
+_LARGEST_SHARE = 0.3  # Of the correction in the step. Beyond it, the series that it belongs to does not converge well.
 
 
-def accelerated(model: Model, step: Step, metric: Tensor) -> Step:
-    """It takes one more evaluation of the residuals, and one more solve with the step's factor."""
-    tangent, epsilon = step.direction, torch.finfo(metric.dtype).eps
-    with torch.no_grad():
-        correction = _correction(model, step, tangent)
-        bend, length = (total(_weighted_square(x, metric)) for x in (correction, tangent))
-        squares = total(*(dot(r.flatten(1), r.flatten(1)) for r in model.residuals))
-        used, too_curved = _judge(bend, length, dot(model.descent, tangent), squares, epsilon)
-    if tangent.requires_grad:  # Again, without the steps whose difference may not be finite.
-        correction = _correction(model, step, select(used, tangent, 0))
-    return step._replace(direction=_corrected(tangent, correction, used), tangent=tangent, too_curved=too_curved)
+def accelerated(model: Model, step: Step, metric: Tensor, wanted: Tensor) -> Step:
+    """For the `wanted` elements. It takes one more evaluation of the residuals, and one more solve with the factor."""
+    tangent = step.direction
+
+    def accelerate() -> tuple[Tensor, Tensor]:
+        with torch.no_grad():
+            correction = _correction(model, step, tangent)
+            bend, length = (total(_weighted_square(x, metric)) for x in (correction, tangent))
+            squares = total(*(dot(r.flatten(1), r.flatten(1)) for r in model.residuals))
+            used, too_curved = _judge(bend, length, dot(model.descent, tangent), squares, model.noise(), metric.dtype)
+        if tangent.requires_grad:  # Again, without the steps whose difference may not be finite.
+            correction = _correction(model, step, select(used, tangent, 0))
+        return _corrected(tangent, correction, used), too_curved
+
+    # Where the acceleration is not wanted, that mask is itself the right value of `too_curved`.
+    direction, too_curved = when(wanted, accelerate, (tangent, wanted))
+    return step._replace(direction=direction, tangent=tangent, too_curved=too_curved)
 
 
 def _correction(model: Model, step: Step, tangent: Tensor) -> Tensor:
     assert step.resolve is not None
-    problem, bends = model.problem, []
+    problem, share, bends = model.problem, _DIFFERENCE[tangent.dtype], []
     scales = problem.evaluate(SCALE, model.values)
-    errors = problem.evaluate(ERROR, problem.retract(model.values, _shortened(tangent)))
+    errors = problem.evaluate(ERROR, problem.retract(model.values, _shortened(tangent, share)))
     for scale, error, residual, slope in zip(scales, errors, model.residuals, model.jacobian.matvec(tangent)):
         each = scale.flatten(1).repeat_interleave(error.numel() // scale.numel(), 1)
-        bends.append(_bend(each, error.flatten(1), residual.flatten(1), slope.flatten(1)).reshape(*residual.shape))
+        bends.append(
+            _bend(each, error.flatten(1), residual.flatten(1), slope.flatten(1), share).reshape(*residual.shape)
+        )
     return step.resolve(model.jacobian.rmatvec(bends))
 
 
 @pointwise
-def _shortened(tangent: Tensor) -> Tensor:
-    return _DIFFERENCE * tangent
+def _shortened(tangent: Tensor, share: float) -> Tensor:
+    return share * tangent
 
 
 @pointwise
-def _bend(scale: Tensor, error: Tensor, residual: Tensor, slope: Tensor) -> Tensor:
+def _bend(scale: Tensor, error: Tensor, residual: Tensor, slope: Tensor, share: float) -> Tensor:
     """Minus half of a residual's second derivative along the step."""
-    return (slope - (scale * error - residual) / _DIFFERENCE) / _DIFFERENCE
+    return (slope - (scale * error - residual) / share) / share
 
 
 @pointwise
@@ -57,10 +67,11 @@ def _weighted_square(x: Tensor, weight: Tensor) -> Tensor:
 
 @pointwise
 def _judge(
-    correction: Tensor, tangent: Tensor, slope: Tensor, squares: Tensor, epsilon: float
+    bend: Tensor, length: Tensor, slope: Tensor, squares: Tensor, noise: Tensor, dtype: torch.dtype
 ) -> tuple[Tensor, Tensor]:
     """Near the optimum the difference is round-off, and the step is left straight."""
-    measurable, gentle = slope > epsilon**0.5 * squares, correction <= _LARGEST_SHARE**2 * tangent
+    measurable = (slope > torch.finfo(dtype).eps ** 0.5 * squares) & (slope * _DIFFERENCE[dtype] ** 4 > noise)
+    gentle = bend <= _LARGEST_SHARE**2 * length
     return measurable & gentle, measurable & ~gentle
 
 

@@ -1,4 +1,17 @@
-"""Levenberg-Marquardt: the default rule for its damping, and Theseus's."""
+"""Levenberg-Marquardt with a watchdog.
+
+The step solves (JᵀJ + damping·D) h = −g, where D follows the diagonal of JᵀJ (Moré, 1978), so that units do not matter.
+The damping rises after a rejected step and falls after a good one (Marquardt, 1963). Below epsilon it is dropped
+(Fletcher, 1971): along a gauge, a step would be the gradient's round-off over that damping.
+
+A monotone rule crawls on long, soft graphs, where the undamped step raises the cost and the next few settle it, and it
+gets stuck at kinks. So a step may go uphill, and the solve returns to its best point if the next few find no better
+(the watchdog of Chamberlain, Powell, Lemaréchal and Pedersen, 1982).
+
+Such boldness is fatal where a parameter can run off to a plateau, as a decay rate can. The sign of that danger is a
+step that changes the norms of J's columns. It is taken back, and the element is cautious from then on: it only goes
+downhill, with geodesic acceleration (Transtrum and Sethna, 2012), which rejects the steps that curve too much.
+"""
 
 from __future__ import annotations
 
@@ -8,107 +21,104 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from solver._program import pointwise
+from solver._program import pointwise, total
 
 from .geodesic import accelerated
-from .linear import Damping, Step, StepSolver, added_diagonal
-from .model import Model, dot
-from .state import State
-from .strategy import SUFFICIENT_DECREASE, Strategy, Verdict
+from .linear import Damping, Step, StepSolver
+from .model import Model
+from .state import Scale, State
+from .strategy import SUFFICIENT_DECREASE, Strategy, Verdict, learned_damping
 from .trial import Trial
 
+INITIAL_DAMPING = 1e-6
+_CAUTIOUS_DAMPING = 0.1  # At least, after a first step that shows the start to be far off, whatever the damping was.
+_RAISE, _LOWER = 10.0, 0.2  # Not each other's inverse, so that the damping cannot cycle between two values.
+_POOR_GAIN, _GOOD_GAIN = 0.25, 0.75
+_EXACT_GAIN, _DROP = 0.01, 1e-3  # A gain this near to one shows a linear problem, whose soft modes want no damping.
+# D is the diagonal's running maximum, which keeps a fading parameter from running off. Under light damping it may
+# decay, or it would strand a parameter whose effect rightly shrinks.
+_LIGHT_DAMPING, _SCALE_DECAY = 1e-3, 0.25
+_UNSTABLE = 0.3  # The mean of |new − old| / (new + old) over the diagonal: about a doubling of every entry.
+_LARGEST_RISE = 1e6  # Of the cost over the best one. Beyond that a step has diverged.
+# The first excursion is undamped, and ends soon if it is to succeed. Its failure suggests kinks, which take a longer
+# walk with a little damping.
+_FIRST_PATIENCE, _LATER_PATIENCE = 6, 16
+# Where the model offers less than this share of the cost, a poor step means curvature that JᵀJ lacks. Damping stands in
+# for that, and no walk starts.
+_NEARLY_THERE = 0.02
 
-class DampingMemory(NamedTuple):
+
+class Memory(NamedTuple):
     damping: Any
-
-
-def _learned(damping: Tensor, state: State) -> Tensor:
-    """The damping, differentiated as the multiple of its starting value that it is."""
-    start = state.learnable.damping
-    if not (isinstance(start, Tensor) and start.requires_grad and torch.is_grad_enabled()):
-        return damping
-    return damping * (start / start.detach())
-
-
-@pointwise
-def _running_maximum(diagonal: Tensor, scale: Tensor) -> Tensor:
-    return diagonal.maximum(scale)
-
-
-@pointwise
-def _metric(scale: Tensor) -> Tensor:
-    """A coordinate that nothing touches has no gradient either, so any metric leaves it alone."""
-    return torch.where(scale == 0, 1, scale)
+    restart: Any  # The last damping above zero at a best point. A rejection raises it.
+    uphill: Any  # The steps since the best point. Infinite from a failed excursion until the next success.
+    has_failed: Any  # bool: an excursion has.
+    cautious: Any  # bool
+    initial_cost: Any
+    inherited: Any  # bool: the damping is still a multiple of the one that was given, and so has a gradient.
 
 
 @dataclass(frozen=True)
 class LevenbergMarquardt(Strategy):
     epsilon: float
-    geodesic: bool = False
+    accelerates: bool = True  # When it is cautious.
+    starts_cautious: bool = False
 
     rejects, needs_full_rank, keeps_scale = True, False, True
 
-    def start(self, damping: Any) -> Any:
-        return DampingMemory(damping)
-
-    def rescale(self, diagonal: Tensor, scale: Tensor) -> Tensor:
-        return _running_maximum(diagonal, scale)
+    def start(self, damping: Any) -> Memory:
+        return Memory(damping, damping, 0.0, False, self.starts_cautious, 0.0, True)
 
     def compute_step(self, model: Model, state: State, solve: StepSolver) -> Step:
-        assert state.scale is not None
-        metric = _metric(state.scale)
-        step = solve(model, Damping(_learned(state.strategy.damping, state), metric))
-        return accelerated(model, step, metric) if self.geodesic else step
+        memory = state.strategy
+        scale, metric, changes = _rescaled(model.diagonal, state.scale, memory.damping)
+        step = solve(model, Damping(learned_damping(memory.damping, memory.inherited, state), metric))
+        with torch.no_grad():
+            undamped, unstable = _flags(memory, state.history.iterations, total(changes), metric.shape[1])
+        step = step._replace(undamped=step.decrement is not None and undamped, scale=scale, taken_back=unstable)
+        return accelerated(model, step, metric, memory.cautious) if self.accelerates else step
 
-    def update(self, memory: Any, trial: Trial) -> Verdict:
-        accepted = trial.gain > SUFFICIENT_DECREASE
-        return Verdict(accepted, DampingMemory(torch.where(accepted, memory.damping / 10, memory.damping * 10)))
+    def update(self, memory: Memory, trial: Trial) -> Verdict:
+        gain, from_best, initial_cost = trial.gain, trial.from_best, memory.initial_cost.maximum(trial.best_cost)
+        at_start, bounded = trial.best_cost == initial_cost, trial.new_cost < _LARGEST_RISE * trial.best_cost
+        cautious = memory.cautious | ~trial.valid | (at_start & from_best & ~memory.has_failed & ~bounded)
 
+        # Accept a step that finds a new best point. One that gains next to nothing is no danger, however it curves.
+        curved = (trial.predicted > self.epsilon**0.5 * initial_cost) & trial.too_curved
+        success = (gain > SUFFICIENT_DECREASE) & (trial.reached <= trial.best_cost) & ~curved
+        # Accept any other while the watchdog is patient.
+        patient = memory.uphill < torch.where(memory.has_failed, _LATER_PATIENCE, _FIRST_PATIENCE)
+        nearly_there = trial.predicted < _NEARLY_THERE * trial.cost
+        promising = ~(memory.has_failed & from_best & nearly_there)
+        uphill = ~success & ~cautious & patient & promising & bounded & trial.regular
+        given_up = ~success & ~uphill & ~from_best
 
-@dataclass(frozen=True)
-class FixedDamping(Strategy):
-    """Theseus's default: every step is taken."""
+        restart = torch.where(from_best & (memory.damping > 0), memory.damping, memory.restart)
+        raised = (restart * _RAISE).clamp(self.epsilon, self.epsilon**-2)
+        reset = at_start & cautious & ~memory.cautious & (raised < _CAUTIOUS_DAMPING)
+        lowered = torch.where(gain > _GOOD_GAIN, memory.damping * _LOWER, memory.damping)
+        lowered = torch.where(((gain - 1).abs() < _EXACT_GAIN) & ~cautious, memory.damping * _DROP, lowered)
+        lowered = torch.where(lowered < self.epsilon, 0, lowered)
+        overshoots = nearly_there & (gain < _POOR_GAIN)
+        damping = torch.where(success & ~overshoots, lowered, torch.where(reset, _CAUTIOUS_DAMPING, raised))
+        damping = torch.where(uphill, torch.where(memory.has_failed, INITIAL_DAMPING, 0 * damping), damping)
 
-    ellipsoidal: bool
-    floor: float
-
-    needs_full_rank = False
-
-    def _damping(self, model: Model, strength: Any) -> Damping:
-        return Damping(strength, model.diagonal, self.floor) if self.ellipsoidal else Damping(strength)
-
-    def compute_step(self, model: Model, state: State, solve: StepSolver) -> Step:
-        return solve(model, self._damping(model, state.learnable.damping))
-
-
-@dataclass(frozen=True)
-class AdaptiveDamping(FixedDamping):
-    """Theseus's adaptive rule, with its limits and its prediction."""
-
-    down: float
-    up: float
-    accept: float
-    smallest: float = 1e-7
-    largest: float = 1e7
-
-    rejects = True
-
-    def start(self, damping: Any) -> DampingMemory:
-        return DampingMemory(damping)
-
-    def compute_step(self, model: Model, state: State, solve: StepSolver) -> Step:
-        return solve(model, self._damping(model, _learned(state.strategy.damping, state)))
-
-    def predict(self, model: Model, state: State, delta: Tensor) -> Tensor:
-        added = added_diagonal(self._damping(model, state.strategy.damping)._replace(floor=0.0), model.diagonal)
-        return dot(delta, _damped_slope(delta, added, model.descent), 0.5)
-
-    def update(self, memory: DampingMemory, trial: Trial) -> Verdict:
-        accepted, damping = trial.gain > self.accept, memory.damping
-        changed = torch.where(accepted, damping / self.down, damping * self.up).clamp(self.smallest, self.largest)
-        return Verdict(accepted, DampingMemory(changed), ~accepted & (changed == damping))
+        steps = torch.where(success, 0, torch.where(given_up, torch.inf, memory.uphill + uphill))
+        inherited = memory.inherited & ~reset & ~(uphill & memory.has_failed)
+        memory = Memory(damping, restart, steps, memory.has_failed | given_up, cautious, initial_cost, inherited)
+        return Verdict(success | uphill, memory)
 
 
 @pointwise
-def _damped_slope(delta: Tensor, added: Tensor, descent: Tensor) -> Tensor:
-    return delta * added + descent
+def _rescaled(diagonal: Tensor, old: Scale, damping: Tensor) -> tuple[Scale, Tensor, Tensor]:
+    """The new scale; D, with a one wherever nothing touches a coordinate; and how much the diagonal has changed."""
+    metric = diagonal.maximum(torch.where(damping < _LIGHT_DAMPING, old.metric * _SCALE_DECAY, old.metric))
+    new, last = diagonal.detach(), old.diagonal.detach()
+    change = torch.where(new + last > 0, (new - last).abs() / (new + last), 0)
+    return Scale(new, metric), torch.where(metric == 0, 1, metric), change
+
+
+@pointwise
+def _flags(memory: Memory, iterations: Tensor, changes: Tensor, size: int) -> tuple[Tensor, Tensor]:
+    """Whether this step is undamped, and whether the one before it was a bold one that unsettled the diagonal."""
+    return memory.damping == 0, (changes > _UNSTABLE * size) & (iterations > 0) & ~memory.cautious

@@ -13,6 +13,7 @@ from solver import _sparse as sparse
 from solver._program import pointwise, select, total, when
 
 from .model import Model, dot
+from .state import Scale
 
 _ACTIVE_SET_PASSES = 6  # Each is a factorisation. Later iterations settle what these leave.
 # The gradient along a true gauge is round-off, up to this many epsilons of the product of the norms of J's column and
@@ -31,12 +32,14 @@ class Damping(NamedTuple):
 class Step(NamedTuple):
     direction: Tensor  # (B, N)
     regular: Tensor  # bool (B, 1): no pivot was too small. The coordinates of those that were do not move.
-    decrement: Tensor | None = None  # (B, 1): the decrease that the undamped model offers, where `undamped`.
-    undamped: Tensor | bool = False  # (B, 1)
-    limited: Tensor | bool = False  # (B, 1): the trust region cut it short.
-    too_curved: Tensor | bool = False  # (B, 1): the geodesic acceleration is too large to trust the step.
-    tangent: Tensor | None = None  # For an accelerated step, the straight one, which the model predicts.
+    decrement: Tensor | None = None  # (B, 1): ½ descentᵀ direction before any bounds, if the system was solved exactly.
+    undamped: Tensor | bool = False  # (B, 1): that is the decrease that the undamped model offers.
     resolve: Callable[[Tensor], Tensor] | None = None  # Solves the same system for another right-hand side.
+    # The rest is Levenberg-Marquardt's.
+    scale: Scale | None = None  # The next `State.scale`.
+    tangent: Tensor | None = None  # For an accelerated step, the straight one, which the model predicts.
+    too_curved: Tensor | bool = False  # (B, 1): the acceleration is too large to trust the step.
+    taken_back: Tensor | bool = False  # (B, 1): the step before this one is rejected after all.
 
 
 StepSolver = Callable[[Model, Damping | None], Step]
@@ -58,12 +61,10 @@ def solve_damped(solver: sparse.Solver, default_damping: float, model: Model, da
     resolve = partial(sparse.solve, factor, model.jacobian, added)
     direction = resolve(model.descent)
     with torch.no_grad():
-        decrement = dot(model.descent, direction, 0.5)
+        decrement = None if solver.step_limits else dot(model.descent, direction, 0.5)
     if model.problem.bounds and model.problem.bounds.bounded:
         direction = _within_bounds(solver, model, added, direction)
-    return Step(
-        direction, factor.ok.reshape(-1, 1), decrement, damping is None and not solver.step_limits, resolve=resolve
-    )
+    return Step(direction, factor.ok.reshape(-1, 1), decrement, damping is None and decrement is not None, resolve)
 
 
 @pointwise

@@ -16,9 +16,9 @@ from solver._program import join, map_leaves
 
 from ..evaluate.problem import Problem
 from ..host import to_host
-from ..plan import Values
+from ..plan import Values, detached
 from .advance import advance, runs_natively
-from .state import History, Learnable, MinimizerOptions, Observer, Outcome, State, Summary, Termination
+from .state import History, Learnable, MinimizerOptions, Observer, Outcome, Scale, State, Summary, Termination
 
 Log = Callable[[int, Problem, State, np.ndarray, Outcome], None]
 """Is given each iteration's number and problem, the state before it, the elements that ran, and the outcome."""
@@ -49,16 +49,19 @@ def initial_state(problem: Problem, values: Values, options: MinimizerOptions, l
     strategy, size = options.strategy, problem.plan.pattern.size
 
     def column(start: Any) -> Tensor:
-        return start.detach().expand_as(cost) if isinstance(start, Tensor) else torch.full_like(cost, start)
+        if isinstance(start, Tensor):
+            return start.detach().expand_as(cost)
+        return torch.full_like(cost, start, dtype=torch.bool if isinstance(start, bool) else None)
 
-    zero, infinity, yes = column(0), column(torch.inf), torch.ones_like(cost, dtype=torch.bool)
+    zero, infinity, yes = column(0), column(torch.inf), column(True)
     history = History(zero, zero, cost, infinity, zero, infinity, yes, yes, ~yes)
-    memory = map_leaves(column, strategy.start(learnable.damping), kind=(Tensor, float))
-    scale, direction = (
-        zero.expand(-1, size) if kept else None for kept in (strategy.keeps_scale, options.keeps_direction)
-    )
+    memory = map_leaves(column, strategy.start(learnable.damping), kind=(Tensor, float, bool))
+    zeros = zero.expand(-1, size)
+    scale, direction = Scale(zeros, zeros) if strategy.keeps_scale else None, zeros if options.keeps_direction else None
     learnable = map_leaves(lambda x: x.expand_as(cost), learnable)
-    return State(history, values, values if strategy.rejects else None, memory, scale, learnable, direction)
+    flat = all(block.retraction is None for block in problem.plan.variable_blocks) and any(options.tolerances[:2])
+    start = detached(values) if flat else None
+    return State(history, values, start, values if strategy.rejects else None, memory, scale, learnable, direction)
 
 
 def iterate(

@@ -7,11 +7,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from solver._program import pointwise, total
+from solver._program import join, pointwise, total
 from solver._sparse import BlockJacobian
 
 from ..evaluate.problem import Problem
 from ..plan import Values
+
+_VANISHED = 16  # Epsilons of the starting values.
 
 
 @pointwise
@@ -42,6 +44,18 @@ def _storage_error(stored: Any, diagonal: Any, epsilon: float) -> Tensor:
         for entry in entries[1:]:
             stored = stored.maximum(entry.abs())
     return diagonal * (epsilon * stored) * (epsilon * stored)
+
+
+@pointwise
+def _beside_start(x: Tensor, start: Tensor, diagonal: Tensor, epsilon: float) -> tuple[Tensor, Tensor, Tensor]:
+    excess = x.abs() - _VANISHED * epsilon * start.abs()
+    return excess, excess * diagonal.sqrt(), diagonal * (epsilon * start) * (epsilon * start)
+
+
+@pointwise
+def _if_vanished(excess: Tensor, weighted_excess: Tensor, noise: Tensor) -> Tensor:
+    """One large unit could hide the other coordinates from the plain sum, and one steep column from the weighted."""
+    return torch.where((excess <= 0) & (weighted_excess <= 0), _VANISHED**2 * noise, 0)
 
 
 class Model(NamedTuple):
@@ -75,9 +89,15 @@ class Model(NamedTuple):
         return total(_product(self.descent, step, 1.0), *self._squares(step, -0.5))
 
     def noise(self) -> Tensor:
-        """(B, 1): the cost of the error that merely storing the values makes. It is finite only if the Jacobian is."""
+        """(B, 1): the cost of the error that merely storing the values makes. It is finite only if J is."""
         epsilon, parts = torch.finfo(self.diagonal.dtype).eps, []
         for block, x in zip(self.problem.plan.variable_blocks, self.values):
             axes = 1 if block.retraction is None else 2
             parts.append(_storage_error(x.flatten(axes), block.part(self.diagonal).flatten(axes), epsilon))
         return total(*parts)
+
+    def start_noise(self, start: Values) -> Tensor:
+        """(B, 1): for vectors that have all vanished beside their start, the `noise` of that start. Otherwise zero."""
+        epsilon = torch.finfo(self.diagonal.dtype).eps
+        parts = _beside_start(join(self.values), join(start), self.diagonal, epsilon)
+        return _if_vanished(*(total(part) for part in parts))

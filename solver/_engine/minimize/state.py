@@ -28,9 +28,10 @@ class Termination(enum.IntEnum):
     SMALL_CHANGE = 2
     SMALL_RELATIVE_CHANGE = 3
     ROUND_OFF = 4
-    ITERATION_LIMIT = 5
-    STALLED = 6
-    IMPRECISE = 7  # Not for good: the loop repeats the iteration with the precision fallback.
+    SECOND_ORDER = 5
+    ITERATION_LIMIT = 6
+    STALLED = 7
+    IMPRECISE = 8  # Not for good: the loop repeats the iteration with the precision fallback.
     BAD_START = -1
     BAD_JACOBIAN = -2
     SINGULAR = -3
@@ -100,14 +101,22 @@ class Outcome(NamedTuple):
         return Outcome(termination.astype(np.int64), *[flag > 0 for flag in flags])
 
 
+class Scale(NamedTuple):
+    """What Levenberg-Marquardt remembers of its best point. Each field is (B, N)."""
+
+    diagonal: Tensor  # Of JᵀJ.
+    metric: Tensor  # Of the damping.
+
+
 class State(NamedTuple):
     """All that one iteration hands to the next."""
 
     history: History
     values: Values
+    start: Values | None  # Its size is the only measure of a solution at zero. None: a group's elements have a size.
     best_values: Values | None  # Where a rejected step returns to. None: the strategy takes every step.
     strategy: Any  # Its own (B, 1) tensors, such as the damping or the radius.
-    scale: Tensor | None  # (B, N): the metric of Levenberg-Marquardt's damping, as of the best point.
+    scale: Scale | None
     learnable: Learnable
     direction: Tensor | None  # (B, N): the last step, before its step size.
 

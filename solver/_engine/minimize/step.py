@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from solver import _sparse as sparse
-from solver._program import pointwise, select, when
+from solver._program import map_leaves, pointwise, select, when
 
 from ..evaluate.problem import Problem
 from ..plan import select_values
@@ -28,7 +28,6 @@ class Clock(Protocol):
 
 class Proposal(NamedTuple):
     model: Model
-    scale: Tensor | None
     step: Step
     delta: Tensor  # (B, N): the step as it will be taken.
 
@@ -59,10 +58,10 @@ def step(
             candidate = problem.move(state.values, select(history.accepted, proposal.delta, 0))
     values = select_values(history.accepted, candidate, best_values or state.values)
     if scale is not None:
-        scale = select(history.from_best, proposal.scale, scale)
+        scale = map_leaves(partial(select, history.from_best), proposal.step.scale, scale)
     clock.book("trial steps")
     direction = proposal.step.direction if options.keeps_direction else None
-    return State(history, values, best_values, memory, scale, state.learnable, direction)
+    return State(history, values, state.start, best_values, memory, scale, state.learnable, direction)
 
 
 def propose(
@@ -73,14 +72,13 @@ def propose(
     with torch.no_grad() if options.constant_directions else nullcontext():
         model = Model.at(problem, state.values)
         clock.book("residuals and Jacobians")
-        scale = None if state.scale is None else options.strategy.rescale(model.diagonal, state.scale)
         compute_step = options.own_step or type(options.strategy).compute_step
-        found = compute_step(options.strategy, model, state._replace(scale=scale), solve)
+        found = compute_step(options.strategy, model, state, solve)
         clock.book("linear solver")
     delta, size = found.direction, state.learnable.step_size
     if not isinstance(size, float) or size != 1:
         delta = _scaled(delta, size)
-    return Proposal(model, scale, found, delta if options.transform is None else options.transform(delta, iteration))
+    return Proposal(model, found, delta if options.transform is None else options.transform(delta, iteration))
 
 
 @pointwise
@@ -96,9 +94,10 @@ def _measure(proposal: Proposal, state: State, options: MinimizerOptions, new_co
     if predicted is None or options.strategy.rejects or (options.tolerances.checked and found.undamped is not True):
         straight = proposal.delta if found.tangent is None else found.tangent
         predicted = options.strategy.predict(model, state, bounds.clip(model.values, straight) if bounds else straight)
-    costs, flags = (state.history.cost, new_cost, state.history.best_cost), (found.limited, found.too_curved)
-    sizes = torch.finfo(new_cost.dtype).eps, model.problem.plan.residuals
-    return Trial(*costs, predicted, model.noise(), found.regular, *flags, *sizes)
+    costs = state.history.cost, new_cost, state.history.best_cost
+    flags = found.regular, found.too_curved, found.taken_back
+    noises = model.noise(), state.start and model.start_noise(state.start)
+    return Trial(*costs, predicted, *noises, *flags, torch.finfo(new_cost.dtype).eps, model.problem.plan.residuals)
 
 
 def _check(proposal: Proposal, trial: Trial, options: MinimizerOptions, solver: sparse.Solver) -> Check | None:

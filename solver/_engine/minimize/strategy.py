@@ -40,9 +40,6 @@ class Strategy:
         """Its memory: a tuple of numbers or (B or 1, 1) tensors."""
         return ()
 
-    def rescale(self, diagonal: Tensor, scale: Tensor) -> Tensor:
-        return scale
-
     def compute_step(self, model: Model, state: State, solve: StepSolver) -> Step:
         return solve(model, None)
 
@@ -52,6 +49,14 @@ class Strategy:
     def update(self, memory: Any, trial: Trial) -> Verdict:
         """A pointwise function."""
         return Verdict(trial.valid, memory)
+
+
+def learned_damping(damping: Tensor, inherited: Tensor, state: State) -> Tensor:
+    """The damping, differentiated as a multiple of its starting value wherever it has `inherited` from that."""
+    start = state.learnable.damping
+    if not (isinstance(start, Tensor) and start.requires_grad and torch.is_grad_enabled()):
+        return damping
+    return torch.where(inherited, damping * (start / start.detach()), damping)
 
 
 class LineSearchMemory(NamedTuple):
@@ -78,6 +83,6 @@ class Backtracking(Strategy):
 
     def update(self, memory: LineSearchMemory, trial: Trial) -> Verdict:
         accepted = trial.gain > SUFFICIENT_DECREASE
-        # The length starts afresh only once the new point is known to have a Jacobian, so it doubles.
+        # Were the length reset to one, a step to a point without a Jacobian would be tried again for ever.
         length = torch.where(accepted, (2 * memory.step_length).clamp(max=1), memory.step_length / 2)
         return Verdict(accepted, LineSearchMemory(length))

@@ -10,6 +10,11 @@ from torch import Tensor
 _ROUNDING = 8  # A computed cost is within this many standard errors of the true one.
 
 
+def resolution(cost: Tensor, noise: Tensor, epsilon: float, residuals: int) -> Tensor:
+    """The change that round-off alone can make to the cost. The residuals' errors add up at random."""
+    return noise + _ROUNDING * (epsilon * cost + noise.sqrt() * (cost / residuals).sqrt())
+
+
 class Trial(NamedTuple):
     """Each array is (B, 1). The properties are for use within pointwise functions."""
 
@@ -18,9 +23,10 @@ class Trial(NamedTuple):
     last_best_cost: Tensor  # Before this step's starting point was counted.
     predicted: Tensor  # The decrease of the model.
     noise: Tensor  # See `Model.noise`.
+    start_noise: Tensor | None  # See `Model.start_noise`.
     regular: Tensor  # These three are the `Step`'s.
-    limited: Any
     too_curved: Any
+    taken_back: Any
     epsilon: float
     residuals: int
 
@@ -30,13 +36,18 @@ class Trial(NamedTuple):
         return self.noise.isfinite()
 
     @property
+    def stands(self) -> Tensor:
+        """The step that led to this one's start is not rejected after all."""
+        return self.defined if self.taken_back is False else self.defined & ~self.taken_back
+
+    @property
     def valid(self) -> Tensor:
-        return self.defined & self.new_cost.isfinite()
+        return self.stands & self.new_cost.isfinite()
 
     @property
     def from_best(self) -> Tensor:
         """The step starts at the best point so far."""
-        return self.defined & (self.cost <= self.last_best_cost)
+        return self.stands & (self.cost <= self.last_best_cost)
 
     @property
     def best_cost(self) -> Tensor:
@@ -49,9 +60,7 @@ class Trial(NamedTuple):
 
     @property
     def resolution(self) -> Tensor:
-        """The change that round-off alone can make to the cost. The residuals' errors add up at random."""
-        cost = self.cost.abs()
-        return self.noise + _ROUNDING * (self.epsilon * cost + self.noise.sqrt() * (cost / self.residuals).sqrt())
+        return resolution(self.cost.abs(), self.noise, self.epsilon, self.residuals)
 
     @property
     def change(self) -> Tensor:

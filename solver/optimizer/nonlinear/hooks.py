@@ -69,4 +69,10 @@ class Hook:
             optimizer._builtin_step = None
             for variable, tensor in before.items():
                 variable.tensor = tensor
-        return step._replace(regular=step.regular & builtin[-1].regular) if builtin else step
+        if not builtin and state.scale is not None:  # The strategy keeps track of the model all the same.
+            builtin.append(strategy.compute_step(model, state, lambda *_: step))
+        return (
+            builtin[-1]._replace(direction=step.direction, regular=step.regular & builtin[-1].regular)
+            if builtin
+            else step
+        )

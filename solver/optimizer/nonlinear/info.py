@@ -27,19 +27,19 @@ class NonlinearOptimizerStatus(enum.Enum):
 
 _MEANINGS = {
     Termination.RUNNING: (NonlinearOptimizerStatus.START, "still running"),
-    Termination.SMALL_COST: (NonlinearOptimizerStatus.CONVERGED, "the cost is below abs_err_tolerance"),
+    Termination.SMALL_COST: (NonlinearOptimizerStatus.CONVERGED, "the cost is zero, or below abs_err_tolerance"),
     Termination.SMALL_CHANGE: (NonlinearOptimizerStatus.CONVERGED, "the cost changed by less than abs_err_tolerance"),
     Termination.SMALL_RELATIVE_CHANGE: (
         NonlinearOptimizerStatus.CONVERGED,
         "the cost changed by less than rel_err_tolerance",
     ),
     Termination.ROUND_OFF: (NonlinearOptimizerStatus.CONVERGED, "no decrease is left that the dtype can resolve"),
+    Termination.SECOND_ORDER: (NonlinearOptimizerStatus.CONVERGED, "the exact Hessian shows a minimum"),
     Termination.ITERATION_LIMIT: (NonlinearOptimizerStatus.MAX_ITERATIONS, "max_iterations was reached"),
     Termination.STALLED: (
         NonlinearOptimizerStatus.STALLED,
-        "no step lowers the cost, though the model says that one should. That happens at a kink, at a minimum where the "
-        "Jacobian loses rank, and with a wrong Jacobian; smooth the residual, remove a redundant unknown, use float64, or "
-        "run th.utils.check_jacobians",
+        "no step lowers the cost, though the model says that one should. That happens at a kink, on a plateau and "
+        "with a wrong Jacobian; smooth the residual, start elsewhere, use float64, or run th.utils.check_jacobians",
     ),
     Termination.BAD_START: (NonlinearOptimizerStatus.FAIL, "the cost is not finite at the starting values"),
     Termination.BAD_JACOBIAN: (NonlinearOptimizerStatus.FAIL, "a Jacobian is not finite"),

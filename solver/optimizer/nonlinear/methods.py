@@ -42,7 +42,9 @@ class LevenbergMarquardt(NonlinearLeastSquares):
     def _strategy(self, options: Options, like: Tensor) -> tuple[engine.Strategy, Tensor | float]:
         adaptive = options.get("adaptive_damping")
         theseus = adaptive is not None or not self._has_builtin_solver()
-        damping = per_element("damping", options.get("damping", 1e-3 if theseus else 1e-5), len(like), like)
+        # JᵀJ lacks the curvature of constraints, for which more damping has to stand in.
+        usual = 1e-3 if theseus or self.objective.constraints else engine.INITIAL_DAMPING
+        damping = per_element("damping", options.get("damping", usual), len(like), like)
         lowest, highest = map(float, damping.detach().aminmax()) if isinstance(damping, Tensor) else (damping, damping)
         if not 0 <= lowest <= highest < torch.inf:
             raise ValueError(f"damping must be finite and not negative, but is {highest if lowest >= 0 else lowest}.")
@@ -60,8 +62,10 @@ class LevenbergMarquardt(NonlinearLeastSquares):
                 warnings.warn(
                     f"{name} only applies to Theseus's rule; select that with adaptive_damping.", stacklevel=caller()
                 )
-        geodesic = bool(options.get("geodesic_acceleration", False)) and self._takes_steps_as_proposed(options)
-        return engine.LevenbergMarquardt(epsilon, geodesic), damping
+        asked = options.get("geodesic_acceleration")
+        accelerates = (asked is None or bool(asked)) and self._takes_steps_as_proposed(options)
+        # A constraint's penalty is a narrow, curved valley, and each round would spend the watchdog's patience anew.
+        return engine.LevenbergMarquardt(epsilon, accelerates, bool(asked or self.objective.constraints)), damping
 
     def _takes_steps_as_proposed(self, options: Options) -> bool:
         step_size = options.get("step_size", self.params.step_size)

@@ -94,8 +94,6 @@ class NonlinearLeastSquares(NonlinearOptimizer):
         strategy, damping = self._strategy(options, model.descent)
         settings = MinimizerOptions(strategy, Tolerances(0, 0, False), 1)
         state = initial_state(model.problem, model.values, settings, Learnable(damping=damping))
-        if state.scale is not None:
-            state = state._replace(scale=strategy.rescale(model.diagonal, state.scale))
         delta = strategy.compute_step(model, state, hook).direction
         if hook.error is not None:
             raise hook.error
