@@ -97,6 +97,45 @@ std::vector<Nodes> resolve(Graph& graph, const std::vector<Nodes>& outputs, cons
   return result;
 }
 
+// An instruction as nodes. A graph has no fused operations; assembling it finds them again.
+Ref unfused(Graph& graph, Op op, Ref a, Ref b, Ref c) {
+  if (op == Op::kNegAdd) return negate(graph.make(Op::kAdd, a, b));
+  if (op < Op::kNegMul || op > Op::kNegMulSub) return graph.make(op, a, b, c);
+  const Ref product = negate(graph.make(Op::kMul, a, b), op != Op::kMulAdd && op != Op::kMulSub);
+  return graph.make(Op::kAdd, product, negate(c, op == Op::kMulSub || op == Op::kNegMulSub));
+}
+
+// Adds `count` instances of a program to the graph. Operands and outputs are (count, size) nodes.
+std::vector<Nodes> splice(Graph& graph, const Code& code, const std::vector<Nodes>& operands,
+                          py::ssize_t count) {
+  require(operands.size() == code.operand_sizes.size(), "the program takes another number of operands");
+  std::vector<Refs> from;
+  for (const Nodes& operand : operands) {
+    require(operand.size() == count * code.operand_sizes[from.size()], "an operand has the wrong size");
+    from.push_back(checked(graph, operand));
+  }
+  std::vector<Nodes> outputs;
+  for (int64_t size : code.output_sizes) outputs.emplace_back(Shape{count, size});
+  Refs registers(code.registers, kZero);
+  for (py::ssize_t k = 0; k < count; ++k) {
+    for (const auto& [op, target, a, b, c] : code.instructions) {
+      if (op == Op::kStore) {
+        outputs[target].mutable_at(k, b) = registers[a];
+      } else if (op == Op::kLoad) {
+        registers[target] = from[a][k * code.operand_sizes[a] + b];
+      } else if (op == Op::kConstant) {
+        registers[target] = graph.constant(code.constants[a]);
+      } else {
+        const auto operand = [&, op = op](int place, int number) {
+          return place < arity(op) ? registers[number] : kZero;
+        };
+        registers[target] = unfused(graph, op, registers[a], operand(1, b), operand(2, c));
+      }
+    }
+  }
+  return outputs;
+}
+
 Code assemble_arrays(Graph& graph, const std::vector<Nodes>& operands, const std::vector<Nodes>& outputs) {
   Rewriter symbolic(graph), values(graph, {}, true);
   std::vector<Refs> from, to;
@@ -241,6 +280,7 @@ PYBIND11_MODULE(_native, module) {
              const Refs entries = graph.defer({checked(graph, y), checked_inputs(graph, x)});
              return tabulate({y.size(), x.size()}, [&](size_t i) { return entries[i]; });
            })
+      .def("splice", splice)
       .def("resolve", resolve)
       .def("assemble", assemble_arrays);
 }
