@@ -241,6 +241,7 @@ PYBIND11_MODULE(_native, module) {
 
   py::class_<Code>(module, "Code")
       .def("run", run)
+      .def_property_readonly("size", [](const Code& code) { return code.instructions.size(); })
       .def_readonly("registers", &Code::registers)
       .def_readonly("operand_sizes", &Code::operand_sizes)
       .def_readonly("output_sizes", &Code::output_sizes)

@@ -59,7 +59,7 @@ class Bounds(NamedTuple):
     def _by_block(
         self, inside: Callable[..., Tensor], free: Callable, vector: Tensor, values: Values, *more: Any
     ) -> Tensor:
-        """(B, N): inside(share, x, lower, upper, *more) for each bounded block's share of the vector, or free(share)."""
+        """(B, N): inside(share, x, lower, upper, *more) for a bounded block's share of the vector, or free(share)."""
         parts = []
         for block, x, box in zip(self.variable_blocks, values, self.boxes):
             share = block.part(vector).flatten(1)

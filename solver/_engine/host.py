@@ -2,15 +2,20 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 import numpy as np
 import torch
 from torch import Tensor
 
+from solver import _cuda
 
-def to_host(*columns: Tensor) -> np.ndarray:
-    """(len(columns), B) in float64, from tensors with B entries each. It waits for the device once."""
-    stacked = columns[0].reshape(1, -1) if len(columns) == 1 else torch.stack(columns).flatten(1)
-    return stacked.detach().cpu().numpy().astype(np.float64)
+
+def to_host(*columns: Tensor) -> Sequence[np.ndarray]:
+    """(B,) float64 arrays, from tensors of one shape with B entries. It waits for the device once."""
+    if _cuda.on_host(columns[0]):
+        return [x.numpy(force=True).astype(np.float64).ravel() for x in columns]
+    return list(torch.stack(columns).detach().flatten(1).cpu().numpy().astype(np.float64))
 
 
 def to_device(array: np.ndarray, like: Tensor) -> Tensor:

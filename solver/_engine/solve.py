@@ -12,7 +12,7 @@ import torch
 
 from solver import _sparse as sparse
 from solver._messages import member
-from solver._program import flatten
+from solver._program import leaves
 
 from .constraints.lagrangian import constraint_groups, minimize_constrained
 from .constraints.multipliers import with_best_multipliers
@@ -107,5 +107,4 @@ def solve_problem(
 
 
 def _requires_grad(*trees: Any) -> bool:
-    flatten(trees, arrays := [])  # type: ignore[var-annotated]
-    return any(x.requires_grad for x in arrays)
+    return any(x.requires_grad for x in leaves(trees))

@@ -8,31 +8,37 @@ values, jacobians = program(operands, indices, batch, count)
 """
 
 from solver._program.captures import captured_by, map_tensors
+from solver._program.fusion import fused
 from solver._program.lowering import lower
 from solver._program.observation import Observation, observe
-from solver._program.placeholder import RECORDING, Placeholder
+from solver._program.placeholder import FUSING, RECORDING, Placeholder
 from solver._program.pointwise import pointwise, select
 from solver._program.program import Program, available
 from solver._program.recording import Recording, record
 from solver._program.rows import sum_rows, take_rows
 from solver._program.runner import Runner, join, total, when
+from solver._program.scalars import Scalars
 from solver._program.tape import Unsupported
 from solver._program.trace import Trace
-from solver._program.trees import flatten, map_leaves
+from solver._program.trees import flatten, leaves, map_leaves
 
 __all__ = [
+    "FUSING",
     "RECORDING",
     "Placeholder",
     "Observation",
     "Program",
     "Recording",
     "Runner",
+    "Scalars",
     "Trace",
     "Unsupported",
     "available",
     "captured_by",
     "flatten",
+    "fused",
     "join",
+    "leaves",
     "lower",
     "map_leaves",
     "pointwise",

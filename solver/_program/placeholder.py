@@ -3,19 +3,21 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
 from solver._program.extension import native
 
-RECORDING = torch.device("meta")  # The device of every placeholder.
+RECORDING, FUSING = torch.device("meta", 0), torch.device("meta", 1)  # The devices of placeholders.
 _DTYPE_CODES = {torch.float32: 0, torch.float64: 1, torch.bool: 4}  # Those of csrc/common/buffer.h.
 
 
 class Recorder:
     """The launches that have been made on some placeholders, and when each one's memory is in use."""
+
+    device = RECORDING
 
     def __init__(self) -> None:
         self.arrays: list[list[int]] = []  # The bytes for one batch element, and the first and last command.
@@ -33,6 +35,26 @@ class Recorder:
         self.commands.append([launch, 0, 0, 0])
         self.owners.append(owners)
 
+    def copy(self, source: Placeholder, start: int, target: Placeholder, to: int, count: int, repeat: int) -> None:
+        """Converts `count` entries from `start` on, and writes each `repeat` times, from `to` on."""
+        native.record_copy(source, start, target, to, count, repeat)
+
+    def sum(self, parts: Sequence[Placeholder], target: Placeholder) -> None:
+        native.record_sum(parts, target)
+
+    def run(
+        self, code: Any, operands: Sequence[Any], indices: Sequence[Any], outputs: Sequence[Any], count: int
+    ) -> None:
+        self.heaviest = max(self.heaviest, (count * code.size, count))
+        code.run(operands, indices, outputs, 1, count, 1)
+
+    def skip_unless(self, mask: Placeholder, section: Callable[[], object]) -> None:
+        """Records launches that are skipped while the mask is false for all the batch elements at hand."""
+        jump = [None, mask.use_in_launch()[0], 0, 0]
+        self.commands.append(jump)
+        section()
+        jump[2] = len(self.commands)
+
     def book(self, stage: str) -> None:
         """Names the stage of the launches since the last call."""
         number = self.stages.setdefault(stage, len(self.stages))
@@ -44,11 +66,12 @@ class Recorder:
 class Placeholder:
     """One batch element of a tensor that will exist. It has the few methods of a tensor that only move data."""
 
-    __slots__ = ("dtype", "number", "recorder", "shape")
-    device, requires_grad = RECORDING, False
+    __slots__ = ("device", "dtype", "number", "recorder", "shape")
+    requires_grad = False
 
     def __init__(self, recorder: Recorder, number: int, shape: tuple[int, ...], dtype: torch.dtype) -> None:
         self.recorder, self.number, self.shape, self.dtype = recorder, number, shape, dtype
+        self.device = recorder.device
 
     def use_in_launch(self) -> tuple[int, int, int]:
         """Is called by each launch that takes it. Gives its number, size and dtype."""
@@ -84,7 +107,7 @@ class Placeholder:
         return self.reshape(*self.shape[:start], -1)
 
     def copy_(self, source: Placeholder) -> Placeholder:
-        native.record_copy(source, 0, self, 0, self.numel(), 1)
+        self.recorder.copy(source, 0, self, 0, self.numel(), 1)
         return self
 
     def clone(self) -> Placeholder:
@@ -95,10 +118,10 @@ class Placeholder:
 
     def narrow(self, axis: int, start: int, length: int) -> Placeholder:
         assert axis == 1 and self.ndim == 2
-        native.record_copy(self, start, part := self.new_empty(1, length), 0, length, 1)
+        self.recorder.copy(self, start, part := self.new_empty(1, length), 0, length, 1)
         return part
 
     def repeat_interleave(self, repeats: int, axis: int) -> Placeholder:
         assert axis == 1 and self.ndim == 2
-        native.record_copy(self, 0, longer := self.new_empty(1, self.numel() * repeats), 0, self.numel(), repeats)
+        self.recorder.copy(self, 0, longer := self.new_empty(1, self.numel() * repeats), 0, self.numel(), repeats)
         return longer

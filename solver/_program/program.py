@@ -52,7 +52,7 @@ class Program:
         self._adjoints: dict[tuple[tuple[int, ...], tuple[int, ...]], Program] = {}
         self._on_device: dict[torch.device, Code] = {}
         self.code = graph.copy().assemble(operands, outputs)
-        self.size = len(self.code.instructions)
+        self.size = self.code.size
 
     def is_zero(self, output: int) -> np.ndarray:
         """Which entries of an output are the constant 0."""
@@ -84,7 +84,8 @@ class Program:
         operands = [operand.contiguous() for operand in operands]
         indices = [index if index is None else index.contiguous() for index in indices]
         if isinstance(like, Placeholder):
-            like.recorder.heaviest = max(like.recorder.heaviest, (count * self.size, count))
+            like.recorder.run(self.code, operands, indices, outputs, count)
+            return outputs
         if not _cuda.serves(device := like.device):
             self.code.run(operands, indices, outputs, batch, count, torch.get_num_threads())
             return outputs

@@ -19,13 +19,14 @@ from solver._program.pointwise import select
 from solver._program.trees import Outline, flatten, map_leaves, unflatten
 
 T = TypeVar("T")
+_NUMPY_DTYPES = {torch.float32: np.float32, torch.float64: np.float64, torch.bool: np.bool_}
 _LANES = 64  # The instances in the interpreter's widest block.
 
 
 def total(*parts: Any) -> Tensor:
     """(B, 1): the sum of each batch element's entries in all the parts."""
     if isinstance(parts[0], Placeholder):
-        native.record_sum(parts, result := parts[0].new_empty(1, 1))
+        parts[0].recorder.sum(parts, result := parts[0].new_empty(1, 1))
         return result  # type: ignore[return-value]
     return join(parts).sum(1, keepdim=True)
 
@@ -38,7 +39,7 @@ def join(parts: Sequence[Any]) -> Tensor:
         return torch.cat([part.flatten(1) for part in parts], dim=1)
     result, start = parts[0].new_empty(1, sum([part.numel() for part in parts])), 0
     for part in parts:
-        native.record_copy(part, 0, result, start, part.numel(), 1)
+        part.recorder.copy(part, 0, result, start, part.numel(), 1)
         start += part.numel()
     return result  # type: ignore[return-value]
 
@@ -47,11 +48,10 @@ def when(mask: Any, compute: Callable[[], T], otherwise: T) -> T:
     """`compute()` for the batch elements in the (B, 1) mask. If there are none, it is not computed at all."""
     if not isinstance(mask, Placeholder):
         return map_leaves(lambda a, b: select(mask, a, b), compute(), otherwise) if mask.any() else otherwise
-    result, commands = map_leaves(Placeholder.clone, otherwise), mask.recorder.commands
-    jump = [None, mask.use_in_launch()[0], 0, 0]
-    commands.append(jump)
-    map_leaves(lambda old, new: old.copy_(select(mask, new, old)), result, compute())
-    jump[2] = len(commands)
+    result = map_leaves(Placeholder.clone, otherwise)
+    mask.recorder.skip_unless(
+        mask, lambda: map_leaves(lambda old, x: old.copy_(select(mask, x, old)), result, compute())
+    )
     return result
 
 
@@ -68,7 +68,8 @@ class Runner:
         given: list[Placeholder] = []
         before: list[Placeholder] = []
         after: list[Placeholder] = []
-        flatten(inputs[0], given), flatten(inputs[1], before)
+        flatten(inputs[0], given)
+        flatten(inputs[1], before)
         if flatten(step(*inputs, recorder), after) != state:
             raise TypeError("a step must give a state like the one that it takes")
         # Another field's old value would be overwritten before it is read.
@@ -77,6 +78,7 @@ class Runner:
         for x in (*given, *before, *after):
             x.use_in_launch()
         self._state, self._stages, self._owners = state, list(recorder.stages), recorder.owners
+        self._arrays = [(x.shape[1:], _NUMPY_DTYPES[x.dtype]) for x in before]
         fields = [(x.number, y.number) for x, y in zip(before, after)]
         lanes = -(-_LANES // recorder.heaviest[1])
         self._native = native.Runner(
@@ -84,17 +86,18 @@ class Runner:
         )
 
     def run(
-        self, constants: list[Tensor], state: list[Tensor], elements: np.ndarray, steps: int
+        self, constants: list[Tensor], state: list[Tensor], batch: int, elements: np.ndarray, steps: int
     ) -> tuple[Any, dict[str, float]]:
         """The state after those elements have taken up to so many steps, and the seconds spent in each stage."""
-        batch = len(state[0])
-        if len(elements) == batch:
-            results = [x.new_empty(batch, *x.shape[1:]) for x in state]
-        else:
-            results = [x.expand(batch, *x.shape[1:]).clone(memory_format=torch.contiguous_format) for x in state]
         constants, state = [x.contiguous() for x in constants], [x.contiguous() for x in state]
-        seconds = self._native.run(constants, state, results, batch, elements, steps, torch.get_num_threads())
-        return unflatten(self._state, results), dict(zip(self._stages, seconds))
+        # NumPy allocates quicker than torch.
+        results: list[np.ndarray] = [np.empty((batch, *shape), dtype) for shape, dtype in self._arrays]
+        if len(elements) < batch:
+            for result, x in zip(results, state):
+                result[...] = x.detach().numpy()
+        tensors = list(map(torch.from_numpy, results))
+        seconds = self._native.run(constants, state, tensors, batch, elements, steps, torch.get_num_threads())
+        return unflatten(self._state, tensors), dict(zip(self._stages, seconds))
 
 
 def _placeholders(recorder: Recorder, outlines: Any) -> Any:

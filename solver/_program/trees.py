@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
 from torch import Tensor
@@ -23,25 +23,36 @@ def map_leaves(function: Callable[..., Any], tree: T, *others: Any, kind: Any = 
     return tuple.__new__(type(tree), parts)
 
 
-def flatten(tree: Any, leaves: list[Any]) -> Any:
-    """Appends the arrays to `leaves`. Gives the rest of the tree, with an `Outline` for each, as a hashable value."""
+def leaves(tree: tuple) -> list[Any]:
+    found = []
+    for branch in tree:
+        if isinstance(branch, tuple):
+            found += leaves(branch)
+        elif isinstance(branch, ARRAYS):
+            found.append(branch)
+    return found
+
+
+def flatten(tree: Any, arrays: list[Any]) -> Any:
+    """Appends the arrays to a list. Gives the rest of the tree, with an `Outline` for each, as a hashable value."""
     if isinstance(tree, ARRAYS):
-        leaves.append(tree)
-        return Outline(tree.dtype, tuple(tree.shape[1:]))
+        arrays.append(tree)
+        return Outline((tree.dtype, tree.shape[1:]))
     if not isinstance(tree, tuple):
         return tree
-    return tuple.__new__(type(tree), [flatten(branch, leaves) for branch in tree])
+    return tuple.__new__(type(tree), [flatten(branch, arrays) for branch in tree])
 
 
-def unflatten(outlines: T, leaves: Any) -> T:
-    rest = iter(leaves)
-    return map_leaves(lambda _: next(rest), outlines, kind=Outline)
+def unflatten(outlines: Any, arrays: Iterable[Any]) -> Any:
+    rest = iter(arrays)
+    if type(outlines) is Outline:
+        return next(rest)
+    if not isinstance(outlines, tuple):
+        return outlines
+    return tuple.__new__(type(outlines), [next(rest) if type(x) is Outline else unflatten(x, rest) for x in outlines])
 
 
 class Outline(tuple):
     """The dtype of an array, and its shape without the batch axis."""
 
     __slots__ = ()
-
-    def __new__(cls, dtype: Any, shape: tuple[int, ...]) -> Outline:
-        return tuple.__new__(cls, (dtype, shape))

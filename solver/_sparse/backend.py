@@ -7,10 +7,11 @@ import torch
 from torch import Tensor
 
 from solver import _cuda
-from solver._program import RECORDING
+from solver._program import FUSING, RECORDING
 
 from . import cuda, symbolic
 from .pattern import Pattern
+from .unrolled import Unrolled
 
 
 class Products(Protocol):
@@ -67,17 +68,21 @@ _HOST = (torch.device("cpu"), RECORDING)  # Recorded kernels will run on the CPU
 
 def serves(device: torch.device) -> bool:
     """Whether `cholesky` has kernels for this device."""
-    return symbolic.BUILT and (device in _HOST or _cuda.serves(device))
+    return symbolic.BUILT and (device in _HOST or device == FUSING or _cuda.serves(device))
 
 
 def products(pattern: Pattern, device: torch.device) -> Products | None:
     """None where torch's own operations must do."""
+    if device == FUSING:
+        return Unrolled(pattern)
     if _cuda.serves(device):
         return pattern.cached(("products", device), lambda: cuda.Products(pattern, device))
     return symbolic.structure(pattern) if symbolic.BUILT and device in _HOST else None
 
 
 def cholesky(pattern: Pattern, device: torch.device) -> Factoring:
+    if device == FUSING:
+        return Unrolled(pattern)
     if _cuda.serves(device):
         return pattern.cached(("cholesky", device), lambda: cuda.Cholesky(pattern, device))
     return symbolic.analyse(pattern)

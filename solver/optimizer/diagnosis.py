@@ -65,8 +65,8 @@ def why_singular(layout: Layout, model: Model, element: int, singular: Tensor, d
     if layout.plan.variable_blocks[layout.pool_of[variable]].retraction is not None and _floats(layout, column, free):
         example = f"{variable.name}[0]" if isinstance(variable, Array) else repr(variable.name)
         return (
-            f"nothing anchors {coordinate_name(layout, column)}: the costs are all relative, so the whole graph can move. "
-            f"Fix one pose, as with objective.fix({example}) or a th.Difference prior, {remedy}"
+            f"nothing anchors {coordinate_name(layout, column)}: the costs are all relative, so the whole graph can "
+            f"move. Fix one pose, as with objective.fix({example}) or a th.Difference prior, {remedy}"
         )
     if residuals < unknowns:
         count = counted(residuals, "residual")

@@ -20,7 +20,7 @@ from .lagrangian import constraint_groups, invert_kkt, with_shifted_errors
 
 @torch.no_grad()
 def with_best_multipliers(summary: Summary, solver: sparse.Solver) -> Summary:
-    """The summary in whose problem the converged elements' multipliers have taken one Gauss-Newton step on the KKT system."""
+    """The summary after the converged elements' multipliers have taken one Gauss-Newton step on the KKT system."""
     converged = summary.converged
     if not converged.any():
         return summary

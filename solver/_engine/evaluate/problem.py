@@ -172,7 +172,7 @@ class Problem:
         return torch.cat([part.flatten(1) for part in parts], dim=1).detach().abs()
 
     def storage_jacobians(self, values: Values) -> list[Tensor | None]:
-        """For each variable block, (B, n, stored entries, dof): how a step moves the stored entries. None: the identity."""
+        """For each variable block, (B, n, stored entries, dof): how a step moves its entries. None: the identity."""
         return [
             None if kernel is None else kernel.linearize(moving(block, x, None))[1]
             for block, kernel, x in zip(self.plan.variable_blocks, self.retractions, values)

@@ -2,17 +2,16 @@
 
 from __future__ import annotations
 
-import functools
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from solver import _cuda
 from solver import _sparse as sparse
-from solver._program import Runner, flatten, map_leaves, select
+from solver._program import Runner, flatten, fused, leaves, map_leaves, select
 
+from ..evaluate.native import NativeKernel
 from ..evaluate.problem import Problem
 from ..host import to_device
 from .state import MinimizerOptions, Outcome, State, Termination
@@ -22,6 +21,8 @@ if TYPE_CHECKING:
     from .loop import Stopwatch
 
 _RECORDINGS = 16  # For each pattern.
+# Fusing takes some milliseconds, which only a large batch repays. A longer program's registers outgrow the cache.
+_FUSED_BATCH, _FUSED_INSTRUCTIONS = 1024, 20_000
 
 
 def runs_natively(problem: Problem, state: State, options: MinimizerOptions, solver: sparse.Solver) -> bool:
@@ -43,19 +44,17 @@ def advance(
     clock: Stopwatch,
     iteration: int,
 ) -> tuple[State, Outcome]:
-    """The state after up to `steps` iterations of the chosen elements, and how the last one ended. Only the native runner
-    makes more than one. An iteration that ends as IMPRECISE leaves its element as it was."""
+    """The state after up to `steps` iterations of the chosen elements, and how the last one ended. Only the native
+    runner makes more than one. An iteration that ends as IMPRECISE leaves its element as it was."""
     if runs_natively(problem, state, options, solver):
-        constants: list[Tensor] = []
-        fields: list[Tensor] = []
-        outlines = flatten(problem.arrays(), constants), flatten(state, fields)
-        runner = _recorded(problem, options, solver, *outlines)
+        runner = _recorded(problem, state, options, solver)
         clock.book("set-up")
-        state, seconds = runner.run(constants, fields, np.flatnonzero(chosen), steps)
+        state, seconds = runner.run(leaves(problem.arrays()), leaves(state), problem.batch, chosen.nonzero()[0], steps)
         clock.book_parts(seconds)
         clock.book("trial steps")
         return state, Outcome.of(state.history)
 
+    state = for_each_element(state, problem.batch)
     if chosen.all() or options.calls_user or not problem.separable:
         new, kept = step(problem, state, options, solver, clock, iteration), chosen
     else:
@@ -69,19 +68,39 @@ def advance(
     return new, outcome
 
 
-def _recorded(problem: Problem, options: MinimizerOptions, solver: sparse.Solver, constants: Any, state: Any) -> Runner:
-    """A recording serves any batch size, and any values. It is kept with the pattern, and so must not refer to that."""
+def for_each_element(state: State, batch: int) -> State:
+    """A state may start with one row that all the batch elements share."""
+    if state.history.iterations.shape[0] == batch:
+        return state
+    return map_leaves(lambda x: x.expand(batch, *x.shape[1:]), state)
+
+
+def _fuses(problem: Problem, solver: sparse.Solver) -> bool:
+    if problem.batch < _FUSED_BATCH or solver.is_precise:
+        return False
+    plan, size = problem.plan, problem.plan.pattern.size
+    kernels = cast(list[NativeKernel], problem.kernels)
+    evaluation = sum([group.count * kernel.program("linearize").size for group, kernel in zip(plan.groups, kernels)])
+    return evaluation + (plan.residuals + size) * size**2 <= _FUSED_INSTRUCTIONS
+
+
+def _recorded(problem: Problem, state: State, options: MinimizerOptions, solver: sparse.Solver) -> Runner:
+    """A recording serves any values, and any batch size. It is kept with the pattern, and so must not refer to that."""
     recordings: dict[Any, Runner] = problem.plan.pattern.cached("recordings", dict)
-    key = (problem.recipe(), options, solver.method, solver.is_precise, constants, state)
-    if (runner := recordings.get(key)) is None:
-        if len(recordings) >= _RECORDINGS:
-            recordings.clear()
-        record = functools.partial(_step_on_placeholders, problem, options, solver)
-        runner = recordings[key] = Runner(record, constants, state, Termination.IMPRECISE.value)
-    return runner
+    fuses, outlines = _fuses(problem, solver), flatten((problem.arrays(), state.values, state.learnable), [])
+    key = (problem.recipe(), options, solver.method, solver.is_precise, fuses, outlines)
+    if (runner := recordings.get(key)) is not None:
+        return runner
 
+    def separately(arrays: Any, state: State, recorder: Any) -> State:
+        return step(problem.with_arrays(arrays, 1), state, options, solver, recorder, 0)
 
-def _step_on_placeholders(
-    problem: Problem, options: MinimizerOptions, solver: sparse.Solver, arrays: Any, state: State, recorder: Any
-) -> State:
-    return step(problem.with_arrays(arrays, 1), state, options, solver, recorder, 0)
+    def together(arrays: Any, state: State, recorder: Any) -> State:
+        new = fused(separately, (arrays, state), solver.dtype)
+        recorder.book("fused iterations")
+        return new
+
+    if len(recordings) >= _RECORDINGS:
+        recordings.clear()
+    runner = Runner(together if fuses else separately, outlines[0], flatten(state, []), Termination.IMPRECISE.value)
+    return recordings.setdefault(key, runner)

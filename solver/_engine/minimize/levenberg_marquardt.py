@@ -70,6 +70,7 @@ class LevenbergMarquardt(Strategy):
         return Memory(damping, damping, 0.0, False, self.starts_cautious, 0.0, True)
 
     def compute_step(self, model: Model, state: State, solve: StepSolver) -> Step:
+        assert state.scale is not None
         memory = state.strategy
         scale, metric, changes = _rescaled(model.diagonal, state.scale, memory.damping)
         step = solve(model, Damping(learned_damping(memory.damping, memory.inherited, state), metric))

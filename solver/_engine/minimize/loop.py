@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import math
 import time
 from collections import defaultdict
 from collections.abc import Callable
@@ -17,13 +19,16 @@ from solver._program import join, map_leaves
 from ..evaluate.problem import Problem
 from ..host import to_host
 from ..plan import Values, detached
-from .advance import advance, runs_natively
+from .advance import advance, for_each_element, runs_natively
 from .state import History, Learnable, MinimizerOptions, Observer, Outcome, Scale, State, Summary, Termination
+from .strategy import Strategy
 
 Log = Callable[[int, Problem, State, np.ndarray, Outcome], None]
 """Is given each iteration's number and problem, the state before it, the elements that ran, and the outcome."""
 
-_RUNNING, _IMPRECISE = Termination.RUNNING.value, Termination.IMPRECISE.value  # NumPy is slow with enum members.
+# On the few values of a small batch, NumPy is several times slower with enum members, and with the method `any`.
+_RUNNING, _IMPRECISE = Termination.RUNNING.value, Termination.IMPRECISE.value
+_ITERATION_LIMIT, _any = Termination.ITERATION_LIMIT.value, np.count_nonzero
 
 
 class Stopwatch:
@@ -43,25 +48,42 @@ class Stopwatch:
             self._last += spent
 
 
+@functools.lru_cache(256)
+def _constant(value: float, width: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+    return torch.full((1, 1), value, dtype=dtype, device=device).expand(1, width)
+
+
+@functools.lru_cache(256)
+def _starting_memory(
+    strategy: Strategy, damping: float, dtype: torch.dtype, device: torch.device
+) -> tuple[History, Any]:
+    def column(value: float | bool) -> Tensor:
+        return _constant(value, 1, torch.bool if isinstance(value, bool) else dtype, device)
+
+    history = History(*map(column, (0.0, 0.0, 0.0, math.inf, 0.0, math.inf, True, True, False)))
+    return history, map_leaves(column, strategy.start(damping), kind=(float, bool))
+
+
 def initial_state(problem: Problem, values: Values, options: MinimizerOptions, learnable: Learnable) -> State:
+    """What is the same for all batch elements has one row. No state is ever changed in place, so solves share those."""
     with torch.no_grad():
         cost = problem.cost_column(values)
-    strategy, size = options.strategy, problem.plan.pattern.size
-
-    def column(start: Any) -> Tensor:
-        if isinstance(start, Tensor):
-            return start.detach().expand_as(cost)
-        return torch.full_like(cost, start, dtype=torch.bool if isinstance(start, bool) else None)
-
-    zero, infinity, yes = column(0), column(torch.inf), column(True)
-    history = History(zero, zero, cost, infinity, zero, infinity, yes, yes, ~yes)
-    memory = map_leaves(column, strategy.start(learnable.damping), kind=(Tensor, float, bool))
-    zeros = zero.expand(-1, size)
-    scale, direction = Scale(zeros, zeros) if strategy.keeps_scale else None, zeros if options.keeps_direction else None
-    learnable = map_leaves(lambda x: x.expand_as(cost), learnable)
-    flat = all(block.retraction is None for block in problem.plan.variable_blocks) and any(options.tolerances[:2])
-    start = detached(values) if flat else None
-    return State(history, values, start, values if strategy.rejects else None, memory, scale, learnable, direction)
+    strategy, damping, kind = options.strategy, learnable.damping, (cost.dtype, cost.device)
+    history, memory = _starting_memory(strategy, damping if isinstance(damping, float) else 0.0, *kind)
+    if isinstance(damping, Tensor):
+        memory = map_leaves(lambda x, y: y if isinstance(y, Tensor) else x, memory, strategy.start(damping.detach()))
+    zeros = _constant(0.0, problem.plan.pattern.size, *kind)
+    flat = all(block.retraction is None for block in problem.plan.variable_blocks)
+    return State(
+        history._replace(cost=cost),
+        values,
+        detached(values) if flat and (options.tolerances.absolute or options.tolerances.relative) else None,
+        values if strategy.rejects else None,
+        memory,
+        Scale(zeros, zeros) if strategy.keeps_scale else None,
+        learnable,
+        zeros if options.keeps_direction else None,
+    )
 
 
 def iterate(
@@ -77,15 +99,20 @@ def iterate(
     """Iterates until none of the `elements` is running. With gradients enabled, the graph covers each accepted step."""
     clock, state = Stopwatch(), initial_state(problem, values, options, learnable)
     (initial_cost,) = to_host(state.history.cost)
-    wanted = np.full(problem.batch, options.max_iterations > 0) & (elements is None or elements)
-    termination = np.where(wanted, _RUNNING, Termination.ITERATION_LIMIT.value)
-    termination[~np.isfinite(initial_cost)] = Termination.BAD_START.value
+    first = _RUNNING if options.max_iterations else _ITERATION_LIMIT
+    termination = np.where(np.isfinite(initial_cost), first, Termination.BAD_START.value)
+    if elements is not None:
+        termination[~elements] = _ITERATION_LIMIT
     # The user's own code must not see an iteration twice, so with it the fallback serves from the start.
     precise, iteration = np.full(problem.batch, options.calls_user and solver.falls_back), 0
+    # Unless someone wants to see each iteration, the native runner makes them all in one call.
+    unwatched = observe is None and log is None and runs_natively(problem, state, options, solver)
+    steps = options.max_iterations if unwatched else 1
     clock.book("residuals and Jacobians")
 
     def summary() -> Summary:
-        cost, iterations, undefined = to_host(state.history.cost, state.history.iterations, state.history.met_undefined)
+        history = for_each_element(state, problem.batch).history
+        cost, iterations, undefined = to_host(history.cost, history.iterations, history.met_undefined)
         return Summary(
             problem,
             state.values,
@@ -95,8 +122,8 @@ def iterate(
             iterations.astype(np.int64),
             iteration,
             state.direction,
-            bool(undefined.any()),
-            bool(precise.any()),
+            bool(_any(undefined)),
+            bool(_any(precise)),
             clock.seconds,
         )
 
@@ -106,23 +133,19 @@ def iterate(
                 problem, values = changed[0], changed[0].feasible(changed[1])
                 state = state._replace(history=_costs_after_change(state, problem, values), values=values)
             clock.book("callbacks")
-        if not (running := termination == _RUNNING).any():
+        if not _any(running := termination == _RUNNING):
             return summary()
-        # Unless someone wants to see each iteration, the native runner makes them all in one call.
-        whole = observe is None and log is None and runs_natively(problem, state, options, solver)
-        before, steps, outcome = state, options.max_iterations if whole else 1, None
-        for fallback in (False, True):
-            if (chosen := (termination == _RUNNING) & (precise == fallback)).any():
-                using = solver.precise if fallback else solver
-                state, found = advance(problem, state, options, using, chosen, steps, clock, iteration)
-                imprecise = chosen & (found.termination == _IMPRECISE)
-                precise, termination = (
-                    precise | imprecise,
-                    np.where(chosen & ~imprecise, found.termination, termination),
-                )
-                outcome = Outcome(*[np.where(chosen, a, b) for a, b in zip(found, outcome)]) if outcome else found
-        if log is not None and outcome is not None:
-            log(iteration, problem, before, running, outcome)
+        before, outcome = state, None
+        if _any(chosen := running & ~precise):
+            state, outcome = advance(problem, state, options, solver, chosen, steps, clock, iteration)
+            precise = precise | (chosen & (outcome.termination == _IMPRECISE))
+        if _any(chosen := running & precise):
+            state, again = advance(problem, state, options, solver.precise, chosen, steps, clock, iteration)
+            outcome = Outcome(*[np.where(chosen, a, b) for a, b in zip(again, outcome or again)])
+        assert outcome is not None
+        termination = np.where(running, outcome.termination, termination)
+        if log is not None:
+            log(iteration, problem, for_each_element(before, problem.batch), running, outcome)
         iteration += steps
 
 

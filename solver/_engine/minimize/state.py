@@ -75,7 +75,7 @@ class Learnable(NamedTuple):
 
 
 class History(NamedTuple):
-    """What the step evaluator remembers. Each field is (B, 1)."""
+    """What the step evaluator remembers. Each field is (B or 1, 1)."""
 
     termination: Tensor
     iterations: Tensor

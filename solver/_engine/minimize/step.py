@@ -94,10 +94,19 @@ def _measure(proposal: Proposal, state: State, options: MinimizerOptions, new_co
     if predicted is None or options.strategy.rejects or (options.tolerances.checked and found.undamped is not True):
         straight = proposal.delta if found.tangent is None else found.tangent
         predicted = options.strategy.predict(model, state, bounds.clip(model.values, straight) if bounds else straight)
-    costs = state.history.cost, new_cost, state.history.best_cost
-    flags = found.regular, found.too_curved, found.taken_back
-    noises = model.noise(), state.start and model.start_noise(state.start)
-    return Trial(*costs, predicted, *noises, *flags, torch.finfo(new_cost.dtype).eps, model.problem.plan.residuals)
+    return Trial(
+        state.history.cost,
+        new_cost,
+        state.history.best_cost,
+        predicted,
+        model.noise(),
+        None if state.start is None else model.start_noise(state.start),
+        found.regular,
+        found.too_curved,
+        found.taken_back,
+        torch.finfo(new_cost.dtype).eps,
+        model.problem.plan.residuals,
+    )
 
 
 def _check(proposal: Proposal, trial: Trial, options: MinimizerOptions, solver: sparse.Solver) -> Check | None:

@@ -159,7 +159,7 @@ class CholmodSparseSolver(AutomaticSolver):
 class ConjugateGradientSolver(AutomaticSolver):
     """Conjugate gradients with a block-Jacobi preconditioner, on the Schur complement where there is one.
 
-    It stores no factor. `max_iterations` and `tolerance`, which is relative to the right-hand side, end each step's solve.
+    It stores no factor. `max_iterations` and `tolerance` (relative to the right-hand side) end each step's solve.
     """
 
     _method = staticmethod(sparse.conjugate_gradient)

@@ -1,0 +1,77 @@
+"""Fuses all the launches of a function into one program, in which each batch element is one lane.
+
+That suits a large batch of tiny problems. Their Jacobians never leave the registers, and their linear systems are
+solved across the vector lanes. It works on placeholders, as recording does, and gives each one nodes of a graph.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+
+from solver._program.extension import native
+from solver._program.placeholder import FUSING, Placeholder, Recorder
+from solver._program.program import Program
+from solver._program.scalars import Scalars
+from solver._program.trees import flatten, unflatten
+
+T = TypeVar("T")
+
+
+class Fuser(Recorder):
+    """Takes the same calls as a `Recorder`, and computes their results symbolically."""
+
+    device = FUSING
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.graph, self._nodes = native.Graph(), []  # type: ignore[var-annotated]
+
+    def new(self, shape: Sequence[int], dtype: torch.dtype) -> Placeholder:
+        self._nodes.append(np.zeros(math.prod(shape), np.int64))
+        return Placeholder(self, len(self._nodes) - 1, tuple(shape), dtype)
+
+    def read(self, x: Any) -> Scalars:
+        """Its entries, without the batch axis. Writing to them writes the placeholder."""
+        return Scalars(self.graph, self._nodes[x.number].reshape(x.shape[1:]))
+
+    def copy(self, source: Placeholder, start: int, target: Placeholder, to: int, count: int, repeat: int) -> None:
+        part = self._nodes[source.number][start : start + count]
+        self._nodes[target.number][to : to + count * repeat] = part.repeat(repeat)
+
+    def sum(self, parts: Sequence[Placeholder], target: Placeholder) -> None:
+        self._nodes[target.number][:] = self.graph.sum(np.concatenate([self._nodes[x.number] for x in parts]))
+
+    def run(
+        self, code: Any, operands: Sequence[Any], indices: Sequence[Any], outputs: Sequence[Any], count: int
+    ) -> None:
+        rows = [self._nodes[x.number].reshape(x.shape[1], -1) for x in operands]
+        gathered = [
+            np.broadcast_to(x, (count, x.shape[1])) if i is None else x[i.numpy()] for x, i in zip(rows, indices)
+        ]
+        for output, nodes in zip(outputs, self.graph.splice(code, gathered, count)):
+            self._nodes[output.number][:] = nodes.ravel()
+
+    def skip_unless(self, mask: Placeholder, section: Callable[[], object]) -> None:
+        """Lanes cannot branch, so it is always computed."""
+        section()
+
+
+def fused(function: Callable[..., T], arguments: tuple[Any, ...], dtype: torch.dtype) -> T:
+    """`function(*arguments, fuser)` on placeholders, recorded as one launch. Its arrays are bool, or of this dtype."""
+    fuser, given, results = Fuser(), [], []  # type: ignore[var-annotated]
+    outlines, inner = flatten(arguments, given), []
+    for x in given:
+        inner.append(fuser.new(x.shape, x.dtype))
+        fuser.read(inner[-1])[...] = Scalars(fuser.graph, fuser.graph.inputs(x.shape[1:]))
+    outlines = flatten(function(*unflatten(outlines, inner), fuser), results)
+    unchanged = {x.number: outer for x, outer in zip(inner, given)}
+    made = [y for y in results if y.number not in unchanged]
+    program = Program(fuser.graph, *([fuser.read(x).nodes for x in arrays] for arrays in (inner, made)))
+    outputs = iter(program([x.to(dtype).reshape(1, 1, -1) for x in given], [None] * len(given), 1, 1))
+    arrays = [unchanged[y.number] if y.number in unchanged else next(outputs).to(y.dtype) for y in results]
+    return unflatten(outlines, [x.reshape(*y.shape) for x, y in zip(arrays, results)])
