@@ -29,13 +29,10 @@ def dense_product() -> Callable[[], Tensor]:
 def _time_factorisation(
     jacobian: sparse.BlockJacobian, damping: Tensor | None, fixed: Tensor | None
 ) -> tuple[float, sparse.Factor]:
+    """Into the same memory each time, as in a solve."""
     factor = sparse.block_cholesky(jacobian, damping, fixed=fixed)
-
-    def again() -> None:
-        nonlocal factor
-        factor = sparse.block_cholesky(jacobian, damping, fixed=fixed, reuse=factor)
-
-    return best(again), factor
+    arguments = list(jacobian.blocks), False, damping, fixed, 0.0, factor._values, factor.singular, factor.ok
+    return best(lambda: factor._kernels.factor(*arguments, 1, torch.get_num_threads())), factor
 
 
 def _assembled(jacobian: sparse.BlockJacobian, damping: Tensor) -> sp.csc_matrix:
@@ -67,11 +64,11 @@ def marginals(path: str) -> Result:
     optimizer = th.LevenbergMarquardt(io.read(path).objective())
     optimizer.optimize()
     system = optimizer.linear_solver.linearization._fresh()
-    seconds, factor = _time_factorisation(system.model.jacobian, None, system.model.held)
+    seconds, factor = _time_factorisation(system.model.jacobian, None, system.model.active)
     covariances, found, expected = optimizer.covariance("poses")[0], [], []
     columns = system.columns.view(len(covariances), -1)
     for pose in range(1, len(covariances), len(covariances) // 20):  # vᵀΣv for a random v, which sees the whole block.
-        v = torch.zeros_like(system.model.gradient)
+        v = torch.zeros_like(system.model.descent)
         v[0, columns[pose]] = part = torch.randn(columns.shape[1], dtype=v.dtype)
         found.append(float(part @ covariances[pose] @ part))
         expected.append(float((v * factor.solve(v)).sum()))

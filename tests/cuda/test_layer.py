@@ -144,9 +144,10 @@ def synchronisations(device):
             torch.cuda.set_sync_debug_mode("default")
 
 
-@pytest.mark.parametrize("optimizer", [th.GaussNewton, th.LevenbergMarquardt, th.Dogleg])
+@pytest.mark.parametrize(("optimizer", "waits"), [(th.GaussNewton, 1), (th.LevenbergMarquardt, 2), (th.Dogleg, 1)])
 @pytest.mark.parametrize("mode", ["unroll", "implicit"])
-def test_one_synchronisation_an_iteration(kernels, optimizer, mode):
+def test_synchronisations_in_an_iteration(kernels, optimizer, waits, mode):
+    """One brings the terminations. Levenberg-Marquardt also asks whether any element needs the acceleration."""
     counts = []
     with kernels() as device:
         for iterations in 2, 4:
@@ -155,7 +156,7 @@ def test_one_synchronisation_an_iteration(kernels, optimizer, mode):
             with synchronisations(device) as seen:
                 layer(inputs, {"backward_mode": mode})
             counts.append(len(seen))
-    assert counts[1] - counts[0] == 2
+    assert counts[1] - counts[0] == 2 * waits
 
 
 @pytest.mark.cuda

@@ -47,7 +47,7 @@ def check_products(kernels, jacobian):
     with kernels() as device:
         matrix, there = moved(jacobian, device), [r.to(device) for r in rs]
         product = torch.cat([part.flatten(1) for part in matrix.matvec(x.to(device))], 1)
-        gradient, diagonal = matrix.reduction(there)()
+        gradient, diagonal = matrix.rmatvec_and_diagonal(there)
         assert torch.equal(gradient, matrix.rmatvec(there)) and torch.equal(diagonal, matrix.diagonal())
         scattered = matrix.pattern.scatter([(b * r[..., None]).sum(2) for b, r in zip(matrix.blocks, there)])
     p.assert_near(product.cpu(), (dense @ x.double()[..., None])[..., 0])
@@ -153,12 +153,11 @@ def test_pinning_equals_the_cpus(kernels, trouble):
     p.assert_near(x, expected[0])
 
 
-def test_inverse_blocks_and_reuse(kernels):
+def test_inverse_blocks(kernels):
     matrix = p.random_jacobian(p.grid_pattern(4))
     damping = p.random_damping(matrix)
     with kernels() as device:
-        spent = sparse.block_cholesky(moved(p.random_jacobian(matrix.pattern), device))
-        factor = sparse.block_cholesky(moved(matrix, device), damping.to(device), reuse=spent)
+        factor = sparse.block_cholesky(moved(matrix, device), damping.to(device))
         actual = factor.inverse_blocks(np.array([5, 0])).cpu()
     inverse = p.dense_inverse(p.dense_system(matrix, damping))
     p.assert_near(actual, torch.stack([inverse[:, 30:36, 30:36], inverse[:, :6, :6]], 1))

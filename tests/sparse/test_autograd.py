@@ -60,7 +60,6 @@ def test_the_factor_lives_exactly_as_long_as_the_graph():
         for run_backward in True, False:
             factor = block_cholesky(matrix, damping)
             x, alive = solve(factor, matrix, damping, rhs), weakref.ref(factor)
-            block_cholesky(matrix, 2 * damping, reuse=factor)  # It must not take what the graph needs.
             del factor
             (gradient,) = torch.autograd.grad(x, rhs, rhs.detach(), retain_graph=True)
             assert torch.equal(gradient, x) and alive() is not None

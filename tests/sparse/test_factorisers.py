@@ -12,8 +12,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from solver import _sparse as sparse
-from solver._sparse import BlockHessian, BlockJacobian, Pattern, choice, memory, symbolic
+from solver._missing import warn_not_built
+from solver._sparse import BlockHessian, BlockJacobian, Pattern, memory, symbolic
 from solver._sparse.factor import through_cpu
+from solver._sparse.solvers.dense import dense_qr
 from tests.sparse import problems as p
 
 DIRECT = [
@@ -73,6 +75,21 @@ def test_inverse_and_its_blocks(factorise, name):
         for blocks in everything, everything[[0, 0]]:
             expected = [inverse[:, i : i + size, i : i + size] for i in pattern.offsets[blocks]]
             p.assert_near(factor.inverse_blocks(blocks), torch.stack(expected, 1))
+
+
+@settings(max_examples=15)
+@given(st.integers(0, 10**6), st.booleans())
+def test_qr_equals_dense(seed, fix):
+    check_solve(dense_qr, p.random_jacobian(p.random_pattern(seed, 2 + seed % 5)), fix=fix)
+
+
+def test_qr_keeps_the_digits_that_the_normal_equations_lose():
+    """Läuchli's matrix: JᵀJ rounds to all ones."""
+    block = torch.cat([torch.ones(1, 3), 1e-9 * torch.eye(3)]).double()
+    matrix, e = BlockJacobian(Pattern(np.array([3]), [np.array([[0]])]), (block[None, None],)), block[1, 0].item()
+    assert not sparse.dense_cholesky(matrix).ok.any()
+    x = dense_qr(matrix).solve(torch.tensor([[1.0, -1.0, 0.0]], dtype=torch.float64))
+    torch.testing.assert_close(x * e**2, torch.tensor([[1.0, -1.0, 0.0]], dtype=torch.float64), rtol=0, atol=1e-6)
 
 
 def gauge_free(side=5, size=3):
@@ -222,7 +239,7 @@ def test_a_huge_dense_system_is_refused():
 def test_without_the_extension(monkeypatch):
     monkeypatch.setattr(symbolic, "BUILT", False)
     monkeypatch.delattr(symbolic, "_native")
-    choice.warn_not_built.cache_clear()
+    warn_not_built.cache_clear()
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         for pattern in p.grid_pattern(2), p.grid_pattern(17), p.grid_pattern(18):

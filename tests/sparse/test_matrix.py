@@ -19,7 +19,7 @@ def check_products(matrix):
     p.assert_near(matrix.to_dense(), dense)
     p.assert_near(torch.cat([r.flatten(1) for r in matrix.matvec(x)], 1), (dense * x[:, None]).sum(2))
     p.assert_near(matrix.rmatvec(rs), gradient)
-    for actual, expected in zip(matrix.reduction(rs)(), (gradient, gram.diagonal(0, 1, 2))):
+    for actual, expected in zip(matrix.rmatvec_and_diagonal(rs), (gradient, gram.diagonal(0, 1, 2))):
         p.assert_near(actual, expected)
     for system in matrix, BlockHessian(matrix.pattern, matrix.squares()):
         p.assert_near(system.gram(), gram)

@@ -91,19 +91,6 @@ def test_results_do_not_depend_on_threads(batch):
     p.assert_near(matrix.apply(results[0][0]) + damping * results[0][0], rhs)
 
 
-def test_reuse_takes_the_storage_and_ignores_its_contents():
-    matrix = p.random_jacobian(p.grid_pattern(6))
-    damping, rhs = p.random_damping(matrix), p.random_vector(matrix)
-    old = block_cholesky(matrix, damping)
-    expected, storage = old.solve(rhs), old._values.fill_(float("nan"))
-    new = block_cholesky(matrix, damping, reuse=old)
-    assert new._values is storage and torch.equal(new.solve(rhs), expected)
-    with pytest.raises(RuntimeError, match="passed as `reuse`"):
-        old.solve(rhs)
-    block_cholesky(p.random_jacobian(matrix.pattern, batch=3), reuse=new)
-    assert torch.equal(new.solve(rhs), expected)
-
-
 def check_kernels():
     from tests.sparse import test_factorisers as laws
     from tests.sparse.test_matrix import check_products

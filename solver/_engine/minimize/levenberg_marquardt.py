@@ -1,8 +1,8 @@
 """Levenberg-Marquardt with a watchdog.
 
 The step solves (JᵀJ + damping·D) h = −g, where D follows the diagonal of JᵀJ (Moré, 1978), so that units do not matter.
-The damping rises after a rejected step and falls after a good one (Marquardt, 1963). Below epsilon it is dropped
-(Fletcher, 1971): along a gauge, a step would be the gradient's round-off over that damping.
+The damping rises after a rejected step and falls after a good one (Marquardt, 1963). A tiny one is dropped
+(Fletcher, 1971): along a gauge, a step would be the gradient's round-off divided by that damping.
 
 A monotone rule crawls on long, soft graphs, where the undamped step raises the cost and the next few settle it, and it
 gets stuck at kinks. So a step may go uphill, and the solve returns to its best point if the next few find no better
@@ -99,7 +99,7 @@ class LevenbergMarquardt(Strategy):
         reset = at_start & cautious & ~memory.cautious & (raised < _CAUTIOUS_DAMPING)
         lowered = torch.where(gain > _GOOD_GAIN, memory.damping * _LOWER, memory.damping)
         lowered = torch.where(((gain - 1).abs() < _EXACT_GAIN) & ~cautious, memory.damping * _DROP, lowered)
-        lowered = torch.where(lowered < self.epsilon, 0, lowered)
+        lowered = torch.where(lowered < self.epsilon ** (2 / 3), 0, lowered)
         overshoots = nearly_there & (gain < _POOR_GAIN)
         damping = torch.where(success & ~overshoots, lowered, torch.where(reset, _CAUTIOUS_DAMPING, raised))
         damping = torch.where(uphill, torch.where(memory.has_failed, INITIAL_DAMPING, 0 * damping), damping)
