@@ -1,5 +1,7 @@
 """Evaluates and minimises a plan, and differentiates the solution. It knows no names. See docs/architecture.md."""
 
+from solver._program import Part
+
 from .bounds import Bounds
 from .constraints.lagrangian import multipliers
 from .context import apart_from_hooks, ordinary, solving
@@ -52,6 +54,7 @@ __all__ = [
     "MinimizerOptions",
     "Model",
     "Operands",
+    "Part",
     "Plan",
     "Problem",
     "ResidualFunction",

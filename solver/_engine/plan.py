@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from solver._program import select, take_rows
+from solver._program import Part, select, take_rows
 from solver._sparse import Pattern
 
 Values = tuple[Tensor, ...]
@@ -44,6 +44,7 @@ class ResidualFunction:
     # Of a function that the user declares pure. `guard(function, inputs, captured, batch)` gives a check that the
     # trace made just now still holds, or None if only running the function can tell.
     guard: Callable[..., Callable[[], bool] | None] | None = None
+    part: Part | None = None  # Where all the rest of `terms` is built in: the user's code, as `record` takes it.
 
 
 class Operands(NamedTuple):

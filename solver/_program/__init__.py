@@ -8,6 +8,7 @@ values, jacobians = program(operands, indices, batch, count)
 """
 
 from solver._program.captures import captured_by, map_tensors
+from solver._program.guards import Part
 from solver._program.lowering import lower
 from solver._program.observation import Observation, observe
 from solver._program.placeholder import RECORDING, Placeholder
@@ -24,6 +25,7 @@ __all__ = [
     "RECORDING",
     "Placeholder",
     "Observation",
+    "Part",
     "Program",
     "Recording",
     "Runner",

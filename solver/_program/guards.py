@@ -10,7 +10,7 @@ A run that fails a guard is left to finish, since an exception could leave the f
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -46,6 +46,20 @@ class Guards(NamedTuple):
     captured: tuple[int, ...]
 
 
+class Part(NamedTuple):
+    """The only part of a function that can change from one run to the next.
+
+    Attributes:
+        function: The part, which the rest calls once, and affects in no other way.
+        inputs: The inputs of the whole function that the part's arguments equal in shape and dtype.
+        key: Equal only where the rest does the same with inputs of the same shapes.
+    """
+
+    function: Callable[..., Sequence[Tensor]]
+    inputs: slice
+    key: Hashable
+
+
 class _Unguardable(Exception):
     """An argument could change without changing its description."""
 
@@ -56,11 +70,12 @@ class _CallDescriber(TorchFunctionMode):
     A warm solve describes every call of a residual, so the common arguments are handled without further calls.
     """
 
-    def __init__(self, inputs: Sequence[Tensor]) -> None:
+    def start(self, part: Part, inputs: Sequence[Tensor]) -> list:
+        """Numbers the inputs, and describes the call of the part itself."""
         self.tensors = list(inputs)  # Holding the tensors keeps their identities from being reused.
         self.numbers = {id(tensor): number for number, tensor in enumerate(inputs)}
         self.foreign = set(self.numbers.values())  # The numbers of the tensors that no call made.
-        self.inputs = [(x.shape, x.dtype, x.device) for x in inputs]  # They are contiguous copies.
+        return [part.key, *[(x.shape, x.dtype, x.device) for x in inputs]]  # Their strides follow from these.
 
     def describe(self, function: Any, args: Iterable[Any], kwargs: dict[str, Any] | None = None) -> list | None:
         """None for a call that cannot be guarded."""
@@ -123,10 +138,16 @@ class _CallDescriber(TorchFunctionMode):
 class GuardBuilder(_CallDescriber):
     """Makes the guards of a run that is being recorded. `dispatched` counts the operations that the recorder saw."""
 
-    def __init__(self, inputs: Sequence[Tensor], dispatched: Callable[[], int]) -> None:
-        super().__init__(inputs)
-        self._dispatched, self._accounted = dispatched, dispatched()
-        self._calls: list[list] | None = [self.inputs]  # None once the run cannot be guarded.
+    def __init__(self, part: Part, dispatched: Callable[[], int]) -> None:
+        self._part, self._dispatched = part, dispatched
+        self._calls: list[list] | None = None  # None unless the run can be guarded.
+
+    def run(self, *inputs: Tensor) -> Sequence[Tensor]:
+        self._calls, self._accounted = [self.start(self._part, inputs)], self._dispatched()
+        with self:
+            outputs = self._part.function(*inputs)
+        self._add("outputs", outputs if isinstance(outputs, (tuple, list)) else ())
+        return outputs
 
     def _add(self, function: Any, args: Iterable[Any], kwargs: dict[str, Any] | None = None) -> None:
         # TorchScript and C++ extensions dispatch operations without a call that shows here.
@@ -150,9 +171,8 @@ class GuardBuilder(_CallDescriber):
             self._calls = calls
         return result
 
-    def finish(self, outputs: Sequence[Tensor], key: Key, captured: Sequence[Tensor]) -> Guards | None:
+    def finish(self, key: Key, captured: Sequence[Tensor]) -> Guards | None:
         """The guards, if they account for the whole recording."""
-        self._add("outputs", outputs)
         numbers = tuple(self.numbers.get(id(tensor), -1) for tensor in captured)
         if self._calls is None or not self.foreign.issuperset(numbers):
             return None
@@ -167,10 +187,11 @@ def _belongs_to_torch(function: Any) -> bool:
 
 
 class _GuardChecker(_CallDescriber):
-    def __init__(self, guards: Guards, inputs: Sequence[Tensor], fallback: Callable[[], TorchFunctionMode]) -> None:
-        super().__init__(inputs)
+    def __init__(
+        self, guards: Guards, part: Part, inputs: Sequence[Tensor], fallback: Callable[[], TorchFunctionMode]
+    ) -> None:
         self._expected, self._fallback = iter(guards.calls), fallback
-        self.passing = self.inputs == next(self._expected)
+        self.passing = self.start(part, inputs) == next(self._expected)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if is_dynamo_compiling() or func in QUERIES:
@@ -204,20 +225,17 @@ class _DispatchGuard(_torch.DispatchMode):
 
 
 def run_guarded(
-    guards: Guards,
-    function: Callable[..., Sequence[Tensor]],
-    inputs: Sequence[Tensor],
-    fallback: Callable[[], TorchFunctionMode],
+    guards: Guards, part: Part, inputs: Sequence[Tensor], fallback: Callable[[], TorchFunctionMode]
 ) -> tuple[Sequence[Tensor], tuple[Tensor, ...]] | None:
-    """The outputs of `function(*inputs)` and what it captured, or None if a guard fails.
+    """The outputs of `part.function(*inputs)` and what it captured, or None if a guard fails.
 
     The mode that `fallback()` gives handles the calls from the first failure on.
     """
-    checker = _GuardChecker(guards, inputs, fallback)
+    checker = _GuardChecker(guards, part, inputs, fallback)
     if not checker.passing:
         return None
     with checker, _DispatchGuard(checker):
-        outputs = function(*inputs)
+        outputs = part.function(*inputs)
     if not checker.accepts(outputs):
         return None
     return outputs, tuple([checker.tensors[number] for number in guards.captured])

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from solver import _torch
 from solver._program.captures import tensors_in
-from solver._program.guards import GuardBuilder, Guards, run_guarded
+from solver._program.guards import GuardBuilder, Guards, Part, run_guarded
 from solver._program.observation import Findings, Observation, Watcher, detached, stand_in
 from solver._program.tape import Key, Leaf, Operation, Tape, bytes_of, encode, meta_of, reads_only_shape
 
@@ -34,29 +34,37 @@ class Recording(Observation):
 
 
 def record(
-    function: Callable[..., Sequence[Tensor]], inputs: Sequence[Tensor], guards: Guards | None = None
+    function: Callable[..., Sequence[Tensor]],
+    inputs: Sequence[Tensor],
+    guards: Guards | None = None,
+    part: Part | None = None,
 ) -> Recording:
     """Runs `function(*inputs)` on clones of the inputs, with gradients on and autocast off, and tapes it.
 
     Given the `guards` of an earlier recording, it first checks those. If one fails, the function runs twice.
+
+    Given a `part`, only that is guarded: `function` is passed `part=`, to call once in place of `part.function`.
+    While the guards hold, only the part runs, and the recording's outputs are the part's.
     """
+    guarded = part or Part(function, slice(None), None)
     with torch.inference_mode(False), _torch.no_autocast():  # Leaving inference mode also turns gradients on.
         if guards is not None:
+            arguments = [stand_in(tensor) for tensor in inputs[guarded.inputs]]
             # After a guard has failed, the function must not meet errors that a recording would spare it.
-            found = run_guarded(guards, function, [stand_in(x) for x in inputs], lambda: Watcher(_Recorder(())))
+            found = run_guarded(guards, guarded, arguments, lambda: Watcher(_Recorder(())))
             if found is not None:
                 return Recording(detached(found[0]), found[1], guards.key, guards=guards)
         arguments = [stand_in(tensor) for tensor in inputs]
         recorder = _Recorder(arguments)
-        builder = GuardBuilder(arguments, lambda: recorder.dispatched)
-        with Watcher(recorder), builder, recorder:
-            outputs = function(*arguments)
+        builder = GuardBuilder(guarded, lambda: recorder.dispatched)
+        with Watcher(recorder), recorder:
+            outputs = function(*arguments, part=builder.run) if part else builder.run(*arguments)
         if not isinstance(outputs, (tuple, list)) or not all(isinstance(output, Tensor) for output in outputs):
             raise TypeError(f"a recorded function must return a tuple of tensors, not {outputs!r:.80}")
         recording = recorder.finish(outputs)
         if recording.obstacle is not None:
             return recording
-        return replace(recording, guards=builder.finish(outputs, recording.key, recording.captured))
+        return replace(recording, guards=builder.finish(recording.key, recording.captured))
 
 
 def _memory(tensor: Tensor) -> int:

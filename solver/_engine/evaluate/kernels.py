@@ -62,7 +62,8 @@ def _extras(captured: tuple[torch.Tensor, ...], like: torch.Tensor) -> tuple[tor
 
 def _record(function: ResidualFunction, inputs: list[torch.Tensor], order: int) -> program.Recording:
     """A failed guard runs the function twice, so the function is checked only against its own guards."""
-    recording = program.record(partial(function.terms, order), inputs, function.cache.get(("guards", order)))
+    guards = function.cache.get(("guards", order))
+    recording = program.record(partial(function.terms, order), inputs, guards, function.part)
     function.cache["guards", order] = recording.guards
     return recording
 
@@ -117,15 +118,20 @@ def _choose(function: ResidualFunction, operands: Operands, native: bool, infere
 
 def _fastest_mapping(kernel: EagerKernel, operands: Operands, run: program.Observation) -> mapping.Mapping:
     """The first mapping that runs, and that gives the first instance the result that it has alone."""
+
+    def first_error(how: mapping.Mapping, operands: Operands) -> torch.Tensor:
+        return replace(kernel, mapping=how).terms(1, operands.zeros(kernel.function.dof), operands)[ERROR][0, 0]
+
+    alone = Operands(tuple(x[None] for x in operands.first()), (None,) * len(operands.tensors), 1, 1)
     operands = operands.elements(0, 2)
     for candidate in (mapping.stacked,) if run.custom_backward else (mapping.vectorised, mapping.stacked):
         try:
             with torch.no_grad():
-                found = replace(kernel, mapping=candidate).terms(1, operands.zeros(kernel.function.dof), operands)
+                found = first_error(candidate, operands)
+                if run.random or _close(found, first_error(mapping.by_instance, alone)):
+                    return candidate
         except Exception:
             continue
-        if run.random or _close(found[ERROR][0, 0], run.outputs[ERROR][0]):
-            return candidate
     return mapping.by_instance
 
 

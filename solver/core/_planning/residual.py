@@ -5,21 +5,24 @@ The user's variables are never written: each call builds a stand-in for the cost
 
 from __future__ import annotations
 
+import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from solver._engine import Operands, Terms
+from solver._engine import Operands, Part, Terms
 from solver.geometry import Manifold, Variable, no_lie_group_check
 from solver.geometry._perturbation import is_flat, perturbation
 
 from ..array import prototype, specimen
+from ..autodiff import AutoDiffCostFunction
 from ..cost_function import CostFunction
 from ..function import Function
-from ..structure import is_builtin, rebuild
+from ..structure import Signature, is_builtin, rebuild
+from .grouping import kind_of
 
 
 class Residual:
@@ -43,6 +46,32 @@ class Residual:
                 vars(part)["_name_reads"] = self.name_reads
         for variable in self.prototypes:
             variable._watch_name(self.name_reads)
+        self._wrapper = self._wrapper_key(cost, slots)
+        self._roles = [[position[id(v)] for v in cost._innermost()._variables(optim)] for optim in (True, False)]
+
+    def _wrapper_key(self, cost: CostFunction, slots: Sequence[Variable]) -> Hashable | None:
+        """Identifies all but `err_fn`, if that is the only code of the user's and holds none of the variables."""
+        inner = cost._innermost()
+        if type(inner) is not AutoDiffCostFunction or self.states_jacobians:
+            return None
+        if self.template._innermost()._err_fn is not inner._err_fn:
+            return None
+        signature = Signature({id(v): i for i, v in enumerate([*slots, inner._err_fn])})
+        key, kinds = signature.node(cost), [kind_of(v) for v in slots]
+        builtin = signature.builtin and all(kind.builtin for kind in kinds)
+        return (key, self.relation, *[kind.key for kind in kinds]) if builtin else None
+
+    def part(self) -> Part | None:
+        """`err_fn` as a function of the first slots, where it is all that can change."""
+        if self._wrapper is None:
+            return None
+        return Part(self._call_err_fn, slice(1, 2 + max(self._roles[0] + self._roles[1])), self._wrapper)
+
+    def _call_err_fn(self, *tensors: Tensor) -> tuple[Tensor]:
+        variables = [p._like(t) for p, t in zip(self.prototypes, tensors)]
+        optim_vars, aux_vars = [tuple([variables[slot] for slot in role]) for role in self._roles]
+        with no_lie_group_check(silent=True):
+            return (self.template._innermost()._err_fn(optim_vars=optim_vars, aux_vars=aux_vars),)
 
     def _stand_in(self, tensors: Sequence[Tensor], delta: Tensor | None) -> CostFunction:
         variables = [p._like(t) for p, t in zip(self.prototypes, tensors)]
@@ -83,12 +112,14 @@ class Residual:
             squares = value + (squares - cost._robustify(start)[1])
         return error, scale, squares, reported
 
-    def __call__(self, order: int, delta: Tensor, *tensors: Tensor) -> Terms:
+    def __call__(self, order: int, delta: Tensor, *tensors: Tensor, part: Callable[..., Any] | None = None) -> Terms:
         with no_lie_group_check(silent=True):
             if order and self.states_jacobians:
                 error, scale, squares, reported = self._stated_terms(order, delta, tensors)
             else:
                 cost = self._stand_in(tensors, delta if order else None)
+                if self._wrapper is not None:
+                    vars(cost._innermost())["_err_fn"] = functools.partial(_through, part or self._call_err_fn)
                 error = cost._innermost().weighted_error().to(delta.dtype)
                 scale, squares, reported = cost._robustify(error)
         if self.relation is not None:
@@ -119,6 +150,11 @@ class Residual:
         except NotImplementedError:
             return None
         return zero.reshape(shape) if isinstance(zero, Tensor) and zero.numel() == math.prod(shape) else None
+
+
+def _through(part: Callable[..., Any], optim_vars: Sequence[Variable], aux_vars: Sequence[Variable]) -> Tensor:
+    """An `err_fn` that calls `part` on the tensors of its distinct variables, which are the first slots."""
+    return part(*[v.tensor for v in dict.fromkeys([*optim_vars, *aux_vars])])[0]
 
 
 class Retraction:
