@@ -119,7 +119,7 @@ def select_values(mask: Tensor, chosen: Values, other: Values) -> Values:
 
 
 def detached(values: Values) -> Values:
-    return tuple(x.detach() for x in values)
+    return tuple([x.detach() for x in values])
 
 
 def with_derivative_of(value: Tensor, surrogate: Tensor) -> Tensor:

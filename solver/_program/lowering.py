@@ -44,15 +44,15 @@ def lower(recording: Recording) -> Trace:
     if key.tape.obstacle is not None:
         raise Unsupported(key.tape.obstacle)
     with _cache_lock:
-        if key not in _cache:
+        if (result := _cache.get(key)) is None:
             try:
-                _cache[key] = _build(key.tape)
+                result = _build(key.tape)
             except Unsupported as error:
-                _cache[key] = str(error)
+                result = str(error)
+            _cache[key] = result
             if len(_cache) > _CACHE_SIZE:
                 _cache.popitem(last=False)
         _cache.move_to_end(key)
-        result = _cache[key]
     if isinstance(result, str):
         raise Unsupported(result)
     return result

@@ -152,7 +152,8 @@ class MatrixGroup(LieGroup):
     def _act(self, point: Vector | Tensor, jacobians: OptionalJacobians, inverse: bool) -> Any:
         lie, dim = self._lie, self._lie.DIM
         points = point.tensor if isinstance(point, Vector) else point
-        if not isinstance(points, Tensor) or points.ndim not in (2, 3) or points.shape[-1] != dim:
+        shape = points.shape if isinstance(points, Tensor) else ()
+        if len(shape) not in (2, 3) or shape[-1] != dim:
             raise ValueError(
                 f"{type(self).__name__} acts on a Point{dim} or a tensor of shape (B, {dim}) or (B, N, {dim}), "
                 f"but got {_describe(point)}."
@@ -160,13 +161,13 @@ class MatrixGroup(LieGroup):
         _check_batches(f"{type(self).__name__} acting on points", self.tensor, points)
         _jacobians.check_empty(jacobians)
 
-        x = self.tensor if points.ndim == 2 else self.tensor.unsqueeze(1)
+        x = self.tensor if len(shape) == 2 else self.tensor.unsqueeze(1)
         moved = lie.act_inverse(x, points) if inverse else lie.act(x, points)
         if jacobians is not None:
             linear = lie.to_matrix(lie.inverse(x) if inverse else x)[..., :dim, :dim]
             jacobians.append(-lie.point_jacobian(moved) if inverse else linear @ lie.point_jacobian(points))
             jacobians.append(linear.expand(*moved.shape, dim).contiguous())
-        return (Point2 if dim == 2 else Point3)._wrap(moved) if points.ndim == 2 else moved
+        return (Point2 if dim == 2 else Point3)._wrap(moved) if len(shape) == 2 else moved
 
 
 class Rotation(MatrixGroup):

@@ -54,32 +54,39 @@ class _Solve(torch.autograd.Function):
 
 
 class _Chord(torch.autograd.Function):
-    """The step −H⁻¹ first, or, given the first step and the condition after it, the sum of both steps."""
+    """The step −H⁻¹ first, or, given the first step and the condition after it, the sum of both steps.
+
+    The first step is taken only by the batch elements whose `inverse` is `exact`.
+    """
 
     @staticmethod
-    def forward(ctx: Any, inverse: Inverse, first: Tensor, step: Tensor | None, second: Tensor | None) -> Tensor:
+    def forward(
+        ctx: Any, inverse: Inverse, exact: Tensor, first: Tensor, step: Tensor | None, second: Tensor | None
+    ) -> Tensor:
         ctx.set_materialize_grads(False)
-        ctx.inverse, ctx.is_second = inverse, step is not None
+        ctx.inverse, ctx.exact, ctx.is_second = inverse, exact, step is not None
         ctx.save_for_backward(first)
         return torch.zeros_like(first)
 
     @staticmethod
     def backward(ctx: Any, cotangent: Tensor | None) -> tuple[Tensor | None, ...]:
         if cotangent is None:
-            return None, None, None, None
+            return None, None, None, None, None
         anchor = list(ctx.saved_tensors)
-        result = _Solve.apply(cotangent, ctx.inverse, [] if ctx.is_second else anchor)
+        if not ctx.is_second:
+            return None, None, _Solve.apply(cotangent * ctx.exact[:, None], ctx.inverse, anchor), None, None
+        result = _Solve.apply(cotangent, ctx.inverse, [])
         # One step is right to first order, so the longer way is taken only when the result will be differentiated.
-        if ctx.is_second and torch.is_grad_enabled():
-            return None, None, cotangent, result
-        return None, result, None, None
+        if torch.is_grad_enabled():
+            return None, None, None, cotangent, result
+        return None, None, result, None, None
 
 
 def chord_steps(first: Tensor, condition: Callable[[Tensor], Tensor], inverse: Inverse, exact: Tensor) -> Tensor:
     """Zero, differentiated as the root of `condition`, whose value at zero is `first`. Where `inverse` is not the
     `exact` one, a second step would change the first derivative, so it is left out."""
-    step = _Chord.apply(inverse, first, None, None) * exact[:, None]
-    return _Chord.apply(inverse, first, step, condition(step))
+    step = _Chord.apply(inverse, exact, first, None, None)
+    return _Chord.apply(inverse, exact, first, step, condition(step))
 
 
 def _inverse(factor: sparse.Factor) -> Inverse:
@@ -151,5 +158,9 @@ def implicit(summary: Summary, start: Values, solver: sparse.Solver, gauss_newto
         with torch.no_grad():
             inverse = invert_kkt(inverse, problem.linearize(values)[1], constraints)
     step = chord_steps(first, condition, inverse, exact)
-    attached = tuple(map(with_derivative_of, values, problem.retract(values, step[:, :size] if constraints else step)))
+    moved = problem.retract(values, step[:, :size] if constraints else step)
+    # Adding a zero step keeps the value exactly, which another retraction need not.
+    attached = tuple(
+        y if r is None else with_derivative_of(x, y) for x, y, r in zip(values, moved, problem.retractions)
+    )
     return without_failures(summary, attached), ~summary.failed & ~exact.cpu().numpy() & (not gauss_newton)

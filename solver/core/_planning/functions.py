@@ -45,7 +45,7 @@ def cost_function(members: Members, cache: dict[Any, Any]) -> tuple[Residual, Re
         residual.states_jacobians,
         entry["cache"],
         _guard(members),
-        residual.part(),
+        None if members.builtin else residual.part(),
     )
     entry["made"] = residual, function
     return residual, function

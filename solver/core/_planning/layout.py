@@ -137,12 +137,13 @@ class Layout:
     def gather(self, other_batches: Iterable[int]) -> tuple[Values, tuple[Tensor, ...]]:
         """The unknowns, all with the full batch, and the data."""
         values = [pool.gather() for pool in self.pools]
-        data = tuple(s.gather() if isinstance(s, Stack) else values[0].new_ones(s) for s in self.data)
-        sizes = {*other_batches, *(x.shape[0] for x in values), *(x.shape[0] for x in data)} - {1}
+        data = [s.gather() if isinstance(s, Stack) else values[0].new_ones(s) for s in self.data]
+        sizes = {*other_batches, *[x.shape[0] for x in values + data]} - {1}
         if len(sizes) > 1 or 0 in sizes:
             raise Misshapen(f"batch sizes {sorted(sizes)} clash")
         batch = sizes.pop() if sizes else 1
-        return tuple(x if len(x) == batch else x.expand(batch, *x.shape[1:]).contiguous() for x in values), data
+        values = [x if x.shape[0] == batch else x.expand(batch, *x.shape[1:]).contiguous() for x in values]
+        return tuple(values), tuple(data)
 
     def named(self, values: Values) -> dict[Variable, Tensor]:
         return {v: part for pool, x in zip(self.pools, values) for v, part in zip(pool.variables, pool.split(x))}

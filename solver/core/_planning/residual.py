@@ -135,7 +135,7 @@ class Residual:
         if not self.weight_slots:
             return None
         # A built-in weight is zero only where the whole of one of its variables is, first entry included.
-        if is_builtin(type(weight)) and all(operands.tensors[i].flatten(2)[:, :, 0].all() for i in self.weight_slots):
+        if is_builtin(type(weight)) and all(_first_entries(operands.tensors[i]).all() for i in self.weight_slots):
             return None
         chosen = operands._replace(
             tensors=tuple(operands.tensors[i].detach() for i in self.weight_slots),
@@ -150,6 +150,11 @@ class Residual:
         except NotImplementedError:
             return None
         return zero.reshape(shape) if isinstance(zero, Tensor) and zero.numel() == math.prod(shape) else None
+
+
+def _first_entries(operand: Tensor) -> Tensor:
+    """(batch, n): the first entry of each value in a (batch, n, ...) operand."""
+    return operand.as_strided(operand.shape[:2], operand.stride()[:2])
 
 
 def _through(part: Callable[..., Any], optim_vars: Sequence[Variable], aux_vars: Sequence[Variable]) -> Tensor:

@@ -45,12 +45,13 @@ class Stack:
         return rows
 
     def gather(self) -> Tensor:
-        tensors = [v.tensor for v in self.variables]
         try:
-            if self.has_arrays or len(tensors) == 1:
-                tensors = [t if isinstance(v, Array) else t.unsqueeze(1) for v, t in zip(self.variables, tensors)]
-                stacked = tensors[0] if len(tensors) == 1 else torch.cat(_broadcast(tensors), dim=1)
+            if len(self.variables) == 1:
+                stacked = _as_rows(self.variables[0])
+            elif self.has_arrays:
+                stacked = torch.cat(_broadcast([_as_rows(v) for v in self.variables]), dim=1)
             else:
+                tensors = [v.tensor for v in self.variables]
                 stacked = torch.cat(tensors)
                 if stacked.shape[0] == self.rows:
                     stacked = stacked[None]
@@ -72,6 +73,10 @@ class Stack:
             return rows.flatten(0, 1).unsafe_split(stacked.shape[0])
         parts = torch.ops.aten.split_with_sizes_copy.default(stacked, self.lengths, 1)
         return [part if isinstance(v, Array) else part[:, 0] for v, part in zip(self.variables, parts)]
+
+
+def _as_rows(variable: Variable) -> Tensor:
+    return variable.tensor if isinstance(variable, Array) else variable.tensor.unsqueeze(1)
 
 
 def _broadcast(tensors: list[Tensor]) -> list[Tensor]:
