@@ -287,6 +287,25 @@ def test_covariances_are_differentiable_through_the_solution(native):
     assert not blocks(zero)[:, 0].any() and directional_check(blocks, [zero]) < 1e-6
 
 
+def test_a_singular_element_leaves_the_others_their_covariances():
+    weights = tensor([[2.0, 2.0], [2.0, 0.0]]).requires_grad_()
+    optimizer = th.GaussNewton(vector_problem(lambda x, w: w * x, torch.ones(2, 2, dtype=F64), 2, data={"w": weights}))
+    with pytest.warns(RuntimeWarning, match="NaN for 1 of 2 batch elements. Batch element 1"):
+        covariance = optimizer.covariance("x")
+    assert torch.equal(covariance[0], torch.eye(2, dtype=F64) / 4) and covariance[1].isnan().all()
+    assert torch.autograd.grad(covariance[0].trace(), weights)[0].tolist() == [[-0.25, -0.25], [0, 0]]
+
+
+def test_a_bound_that_makes_a_variance_zero_is_named_and_can_be_ignored():
+    matrix = tensor([[2.0, 1.0], [0.0, 1.0]])
+    objective = vector_problem(lambda x: (x + 1) @ matrix.T, [[1.0, 1.0]], 2)
+    objective.set_bounds(objective.optim_vars["x"], lower=tensor([[-5.0, 0.0]]))
+    (optimizer := th.LevenbergMarquardt(objective)).optimize()
+    with pytest.warns(RuntimeWarning, match="held by its bound, so its variance is zero.*ignore_bounds=True"):
+        torch.testing.assert_close(optimizer.covariance("x")[0], tensor([[0.25, 0], [0, 0]]))
+    torch.testing.assert_close(optimizer.covariance("x", ignore_bounds=True)[0], (matrix.T @ matrix).inverse())
+
+
 def test_no_covariance_without_an_anchor():
     with pytest.raises(RuntimeError, match="no covariance.*Fix one pose"):
         th.LevenbergMarquardt(Graph().objective(anchored=False)).covariance("poses")

@@ -1,0 +1,52 @@
+"""The default damping rule, on problems that want opposite things of it."""
+
+import numpy as np
+import pytest
+import torch
+
+import solver as th
+from tests.problems import F64, NIST, nist_problem
+
+CONVERGED = th.NonlinearOptimizerStatus.CONVERGED
+
+
+@pytest.mark.parametrize("name", ["input_INTEL", "MIT", "CSAIL", "intel", "manhattanOlson3500", "smallGrid3D"])
+def test_soft_graphs_take_about_as_many_iterations_as_gauss_newton(data, name):
+    graph = th.io.read(data(f"posegraph/{name}.g2o"))
+    bold, damped = (
+        m(graph.objective(), max_iterations=200).optimize() for m in (th.GaussNewton, th.LevenbergMarquardt)
+    )
+    assert bold.status[0] is damped.status[0] is CONVERGED
+    assert damped.iterations <= 2 * bold.iterations + 5 and damped.last_err <= bold.last_err * (1 + 1e-6)
+
+
+def test_nist_from_any_starting_damping(data):
+    dampings, digits = torch.logspace(-6, -2, 9, dtype=F64), []
+    for name in NIST:
+        objective, certified, _ = nist_problem(data(f"nist/{name}.dat"))
+        optimizer = th.LevenbergMarquardt(objective, abs_err_tolerance=0, rel_err_tolerance=1e-15, max_iterations=2000)
+        starts = {"x": objective.optim_vars["x"].tensor.repeat(len(dampings), 1)}
+        x = th.TheseusLayer(optimizer)(starts, {"damping": dampings.repeat_interleave(2)})[0]["x"]
+        digits.append(-(x / certified - 1).abs().amax(1).log10().clamp(min=-11).view(-1, 2))
+    by_damping = torch.cat(digits, 1)
+    assert by_damping.min() >= 4 and by_damping.mean(1).min() >= 9.5
+
+
+def test_costs_with_kinks_end_about_as_low_as_under_fixed_damping():
+    """Trajectories among boxes. The obstacle cost is a hinge on an interpolated distance field."""
+    rng, maps, knots = np.random.default_rng(0), 32, 40
+    occupied = torch.zeros(maps, 80, 80)
+    for grid in occupied:
+        for (row, column), (height, width) in zip(rng.integers(12, 56, (4, 2)), rng.integers(5, 15, (4, 2))):
+            grid[row : row + height, column : column + width] = 1
+    field = th.eb.SignedDistanceField2D(torch.zeros(1, 2, dtype=F64), cell_size=0.1, occupancy_map=occupied)
+    line = torch.linspace(0.5, 7.4, knots, dtype=F64)[:, None].repeat(maps, 1, 2)
+    x, v, objective = th.Array(th.Point2, line, "x"), th.Array(th.Vector, 0 * line + 1, "v"), th.Objective(dtype=F64)
+    smoothness = th.eb.GPCostWeight(torch.eye(2, dtype=F64), 0.2)
+    objective.add(th.eb.GPMotionModel(x[:-1], v[:-1], x[1:], v[1:], 0.2, smoothness))
+    objective.add(th.eb.Collision2D(x, field.origin, field.sdf_data, field.cell_size, 0.6, th.ScaleCostWeight(20.0)))
+    objective.fix(x[[0, -1]])
+    layer, start = th.TheseusLayer(th.LevenbergMarquardt(objective, max_iterations=50)), {"x": line, "v": v.tensor}
+    fixed = layer(start, {"damping": 0.1, "adaptive_damping": False, "track_best_solution": True})[1].best_err
+    ratios = layer(start)[1].last_err / fixed
+    assert ratios.median() <= 1.05 and (ratios > 2).sum() <= maps // 5

@@ -1,0 +1,109 @@
+"""The native runner repeats the very step that Python calls, and spares Python the work."""
+
+import sys
+
+import pytest
+import torch
+
+import solver as th
+from solver._engine.minimize import advance
+from tests.problems import F64, TIGHT, Graph, exponential, exponential_data, vector_problem
+
+METHODS = {
+    "Gauss-Newton": (th.GaussNewton, {}),
+    "line search": (th.GaussNewton, {"line_search": True}),
+    "default": (th.LevenbergMarquardt, {}),
+    "geodesic": (th.LevenbergMarquardt, {"geodesic_acceleration": True}),
+    "fixed damping": (th.LevenbergMarquardt, {"adaptive_damping": False}),
+    "adaptive damping": (th.LevenbergMarquardt, {"adaptive_damping": True}),
+    "dogleg": (th.Dogleg, {}),
+}
+methods = pytest.mark.parametrize(("optimizer", "options"), METHODS.values(), ids=METHODS)
+
+
+def fits(batch=6, bounded=False, dtype=F64, **options):
+    start = 0.5 + 1.5 * torch.rand(batch, 2, dtype=F64, generator=torch.Generator().manual_seed(1))
+    objective = vector_problem(
+        exponential, start.to(dtype), 6, data={"y": exponential_data(batch).to(dtype)}, **options
+    )
+    if bounded:
+        objective.set_bounds(objective.optim_vars["x"], lower=0.4, upper=1.7)
+    return objective
+
+
+OBJECTIVES = {
+    "fits": fits,
+    "bounded fits": lambda: fits(bounded=True),
+    "robust graph": lambda: Graph(n=30, batch=3).objective(loss=th.HuberLoss),
+}
+objectives = pytest.mark.parametrize("make", OBJECTIVES.values(), ids=OBJECTIVES)
+
+
+def solved(optimizer, objective, options, **settings):
+    values, info = th.TheseusLayer(optimizer(objective, **settings))({}, options)
+    return values, info.last_err, info.iterations, [status.value for status in info.status]
+
+
+@methods
+@objectives
+def test_the_runner_and_python_take_the_same_steps(monkeypatch, optimizer, options, make):
+    recorded = solved(optimizer, make(), options, rel_err_tolerance=1e-6)
+    monkeypatch.setattr(advance, "runs_natively", lambda *arguments: False)
+    monkeypatch.setattr("solver._engine.minimize.loop.runs_natively", advance.runs_natively)
+    called = solved(optimizer, make(), options, rel_err_tolerance=1e-6)
+    torch.testing.assert_close(recorded, called, rtol=1e-10, atol=1e-10)
+
+
+@methods
+@pytest.mark.parametrize("bounded", [False, True])
+def test_a_fused_step_is_the_same_step(monkeypatch, optimizer, options, bounded):
+    apart = solved(optimizer, fits(150, bounded), options, rel_err_tolerance=1e-6)
+    monkeypatch.setattr(advance, "_FUSED_BATCH", 1)
+    together = solved(optimizer, objective := fits(150, bounded), options, rel_err_tolerance=1e-6)
+    torch.testing.assert_close(together, apart, rtol=1e-9, atol=1e-9)
+    assert "fused iterations" in optimizer(objective).optimize(**options).summary()
+
+
+def test_an_ill_conditioned_lane_gets_the_precision_fallback():
+    t, origins = torch.arange(20.0), torch.tensor([[0.0], [3e3]]).repeat(1024, 1)
+    line = lambda x, origin: x[:, :1] + x[:, 1:] * (origin + t) - 0.5 * t  # noqa: E731
+    objective = vector_problem(line, torch.ones(2048, 2), 20, data={"origin": origins})
+    info = th.GaussNewton(objective).optimize()
+    assert "fused iterations" in info.summary() and "falling back on float64" in info.summary()
+    assert (objective.optim_vars["x"].tensor[:, 1] - 0.5).abs().max() < 1e-4
+
+
+def python_calls(function):
+    events = []
+    sys.setprofile(lambda frame, event, argument: events.append(event))
+    try:
+        function()
+    finally:
+        sys.setprofile(None)
+    return events.count("call") + events.count("c_call")
+
+
+@methods
+@objectives
+@pytest.mark.parametrize("mode", ["unroll", "implicit"])
+def test_python_calls_do_not_grow_with_the_iterations(optimizer, options, make, mode):
+    counts = []
+    for iterations in 3, 30:
+        layer = th.TheseusLayer(optimizer(objective := make(), max_iterations=iterations, **TIGHT))
+        start = {name: variable.tensor for name, variable in objective.optim_vars.items()}
+        for _ in range(2):
+            assert layer(start, {**options, "backward_mode": mode})[1].iterations.min() == iterations
+        counts.append(python_calls(lambda: layer(start, {**options, "backward_mode": mode})))  # noqa: B023
+    assert counts[0] == counts[1]
+
+
+def test_finished_elements_are_not_evaluated_again():
+    rows = []
+
+    def residual(x):
+        rows.append(len(x))
+        return x**3 - 1
+
+    start = torch.tensor([[1.001]] * 7 + [[50.0]], dtype=F64)
+    info = th.GaussNewton(vector_problem(residual, start, 1, native=False), max_iterations=50).optimize()
+    assert info.iterations[0] + 8 < info.iterations[7] and set(rows[-8:]) == {1}

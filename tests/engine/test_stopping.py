@@ -1,0 +1,134 @@
+"""CONVERGED is said only when it is true, in any units."""
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+import solver as th
+from tests.engine.standard_problems import PROBLEMS
+from tests.problems import F64, Graph, exponential, exponential_data, tensor, vector_problem
+
+Status = th.NonlinearOptimizerStatus
+OPTIMIZERS = [th.GaussNewton, th.LevenbergMarquardt, th.Dogleg]
+SCALES = tensor([1, 1e-12, 1e-7, 1e-3, 1e6, 1e12])[:, None]
+
+
+def solve(objective, optimizer=th.LevenbergMarquardt, **options):
+    values, info = th.TheseusLayer(optimizer(objective, **options))()
+    return values["x"], info
+
+
+def in_other_units(residual, start, scales, seed=0):
+    """The first element is the problem itself. Units are powers of two, so that each start is the same point."""
+    generator = torch.Generator().manual_seed(seed)
+    units = 2.0 ** torch.randint(-20, 21, (len(scales), start.shape[1]), generator=generator).to(start)
+    units[0] = 1
+    data, dim = {"scale": scales.to(start), "units": units}, residual(start).shape[1]
+    return vector_problem(lambda x, scale, units: scale * residual(x * units), start / units, dim, data=data), units
+
+
+@pytest.mark.parametrize("name", PROBLEMS)
+def test_standard_problems_reach_their_published_minima_in_any_units(name):
+    residual, start, minima = PROBLEMS[name]
+    objective, units = in_other_units(residual, tensor([start]), SCALES)
+    x, info = solve(objective, max_iterations=300)
+    found, initial = (residual(x).square().sum(1) for x in (x * units, tensor([start])))
+    assert all(info.status == Status.CONVERGED)
+    assert any(((found - least).abs() <= 1e-5 * least + 1e-24 * initial).all() for least in minima)
+
+
+@pytest.mark.parametrize("optimizer", OPTIMIZERS[:2])
+@pytest.mark.parametrize(("dtype", "tolerance"), [(F64, 1e-7), (torch.float32, 1e-3)])
+@given(seed=st.integers(0, 999), exponent=st.floats(-12, 12))
+def test_units_change_neither_solution_nor_status(optimizer, dtype, tolerance, seed, exponent):
+    y, scales = exponential_data(1, seed=seed).to(dtype), tensor([[1.0], [10 ** (exponent * dtype.itemsize / 8)]])
+    objective, units = in_other_units(lambda x: exponential(x, y), torch.ones(1, 2, dtype=dtype), scales, seed)
+    x, info = solve(objective, optimizer, max_iterations=50)
+    assert all(info.status == Status.CONVERGED)
+    torch.testing.assert_close(x[1] * units[1], x[0], rtol=tolerance, atol=0)
+
+
+@pytest.mark.parametrize("name", ["rosenbrock", "freudenstein_roth", "wood", "gulf", "chebyquad"])
+def test_the_result_is_never_worse_than_the_start(name):
+    residual, start, _ = PROBLEMS[name]
+    starts = tensor([start]) * (1 + 0.3 * torch.randn(64, len(start), dtype=F64))
+    objective, before = vector_problem(residual, starts, residual(starts).shape[1]), residual(starts).square().sum(1)
+    for iterations in range(1, 12):
+        objective.update({"x": starts})
+        x, info = solve(objective, max_iterations=iterations)
+        torch.testing.assert_close(residual(x).square().sum(1) / 2, info.last_err, rtol=1e-9, atol=1e-25)
+        assert (2 * info.last_err <= before * (1 + 1e-14)).all()
+
+
+@pytest.mark.parametrize("optimizer", OPTIMIZERS)
+@pytest.mark.parametrize(("dtype", "origin"), [(F64, 1e5), (F64, 1.7e9), (torch.float32, 2e3), (torch.float32, 1e5)])
+@pytest.mark.parametrize("lines", [1, 40], ids=["dense", "sparse"])
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+def test_a_line_far_from_its_origin_is_fitted_or_not_called_converged(optimizer, dtype, origin, lines):
+    t = torch.arange(20, dtype=dtype)
+    y, objective = 3 + 0.5 * t + 0.01 * torch.sin(7 * t), th.Objective(dtype=dtype)
+
+    def error(optim_vars, aux_vars):
+        return optim_vars[0].tensor[:, :1] + optim_vars[0].tensor[:, 1:] * (origin + t) - y
+
+    objective.add(th.AutoDiffCostFunction([th.Array(th.Vector, torch.zeros(1, lines, 2, dtype=dtype), "x")], error, 20))
+    try:
+        x, info = solve(objective, optimizer, max_iterations=60)
+    except RuntimeError as error:  # Every element has failed.
+        assert "rank-deficient" in str(error) and lines > 1
+        return
+    within_reach = lines == 1 and optimizer is not th.Dogleg  # Its largest radius is less than some intercepts.
+    if within_reach or info.status[0] is Status.CONVERGED:
+        assert (x[..., 1] - 0.5).abs().max() < 0.01
+
+
+def test_a_kink_at_the_minimum_stalls():
+    """|x − 1| + 1 has no point at which its model offers nothing."""
+    x, info = solve(vector_problem(lambda x: (x - 1).abs() + 1, [[3.3]], 1), max_iterations=500)
+    assert x.item() == pytest.approx(1, abs=1e-9) and info.iterations.item() < 500
+    assert info.status[0] is Status.STALLED or x.item() == 1
+
+
+def test_a_minimum_that_only_the_exact_hessian_shows():
+    """JᵀJ vanishes at the minimum of x² + 1, so the Gauss-Newton model offers the whole cost near it."""
+    x, info = solve(vector_problem(lambda x: (x - 1) ** 2 + 1, [[3.3]], 1), max_iterations=500)
+    assert x.item() == pytest.approx(1, abs=1e-6) and info.status[0] is Status.CONVERGED
+
+
+def test_a_point_without_a_finite_jacobian_is_a_rejected_step(native):
+    """The first step ends on the bound, where the root's slope is infinite."""
+    objective = vector_problem(lambda x: x.sqrt() - 0.1, [[4.0]], 1, native)
+    objective.set_bounds(objective.optim_vars["x"], lower=0.0)
+    x, info = solve(objective, max_iterations=60)
+    assert x.item() == pytest.approx(0.01) and info.status[0] is Status.CONVERGED
+
+
+def test_float32_sums_over_a_million_costs():
+    y, objective = 5 + torch.randn(1, 10**6, 1), th.Objective()
+    objective.add(th.Difference(th.Vector(1, name="x"), th.Array(th.Vector, y), th.ScaleCostWeight(0.3)))
+    x, info = solve(objective, th.GaussNewton, max_iterations=1)
+    assert x.item() == pytest.approx(y.double().mean().item(), rel=5e-7)
+    assert info.last_err.item() == pytest.approx(0.045 * (y.double() - x.item()).square().sum().item(), rel=5e-7)
+
+
+def test_the_unrolled_dogleg_gradient_with_large_weights_in_float32():
+    basis = torch.linspace(0, 10, 10)[:, None] ** torch.tensor([2, 0])
+    y, w = 10 * torch.randn(16, 10), (1e3 * (1 + torch.rand(1, 10))).requires_grad_()
+    objective = vector_problem(lambda x, y, w: w * (x @ basis.T - y), torch.ones(16, 2), 10, data={"y": y, "w": w})
+    exact = torch.linalg.lstsq(w.double().T * basis, (w.double() * y).T).solution
+    found, expected = (torch.autograd.grad(x.square().sum(), w)[0] for x in (solve(objective, th.Dogleg)[0], exact))
+    assert (found - expected).norm() < 0.02 * expected.norm()
+
+
+@given(st.integers(0, 999), st.floats(-12, 12))
+def test_the_weights_of_a_graph_change_neither_solution_nor_status(seed, exponent):
+    graph, results = Graph(th.SE2, n=20, seed=seed), []
+    for weight in 1.0, 10**exponent:
+        x, objective = th.Array(th.SE2, graph.start, "x"), th.Objective(dtype=F64)
+        measured = th.Array(th.SE2, graph.measured)
+        objective.add(th.Between(x[graph.first], x[graph.second], measured, th.ScaleCostWeight(tensor(weight))))
+        objective.fix(x[0])
+        results.append(solve(objective, max_iterations=50))
+        assert all(results[-1][1].status == Status.CONVERGED)
+    torch.testing.assert_close(results[0][0], results[1][0], atol=1e-6, rtol=0)
