@@ -14,7 +14,7 @@ import time
 from collections.abc import Sequence
 from pathlib import Path
 
-from . import against_native, against_theseus, backward_modes, harness, machine, scaling
+from . import against_baselines, against_native, against_theseus, backward_modes, harness, machine, scaling
 from .harness import ROOT, Failed, Mismatch, Setup, Skipped
 from .report import splice
 
@@ -23,6 +23,7 @@ SECTIONS = {
     "wide": against_theseus.WIDE,
     "ceres": against_native.CERES,
     "gtsam": against_native.GTSAM,
+    "baselines": against_baselines.BASELINES,
     "cholmod": against_native.CHOLMOD,
     "marginals": scaling.MARGINALS,
     "threads": scaling.THREADS,

@@ -95,16 +95,19 @@ def _measure_gtsam(setup: Setup) -> Result:
 
 
 def _gtsam_tables(results: Result) -> list[Table]:
-    rows = []
+    first, second = [], []
     for name, runs in results.items():
         ours, theirs = (min(runs[side], key=lambda r: r["solve_seconds"]) for side in ("solver", "gtsam"))
         require_same(f"{name}, optimum on solver and on GTSAM", ours["final_cost"], theirs["final_cost"], 1e-4)
-        times = [f"{seconds(r['solve_seconds'])} ({r['iterations']})" for r in (theirs, ours)]
-        again = seconds(min(r["solve_seconds"] for r in runs["again"]))
-        ratio = theirs["solve_seconds"] / ours["solve_seconds"]
-        rows.append(Row([name, f"{ours['final_cost']:.6g}", again, *times], Target(ratio, 1)))
-    headings = ["File", "Cost", "solver, once traced", "GTSAM", "solver", "Times faster"]
-    return [Table("Time to the optimum (iterations)", headings, rows)]
+        for rows, run_of_ours in (first, ours), (second, min(runs["again"], key=lambda r: r["solve_seconds"])):
+            times = [f"{seconds(r['solve_seconds'])} ({r['iterations']})" for r in (theirs, run_of_ours)]
+            ratio = theirs["solve_seconds"] / run_of_ours["solve_seconds"]
+            rows.append(Row([name, f"{ours['final_cost']:.6g}", *times], Target(ratio, 1)))
+    headings = ["File", "Cost", "GTSAM", "solver", "Times faster"]
+    return [
+        Table("Time to the optimum (iterations): a process's first solve", headings, first),
+        Table("Its second solve, building included", headings, second),
+    ]
 
 
 def _measure_cholmod(setup: Setup) -> Result:

@@ -32,7 +32,7 @@ WORKLOADS = {
     "`train_pose_graph`": Workload("train_pose_graph", None, 12, memory=1 / 3),
     "`curve_fit`": Workload("curve_fit", None, 15, rounds=3),
     "`smoother`": Workload("smoother", None, 30, memory=1 / 4),
-    "`tiny_fit`": Workload("tiny_fit", None, 6, rounds=3),
+    "`tiny_fit`": Workload("tiny_fit", None, 15, rounds=3),
     "inverse kinematics": Workload("inverse_kinematics", "urdf/panda.urdf", 10, None),
     "the same, own Jacobians": Workload(
         "inverse_kinematics", "urdf/panda.urdf", 10, None, flags=("--analytic",), rounds=3
