@@ -46,7 +46,9 @@ def advance(
 ) -> tuple[State, Outcome]:
     """The state after up to `steps` iterations of the chosen elements, and how the last one ended. Only the native
     runner makes more than one. An iteration that ends as IMPRECISE leaves its element as it was."""
-    if runs_natively(problem, state, options, solver):
+    # As in Theseus, the user's code sees a step for each element, the finished ones included.
+    whole = (options.calls_user or options.keeps_direction or not problem.separable) and not chosen.all()
+    if runs_natively(problem, state, options, solver) and not whole:
         runner = _recorded(problem, state, options, solver)
         clock.book("set-up")
         state, seconds = runner.run(leaves(problem.arrays()), leaves(state), problem.batch, chosen.nonzero()[0], steps)
@@ -55,7 +57,7 @@ def advance(
         return state, Outcome.of(state.history)
 
     state = for_each_element(state, problem.batch)
-    if chosen.all() or options.calls_user or not problem.separable:
+    if whole or chosen.all():
         new, kept = step(problem, state, options, solver, clock, iteration), chosen
     else:
         rows = to_device(np.flatnonzero(chosen), state.values[0])
@@ -63,8 +65,9 @@ def advance(
         new, kept = map_leaves(lambda old, x: old.index_copy(0, rows, x), state, part), np.ones_like(chosen)
     outcome = Outcome.of(new.history)
     if not (kept := kept & ~(chosen & (outcome.termination == Termination.IMPRECISE.value))).all():
-        mask = to_device(kept, state.values[0])
-        new = map_leaves(lambda x, old: select(mask, x, old), new, state)
+        mask, ahead = to_device(kept, state.values[0]), state.history.iterations > iteration
+        direction = select(ahead, state.direction, new.direction) if options.keeps_direction else None
+        new = map_leaves(lambda x, old: select(mask, x, old), new, state)._replace(direction=direction)
     return new, outcome
 
 
