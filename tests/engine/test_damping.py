@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import solver as th
-from tests.problems import F64, NIST, nist_problem
+from tests.problems import F64, NIST, exponential, exponential_data, nist_problem, tensor, vector_problem
 
 CONVERGED = th.NonlinearOptimizerStatus.CONVERGED
 
@@ -30,6 +30,22 @@ def test_nist_from_any_starting_damping(data):
         digits.append(-(x / certified - 1).abs().amax(1).log10().clamp(min=-11).view(-1, 2))
     by_damping = torch.cat(digits, 1)
     assert by_damping.min() >= 4 and by_damping.mean(1).min() >= 9.5
+
+
+def test_steps_that_overshoot_to_the_mirror_point_raise_the_damping():
+    """The squares sum to a smoothed L1 distance, which is least at the median."""
+    points = tensor([[0.1, 0.5, -0.3, 0.2, 0.9]])
+    objective = vector_problem(lambda x: (x - points) / ((x - points) ** 2 + 1e-4) ** 0.25, [[100.0]], 5)
+    info = th.LevenbergMarquardt(objective, max_iterations=60).optimize()
+    assert info.status[0] is CONVERGED and objective.optim_vars["x"].tensor.item() == pytest.approx(0.2, abs=0.01)
+
+
+def test_an_excursion_that_bounds_lead_back_to_its_start_ends():
+    start = 0.2 + 3 * torch.rand(1000, 3, dtype=F64)
+    data = {"y": exponential_data(1000)}
+    objective = vector_problem(lambda x, y: exponential(x, y) + x[:, 2:], start, 6, data=data)
+    objective.set_bounds(objective.optim_vars["x"], lower=tensor([[0.0, 0.5, -0.2]]), upper=tensor([[3.0, 2.5, 0.3]]))
+    assert all(th.LevenbergMarquardt(objective, max_iterations=300).optimize().status == CONVERGED)
 
 
 def test_costs_with_kinks_end_about_as_low_as_under_fixed_damping():

@@ -287,6 +287,13 @@ def test_covariances_are_differentiable_through_the_solution(native):
     assert not blocks(zero)[:, 0].any() and directional_check(blocks, [zero]) < 1e-6
 
 
+def test_no_iterations_do_not_prove_constraints_infeasible():
+    objective = vector_problem(lambda x: x, [[0.0]], 1)
+    one = th.Vector(tensor=tensor([[1.0]]))
+    objective.add_constraint(th.Difference(objective.optim_vars["x"], one, th.ScaleCostWeight(tensor(1.0))))
+    assert th.LevenbergMarquardt(objective, max_iterations=0).optimize().status[0] is Status.MAX_ITERATIONS
+
+
 def test_a_singular_element_leaves_the_others_their_covariances():
     weights = tensor([[2.0, 2.0], [2.0, 0.0]]).requires_grad_()
     optimizer = th.GaussNewton(vector_problem(lambda x, w: w * x, torch.ones(2, 2, dtype=F64), 2, data={"w": weights}))

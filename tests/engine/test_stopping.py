@@ -83,6 +83,26 @@ def test_a_line_far_from_its_origin_is_fitted_or_not_called_converged(optimizer,
         assert (x[..., 1] - 0.5).abs().max() < 0.01
 
 
+@pytest.mark.parametrize("optimizer", OPTIMIZERS[1:])
+@pytest.mark.parametrize(
+    ("dtype", "weight", "target"), [(torch.float32, 1e4, 100), (torch.float32, 1e6, 100), (F64, 1e7, 2e9)]
+)
+def test_a_stiff_prior_hides_no_other_residual(optimizer, dtype, weight, target):
+    def residual(x):
+        return torch.cat([weight * (x[:, :1] - target), x[:, 1:].atan()], 1)
+
+    x, info = solve(vector_problem(residual, tensor([[target, 3]]).to(dtype), 2), optimizer, max_iterations=60)
+    assert x[0, 1].abs() < 1e-6 and info.status[0] is Status.CONVERGED
+
+
+@pytest.mark.parametrize("start", [1e5, 1e6, 1e7])
+def test_a_solution_far_smaller_than_its_start_has_not_vanished(start):
+    """The minimum is the real root of 2x³ + 3x − 3."""
+    objective = vector_problem(lambda x: torch.cat([x**2 + 1, x - 3], 1), torch.tensor([[start]]), 2)
+    x, info = solve(objective, max_iterations=60)
+    assert (2 * x**3 + 3 * x - 3).abs() < 1e-2 and info.status[0] is Status.CONVERGED
+
+
 def test_a_kink_at_the_minimum_stalls():
     """|x − 1| + 1 has no point at which its model offers nothing."""
     x, info = solve(vector_problem(lambda x: (x - 1).abs() + 1, [[3.3]], 1), max_iterations=500)

@@ -143,7 +143,7 @@ class AugmentedLagrangian:
         # Running out of iterations at a feasible point is no solution either, unless that is the only way to stop.
         may_converge = bool(options.tolerances.absolute or options.tolerances.relative) and options.max_iterations > 0
         cut_short = ended & (termination == Termination.ITERATION_LIMIT) & may_converge
-        again = (unmet | cut_short) & ~hopeless & (self.rounds < _ROUNDS)
+        again = (unmet | cut_short) & ~hopeless & (self.rounds < _ROUNDS) & (options.max_iterations > 0)
         termination[unmet] = Termination.ITERATION_LIMIT
         termination[hopeless & gross] = Termination.INFEASIBLE
         self.growth[again & unmet & (gap > 0.1 * self.last_gap)] *= 10

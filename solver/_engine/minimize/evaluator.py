@@ -95,8 +95,7 @@ def _convergence(
     at_round_off = (stuck & (left <= trial.resolution)) | ((trial.actual <= 0) & (left <= trial.noise))
     if trial.start_noise is not None:
         # Floats never run out near zero, so values that have vanished beside their start are judged by its round-off.
-        floor = torch.where(trial.actual <= 0, trial.start_noise, trial.epsilon**2 * trial.start_noise)
-        at_round_off = at_round_off | (trial.cost.abs() < floor)
+        at_round_off = at_round_off | (trial.cost.abs() < trial.epsilon**2 * trial.start_noise)
     return [
         (at_round_off, Termination.ROUND_OFF),
         (left < tolerances.relative * trial.cost.abs(), Termination.SMALL_RELATIVE_CHANGE),

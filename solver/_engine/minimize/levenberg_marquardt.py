@@ -1,7 +1,7 @@
 """Levenberg-Marquardt with a watchdog.
 
 The step solves (JᵀJ + damping·D) h = −g, where D follows the diagonal of JᵀJ (Moré, 1978), so that units do not matter.
-The damping rises after a rejected step and falls after a good one (Marquardt, 1963). A tiny one is dropped
+The damping rises after a poor step and falls after a good one (Marquardt, 1963). A tiny one is dropped
 (Fletcher, 1971): along a gauge, a step would be the gradient's round-off divided by that damping.
 
 A monotone rule crawls on long, soft graphs, where the undamped step raises the cost and the next few settle it, and it
@@ -80,34 +80,48 @@ class LevenbergMarquardt(Strategy):
         return accelerated(model, step, metric, memory.cautious) if self.accelerates else step
 
     def update(self, memory: Memory, trial: Trial) -> Verdict:
+        """A step is one of three kinds, which sets the next damping.
+
+        success   It finds a new best point.                    Raised after a poor gain, lowered after a good one.
+        uphill    It does not, but the watchdog lets it pass.   None in the first excursion, and light in later ones.
+        rejected  The solve returns to its best point.          Raised from what it was at that point.
+        """
         gain, from_best, initial_cost = trial.gain, trial.from_best, memory.initial_cost.maximum(trial.best_cost)
         at_start, bounded = trial.best_cost == initial_cost, trial.new_cost < _LARGEST_RISE * trial.best_cost
-        cautious = memory.cautious | ~trial.valid | (at_start & from_best & ~memory.has_failed & ~bounded)
+        first_step_diverged = at_start & from_best & ~memory.has_failed & ~bounded
+        cautious = memory.cautious | ~trial.valid | first_step_diverged
 
-        # Accept a step that finds a new best point. One that gains next to nothing is no danger, however it curves.
+        # A step that gains next to nothing is no danger, however it curves.
         curved = (trial.predicted > self.epsilon**0.5 * initial_cost) & trial.too_curved
-        success = (gain > SUFFICIENT_DECREASE) & (trial.reached <= trial.best_cost) & ~curved
-        # Accept any other while the watchdog is patient.
-        patient = memory.uphill < torch.where(memory.has_failed, _LATER_PATIENCE, _FIRST_PATIENCE)
-        nearly_there = trial.predicted < _NEARLY_THERE * trial.cost
-        promising = ~(memory.has_failed & from_best & nearly_there)
-        uphill = ~success & ~cautious & patient & promising & bounded & trial.regular
+        # An excursion must beat the best point, since a bound can lead it back there for ever.
+        to_beat = torch.where(from_best, trial.best_cost, trial.best_cost - trial.resolution)
+        success = (gain > SUFFICIENT_DECREASE) & (trial.reached <= to_beat) & ~curved
+        uphill = ~success & ~cautious & bounded & trial.regular & _watchdog_allows(memory, trial)
         given_up = ~success & ~uphill & ~from_best
 
         restart = torch.where(from_best & (memory.damping > 0), memory.damping, memory.restart)
         raised = (restart * _RAISE).clamp(self.epsilon, self.epsilon**-2)
         reset = at_start & cautious & ~memory.cautious & (raised < _CAUTIOUS_DAMPING)
-        lowered = torch.where(gain > _GOOD_GAIN, memory.damping * _LOWER, memory.damping)
-        lowered = torch.where(((gain - 1).abs() < _EXACT_GAIN) & ~cautious, memory.damping * _DROP, lowered)
-        lowered = torch.where(lowered < self.epsilon ** (2 / 3), 0, lowered)
-        overshoots = nearly_there & (gain < _POOR_GAIN)
-        damping = torch.where(success & ~overshoots, lowered, torch.where(reset, _CAUTIOUS_DAMPING, raised))
-        damping = torch.where(uphill, torch.where(memory.has_failed, INITIAL_DAMPING, 0 * damping), damping)
+        after_rejection = torch.where(reset, _CAUTIOUS_DAMPING, raised)
+        after_success = torch.where(gain < _POOR_GAIN, raised, self._lowered(memory.damping, gain, cautious))
+        after_uphill = torch.where(memory.has_failed, INITIAL_DAMPING, 0 * memory.damping)
+        damping = torch.where(success, after_success, torch.where(uphill, after_uphill, after_rejection))
 
         steps = torch.where(success, 0, torch.where(given_up, torch.inf, memory.uphill + uphill))
         inherited = memory.inherited & ~reset & ~(uphill & memory.has_failed)
         memory = Memory(damping, restart, steps, memory.has_failed | given_up, cautious, initial_cost, inherited)
         return Verdict(success | uphill, memory)
+
+    def _lowered(self, damping: Tensor, gain: Tensor, cautious: Tensor) -> Tensor:
+        lowered = torch.where(gain > _GOOD_GAIN, damping * _LOWER, damping)
+        lowered = torch.where(((gain - 1).abs() < _EXACT_GAIN) & ~cautious, damping * _DROP, lowered)
+        return torch.where(lowered < self.epsilon ** (2 / 3), 0, lowered)
+
+
+def _watchdog_allows(memory: Memory, trial: Trial) -> Tensor:
+    patient = memory.uphill < torch.where(memory.has_failed, _LATER_PATIENCE, _FIRST_PATIENCE)
+    nearly_there = trial.predicted < _NEARLY_THERE * trial.cost
+    return patient & ~(memory.has_failed & trial.from_best & nearly_there)
 
 
 @pointwise

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from functools import reduce
+from operator import add
 from typing import Any, NamedTuple
 
 import torch
@@ -12,6 +14,7 @@ from solver._sparse import BlockJacobian
 
 from ..evaluate.problem import Problem
 from ..plan import Values
+from .trial import ROUNDING
 
 _VANISHED = 16  # Epsilons of the starting values.
 
@@ -37,13 +40,18 @@ def dot(a: Tensor, b: Tensor, factor: float = 1.0) -> Tensor:
 
 
 @pointwise
-def _storage_error(stored: Any, diagonal: Any, epsilon: float) -> Tensor:
-    """For a vector's entry or, given lists, for a group's element, whose largest entry stands for all."""
-    if isinstance(stored, (list, tuple)):
-        entries, stored, diagonal = stored, stored[0].abs(), sum(diagonal[1:], diagonal[0])
-        for entry in entries[1:]:
-            stored = stored.maximum(entry.abs())
-    return diagonal * (epsilon * stored) * (epsilon * stored)
+def _storage_error(stored: Any, diagonal: Any, descent: Any, epsilon: float, margin: float) -> Tensor:
+    """For a vector's entry or, given lists, for a group's element, whose largest entry stands for all.
+
+    An error that is really there shows in the gradient. A stiff prior that is met exactly has none, and must not hide
+    the changes in the other residuals.
+    """
+    if not isinstance(stored, (list, tuple)):
+        stored, diagonal, descent = [stored], [diagonal], [descent]
+    error = epsilon * reduce(lambda a, b: a.maximum(b), [x.abs() for x in stored])
+    stiffness, shown = reduce(add, diagonal), margin * reduce(add, [x.abs() for x in descent])
+    error = torch.where(stiffness * error <= shown, error, shown / stiffness)
+    return stiffness * error * error
 
 
 @pointwise
@@ -91,9 +99,11 @@ class Model(NamedTuple):
     def noise(self) -> Tensor:
         """(B, 1): the cost of the error that merely storing the values makes. It is finite only if J is."""
         epsilon, parts = torch.finfo(self.diagonal.dtype).eps, []
+        margin = ROUNDING * self.problem.plan.residuals**0.5  # The residuals' errors partly cancel in the gradient.
         for block, x in zip(self.problem.plan.variable_blocks, self.values):
             axes = 1 if block.retraction is None else 2
-            parts.append(_storage_error(x.flatten(axes), block.part(self.diagonal).flatten(axes), epsilon))
+            diagonal, descent = (block.part(y).flatten(axes) for y in (self.diagonal, self.descent))
+            parts.append(_storage_error(x.flatten(axes), diagonal, descent, epsilon, margin))
         return total(*parts)
 
     def start_noise(self, start: Values) -> Tensor:

@@ -7,12 +7,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-_ROUNDING = 8  # A computed cost is within this many standard errors of the true one.
+ROUNDING = 8  # A computed cost is within this many standard errors of the true one.
 
 
 def resolution(cost: Tensor, noise: Tensor, epsilon: float, residuals: int) -> Tensor:
     """The change that round-off alone can make to the cost. The residuals' errors add up at random."""
-    return noise + _ROUNDING * (epsilon * cost + noise.sqrt() * (cost / residuals).sqrt())
+    return noise + ROUNDING * (epsilon * cost + noise.sqrt() * (cost / residuals).sqrt())
 
 
 class Trial(NamedTuple):
