@@ -1,6 +1,7 @@
 """Batched block-sparse matrices: one dense block for each cost, placed by a `Pattern`."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -129,9 +130,10 @@ class BlockJacobian(_BlockMatrix):
 
     def rmatvec_and_diagonal(self, rs: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
         """Both in one pass."""
-        kernels = self._kernels(*rs)
-        if kernels is None:
+        if backend.products(self.pattern, self.device) is None:
             return self.rmatvec(rs), self.diagonal()
+        if (kernels := self._kernels(*rs)) is None:
+            return _RmatvecAndDiagonal.apply(self.pattern, *self.blocks, *rs)
         self._check_residuals(rs)
         gradient, diagonal = self._vector(), self._vector()
         self._rmatvec(kernels, rs, gradient, diagonal)
@@ -163,6 +165,31 @@ class BlockJacobian(_BlockMatrix):
             dense = self.to_dense()
             return dense.mT @ dense
         return self._sum_squares(self.squares())
+
+
+class _RmatvecAndDiagonal(torch.autograd.Function):
+    """The native pass, with a backward pass in torch, which can be differentiated again."""
+
+    @staticmethod
+    def forward(ctx: Any, pattern: Pattern, *tensors: Tensor) -> tuple[Tensor, Tensor]:
+        ctx.pattern, count = pattern, len(pattern.groups)
+        ctx.save_for_backward(*tensors)
+        ctx.set_materialize_grads(False)
+        return BlockJacobian(pattern, tensors[:count]).rmatvec_and_diagonal(tensors[count:])
+
+    @staticmethod
+    def backward(ctx: Any, of_gradient: Tensor | None, of_diagonal: Tensor | None) -> tuple[Tensor | None, ...]:
+        pattern, tensors, count = ctx.pattern, ctx.saved_tensors, len(ctx.pattern.groups)
+        matrix, cotangents = BlockJacobian(pattern, tensors[:count]), list[Tensor | None]([None] * len(tensors))
+        if of_gradient is not None:
+            cotangents[count:] = matrix.matvec(of_gradient)
+            for g, part in enumerate(pattern.gather(of_gradient)):
+                cotangents[g] = tensors[count + g][..., None] * part[:, :, None]
+        for g, part in enumerate(() if of_diagonal is None else pattern.gather(2 * of_diagonal)):
+            same, first = matrix._same_unknown(g), cotangents[g]
+            second = (tensors[g] if same is None else tensors[g] @ same.to(part.dtype)) * part[:, :, None]
+            cotangents[g] = second if first is None else first + second
+        return None, *cotangents
 
 
 class BlockHessian(_BlockMatrix):

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import solver as th
-from tests.problems import F64, NIST, exponential, exponential_data, nist_problem, tensor, vector_problem
+from tests.problems import F64, NIST, nist_problem, tensor, vector_problem
 
 CONVERGED = th.NonlinearOptimizerStatus.CONVERGED
 
@@ -41,10 +41,14 @@ def test_steps_that_overshoot_to_the_mirror_point_raise_the_damping():
 
 
 def test_an_excursion_that_bounds_lead_back_to_its_start_ends():
-    start = 0.2 + 3 * torch.rand(1000, 3, dtype=F64)
-    data = {"y": exponential_data(1000)}
-    objective = vector_problem(lambda x, y: exponential(x, y) + x[:, 2:], start, 6, data=data)
-    objective.set_bounds(objective.optim_vars["x"], lower=tensor([[0.0, 0.5, -0.2]]), upper=tensor([[3.0, 2.5, 0.3]]))
+    t, truth = torch.linspace(0, 2, 6, dtype=F64), 1 + 0.3 * torch.randn(1000, 3, dtype=F64)
+
+    def decay(p, y):
+        return p[:, :1] * (-p[:, 1:2] * t).exp() + p[:, 2:] - y
+
+    data = {"y": decay(truth, 0.02 * torch.randn(1000, 6, dtype=F64))}
+    objective = vector_problem(decay, 1 + 0.2 * torch.randn(1000, 3, dtype=F64), 6, data=data)
+    objective.set_bounds(objective.optim_vars["x"], 0.8 + 0.1 * torch.randn(1000, 3, dtype=F64), 1.3)
     assert all(th.LevenbergMarquardt(objective, max_iterations=300).optimize().status == CONVERGED)
 
 

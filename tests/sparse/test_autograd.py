@@ -52,6 +52,19 @@ def test_a_failed_element_with_zero_cotangent_has_zero_gradient(factorise):
         assert (gradient[1] == 0).all()
 
 
+@pytest.mark.parametrize("name", ["repeated pair", "pair in some costs", "empty groups"])
+def test_two_derivatives_of_the_gradient_and_the_diagonal(name):
+    matrix = p.random_jacobian(p.AWKWARD[name]())
+    count, residuals = len(matrix.blocks), matrix.matvec(p.random_vector(matrix))
+
+    def both(*tensors):
+        return BlockJacobian(matrix.pattern, tensors[:count]).rmatvec_and_diagonal(tensors[count:])
+
+    tensors = [x.requires_grad_() for x in (*matrix.blocks, *residuals)]
+    assert torch.autograd.gradcheck(both, tensors, fast_mode=True)
+    assert torch.autograd.gradgradcheck(both, tensors, fast_mode=True)
+
+
 def test_the_factor_lives_exactly_as_long_as_the_graph():
     damping, rhs, *blocks = inputs()
     matrix = BlockJacobian(PATTERN, blocks)
