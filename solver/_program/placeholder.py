@@ -28,8 +28,9 @@ class Recorder:
         self._booked = 0
 
     def new(self, shape: Sequence[int], dtype: torch.dtype) -> Placeholder:
-        self.arrays.append([math.prod(shape) * dtype.itemsize, len(self.commands), len(self.commands)])
-        return Placeholder(self, len(self.arrays) - 1, tuple(shape), dtype)
+        x, now = Placeholder(self, len(self.arrays), tuple(shape), dtype), len(self.commands)
+        self.arrays.append([x._size * dtype.itemsize, now, now])
+        return x
 
     def add(self, launch: Any, owners: Any) -> None:
         self.commands.append([launch, 0, 0, 0])
@@ -66,17 +67,17 @@ class Recorder:
 class Placeholder:
     """One batch element of a tensor that will exist. It has the few methods of a tensor that only move data."""
 
-    __slots__ = ("device", "dtype", "number", "recorder", "shape")
+    __slots__ = ("_size", "device", "dtype", "number", "recorder", "shape")
     requires_grad = False
 
     def __init__(self, recorder: Recorder, number: int, shape: tuple[int, ...], dtype: torch.dtype) -> None:
         self.recorder, self.number, self.shape, self.dtype = recorder, number, shape, dtype
-        self.device = recorder.device
+        self.device, self._size = recorder.device, math.prod(shape)
 
     def use_in_launch(self) -> tuple[int, int, int]:
         """Is called by each launch that takes it. Gives its number, size and dtype."""
         self.recorder.arrays[self.number][2] = len(self.recorder.commands)
-        return self.number, self.numel(), _DTYPE_CODES[self.dtype]
+        return self.number, self._size, _DTYPE_CODES[self.dtype]
 
     def __len__(self) -> int:
         return 1
@@ -89,7 +90,7 @@ class Placeholder:
         return len(self.shape)
 
     def numel(self) -> int:
-        return math.prod(self.shape)
+        return self._size
 
     def contiguous(self) -> Placeholder:
         return self

@@ -106,7 +106,8 @@ def _optimize(options: Namespace, objective: Objective, progress: Progress) -> A
         optimizer = GraduatedNonConvexity(optimizer)
     with torch.no_grad(), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "The solve failed", RuntimeWarning)  # It is reported as an error.
-        return optimizer.optimize(progress_callback=progress)
+        unwatched = options.quiet and options.plot is None  # The native loop then runs without a break.
+        return optimizer.optimize(progress_callback=None if unwatched else progress)
 
 
 def _rejected(data: Data, objective: Objective, info: Any) -> dict[str, np.ndarray]:
