@@ -28,7 +28,7 @@ def bind(function: ResidualFunction, operands: Operands, *, native: bool, infere
     `order`; any other is right to the second.
     """
     like = operands.tensors[0]
-    key = (like.dtype, like.device, native, order)
+    key = (like.dtype, like.device, program.available(like.device), native, order)
     if function.pure and key in function.cache:
         return function.cache[key]
     guarded = function.cache.get(("guarded", key), ())  # None once it has proved impossible to guard.
