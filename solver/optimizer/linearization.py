@@ -144,10 +144,8 @@ class SparseLinearization(Linearization):
     @property
     def A_val(self) -> Tensor:
         system, _, column, order = self._entries()
-        values, active = (
-            torch.cat([block.flatten(1) for block in system.model.jacobian.blocks], dim=1),
-            system.model.active,
-        )
+        values = torch.cat([block.flatten(1) for block in system.model.jacobian.blocks], dim=1)
+        active = system.model.active
         return (values if active is None else values.masked_fill(active[:, system.columns[column]], 0))[:, order]
 
     @property

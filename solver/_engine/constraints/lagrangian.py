@@ -141,7 +141,7 @@ class AugmentedLagrangian:
         unmet = ended & ~met
         hopeless = unmet & (self.growth >= torch.finfo(like.dtype).eps ** -0.6) & ~(gap < 0.9 * self.last_gap)
         # Running out of iterations at a feasible point is no solution either, unless that is the only way to stop.
-        may_converge = bool(options.tolerances.absolute or options.tolerances.relative) and options.max_iterations > 0
+        may_converge = bool(options.tolerances.absolute or options.tolerances.relative)
         cut_short = ended & (termination == Termination.ITERATION_LIMIT) & may_converge
         again = (unmet | cut_short) & ~hopeless & (self.rounds < _ROUNDS) & (options.max_iterations > 0)
         termination[unmet] = Termination.ITERATION_LIMIT

@@ -9,7 +9,7 @@ from solver._program import pointwise, select, total, when
 
 from ..plan import ERROR, SCALE
 from .linear import Step
-from .model import Model, dot
+from .model import Model, dot, product
 
 # The share of the step over which the second derivative is taken. The paper's tenth can already reach a plateau, but
 # float32 resolves no less.
@@ -24,7 +24,7 @@ def accelerated(model: Model, step: Step, metric: Tensor, wanted: Tensor) -> Ste
     def accelerate() -> tuple[Tensor, Tensor]:
         with torch.no_grad():
             correction = _correction(model, step, tangent)
-            bend, length = (total(_weighted_square(x, metric)) for x in (correction, tangent))
+            bend, length = (dot(x, x, metric) for x in (correction, tangent))
             squares = total(*(dot(r.flatten(1), r.flatten(1)) for r in model.residuals))
             used, too_curved = _judge(bend, length, dot(model.descent, tangent), squares, model.noise(), metric.dtype)
         if tangent.requires_grad:  # Again, without the steps whose difference may not be finite.
@@ -40,7 +40,7 @@ def _correction(model: Model, step: Step, tangent: Tensor) -> Tensor:
     assert step.resolve is not None
     problem, share, bends = model.problem, _DIFFERENCE[tangent.dtype], []
     scales = problem.evaluate(SCALE, model.values)
-    errors = problem.evaluate(ERROR, problem.retract(model.values, _shortened(tangent, share)))
+    errors = problem.evaluate(ERROR, problem.retract(model.values, product(tangent, share)))
     for scale, error, residual, slope in zip(scales, errors, model.residuals, model.jacobian.matvec(tangent)):
         each = scale.flatten(1).repeat_interleave(error.numel() // scale.numel(), 1)
         bends.append(
@@ -50,19 +50,9 @@ def _correction(model: Model, step: Step, tangent: Tensor) -> Tensor:
 
 
 @pointwise
-def _shortened(tangent: Tensor, share: float) -> Tensor:
-    return share * tangent
-
-
-@pointwise
 def _bend(scale: Tensor, error: Tensor, residual: Tensor, slope: Tensor, share: float) -> Tensor:
     """Minus half of a residual's second derivative along the step."""
     return (slope - (scale * error - residual) / share) / share
-
-
-@pointwise
-def _weighted_square(x: Tensor, weight: Tensor) -> Tensor:
-    return weight * x * x
 
 
 @pointwise

@@ -30,13 +30,13 @@ def _descent(gradient: Tensor, active: Tensor) -> Tensor:
 
 
 @pointwise
-def _product(a: Tensor, b: Tensor, factor: float) -> Tensor:
+def product(a: Tensor, b: Tensor | float, factor: Tensor | float = 1.0) -> Tensor:
     return factor * a * b
 
 
-def dot(a: Tensor, b: Tensor, factor: float = 1.0) -> Tensor:
+def dot(a: Tensor, b: Tensor, factor: Tensor | float = 1.0) -> Tensor:
     """(B, 1)."""
-    return total(_product(a, b, factor))
+    return total(product(a, b, factor))
 
 
 @pointwise
@@ -86,7 +86,7 @@ class Model(NamedTuple):
         return Model(problem, values, residuals, jacobian, descent, diagonal, active)
 
     def _squares(self, step: Tensor, factor: float) -> list[Tensor]:
-        return [_product(part.flatten(1), part.flatten(1), factor) for part in self.jacobian.matvec(step)]
+        return [product(part.flatten(1), part.flatten(1), factor) for part in self.jacobian.matvec(step)]
 
     def curvature(self, step: Tensor) -> Tensor:
         """‖jacobian step‖², (B, 1)."""
@@ -94,7 +94,7 @@ class Model(NamedTuple):
 
     def decrease(self, step: Tensor) -> Tensor:
         """(B, 1): what the step gains, by the model."""
-        return total(_product(self.descent, step, 1.0), *self._squares(step, -0.5))
+        return total(product(self.descent, step), *self._squares(step, -0.5))
 
     def noise(self) -> Tensor:
         """(B, 1): the cost of the error that merely storing the values makes. It is finite only if J is."""

@@ -12,10 +12,8 @@ from typing import Any, ClassVar, NamedTuple
 import torch
 from torch import Tensor
 
-from solver._program import pointwise
-
 from .linear import Step, StepSolver
-from .model import Model
+from .model import Model, product
 from .state import State
 from .trial import Trial
 
@@ -63,11 +61,6 @@ class LineSearchMemory(NamedTuple):
     step_length: Any
 
 
-@pointwise
-def _times(direction: Tensor, length: Tensor) -> Tensor:
-    return direction * length
-
-
 @dataclass(frozen=True)
 class Backtracking(Strategy):
     """Gauss-Newton, with the step halved until the cost falls by a fraction of the prediction (Armijo's rule)."""
@@ -79,7 +72,7 @@ class Backtracking(Strategy):
 
     def compute_step(self, model: Model, state: State, solve: StepSolver) -> Step:
         step = solve(model, None)
-        return step._replace(direction=_times(step.direction, state.strategy.step_length))
+        return step._replace(direction=product(step.direction, state.strategy.step_length))
 
     def update(self, memory: LineSearchMemory, trial: Trial) -> Verdict:
         accepted = trial.gain > SUFFICIENT_DECREASE

@@ -56,11 +56,8 @@ class AutomaticSolver(LinearSolver):
                 step = solve_damped(solver := solver.precise, self._damping, model, added)
         delta, ok = step.direction, step.regular[:, 0]
         if damping is not None or self._damping:  # A damped step leaves alone what the dtype cannot resolve.
-            ok = (
-                ok
-                | (torch.as_tensor(self._damping if added is None else added.strength).flatten().to(ok.device) > 0)
-                & model.noise()[:, 0].isfinite()
-            )
+            damped = torch.as_tensor(self._damping if added is None else added.strength).flatten().to(ok.device) > 0
+            ok = ok | (damped & model.noise()[:, 0].isfinite())
         if not ok.all():
             element = int(ok.byte().argmin())
             singular = solver.factor(model.jacobian, None, model.active).singular
