@@ -38,11 +38,20 @@ std::vector<Array> placed(std::vector<Array> arrays) {
   return arrays;
 }
 
-// Most rows are one number, for which a call of memcpy would cost several times the copy.
-void copy_row(char* to, const char* from, int64_t bytes) {
-  if (bytes == 4) return void(std::memcpy(to, from, 4));
-  if (bytes == 8) return void(std::memcpy(to, from, 8));
-  std::memmove(to, from, bytes);
+struct Move {
+  int64_t from, to;  // Rows.
+};
+
+// Most rows are one number, for which a call of memmove would cost several times the copy.
+void copy_rows(const std::vector<Move>& moves, Rows source, char* target, int64_t bytes) {
+  const int64_t stride = source.shared ? 0 : bytes;
+  const auto copy = [&](auto size) {
+    for (const auto [from, to] : moves) std::memmove(target + to * size, source.data + from * stride, size);
+  };
+  if (bytes == 1) return copy(std::integral_constant<int64_t, 1>());
+  if (bytes == 4) return copy(std::integral_constant<int64_t, 4>());
+  if (bytes == 8) return copy(std::integral_constant<int64_t, 8>());
+  copy(bytes);
 }
 
 }  // namespace
@@ -65,21 +74,24 @@ class Runner::Slots {
   int64_t size() const { return static_cast<int64_t>(occupants_.size()); }
   int64_t vacancies() const { return capacity_ - size(); }
 
-  void admit(int64_t element) {
-    const int64_t slot = size();
-    occupants_.push_back({element, 0});
+  void admit(const int64_t* elements, int64_t count) {
+    if (count <= 0) return;
+    moves_.clear();
+    for (int64_t i = 0; i < count; ++i) {
+      moves_.push_back({elements[i], size()});
+      occupants_.push_back({elements[i], 0});
+    }
     for (size_t i = 0; i < runner_.constants.size(); ++i) {
       const int array = runner_.constants[i];
       if (job_.constants[i].shared) continue;
-      char* row = job_.constants[i].data + element * bytes(array);
-      if (capacity_ == 1) rows_[array].data = row;  // A single element may be huge, and needs no copy.
-      if (capacity_ > 1) copy_row(at(array, slot), row, bytes(array));
+      // A single element may be huge, and needs no copy.
+      if (capacity_ == 1) rows_[array].data = job_.constants[i].data + *elements * bytes(array);
+      if (capacity_ > 1) copy_rows(moves_, job_.constants[i], rows_[array].data, bytes(array));
     }
     for (size_t i = 0; i < runner_.fields.size(); ++i) {
       const int array = runner_.fields[i].before;
-      if (capacity_ == 1) rows_[array].data = job_.results[i] + element * bytes(array);
-      const Rows start = job_.starts[i];
-      copy_row(at(array, slot), start.data + (start.shared ? 0 : element * bytes(array)), bytes(array));
+      if (capacity_ == 1) rows_[array].data = job_.results[i] + *elements * bytes(array);
+      copy_rows(moves_, job_.starts[i], rows_[array].data, bytes(array));
     }
   }
 
@@ -119,7 +131,7 @@ class Runner::Slots {
     int64_t kept = 0, end = size();
     for (int64_t slot = 0; slot < end; ++slot) ++occupants_[slot].steps;
     const auto stays = [&](int64_t slot) { return status(slot) == 0 && occupants_[slot].steps < job_.steps; };
-    moves_.clear();
+    for (auto* list : {&moves_, &finished_, &discarded_}) list->clear();
     for (; kept < end; ++kept) {
       if (stays(kept)) continue;
       release(kept);
@@ -127,24 +139,21 @@ class Runner::Slots {
       if (end == kept) break;
       moves_.push_back({end, kept});
     }
-    for (const auto [before, after] : runner_.fields) {
-      if (before != after) std::memcpy(at(before, 0), at(after, 0), kept * bytes(before));
-      for (const auto& [from, to] : moves_) copy_row(at(before, to), at(after, from), bytes(before));
+    for (size_t i = 0; i < runner_.fields.size(); ++i) {
+      const auto [before, after] = runner_.fields[i];
+      copy_rows(finished_, rows_[after], job_.results[i], bytes(after));
+      copy_rows(discarded_, rows_[i ? before : after], job_.results[i], bytes(after));
+      if (before != after) std::memcpy(at(before, 0), at(after, 0), kept * bytes(after));
+      copy_rows(moves_, rows_[after], at(before, 0), bytes(after));
     }
-    for (const auto& [from, to] : moves_) {
-      occupants_[to] = occupants_[from];
-      for (int array : runner_.constants)
-        if (!rows_[array].shared) copy_row(at(array, to), at(array, from), bytes(array));
-    }
+    for (int array : runner_.constants)
+      if (!rows_[array].shared) copy_rows(moves_, rows_[array], at(array, 0), bytes(array));
+    for (const auto [from, to] : moves_) occupants_[to] = occupants_[from];
     occupants_.resize(kept);
   }
 
   void release(int64_t slot) {
-    const bool discarded = status(slot) == runner_.discard_;
-    for (size_t i = 0; i < runner_.fields.size(); ++i) {
-      const int array = discarded && i ? runner_.fields[i].before : runner_.fields[i].after;
-      copy_row(job_.results[i] + occupants_[slot].element * bytes(array), at(array, slot), bytes(array));
-    }
+    (status(slot) == runner_.discard_ ? discarded_ : finished_).push_back({slot, occupants_[slot].element});
   }
 
   const Runner& runner_;
@@ -153,7 +162,7 @@ class Runner::Slots {
   std::unique_ptr<char[]> memory_;
   std::vector<Rows> rows_;
   std::vector<Occupant> occupants_;
-  std::vector<std::pair<int64_t, int64_t>> moves_;
+  std::vector<Move> moves_, finished_, discarded_;
 };
 
 Runner::Runner(std::vector<Array> arrays, std::vector<Command> commands, std::vector<int> constants,
@@ -184,7 +193,7 @@ std::vector<double> Runner::run(const Job& job) const {
       for (auto polled = Clock::now(); !abandoned;) {
         const int64_t first = next.fetch_add(slots.vacancies());
         const int64_t end = std::min(job.count, first + slots.vacancies());
-        for (int64_t i = first; i < end; ++i) slots.admit(job.elements[i]);
+        slots.admit(job.elements + std::min(first, end), end - first);
         if (!slots.size()) break;
         slots.step(by_element ? 1 : job.threads, seconds[worker]);
         if (std::this_thread::get_id() != caller || Clock::now() - polled < kPollInterval) continue;

@@ -27,9 +27,11 @@ class Fuser(Recorder):
 
     device = FUSING
 
-    def __init__(self) -> None:
+    def __init__(self, skipping: bool) -> None:
         super().__init__()
         self.graph, self._nodes = native.Graph(), []  # type: ignore[var-annotated]
+        self._skipping = skipping
+        self.missed = self.new((1, 1), torch.bool)  # The lane needed a section that was skipped.
 
     def new(self, shape: Sequence[int], dtype: torch.dtype) -> Placeholder:
         self._nodes.append(np.zeros(math.prod(shape), np.int64))
@@ -57,13 +59,19 @@ class Fuser(Recorder):
             self._nodes[output.number][:] = nodes.ravel()
 
     def skip_unless(self, mask: Placeholder, section: Callable[[], object]) -> None:
-        """Lanes cannot branch, so it is always computed."""
-        section()
+        """Lanes cannot branch, so a section is computed in all of them or in none."""
+        if self._skipping:
+            self.read(self.missed)[...] = self.read(self.missed).apply("Max", self.read(mask))
+        else:
+            section()
 
 
-def fused(function: Callable[..., T], arguments: tuple[Any, ...], dtype: torch.dtype) -> T:
-    """`function(*arguments, fuser)` on placeholders, recorded as one launch. Its arrays are bool, or of this dtype."""
-    fuser, given, results = Fuser(), [], []  # type: ignore[var-annotated]
+def fused(function: Callable[..., T], arguments: tuple[Any, ...], dtype: torch.dtype, *, skipping: bool) -> T:
+    """`function(*arguments, fuser)` on placeholders, recorded as one launch. Its arrays are bool, or of this dtype.
+
+    With `skipping`, what is under `when` is left out, and `fuser.missed` says whose results that has spoilt.
+    """
+    fuser, given, results = Fuser(skipping), [], []  # type: ignore[var-annotated]
     outlines, inner = flatten(arguments, given), []
     for x in given:
         inner.append(fuser.new(x.shape, x.dtype))

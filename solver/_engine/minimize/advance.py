@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import enum
 from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
@@ -23,6 +24,15 @@ if TYPE_CHECKING:
 _RECORDINGS = 16  # For each pattern.
 # Fusing takes some milliseconds, which only a large batch repays. A longer program's registers outgrow the cache.
 _FUSED_BATCH, _FUSED_INSTRUCTIONS = 1024, 20_000
+_DISCARDED = Termination.IMPRECISE.value
+
+
+class _Form(enum.Enum):
+    """Of a recorded step."""
+
+    SEPARATE = enum.auto()  # A launch for each kernel.
+    FUSED = enum.auto()  # One program.
+    FUSED_USUAL = enum.auto()  # That, without the rare work under `when`. An iteration that needs any is discarded.
 
 
 def runs_natively(problem: Problem, state: State, options: MinimizerOptions, solver: sparse.Solver) -> bool:
@@ -49,12 +59,17 @@ def advance(
     # As in Theseus, the user's code sees a step for each element, the finished ones included.
     whole = (options.calls_user or options.keeps_direction or not problem.separable) and not chosen.all()
     if runs_natively(problem, state, options, solver) and not whole:
-        runner = _recorded(problem, state, options, solver)
-        clock.book("set-up")
-        state, seconds = runner.run(leaves(problem.arrays()), leaves(state), problem.batch, chosen.nonzero()[0], steps)
-        clock.book_parts(seconds)
-        clock.book("trial steps")
-        return state, Outcome.of(state.history)
+        elements, constants = chosen.nonzero()[0], leaves(problem.arrays())
+        for form in (_Form.FUSED_USUAL, _Form.FUSED) if _fuses(problem, solver) else (_Form.SEPARATE,):
+            runner = _recorded(problem, state, options, solver, form)
+            clock.book("set-up")
+            state, seconds = runner.run(constants, leaves(state), problem.batch, elements, steps)
+            clock.book_parts(seconds)
+            clock.book("trial steps")
+            outcome = Outcome.of(state.history)
+            if not len(elements := elements[outcome.termination[elements] == _DISCARDED]):
+                break
+        return state, outcome
 
     state = for_each_element(state, problem.batch)
     if whole or chosen.all():
@@ -64,7 +79,7 @@ def advance(
         part = step(problem.take(rows), map_leaves(lambda x: x[rows], state), options, solver, clock, iteration)
         new, kept = map_leaves(lambda old, x: old.index_copy(0, rows, x), state, part), np.ones_like(chosen)
     outcome = Outcome.of(new.history)
-    if not (kept := kept & ~(chosen & (outcome.termination == Termination.IMPRECISE.value))).all():
+    if not (kept := kept & ~(chosen & (outcome.termination == _DISCARDED))).all():
         mask, ahead = to_device(kept, state.values[0]), state.history.iterations > iteration
         direction = select(ahead, state.direction, new.direction) if options.keeps_direction else None
         new = map_leaves(lambda x, old: select(mask, x, old), new, state)._replace(direction=direction)
@@ -87,23 +102,28 @@ def _fuses(problem: Problem, solver: sparse.Solver) -> bool:
     return evaluation + (plan.residuals + size) * size**2 <= _FUSED_INSTRUCTIONS
 
 
-def _recorded(problem: Problem, state: State, options: MinimizerOptions, solver: sparse.Solver) -> Runner:
+def _recorded(problem: Problem, state: State, options: MinimizerOptions, solver: sparse.Solver, form: _Form) -> Runner:
     """A recording serves any values, and any batch size. It is kept with the pattern, and so must not refer to that."""
     recordings: dict[Any, Runner] = problem.plan.pattern.cached("recordings", dict)
-    fuses, outlines = _fuses(problem, solver), flatten((problem.arrays(), state.values, state.learnable), [])
-    key = (problem.recipe(), options, solver.method, solver.is_precise, fuses, outlines)
+    outlines = flatten((problem.arrays(), state.values, state.learnable), [])
+    key = (problem.recipe(), options, solver.method, solver.is_precise, form, outlines)
     if (runner := recordings.get(key)) is not None:
         return runner
 
     def separately(arrays: Any, state: State, recorder: Any) -> State:
         return step(problem.with_arrays(arrays, 1), state, options, solver, recorder, 0)
 
+    def in_lanes(arrays: Any, state: State, fuser: Any) -> State:
+        new = separately(arrays, state, fuser)
+        termination = select(fuser.missed, _DISCARDED, new.history.termination)
+        return new._replace(history=new.history._replace(termination=termination))
+
     def together(arrays: Any, state: State, recorder: Any) -> State:
-        new = fused(separately, (arrays, state), solver.dtype)
+        new = fused(in_lanes, (arrays, state), solver.dtype, skipping=form is _Form.FUSED_USUAL)
         recorder.book("fused iterations")
         return new
 
     if len(recordings) >= _RECORDINGS:
         recordings.clear()
-    runner = Runner(together if fuses else separately, outlines[0], flatten(state, []), Termination.IMPRECISE.value)
+    runner = Runner(separately if form is _Form.SEPARATE else together, outlines[0], flatten(state, []), _DISCARDED)
     return recordings.setdefault(key, runner)
