@@ -30,7 +30,7 @@ def pointwise(function: F) -> F:
     @functools.wraps(function)
     def run(*arguments: Any) -> Any:
         arrays: list[Any] = []
-        outlines = flatten(arguments, arrays)
+        outlines = flatten(arguments, arrays, leading=2)
         like = next((x for x in arrays if x.dtype is not torch.bool), None)
         assert like is not None, "it needs a floating array, for its dtype"
         batch, count = max([x.shape[0] for x in arrays]), max([x.shape[1] for x in arrays])
@@ -54,9 +54,9 @@ def _compile(function: Callable[..., Any], outlines: Any) -> tuple[Program, Any]
 
     def add_input(outline: Outline) -> None:
         dtype, shape = outline
-        operands.append(graph.inputs(shape[1:]))
+        operands.append(graph.inputs(shape))
         symbols = [Symbol(graph, node, dtype is torch.bool) for node in operands[-1].ravel().tolist()]
-        inputs.append(symbols if len(shape) > 1 else symbols[0])
+        inputs.append(symbols if shape else symbols[0])
 
     map_leaves(add_input, outlines, kind=Outline)
     results = function(*unflatten(outlines, inputs))

@@ -33,14 +33,14 @@ def leaves(tree: tuple) -> list[Any]:
     return found
 
 
-def flatten(tree: Any, arrays: list[Any]) -> Any:
+def flatten(tree: Any, arrays: list[Any], leading: int = 1) -> Any:
     """Appends the arrays to a list. Gives the rest of the tree, with an `Outline` for each, as a hashable value."""
     if isinstance(tree, ARRAYS):
         arrays.append(tree)
-        return Outline((tree.dtype, tree.shape[1:]))
+        return Outline((tree.dtype, tree.shape[leading:]))
     if not isinstance(tree, tuple):
         return tree
-    return tuple.__new__(type(tree), [flatten(branch, arrays) for branch in tree])
+    return tuple.__new__(type(tree), [flatten(branch, arrays, leading) for branch in tree])
 
 
 def unflatten(outlines: Any, arrays: Iterable[Any]) -> Any:
@@ -53,6 +53,6 @@ def unflatten(outlines: Any, arrays: Iterable[Any]) -> Any:
 
 
 class Outline(tuple):
-    """The dtype of an array, and its shape without the batch axis."""
+    """The dtype of an array, and its shape without the leading axes, which may have any size."""
 
     __slots__ = ()

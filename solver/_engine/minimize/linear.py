@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from functools import partial
-from typing import NamedTuple
+from functools import partial, reduce
+from operator import add
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,7 +14,7 @@ from solver import _sparse as sparse
 from solver._program import pointwise, select, total, when
 
 from .model import Model, dot
-from .state import Scale
+from .state import Learnable, Scale
 
 _ACTIVE_SET_PASSES = 6  # Each is a factorisation. Later iterations settle what these leave.
 # The gradient along a true gauge is round-off, up to this many epsilons of the product of the norms of J's column and
@@ -32,7 +33,8 @@ class Damping(NamedTuple):
 class Step(NamedTuple):
     direction: Tensor  # (B, N)
     regular: Tensor  # bool (B, 1): no pivot was too small. The coordinates of those that were do not move.
-    decrement: Tensor | None = None  # (B, 1): ½ descentᵀ direction before any bounds, if the system was solved exactly.
+    # (B, 1): ½ descentᵀ direction before any bounds, if that was solved for exactly and with no variable damping.
+    decrement: Tensor | None = None
     undamped: Tensor | bool = False  # (B, 1): that is the decrease that the undamped model offers.
     resolve: Callable[[Tensor], Tensor] | None = None  # Solves the same system for another right-hand side.
     # The rest is Levenberg-Marquardt's.
@@ -52,16 +54,27 @@ def added_diagonal(damping: Damping, diagonal: Tensor) -> Tensor:
     return damping.strength * scale + damping.floor
 
 
-def solve_damped(solver: sparse.Solver, default_damping: float, model: Model, damping: Damping | None) -> Step:
+@pointwise
+def _with_variable_damping(added: Any, absolute: Any, relative: Any, diagonal: Tensor) -> Tensor:
+    terms = added, absolute, None if relative is None else relative * diagonal
+    return reduce(add, [term for term in terms if term is not None])
+
+
+def solve_damped(
+    solver: sparse.Solver, default_damping: float, learnable: Learnable, model: Model, damping: Damping | None
+) -> Step:
     """The `StepSolver` that factors the normal equations."""
     if damping is None and default_damping:
         damping = Damping(default_damping)
     added = None if damping is None else added_diagonal(damping, model.diagonal)
+    absolute, relative = learnable.variable_damping, learnable.relative_variable_damping
+    if by_variable := absolute is not None or relative is not None:
+        added = _with_variable_damping(added, absolute, relative, model.diagonal)
     factor = solver.factor(model.jacobian, added, model.active)
     resolve = partial(sparse.solve, factor, model.jacobian, added)
     direction = resolve(model.descent)
     with torch.no_grad():
-        decrement = None if solver.step_limits else dot(model.descent, direction, 0.5)
+        decrement = None if solver.step_limits or by_variable else dot(model.descent, direction, 0.5)
     if model.problem.bounds and model.problem.bounds.bounded:
         direction = _within_bounds(solver, model, added, direction)
     return Step(direction, factor.ok.reshape(-1, 1), decrement, damping is None and decrement is not None, resolve)

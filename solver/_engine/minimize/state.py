@@ -68,10 +68,12 @@ class MinimizerOptions:
 
 
 class Learnable(NamedTuple):
-    """The options that may differ between batch elements, and get gradients: numbers, or (B or 1, 1) tensors."""
+    """The options that may differ between batch elements, and get gradients. Tensors have B rows, or one."""
 
     step_size: Tensor | float = 1.0
     damping: Tensor | float = 0.0  # At the start.
+    variable_damping: Tensor | None = None  # N columns. Every step adds it to the diagonal of JᵀJ,
+    relative_variable_damping: Tensor | None = None  # and this multiple of that diagonal.
 
 
 class History(NamedTuple):

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from solver import _sparse as sparse
-from solver._engine import Damping, solve_damped, solving
+from solver._engine import Damping, Learnable, solve_damped, solving
 from solver._messages import caller
 from solver.core import Objective
 
@@ -51,7 +51,7 @@ class AutomaticSolver(LinearSolver):
                 strength = per_element("damping", damping, model.problem.batch, model.descent)
                 added = Damping(strength, model.diagonal, damping_eps) if ellipsoidal_damping else Damping(strength)
             solver = self._bind(model.jacobian.pattern, model.descent)
-            step = solve_damped(solver, self._damping, model, added)
+            step = solve_damped(solver, self._damping, Learnable(), model, added)
             if solver.falls_back and not step.regular.all():
                 step = solve_damped(solver := solver.precise, self._damping, model, added)
         delta, ok = step.direction, step.regular[:, 0]

@@ -19,6 +19,7 @@ from ..linear.solvers import AutomaticSolver, CholeskyDenseSolver, CholmodSparse
 from ..linearization import DenseLinearization, Linearization
 from ..options import Options, per_element
 from ..uncertainty import covariance
+from ..variable_damping import read_variable_damping
 from .call import Call, read_backward
 from .hooks import Hook
 from .info import NonlinearOptimizerInfo
@@ -122,6 +123,12 @@ class NonlinearLeastSquares(NonlinearOptimizer):
             (strategy, damping), solver = self._strategy(options, like), front._bind(call.layout.plan.pattern, like)
             hook = Hook(front, call.layout, kwargs) if self._has_own_step() or not builtin else None
             step_size = per_element("step_size", options.get("step_size", self.params.step_size), len(like), like)
+            by_variable = [
+                read_variable_damping(name, options.get(name), self.objective, call.layout, like)
+                for name in ("variable_damping", "relative_variable_damping")
+            ]
+            if not builtin and any(x is not None for x in by_variable):
+                raise ValueError(f"{type(front).__name__}.solve takes no variable damping; use a built-in solver.")
             # Theseus's own rules stop where Theseus does, given its tolerances. All else checks what it claims.
             checked = tolerances.checked or (strategy.rejects and not isinstance(strategy, FixedDamping))
             settings = MinimizerOptions(
@@ -139,7 +146,7 @@ class NonlinearLeastSquares(NonlinearOptimizer):
             )
             if hook is None and type(self).reset is NonlinearLeastSquares.reset:
                 options.warn_unknown()  # Otherwise they may be meant for the user's own code.
-            solution = call.run(settings, Learnable(step_size, damping), solver, backward)
+            solution = call.run(settings, Learnable(step_size, damping, *by_variable), solver, backward)
             self._fell_back = solution.summary.fell_back
             name = solver.describe(self._fell_back) if builtin else type(front).__name__
             return call.finish(solution, name, solver if builtin else None, hook.error if hook else None)

@@ -1,0 +1,45 @@
+"""Reads the options that give each unknown a damping of its own."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from solver._engine import ordinary
+from solver.core import Array, Objective
+from solver.core import _access as access
+from solver.core._planning.layout import Layout
+
+
+def read_variable_damping(option: str, given: Any, objective: Objective, layout: Layout, like: Tensor) -> Tensor | None:
+    """(B or 1, N), in the engine's order and zero for the variables that are not named. `like` has the batch size."""
+    if given is None:
+        return None
+    if not isinstance(given, Mapping):
+        raise ValueError(f"{option} maps variables' names to values, as in {{'depths': 0.1}}, but is {given!r:.40}.")
+    total = None
+    for name, value in given.items():
+        variable = access.unknown(objective, name)
+        columns = layout.columns(variable)
+        tensor = ordinary(torch.as_tensor(value, dtype=like.dtype, device=like.device))
+        shape = columns.shape if isinstance(variable, Array) or tensor.ndim == 3 else columns.shape[1:]
+        batch = len(tensor) if tensor.ndim > len(shape) and len(tensor) == len(like) else 1
+        try:
+            part = tensor.expand(batch, *shape).flatten(1)
+        except RuntimeError:
+            raise ValueError(
+                f"The {option} of {variable.name!r} has shape {tuple(tensor.shape)}, which does not broadcast to "
+                f"{(len(like), *shape)}: the batch, then the elements of an array, then the tangent's coordinates."
+            ) from None
+        if not (valid := (tensor >= 0) & (tensor < torch.inf)).all():
+            raise ValueError(
+                f"The {option} of {variable.name!r} must be finite and not negative, but holds "
+                f"{float(tensor.detach()[~valid][0])}. Pass a network's output through softplus."
+            )
+        places = torch.as_tensor(columns.ravel(), device=like.device)
+        spread = part.new_zeros(batch, layout.plan.pattern.size).index_copy(1, places, part)
+        total = spread if total is None else total + spread
+    return total
