@@ -105,7 +105,7 @@ def _solve(
         info = optimizer.optimize(**options)
     values = {name: variable.tensor for name, variable in objective.optim_vars.items()}
     for variable in access.fixed(objective):  # One that is wholly fixed still holds what it was given.
-        values[variable.name] = variable.tensor.expand(objective.batch_size or 1, *variable.shape[1:]).clone()
+        values[variable.name] = variable.tensor.expand(len(info.status), *variable.shape[1:]).clone()
     return values, info
 
 

@@ -9,6 +9,7 @@ from .covariance import covariance_blocks, samples
 from .evaluate.derivatives import central_differences, step_scale
 from .evaluate.eager import EagerKernel
 from .evaluate.kernels import eager_jacobian
+from .evaluate.presence import Presence
 from .evaluate.problem import Problem
 from .gradients.dlm import dlm
 from .host import to_device, to_host
@@ -33,7 +34,7 @@ from .plan import (
     detached,
     select_values,
 )
-from .solve import Backward, BackwardMode, Solution, solve_problem
+from .solve import Backward, BackwardMode, Solution, solve_problem, unsolved
 
 __all__ = [
     "COST",
@@ -56,6 +57,7 @@ __all__ = [
     "Operands",
     "Part",
     "Plan",
+    "Presence",
     "Problem",
     "ResidualFunction",
     "Solution",
@@ -84,6 +86,7 @@ __all__ = [
     "solve_damped",
     "solve_problem",
     "solving",
+    "unsolved",
     "step_scale",
     "to_device",
     "to_host",

@@ -68,8 +68,11 @@ class _Covariance(torch.autograd.Function):
             left = right if torch.equal(ctx.rows, ctx.columns) else _inverse_columns(factor, ctx.rows[chunk])
             left = torch.einsum("bnki,bkij->bnkj", left, cotangent[:, chunk]).flatten(2)
             for g, block in enumerate(blocks):
-                touched = factor.pattern.columns(g, block.device)
-                outer = left[:, touched] @ right.flatten(2)[:, touched].mT
+                touched = (
+                    torch.arange(len(left), device=left.device)[:, None, None],
+                    factor.pattern.columns(g, left.device),
+                )
+                outer = left[touched] @ right.flatten(2)[touched].mT
                 gradients[g] -= block @ (outer + outer.mT)
         return None, None, None, *gradients
 

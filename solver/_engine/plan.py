@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from torch import Tensor
 
 from solver._program import Part, select, take_rows
-from solver._sparse import Pattern
+from solver._sparse import Pattern, PatternPerElement
+
+from .evaluate.presence import Presence
 
 Values = tuple[Tensor, ...]
 """A value of all the unknowns: one (B, n, *storage) tensor for each variable block."""
@@ -101,6 +103,7 @@ class CostGroup:
     weightless: Callable[[Operands], Tensor | None]  # Which instances have zero weight: (batch or 1, count or 1).
     # For constraints, "==" or "<=". Their last two inputs are the multipliers and the root of the penalty.
     relation: str | None = None
+    presence: Presence | None = None  # Where each batch element has its own costs: that, in place of `indices`.
 
 
 @dataclass(frozen=True, eq=False)
@@ -112,6 +115,18 @@ class Plan:
     @property
     def residuals(self) -> int:
         return sum(group.count * group.function.dim for group in self.groups)
+
+    @property
+    def per_element(self) -> bool:
+        """Whether each batch element has a graph of its own."""
+        return isinstance(self.pattern, PatternPerElement)
+
+    def take(self, rows: Tensor) -> Plan:
+        """The plan of these batch elements."""
+        if not isinstance(self.pattern, PatternPerElement):
+            return self
+        groups = tuple(replace(group, presence=group.presence and group.presence.take(rows)) for group in self.groups)
+        return Plan(self.variable_blocks, groups, self.pattern.take(rows.cpu().numpy()))
 
 
 def select_values(mask: Tensor, chosen: Values, other: Values) -> Values:

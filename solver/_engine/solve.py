@@ -22,7 +22,7 @@ from .gradients.implicit import implicit
 from .gradients.replay import Log, replay
 from .minimize.loop import iterate
 from .minimize.second_order import with_minima_confirmed
-from .minimize.state import Learnable, MinimizerOptions, Observer, Summary
+from .minimize.state import Learnable, MinimizerOptions, Observer, Summary, Termination
 from .plan import Values, detached
 
 
@@ -98,12 +98,23 @@ def solve_problem(
     elif log is not None and (not unrolled or spoilt):
         values = replay(summary, options, learnable, solver.precise if summary.fell_back else solver, start, log)
     if graph and mode is not BackwardMode.FIRST_ORDER and not any(x.requires_grad for x in values):
-        # No step was taken. The gradient is then zero, and a training loop should get that and not an error.
-        inputs = (*problem.data, *(x for kernel in problem.kernels for x in kernel.captured))
-        if nothing := [x.flatten()[:0].to(values[0]) for x in inputs if x.requires_grad]:
-            values = tuple(x + torch.cat(nothing).sum() for x in values)
+        values = _with_zero_gradient(problem, values)
     summary.seconds["preparing gradients"] = time.perf_counter() - began
     return Solution(values, summary, approximate, not log.cut.any() if log else unrolled and not spoilt)
+
+
+def unsolved(problem: Problem, start: Values) -> Solution:
+    """Of a problem with no cost, as when its graph or its batch is empty."""
+    zeros, done = np.zeros(problem.batch), np.full(problem.batch, Termination.SMALL_COST.value)
+    values = _with_zero_gradient(problem, start)
+    return Solution(values, Summary(problem, values, zeros, zeros, done, 0 * done, 0), zeros > 0, True)
+
+
+def _with_zero_gradient(problem: Problem, values: Values) -> Values:
+    """For values that took no step. A training loop should get a gradient of zero, and not an error."""
+    inputs = (*problem.data, *(x for kernel in problem.kernels for x in kernel.captured))
+    nothing = [x.flatten()[:0].to(values[0]) for x in inputs if x.requires_grad]
+    return tuple(x + torch.cat(nothing).sum() for x in values) if nothing else values
 
 
 def _requires_grad(*trees: Any) -> bool:

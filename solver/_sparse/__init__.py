@@ -4,6 +4,7 @@ from .autograd import solve
 from .factor import Factor, Factoriser
 from .matrix import BlockHessian, BlockJacobian
 from .pattern import Pattern
+from .per_element import PatternPerElement
 from .solver import Solver, choose
 from .solvers.dense import dense_cholesky, dense_lu
 from .solvers.iterative import conjugate_gradient, conjugate_gradients
@@ -16,6 +17,7 @@ __all__ = [
     "Factor",
     "Factoriser",
     "Pattern",
+    "PatternPerElement",
     "Solver",
     "block_cholesky",
     "cholmod",

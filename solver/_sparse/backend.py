@@ -11,6 +11,7 @@ from solver._program import FUSING, RECORDING
 
 from . import cuda, symbolic
 from .pattern import Pattern
+from .per_element import JoinedFactoring, JoinedProducts, PatternPerElement
 from .unrolled import Unrolled
 
 
@@ -73,6 +74,8 @@ def serves(device: torch.device) -> bool:
 
 def products(pattern: Pattern, device: torch.device) -> Products | None:
     """None where torch's own operations must do."""
+    if isinstance(pattern, PatternPerElement):
+        return None if (union := products(pattern.union, device)) is None else JoinedProducts(union)
     if device == FUSING:
         return Unrolled(pattern)
     if _cuda.serves(device):
@@ -81,6 +84,8 @@ def products(pattern: Pattern, device: torch.device) -> Products | None:
 
 
 def cholesky(pattern: Pattern, device: torch.device) -> Factoring:
+    if isinstance(pattern, PatternPerElement):
+        return JoinedFactoring(cholesky(pattern.union, device), pattern.batch)
     if device == FUSING:
         return Unrolled(pattern)
     if _cuda.serves(device):

@@ -46,11 +46,11 @@ class _BlockMatrix:
 
         def make() -> Tensor | None:
             ordered = self.pattern.groups[g].copy()
-            ordered.sort(axis=1)
-            if (ordered[:, 1:] != ordered[:, :-1]).all():
+            ordered.sort()
+            if (ordered[..., 1:] != ordered[..., :-1]).all():
                 return None
             columns = self.pattern.columns(g, self.device)
-            return columns[:, :, None] == columns[:, None, :]
+            return columns[..., :, None] == columns[..., None, :]
 
         return self.pattern.cached(("same unknown", g, self.device), make)
 
@@ -63,7 +63,7 @@ class _BlockMatrix:
         total = self.blocks[0].new_zeros(self.batch, size * size, dtype=torch.float64)
         for g, square in enumerate(squares):
             columns = self.pattern.columns(g, self.device)
-            total = add_at(total, (columns[:, :, None] * size + columns[:, None, :]).flatten(), square.flatten(1))
+            total = add_at(total, (columns[..., None] * size + columns[..., None, :]).flatten(-3), square.flatten(1))
         return total.view(self.batch, size, size).to(self.dtype)
 
 
@@ -147,7 +147,7 @@ class BlockJacobian(_BlockMatrix):
         """J, (B, M, N), with rows group by group and then cost by cost."""
         parts = []
         for g, block in enumerate(self.blocks):
-            columns = self.pattern.columns(g, self.device)[:, None].expand(block.shape)
+            columns = self.pattern.columns(g, self.device)[..., None, :].expand(block.shape)
             parts.append(block.new_zeros(*block.shape[:3], self.pattern.size).scatter_add(3, columns, block))
         return torch.cat([part.flatten(1, 2) for part in parts], 1)
 

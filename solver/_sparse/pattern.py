@@ -103,14 +103,15 @@ class Pattern:
 
 
 def add_at(total: Tensor, index: Tensor, values: Tensor) -> Tensor:
-    """total[:, index] += values, in place, with repeated indices summed in the same order at every run.
+    """total[:, index] += values, for an index (n,) or (B, n), in place, with repeats summed in a fixed order.
 
     The terms are added one after another, so only a float64 total keeps a long sum of float32 terms accurate.
     """
     values = values.to(total.dtype)
-    if total.is_cuda:  # There `index_add_` uses atomics, and `index_put_` sorts.
-        total.T.index_put_((index,), values.T, accumulate=True)
-        return total
+    if total.is_cuda:  # There `scatter_add_` uses atomics, and `index_put_` sorts.
+        return total.index_put_(
+            (torch.arange(len(total), device=total.device)[:, None], index), values, accumulate=True
+        )
     return total.scatter_add_(1, index.expand(len(total), -1), values)
 
 

@@ -14,6 +14,7 @@ from . import backend, memory, symbolic
 from .factor import Factor, Factoriser
 from .matrix import BlockHessian, BlockJacobian, Matrix
 from .pattern import Pattern
+from .per_element import PatternPerElement
 from .precision import PIVOTS, SINGULAR_IN_HESSIAN
 from .solvers.dense import DENSE_COPIES, dense_cholesky, dense_qr
 from .solvers.iterative import conjugate_gradient
@@ -58,6 +59,10 @@ class Solver:
     step_limits: tuple[tuple[str, float], ...] = ()  # Options of conjugate gradients, which make only steps inexact.
     is_precise: bool = False
 
+    def __post_init__(self) -> None:
+        if isinstance(self.pattern, PatternPerElement):  # No other factoriser keeps the graphs of their union apart.
+            vars(self).update(method=block_cholesky, step_limits=())
+
     @property
     def exact(self) -> Solver:
         return replace(self, step_limits=())
@@ -71,7 +76,8 @@ class Solver:
     def _fallback(self) -> str | None:
         if self.dtype is torch.float32:
             return "float64"
-        return "dense_qr" if self.pattern.size <= symbolic.SMALL and self.method is not conjugate_gradient else None
+        small = self.pattern.size <= symbolic.SMALL and not isinstance(self.pattern, PatternPerElement)
+        return "dense_qr" if small and self.method is not conjugate_gradient else None
 
     @property
     def falls_back(self) -> bool:

@@ -9,6 +9,7 @@ import scipy.sparse as sp
 
 from .ordering import fill_reducing_order
 from .pattern import Pattern
+from .per_element import PatternPerElement
 
 try:
     from . import _native
@@ -35,6 +36,9 @@ def structure(pattern: Pattern) -> _native.Structure:
 
 def ordering(pattern: Pattern) -> Ordering:
     """Takes little memory even when the factor would not fit."""
+    if isinstance(pattern, PatternPerElement):
+        whole = ordering(pattern.union)
+        return Ordering(whole.blocks, whole.nonzeros / pattern.batch, whole.flops / pattern.batch)
 
     def make() -> Ordering:
         graph = _graph(pattern)

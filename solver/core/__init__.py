@@ -7,6 +7,7 @@ from .autodiff import AutoDiffCostFunction, AutogradMode
 from .cost_function import CostFunction, masked_jacobians
 from .cost_function import ErrFnType as ErrFnType
 from .cost_weight import CostWeight, DiagonalCostWeight, MatrixCostWeight, ScaleCostWeight
+from .index import Index
 from .number import as_variable
 from .objective import Objective, Vectorize
 from .robust_cost_function import GNCRobustCostFunction, RobustCostFunction
@@ -36,6 +37,7 @@ __all__ = [
     "GemanMcClureLoss",
     "HingeLoss",
     "HuberLoss",
+    "Index",
     "MatrixCostWeight",
     "Objective",
     "RobustCostFunction",

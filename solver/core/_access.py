@@ -52,8 +52,8 @@ def unknown(objective: Objective, variable: Variable | str) -> Variable:
 
 
 def fixed(objective: Objective) -> Mapping[Variable, np.ndarray]:
-    """Each variable with a fixed coordinate, and its boolean (elements, dof) mask."""
-    return objective._fixed
+    """Each variable with a fixed coordinate, and its boolean (B or 1, elements, dof) mask, as of the last `bind`."""
+    return {} if objective._fixed is None else objective._fixed.masks
 
 
 def has_bounds(objective: Objective) -> bool:

@@ -13,7 +13,7 @@ from torch import Tensor
 from solver._engine import Operands, ResidualFunction, Terms, eager_jacobian, ordinary, solving
 from solver.geometry import Variable, masked_variables, no_lie_group_check
 
-from .array import Array, length, owner, prototype
+from .array import Array, indices_of, length, owner, prototype
 from .cost_weight import CostWeight
 from .function import Function
 from .structure import Signature, rebuild
@@ -25,8 +25,9 @@ class ErrFnType(Protocol):
     def __call__(self, optim_vars: Any, aux_vars: Any) -> Tensor: ...
 
 
-def common_batch(variables: list[Variable]) -> int:
-    """The batch size of variables, each of which has that size or 1."""
+def common_batch(variables: list[Variable], indices: Sequence[Variable] = ()) -> int:
+    """The batch size of variables and indices, each of which has that size or 1."""
+    variables = variables + [index for index in indices if index.ndim == 2]
     sizes = {owner(v).tensor.shape[:1]: v for v in reversed(variables)}
     if scalar := sizes.get(torch.Size()):
         raise ValueError(f"Variable {scalar.name!r} holds a 0-d tensor; give it a batch axis, as in tensor.view(1, 1).")
@@ -37,9 +38,11 @@ def common_batch(variables: list[Variable]) -> int:
             f"Batch sizes clash: {a} and {b}. Axis 0 is always the batch, and must be 1 or the same everywhere. "
             "Data that all batch elements share, such as an (N, 3) point cloud, needs a leading axis: (1, N, 3)."
         )
-    if larger and not owner(larger[0]).shape[0]:
-        raise ValueError(f"Variable {larger[0].name!r} has an empty batch; there is nothing to solve.")
     return owner(larger[0]).shape[0] if larger else 1
+
+
+def _described(variable: Variable) -> str:
+    return repr(variable.name) + "".join(f"[{index.name!r}]" for index in indices_of([variable]))
 
 
 def _over_arrays(method: Callable[..., Any]) -> Callable[..., Any]:
@@ -50,7 +53,7 @@ def _over_arrays(method: Callable[..., Any]) -> Callable[..., Any]:
         variables = list(self._all_variables())
         if not any(isinstance(v, Array) for v in variables):
             return method(self, *args, **kwargs)
-        shape = (common_batch(variables), self._count())
+        shape = (common_batch(variables, indices_of(variables)), self._count())
 
         def flat(v: Variable) -> Variable:
             values = v.tensor if isinstance(v, Array) else v.tensor[:, None]
@@ -165,9 +168,9 @@ class CostFunction(Function, ABC):
     def _count(self) -> int:
         """How many costs this object stands for."""
         lengths = {length(v): v for v in self._all_variables()}
-        if len(longer := [f"{v.name!r} gives {n}" for n, v in lengths.items() if n != 1]) > 1:
+        if len(longer := [f"{_described(v)} gives {n}" for n, v in lengths.items() if n != 1]) > 1:
             raise ValueError(f"The arrays of cost {self._name!r} must be equally long, but {' and '.join(longer)}.")
-        return max(lengths)
+        return 0 if 0 in lengths else max(lengths)
 
     def _states_jacobians(self) -> bool:
         """Whether the solver must call `jacobians`, and not differentiate `error` itself."""

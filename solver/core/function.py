@@ -15,6 +15,7 @@ from solver.geometry.variable import CUT_GRAPH, _restored, _storable
 
 from ._version import Watched, set_watchers
 from .array import Array, Selection, owner
+from .index import Index
 from .structure import Names, Node, loose_parts, rebuild
 
 F = TypeVar("F", bound="Function")
@@ -81,6 +82,10 @@ class Function(Node, Watched):
         held["_optim_names" if optim else "_aux_names"] = names
 
     def _check_variable(self, variable: Any, attribute: str, optim: bool) -> None:
+        if isinstance(variable, Index):
+            raise ValueError(
+                f"Index {variable.name!r} of {self._name!r} chooses from an array; give the cost array[index]."
+            )
         kind = variable.kind if isinstance(variable, Array) else type(variable)
         if not issubclass(kind, Manifold if optim else Variable):
             needed = "a th.Vector or another Manifold, to be optimised" if optim else "a th.Variable"
@@ -235,7 +240,7 @@ class Copier:
     def variable(self, variable: Variable) -> Any:
         if id(variable) not in self.memo:
             self.memo[id(variable)] = (
-                Selection(self.variable(variable.array), variable.rows)
+                variable._over(self.variable(variable.array), self.variable)
                 if isinstance(variable, Selection)
                 else self.duplicate(variable)
             )

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from solver._engine import REPORTED, Problem, Values, apart_from_hooks, solving
 from solver._messages import caller
+from solver._program import leaves
 from solver.geometry import Variable
 from solver.geometry.variable import CUT_GRAPH
 
@@ -21,13 +22,20 @@ from ._planning.layout import Layout
 from ._planning.stack import Misshapen, Stack
 from ._planning.validation import validate
 from ._version import Version
-from .array import Array, length, specimen
+from .array import Array, indices_of, length, specimen
 from .cost_function import common_batch
 from .function import Copier
+from .index import Index
 from .restrictions import Restrictions
 from .stale_graphs import StaleGraphs
 
 Inputs = Mapping[str, Tensor]
+
+
+def _is_resized_table(variable: Variable, new: Tensor) -> bool:
+    """Plain data of two or more axes, such as an image, may have another size at each call, as in a pyramid."""
+    kind, leading = (variable.kind, 2) if isinstance(variable, Array) else (type(variable), 1)
+    return kind is Variable and new.ndim == variable.ndim >= leading + 2 and new.dtype == variable.dtype
 
 
 class Objective(Restrictions):
@@ -57,6 +65,7 @@ class Objective(Restrictions):
         self._layout_version = -1
         # Classes whose code reads a cost's or a variable's name, so that no two are alike.
         self._apart: set[type] = set()
+        self._fixed, self._named_indices = None, (-1, dict[str, Index]())
         self._stale_graphs = StaleGraphs()
         self._version = Version()
         self._renew_version()
@@ -79,7 +88,20 @@ class Objective(Restrictions):
         return list(dict.fromkeys([*self.optim_vars.values(), *self.aux_vars.values(), *bounds]))
 
     def _common_batch(self) -> int:
-        return common_batch([*self.optim_vars.values(), *self.aux_vars.values()])
+        return common_batch([*self.optim_vars.values(), *self.aux_vars.values()], list(self._indices().values()))
+
+    def _indices(self) -> dict[str, Index]:
+        """Those by which the costs and `fix` select, by name."""
+        if self._named_indices[0] != self._version.number:
+            found: dict[str, Index] = {}
+            if any(isinstance(v, Array) for v in (*self.optim_vars.values(), *self.aux_vars.values())):
+                selections = [v for cost, _ in self._terms() for v in cost._all_variables()]
+                for index in indices_of(selections + self._fixed_selections()):
+                    name = index.name
+                    if found.setdefault(name, index) is not index or name in self.optim_vars or name in self.aux_vars:
+                        raise ValueError(f"Index {name!r} has the name of another input; rename one of them.")
+            self._named_indices = self._version.number, found
+        return self._named_indices[1]
 
     def update(self, input_tensors: Inputs | None = None, batch_ignore_mask: Tensor | None = None) -> None:
         """Gives values to variables, by name. They persist. If one does not fit, none is changed."""
@@ -95,7 +117,7 @@ class Objective(Restrictions):
         batch_size, dtype, plain = self._batch_size, self.dtype, mask is None and self.device.type == "cpu"
         try:
             for name, tensor in (inputs or {}).items():
-                variable = self.optim_vars.get(name) or self.aux_vars.get(name)
+                variable = self.optim_vars.get(name) or self.aux_vars.get(name) or self._indices().get(name)
                 if variable is None:
                     self._warn_unknown(name)
                     continue
@@ -106,8 +128,13 @@ class Objective(Restrictions):
                     if shape == old.shape and len(shape) > 1 and tensor.dtype is dtype and tensor.is_cpu:
                         variable.tensor = tensor
                         continue
-                self._check_input(name, tensor.tensor if isinstance(tensor, Variable) else tensor)
-                variable.update(tensor, mask)
+                if type(variable) is not Index:
+                    tensor = tensor.tensor if isinstance(tensor, Variable) else tensor
+                    self._check_input(name, tensor)
+                if mask is None and _is_resized_table(variable, tensor):
+                    variable.tensor = tensor
+                else:
+                    variable.update(tensor, mask)
             yield
         except BaseException:
             keep = False
@@ -119,7 +146,7 @@ class Objective(Restrictions):
                     variable.tensor = tensor
 
     def _warn_unknown(self, name: str) -> None:
-        nearest = difflib.get_close_matches(str(name), [*self.optim_vars, *self.aux_vars][:5000], n=1)
+        nearest = difflib.get_close_matches(str(name), [*self._indices(), *self.optim_vars, *self.aux_vars][:5000], n=1)
         hint = f"; the nearest name is {nearest[0]!r}" if nearest else ""
         warnings.warn(f"The objective has no variable {name!r}, so that input is ignored{hint}.", stacklevel=caller())
 
@@ -142,6 +169,8 @@ class Objective(Restrictions):
         """The layout of the present version. Users' classes can change unwatched, so `refresh` reads them again."""
         version = self._version
         if self._layout is not None and self._layout_version == version.number and not version.edited:
+            if not self._layout.fits():
+                self._layout = self._layout.with_topology(self._common_batch())
             version.edited |= not self._layout.refresh()
         self._follow_edits()
         if self._version.erased:
@@ -149,9 +178,8 @@ class Objective(Restrictions):
         if self._layout is None or self._layout_version != self._version.number:
             if not self.optim_vars:
                 raise ValueError("The objective has no costs; add one with objective.add(cost).")
-            self._common_batch()
-            previous = self._layout
-            self._layout = Layout(self.optim_vars.values(), self._terms(), self._apart, self.device, previous)
+            batch, unknowns, indices = self._common_batch(), self.optim_vars.values(), self._indices().values()
+            self._layout = Layout(unknowns, self._terms(), indices, self._apart, self.device, batch, self._layout)
             self._layout_version = self._version.number
         return self._layout
 
@@ -183,7 +211,7 @@ class Objective(Restrictions):
     def _gather(self, layout: Layout) -> tuple[Values, tuple[Tensor, ...], Any]:
         try:
             bounds = self._engine_bounds(layout)
-            sizes = [len(side) for pair in bounds.boxes if pair for side in pair] if bounds else []
+            sizes = [len(x) for x in leaves(bounds[1:])] if bounds else []
             values, data = layout.gather(sizes)
             if any(x.dtype != self.dtype or x.device != self.device for x in values + data):
                 raise Misshapen("their dtypes or devices differ")
@@ -196,11 +224,8 @@ class Objective(Restrictions):
 
     def _store(self, layout: Layout, values: Values, data: Iterable[Tensor]) -> None:
         """Leaves a solve's result in the variables."""
-        kept = {v: v.tensor for v, fixed in self._fixed.items() if fixed.all()}  # Each may be a Parameter.
-        for pool, x in zip(layout.pools, values):
-            for variable, tensor in zip(pool.variables, pool.split(x)):
-                variable.tensor = tensor
-        for variable, tensor in kept.items():
+        kept = {v: v.tensor for v in self._fixed_in(layout).wholly}  # Each may be a Parameter.
+        for variable, tensor in (layout.named(values) | kept).items():
             variable.tensor = tensor
         if any(x.requires_grad for x in values):
             stacks = [stack for stack, x in zip(layout.data, data) if x.requires_grad and isinstance(stack, Stack)]
@@ -219,7 +244,7 @@ class Objective(Restrictions):
     def error(self, input_tensors: Inputs | None = None, also_update: bool = False) -> Tensor:
         """The weighted errors of all costs, in order, as (B, M). The inputs persist only if `also_update`."""
         with self._evaluating(input_tensors, also_update) as (layout, problem, values):
-            return torch.cat([part.flatten(1) for part in problem.evaluate(REPORTED, values)], dim=1)[:, layout.rows]
+            return layout.by_cost(problem.evaluate(REPORTED, values), values[0])
 
     def error_metric(self, input_tensors: Inputs | None = None, also_update: bool = False) -> Tensor:
         """E, of shape (B,)."""
@@ -292,7 +317,10 @@ class Objective(Restrictions):
         twin.aux_vars = {name: variable(v) for name, v in self.aux_vars.items()}
         twin.cost_functions = {name: copier.function(cost) for name, cost in self.cost_functions.items()}
         twin.constraints = {name: (copier.function(cost), how) for name, (cost, how) in self.constraints.items()}
-        twin._fixed = {variable(v): mask.copy() for v, mask in self._fixed.items()}
+        twin._fixings = {
+            variable(v): {key: (variable(chosen), *rest) for key, (chosen, *rest) in rules.items()}  # type: ignore[misc]
+            for v, rules in self._fixings.items()
+        }
         twin._bounds = {variable(v): (variable(low), variable(up)) for v, (low, up) in self._bounds.items()}
         twin._named_bounds = {variable(v): list(map(variable, named)) for v, named in self._named_bounds.items()}
         twin._forget()
@@ -307,12 +335,13 @@ class Objective(Restrictions):
 
     def __getstate__(self) -> dict[str, Any]:
         self._follow_edits()
-        derived = ("_layout", "_layout_version", "_apart", "_stale_graphs", "_version")
+        derived = ("_layout", "_layout_version", "_apart", "_fixed", "_named_indices", "_stale_graphs", "_version")
         return {name: value for name, value in vars(self).items() if name not in derived}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
+        vars(self).update({"_fixings": {}, **state})
         self._forget()
+        self._adopt_masks(state.get("_fixed", {}))
 
 
 class Vectorize:

@@ -11,64 +11,23 @@ import torch
 from torch import Tensor
 
 from solver._engine import Bounds, ordinary
-from solver.geometry import LieGroup, Variable, Vector
+from solver.geometry import Variable, Vector
 
 from ._planning.layout import Layout
-from .array import Array, Selection, length, owner, specimen
+from .array import Array, Selection, specimen
 from .cost_function import CostFunction
+from .fixing import Fixing
 from .number import Numbers
 from .registry import Registry
 
 Bound = float | Sequence[float] | Tensor | Variable | None
 
 
-def _check_holdable(variable: Variable, fixed: np.ndarray) -> None:
-    """On a manifold, steps in the free coordinates must not add up to a move in the fixed ones."""
-    partly = fixed.any(1) & ~fixed.all(1)
-    if not partly.any():
-        return
-    rows = np.unique(fixed[partly], axis=0)
-    element = specimen(variable)
-    start = element._like(element.tensor[:1].detach().expand(len(rows), *element.shape[1:]))
-    origin = start.between(start) if isinstance(start, LieGroup) else start
-    steps = torch.from_numpy(np.random.default_rng(0).uniform(-0.5, 0.5, (2, *rows.shape)) * ~rows).to(start.tensor)
-    drift = origin.local(origin.retract(steps[0]).retract(steps[1])).cpu().numpy() * rows
-    if (bad := np.abs(drift).max(1) > 1e-4).any():
-        raise ValueError(
-            f"Coordinates {np.flatnonzero(rows[bad][0]).tolist()} of {variable.name!r} cannot be fixed alone: steps in "
-            "the others would add up to a move in them. Fix all of the translation, all of the rotation or the whole "
-            "value, or state what you mean with objective.add_constraint."
-        )
-
-
-class Restrictions(Registry):
+class Restrictions(Fixing):
     def __init__(self, dtype: torch.dtype | None) -> None:
         super().__init__(dtype)
-        self._fixed: dict[Variable, np.ndarray] = {}  # bool (elements, dof)
         self._bounds: dict[Variable, tuple[Variable, Variable]] = {}
         self._named_bounds: dict[Variable, list[Variable]] = {}  # Those given as variables, which inputs can update.
-
-    def fix(self, variable: Variable | str, coordinates: Sequence[int] | None = None) -> None:
-        """Holds a variable, or `array[indices]`, at whatever value it has when a solve starts.
-
-        `coordinates` limits that to some coordinates of the tangent. A fixed value still gets gradients.
-        """
-        self._set_fixed(variable, coordinates, True)
-
-    def free(self, variable: Variable | str, coordinates: Sequence[int] | None = None) -> None:
-        """Undoes `fix`."""
-        self._set_fixed(variable, coordinates, False)
-
-    def _set_fixed(self, variable: Variable | str, coordinates: Sequence[int] | None, value: bool) -> None:
-        found = self._find(variable, True)
-        whole, dof = owner(found), specimen(found).dof()
-        columns = np.arange(dof) if coordinates is None else np.atleast_1d(coordinates)
-        if columns.dtype.kind not in "iu" or ((columns < -dof) | (columns >= dof)).any():
-            raise ValueError(f"The coordinates of {whole.name!r} are 0 to {dof - 1}, but got {coordinates}.")
-        mask = self._fixed.setdefault(whole, np.zeros((length(whole), dof), bool))
-        mask[np.ix_(found.rows if isinstance(found, Selection) else np.arange(len(mask)), columns)] = value
-        if not mask.any():
-            del self._fixed[whole]
 
     def set_bounds(self, vector: Variable | str, lower: Bound = None, upper: Bound = None) -> None:
         """Keeps every iterate of a Vector, or an Array of them, within lower ≤ x ≤ upper. None is no bound.
@@ -130,36 +89,28 @@ class Restrictions(Registry):
 
     def erase(self, name: str) -> None:
         super().erase(name)
-        for variable in [v for v in (*self._fixed, *self._bounds) if v.name not in self.optim_vars]:
-            self._fixed.pop(variable, None)
+        for variable in [v for v in (*self._fixings, *self._bounds) if v.name not in self.optim_vars]:
+            self._fixings.pop(variable, None)
             self._bounds.pop(variable, None)
             self._leave(self._named_bounds.pop(variable, []))
 
     erase.__doc__ = Registry.erase.__doc__
 
     def _engine_bounds(self, layout: Layout) -> Bounds | None:
-        if not self._fixed and not self._bounds:
+        fixed = self._fixed_in(layout)
+        if fixed.columns is None and not self._bounds:
             return None
-        fixed = None
-        if self._fixed:
-            mask = np.zeros((1, layout.plan.pattern.size), bool)
-            for variable, chosen in self._fixed.items():
-                if variable in layout.pool_of:
-                    mask[0, layout.columns(variable)] = chosen
-                    if layout.plan.variable_blocks[layout.pool_of[variable]].retraction is not None:
-                        _check_holdable(variable, chosen)
-            fixed = torch.from_numpy(mask).to(self.device)
-        boxes = tuple(self._pool_bounds(pool.variables) for pool in layout.pools)
-        return Bounds(layout.plan.variable_blocks, fixed, boxes)
+        boxes = tuple(self._pool_bounds(pool.variables, fixed.masks) for pool in layout.pools)
+        return Bounds(layout.plan.variable_blocks, fixed.columns, boxes)
 
-    def _pool_bounds(self, variables: list[Variable]) -> Any:
+    def _pool_bounds(self, variables: list[Variable], masks: dict[Variable, np.ndarray]) -> Any:
         if not self._bounds or not any(v in self._bounds for v in variables):
             return None
         unbounded, parts = (Numbers(-math.inf), Numbers(math.inf)), []
         for variable in variables:
             lower, upper = self._expanded(variable, self._bounds.get(variable, unbounded))
-            if variable in self._fixed:  # A fixed value stays as it is, even outside its bounds.
-                fixed = torch.from_numpy(self._fixed[variable]).to(self.device)
+            if variable in masks:  # A fixed value stays as it is, even outside its bounds.
+                fixed = torch.from_numpy(masks[variable]).to(self.device)
                 lower, upper = lower.masked_fill(fixed, -math.inf), upper.masked_fill(fixed, math.inf)
             parts.append((lower, upper))
         batches = {len(side): v for v, pair in zip(variables, parts) for side in pair if len(side) != 1}

@@ -28,7 +28,8 @@ def _not_finite(
         cost, k = layout.cost_at(g, instance)
         slots = layout.members[g].slots[layout.members[g].costs.index(cost)]
         name = f"cost {cost.name!r}" + (f" (element {k})" if cost._count() > 1 else "")
-        for variable, source, index in zip(slots, group.sources, group.indices):
+        indices = [rows[element] for rows in group.presence.rows] if group.presence else group.indices
+        for variable, source, index in zip(slots, group.sources, indices):
             x = tensors[source]
             value = x[element % len(x), instance % x.shape[1] if index is None else index[instance]]
             if not value.isfinite().all():
@@ -62,7 +63,9 @@ def why_singular(layout: Layout, model: Model, element: int, singular: Tensor, d
         return f"no residual depends on {where} here. Add a cost on it, hold it with objective.fix, {remedy}"
     column = int(singular.byte().argmax())
     variable = layout.coordinate_at(column)[0]
-    if layout.plan.variable_blocks[layout.pool_of[variable]].retraction is not None and _floats(layout, column, free):
+    if layout.plan.variable_blocks[layout.pool_of[variable]].retraction is not None and _floats(
+        layout, element, column, free
+    ):
         example = f"{variable.name}[0]" if isinstance(variable, Array) else repr(variable.name)
         return (
             f"nothing anchors {coordinate_name(layout, column)}: the costs are all relative, so the whole graph can "
@@ -77,11 +80,11 @@ def why_singular(layout: Layout, model: Model, element: int, singular: Tensor, d
     )
 
 
-def _floats(layout: Layout, column: int, free: Tensor) -> bool:
+def _floats(layout: Layout, element: int, column: int, free: Tensor) -> bool:
     """Whether the connected part of the problem around a column has no prior and nothing held."""
     from scipy.sparse import coo_matrix, csgraph
 
-    sizes, *groups = layout.sparsity
+    sizes, groups = layout.plan.pattern.block_sizes, layout.graph(element)
     block_of = np.repeat(np.arange(len(sizes)), sizes)
     first = np.concatenate([np.repeat(blocks[:, 0], blocks.shape[1]) for blocks in groups])
     second = np.concatenate([blocks.ravel() for blocks in groups])

@@ -81,7 +81,7 @@ class Linearization:
     def A(self) -> Tensor:
         """(B, M, N)."""
         system = self._current()
-        return system.free(system.model.jacobian.to_dense())[:, system.layout.rows][:, :, system.columns]
+        return system.layout.in_order(system.free(system.model.jacobian.to_dense()))[:, :, system.columns]
 
     @property
     def b(self) -> Tensor:
@@ -132,6 +132,8 @@ class SparseLinearization(Linearization):
     def _entries(self) -> tuple[System, Tensor, Tensor, Tensor]:
         """Each stored entry's row and column, and the order that sorts the engine's entries by both."""
         system, rows, columns, start = self._current(), [], [], 0
+        if system.layout.plan.per_element:
+            raise ValueError("Each batch element has a graph of its own, so they share no sparse structure; use A.")
         for g, block in enumerate(system.model.jacobian.blocks):
             count, dim, _ = shape = block.shape[1:]
             rows.append(torch.arange(start, start + count * dim, device=block.device).view(count, dim, 1).expand(shape))
@@ -179,7 +181,7 @@ class System:
         return torch.zeros_like(vector).index_copy(1, self.columns, vector)
 
     def by_cost(self, parts: Any) -> Tensor:
-        return torch.cat([part.flatten(1) for part in parts], dim=1)[:, self.layout.rows]
+        return self.layout.by_cost(parts, self.model.descent)
 
     def free(self, matrix: Tensor) -> Tensor:
         """(B, any, N) with the active set's columns cleared."""

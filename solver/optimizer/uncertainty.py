@@ -51,6 +51,10 @@ def covariance(
     variables = [access.unknown(objective, v) for v in (first, first if second is None else second)]
     system = solver.linearization._fresh()
     rows, columns = (system.layout.columns(v) for v in variables)
+    if rows.ndim > 2 or columns.ndim > 2:
+        raise ValueError(
+            "covariance takes the same elements in the whole batch; ask for the array, and index the result."
+        )
     if len(rows) != len(columns) and 1 not in (len(rows), len(columns)):
         raise ValueError(f"covariance pairs elements one to one, but got {len(rows)} and {len(columns)} of them.")
     model, bounds = system.model, system.model.problem.bounds
@@ -69,6 +73,10 @@ def covariance(
         message = f"The covariance is NaN for {int((~factor.ok).sum())} of {len(factor.ok)} batch elements. "
         warnings.warn(message + _first_singular(system, factor, "covariance"), RuntimeWarning, stacklevel=caller())
         blocks = blocks.masked_fill(~factor.ok[:, None, None, None], torch.nan)
+    if system.layout.untouched.masks:  # They were held still, though nothing is known of them.
+        untouched = system.layout.untouched.blocks.repeat(factor.pattern.block_sizes, axis=1)
+        unknown = torch.from_numpy(untouched[:, rows[:, 0]] | untouched[:, columns[:, 0]])
+        blocks = blocks.masked_fill(unknown.to(blocks.device)[:, :, None, None], torch.nan)
     return blocks if any(isinstance(v, Array) for v in variables) else blocks[:, 0]
 
 

@@ -51,7 +51,8 @@ def sparsity(objective: Objective, *, ax: Any = None, title: str | None = None) 
     # Each block marks its four corners with ±1, and summing along both axes fills the rectangles.
     corners = np.zeros((cells + 1) ** 2, np.int64)
     for group in pattern.groups:
-        for i, j in ((i, j) for i in group.T for j in group.T):
+        slots = group.reshape(-1, group.shape[-1]).T
+        for i, j in ((i, j) for i in slots for j in slots):
             for rows, cols, sign in ((low, low, 1), (low, high, -1), (high, low, -1), (high, high, 1)):
                 corners += sign * np.bincount(rows[i] * (cells + 1) + cols[j], minlength=len(corners))
     filled = corners.reshape(cells + 1, -1).cumsum(0).cumsum(1)[:-1, :-1] > 0

@@ -106,6 +106,13 @@ def graph():
     return th.TheseusLayer(th.GaussNewton(objective, th.BlockCholeskySolver, **TIGHT))
 
 
+def indexed():
+    points, index = th.Array(th.Point2, draw(2, 3, 2), "points"), th.Index([[2, 0], [1, -1]], "i")
+    objective = objective_of([th.Difference(points[index], point(), th.ScaleCostWeight(1.0))])
+    objective.fix(points[1:][:1], [0])
+    return th.TheseusLayer(th.GaussNewton(objective, **TIGHT))
+
+
 def constrained():
     objective = linear()
     objective.add_constraint(th.Between(*objective.optim_vars.values(), point(), th.ScaleCostWeight(1.0), "apart"))
@@ -158,7 +165,7 @@ def group(cls):
     return cls.rand(2, 3, dtype=F64) if cls is th.Vector else cls.rand(2, dtype=F64)
 
 
-LAYERS = (fit, graph, constrained, annealed, subclassed)
+LAYERS = (fit, graph, indexed, constrained, annealed, subclassed)
 LOSSES = (th.BarronLoss, th.CauchyLoss, th.GemanMcClureLoss, th.HingeLoss, th.HuberLoss, th.TukeyLoss, th.WelschLoss)
 ENUMERATIONS = (th.AutogradMode, th.BackwardMode, th.LinearOptimizerStatus, th.NonlinearOptimizerStatus)
 OPTIMIZERS = (th.Dogleg, th.GaussNewton, th.LevenbergMarquardt, th.LinearOptimizer, th.DCEM)

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -20,6 +21,7 @@ from .kernels import Kernel, bind
 from .mapping import by_cost
 from .native import NativeKernel
 from .padding import cleared, filled, padding_mask
+from .presence import Presence
 
 
 @pointwise
@@ -28,7 +30,16 @@ def _sum(x: Tensor, step: Tensor) -> Tensor:
 
 
 def _operands(group: CostGroup, tensors: Sequence[Tensor], batch: int) -> Operands:
-    return Operands(tuple([tensors[i] for i in group.sources]), group.indices, batch, group.count)
+    inputs, presence = tuple([tensors[i] for i in group.sources]), group.presence
+    if presence is None:
+        return Operands(inputs, group.indices, batch, group.count)
+    indices = tuple([presence.index(i, x) for i, x in enumerate(inputs)])
+    return Operands(tuple([x.flatten(0, 1)[None] for x in inputs]), indices, 1, len(presence.places))
+
+
+def _finished(presence: Presence | None, padding: Tensor | None, result: Tensor) -> Tensor:
+    """A kernel's result as (B, count, ...), with zeros for the instances that are absent or padding."""
+    return cleared(padding, result if presence is None else presence.spread(result))
 
 
 def moving(block: VariableBlock, x: Tensor, step: Tensor | None) -> Operands:
@@ -53,14 +64,14 @@ class Problem:
         kernels, paddings = [], []
         for group in plan.groups:
             operands = _operands(group, values + data, batch)
-            padding = padding_mask(group.weightless(operands), batch, group.count)
+            padding = padding_mask(group.weightless(operands), operands.batch, operands.count)
             if padding is not None and not padding.all():
                 operands = filled(padding, operands)
             kernels.append(bind(group.function, operands, native=native, inference=inference))
-            paddings.append(padding)
+            paddings.append(padding if padding is None or not group.presence else group.presence.spread(padding))
         retractions = tuple(
             None
-            if block.retraction is None
+            if block.retraction is None or not plan.groups
             else bind(block.retraction, moving(block, x, None), native=native, inference=inference)
             for block, x in zip(plan.variable_blocks, values)
         )
@@ -72,8 +83,10 @@ class Problem:
 
     @property
     def separable(self) -> bool:
-        """Whether it can be evaluated on a part of its batch, which a residual that captures a batch cannot."""
-        return not any(isinstance(k, EagerKernel) and k.mapping is by_cost for k in self.kernels + self.retractions)
+        """Whether it can be evaluated on a part of its batch, which a residual that captures a batch cannot, and
+        without analysing the sparsity again."""
+        kernels = self.kernels + self.retractions
+        return not (self.plan.per_element or any(isinstance(k, EagerKernel) and k.mapping is by_cost for k in kernels))
 
     def arrays(self) -> tuple[Any, ...]:
         """All the tensors that it holds, in nested tuples."""
@@ -94,19 +107,22 @@ class Problem:
 
     def take(self, rows: Tensor) -> Problem:
         """The problem of these batch elements."""
-        return self.with_arrays(map_leaves(lambda x: x if len(x) == 1 else x[rows], self.arrays()), len(rows))
+        arrays = map_leaves(lambda x: x if len(x) == 1 else x[rows], self.arrays())
+        return replace(self.with_arrays(arrays, len(rows)), plan=self.plan.take(rows))
 
-    def each(self, values: Values) -> Iterator[tuple[Kernel, Operands, Tensor | None]]:
+    def each(self, values: Values) -> Iterator[tuple[Kernel, Operands, Callable[[Tensor], Tensor]]]:
+        """Each group's kernel and operands, and the function that its results must go through."""
         tensors = values + self.data
         for group, kernel, padding in zip(self.plan.groups, self.kernels, self.paddings):
             operands = _operands(group, tensors, self.batch)
             # Torch may refuse a NaN, as in an index. A program only passes it on, which matters only to gradients.
-            as_given = padding is None or (isinstance(kernel, NativeKernel) and not torch.is_grad_enabled())
-            yield kernel, operands if as_given else filled(padding, operands), padding  # type: ignore[arg-type]
+            if padding is not None and (torch.is_grad_enabled() or not isinstance(kernel, NativeKernel)):
+                operands = filled(group.presence.packed(padding) if group.presence else padding, operands)
+            yield kernel, operands, partial(_finished, group.presence, padding)
 
     def evaluate(self, term: int, values: Values) -> list[Tensor]:
         """One of the `Terms` for each group, (B, count, ...)."""
-        return [cleared(padding, kernel.value(term, operands)) for kernel, operands, padding in self.each(values)]
+        return [finished(kernel.value(term, operands)) for kernel, operands, finished in self.each(values)]
 
     def cost(self, values: Values) -> Tensor:
         return self.cost_column(values)[:, 0]
@@ -126,27 +142,27 @@ class Problem:
 
     def linearize(self, values: Values) -> tuple[tuple[Tensor, ...], BlockJacobian]:
         residuals, blocks = [], []
-        for kernel, operands, padding in self.each(values):
+        for kernel, operands, finished in self.each(values):
             residual, block = kernel.linearize(operands)
-            residuals.append(cleared(padding, residual))
-            blocks.append(cleared(padding, block))
+            residuals.append(finished(residual))
+            blocks.append(finished(block))
         return tuple(residuals), BlockJacobian(self.plan.pattern, blocks)
 
     def gradient(self, values: Values) -> Tensor:
-        parts = [cleared(padding, kernel.gradient(operands)) for kernel, operands, padding in self.each(values)]
+        parts = [finished(kernel.gradient(operands)) for kernel, operands, finished in self.each(values)]
         return self.plan.pattern.scatter(parts)
 
     def hessian(self, values: Values) -> BlockHessian:
         """In float64 whatever the dtype, since rounding its blocks to float32 would hide a long chain's soft modes."""
         parts = []
-        for group, (kernel, operands, padding) in zip(self.plan.groups, self.each(values)):
+        for group, (kernel, operands, finished) in zip(self.plan.groups, self.each(values)):
             if group.function.own_jacobians and isinstance(kernel, NativeKernel):
                 kernel = bind(group.function, operands, native=True, inference=False, order=2)
             try:
                 part = kernel.hessian(operands)
             except Unsupported:  # A Hessian's program grows with the square of the unknowns.
                 part = bind(group.function, operands, native=False, inference=False).hessian(operands)
-            parts.append(cleared(padding, part).double())
+            parts.append(finished(part).double())
         return BlockHessian(self.plan.pattern, tuple(parts))
 
     def retract(self, values: Values, step: Tensor) -> Values:

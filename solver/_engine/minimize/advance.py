@@ -39,6 +39,7 @@ def runs_natively(problem: Problem, state: State, options: MinimizerOptions, sol
     return (
         _cuda.on_host(state.values[0])
         and problem.native
+        and not problem.plan.per_element
         and solver.is_native
         and not (torch.is_grad_enabled() or options.calls_user)
     )

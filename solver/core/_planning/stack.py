@@ -13,6 +13,7 @@ from solver._engine import ordinary
 from solver.geometry import Variable
 
 from ..array import Array, Selection, length, owner
+from ..index import ABSENT
 
 
 class Misshapen(Exception):
@@ -32,16 +33,20 @@ class Stack:
         self.has_arrays = any(isinstance(v, Array) for v in self.variables)
 
     def rows_of(self, variable: Variable) -> np.ndarray:
+        """(K,), or (B, K) with -1 for what is absent."""
         rows = variable.rows if isinstance(variable, Selection) else np.arange(length(variable))
-        return self.offsets[owner(variable)] + rows
+        offset = self.offsets[owner(variable)]
+        return offset + rows if rows.ndim == 1 else np.where(rows == ABSENT, ABSENT, offset + rows)
 
     def rows_for(self, variables: Sequence[Variable], counts: Sequence[int]) -> np.ndarray:
-        """The row of each instance, where variable i serves counts[i] instances."""
+        """The row of each instance, where variable i serves counts[i] instances: (K,), or (B, K) as for `rows_of`."""
         if not self.has_arrays:
             return np.array([self.offsets[v] for v in variables], np.int64).repeat(counts)
-        rows, ends = np.empty(sum(counts), np.int64), itertools.accumulate(counts)
-        for variable, count, end in zip(variables, counts, ends):
-            rows[end - count : end] = self.rows_of(variable)
+        parts = [self.rows_of(variable) for variable in variables]
+        batch = np.broadcast_shapes(*{part.shape[:-1] for part in parts})
+        rows = np.empty((*batch, sum(counts)), np.int64)
+        for part, count, end in zip(parts, counts, itertools.accumulate(counts)):
+            rows[..., end - count : end] = part
         return rows
 
     def gather(self) -> Tensor:
@@ -67,7 +72,7 @@ class Stack:
 
     def split(self, stacked: Tensor) -> Sequence[Tensor]:
         """Each variable's part: contiguous, and free to be changed in place."""
-        if not self.has_arrays:
+        if not self.has_arrays and len(stacked):
             # Unlike `unbind`, this gives no views in autograd's eyes. It is safe since nothing else holds the copy.
             rows = stacked.transpose(0, 1).clone(memory_format=torch.contiguous_format)
             return rows.flatten(0, 1).unsafe_split(stacked.shape[0])
@@ -80,5 +85,5 @@ def _as_rows(variable: Variable) -> Tensor:
 
 
 def _broadcast(tensors: list[Tensor]) -> list[Tensor]:
-    batch = max(t.shape[0] for t in tensors)
+    batch = max({t.shape[0] for t in tensors} - {1}, default=1)
     return [t if t.shape[0] == batch else t.expand(batch, *t.shape[1:]) for t in tensors]

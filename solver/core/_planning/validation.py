@@ -13,12 +13,13 @@ from .layout import Layout
 
 
 def validate(layout: Layout, problem: Problem, values: Values) -> None:
-    for g, members in enumerate(layout.members):
-        if members.builtin or g in layout.validated:
+    for g, group in enumerate(layout.groups):
+        members = group.members
+        if members.builtin or group.validated:
             continue
         _check_outside_reads(layout, problem, values, g)
-        layout.validated.add(g)
-        cost, residual = members.costs[0], layout.residuals[g]
+        group.validated = True
+        cost, residual = members.costs[0], group.residual
         kernel = problem.kernels[g]
         if isinstance(kernel, EagerKernel) and not kernel.twice:
             warnings.warn(

@@ -53,7 +53,7 @@ class AutomaticSolver(LinearSolver):
             solver = self._bind(model.jacobian.pattern, model.descent)
             step = solve_damped(solver, self._damping, Learnable(), model, added)
             if solver.falls_back and not step.regular.all():
-                step = solve_damped(solver := solver.precise, self._damping, model, added)
+                step = solve_damped(solver := solver.precise, self._damping, Learnable(), model, added)
         delta, ok = step.direction, step.regular[:, 0]
         if damping is not None or self._damping:  # A damped step leaves alone what the dtype cannot resolve.
             damped = torch.as_tensor(self._damping if added is None else added.strength).flatten().to(ok.device) > 0

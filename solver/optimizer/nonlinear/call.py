@@ -23,6 +23,7 @@ from solver._engine import (
     Values,
     multipliers,
     solve_problem,
+    unsolved,
 )
 from solver._messages import caller, counted
 from solver._sparse import Solver
@@ -94,6 +95,8 @@ class Call:
         return summary.direction[:, self.optimizer.linear_solver.linearization._columns(self.layout)]
 
     def run(self, options: MinimizerOptions, learnable: Learnable, solver: Solver, backward: Backward) -> Solution:
+        if not self.layout.plan.groups:
+            return self.unsolved()
         watched = self.tracker.needed or self.verbose or self.callback or self.on_progress
         starts = self._starts_wanting_gradients() if self.grad_enabled else []
         observe = self.observe if watched else None
@@ -102,6 +105,11 @@ class Call:
             self._warn_unreached(backward.mode, [] if solution.reaches_start else starts, learnable._asdict())
             if backward.mode is BackwardMode.DLM and options.tolerances.relative:
                 self._warn_unconverged(solution.summary)
+        return solution
+
+    def unsolved(self) -> Solution:
+        solution = unsolved(self.problem, self.start)
+        self.tracker.note(solution.summary)
         return solution
 
     def _warn_unconverged(self, summary: Summary) -> None:
@@ -167,7 +175,7 @@ class Call:
             f"{type(self.optimizer).__name__} with {solver_name}: batch {self.problem.batch}, "
             f"{size}, {self.objective.dtype} on {self.objective.device}"
         )
-        if self.objective.constraints:
+        if any(group.relation for group in plan.groups):
             self._report_constraints(summary, info)
         if len(failed):
             assert info.reason is not None

@@ -121,6 +121,8 @@ class DCEM(NonlinearOptimizer):
             if not (sigma.isfinite() & (sigma >= 0)).all():
                 raise ValueError(f"init_sigma must be finite and not negative, but holds {float(sigma.min())}.")
             options.warn_unknown()
+            if not search.layout.plan.groups:
+                return search.finish(search.unsolved(), "no samples", None, None)
             with torch.set_grad_enabled(search.grad_enabled and mode is BackwardMode.UNROLL):
                 summary = search.minimize(sigma, max_iterations, tolerances)
             values = summary.values
@@ -182,8 +184,7 @@ class _Search(Call):
         values, own = self.split(flat.flatten(0, 1)), access.error_metric_fn(self.objective)
         if own is None:
             return problem.cost(values).view(flat.shape[:2])
-        errors = torch.cat([part.flatten(1) for part in problem.evaluate(REPORTED, values)], dim=1)[:, self.layout.rows]
-        errors = errors.unflatten(0, flat.shape[:2])
+        errors = self.layout.by_cost(problem.evaluate(REPORTED, values), values[0]).unflatten(0, flat.shape[:2])
         try:
             # The function may hold tensors with a batch axis, so it must see one batch of B.
             scores = torch.vmap(own, randomness="different")(errors) if len(errors) > 1 else own(errors[0])[None]

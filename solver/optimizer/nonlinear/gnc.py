@@ -148,7 +148,7 @@ class GraduatedNonConvexity(Optimizer):
         for variable, fixed in access.fixed(self.objective).items():
             start = starts[variable]
             if start.requires_grad:
-                rows = torch.from_numpy(fixed.any(1)).to(start).view(1, -1, *[1] * (start.ndim - 2))
+                rows = torch.from_numpy(fixed.any(2)).to(start).view(len(fixed), -1, *[1] * (start.ndim - 2))
                 variable.tensor = variable.tensor + rows * (start - start.detach())
 
 

@@ -92,7 +92,12 @@ class NonlinearOptimizerInfo(OptimizerInfo):
     def summary(self) -> str:
         """A short report: sizes, solver, costs, iterations, reasons for stopping, and where the time went."""
         lines = [self._heading] if self._heading else []
-        if self.initial_err is not None and self.iterations is not None and self.reason is not None:
+        if (
+            self.initial_err is not None
+            and self.iterations is not None
+            and self.reason is not None
+            and len(self.reason)
+        ):
             mean = " (batch mean)" if len(self.status) > 1 else ""
             fewest, most = int(self.iterations.min()), int(self.iterations.max())
             lines.append(f"cost: {self.initial_err.nanmean():.8g} -> {self.last_err.nanmean():.8g}{mean}")
