@@ -52,11 +52,22 @@ class DeviceCode : Resident {
     require(registers_ > 0 && registers_ < 1 << 24, "the program has too many registers");
     for (const program::Instruction& instruction : instructions)
       require(valid(instruction, constants.size()), "the program has an invalid instruction");
-    length_ = instructions.size();
-    instructions_ = keep(instructions);
+    std::vector<OpcodeRun> runs;
+    std::vector<Fields> fields;
+    for (const auto [op, target, a, b, c] : instructions) {
+      const int32_t array = op == program::Op::kLoad ? a : op == program::Op::kStore ? target : 0;
+      if (runs.empty() || runs.back().op != op || runs.back().array != array)
+        runs.push_back({op, array, narrowed(fields.size()), narrowed(fields.size())});
+      ++runs.back().end;
+      fields.push_back({target, a, b, c});
+    }
+    run_count_ = narrowed(runs.size());
+    runs_ = keep(runs);
+    fields_ = keep(fields);
     constants_ = keep(constants);
   }
 
+  // Operands and outputs are bool, or of one floating dtype.
   void run(Queue& queue, const py::sequence& operands, const std::vector<const DeviceIndex*>& indices,
            const py::sequence& outputs, int64_t batch, int64_t count) const {
     use(queue);
@@ -67,25 +78,36 @@ class DeviceCode : Resident {
                                   std::to_string(output_sizes_.size()) + " outputs");
     require(batch >= 0 && count >= 0, "batch and count must not be negative");
     if (outputs.size() == 0) return;
-    with_dtype(queue.buffer(py::object(outputs[0]), "an operand"), [&](auto zero) {
+    with_dtype(first_floating(queue, operands), [&](auto zero) {
       using T = decltype(zero);
-      std::vector<Source<T>> sources;
-      std::vector<Destination<T>> destinations;
+      std::vector<Source> sources;
+      std::vector<Destination> destinations;
       for (size_t i = 0; i < indices.size(); ++i)
         sources.push_back(read_operand<T>(queue, operands[i], indices[i], i, batch, count));
       for (int64_t size : output_sizes_) {
-        const py::object output = outputs[destinations.size()];
-        destinations.push_back({queue.buffer(output, "an output").as<T>(batch * count * size), size});
+        const Buffer output = queue.buffer(py::object(outputs[destinations.size()]), "an output");
+        const bool boolean = output.dtype() == Dtype::kBool;
+        const int64_t total = batch * count * size;
+        destinations.push_back({boolean ? static_cast<void*>(output.as<bool>(total)) : output.as<T>(total),
+                                narrowed(size), boolean});
       }
-      Interpretation<T> job{
-          instructions_,        instructions_ + length_,   constants_, registers_, batch, count,
-          queue.table(sources), queue.table(destinations), nullptr};
+      Interpretation<T> job{runs_, run_count_, fields_, constants_, registers_,
+                            batch, count,      {},      {},         nullptr};
+      queue.fill(job.operands, sources);
+      queue.fill(job.outputs, destinations);
       job.spill = queue.scratch<T>(job.spill_size());
       job.run(queue.stream);
     });
   }
 
  private:
+  static Buffer first_floating(const Queue& queue, const py::sequence& operands) {
+    for (const py::object operand : operands)
+      if (const Buffer buffer = queue.buffer(operand, "an operand"); buffer.dtype() != Dtype::kBool)
+        return buffer;
+    throw std::invalid_argument("an operand must be float32 or float64");
+  }
+
   bool valid(const program::Instruction& instruction, size_t constants) const {
     using program::Op;
     const auto [op, target, a, b, c] = instruction;
@@ -100,8 +122,8 @@ class DeviceCode : Resident {
   }
 
   template <class T>
-  Source<T> read_operand(const Queue& queue, py::object tensor, const DeviceIndex* index, size_t number,
-                         int64_t batch, int64_t count) const {
+  Source read_operand(const Queue& queue, py::object tensor, const DeviceIndex* index, size_t number,
+                      int64_t batch, int64_t count) const {
     const auto fail = [&](const std::string& cause) {
       throw std::invalid_argument("operand " + std::to_string(number) + " " + cause);
     };
@@ -112,7 +134,8 @@ class DeviceCode : Resident {
     const int64_t size = operand_sizes_[number];
     if (elements != batch && elements != 1)
       fail("has batch size " + std::to_string(elements) + ", not 1 or " + std::to_string(batch));
-    if (buffer.dtype() != dtype_of<T>()) fail("differs from the others in dtype");
+    const bool boolean = buffer.dtype() == Dtype::kBool;
+    if (!boolean && buffer.dtype() != dtype_of<T>()) fail("differs from the others in dtype");
     if (buffer.size() != elements * rows * size)
       fail("must hold " + std::to_string(size) + " values in each row");
     if (index) {
@@ -121,13 +144,15 @@ class DeviceCode : Resident {
     } else if (rows != count && rows != 1) {
       fail("has " + std::to_string(rows) + " rows, not 1 or " + std::to_string(count));
     }
-    return {buffer.as<const T>(buffer.size()), index ? index->data : nullptr, elements == 1 ? 0 : rows * size,
-            rows == 1 ? 0 : size};
+    return {buffer.data(), index ? index->data : nullptr, elements == 1 ? 0 : rows * size,
+            rows == 1 ? 0 : size, boolean};
   }
 
-  int64_t registers_, length_;
+  int64_t registers_;
+  int run_count_;
   std::vector<int64_t> operand_sizes_, output_sizes_;
-  const program::Instruction* instructions_;
+  const OpcodeRun* runs_;
+  const Fields* fields_;
   const double* constants_;
 };
 

@@ -7,42 +7,60 @@
 namespace solver::cuda {
 namespace {
 
-using program::Instruction;
 using program::Op;
 
-// Registers that do not fit in shared memory go to a tensor. Its size bounds the threads, which then loop. A
-// local array would instead make the driver reserve memory for the whole device, behind torch's back.
+// A block of a long program has fewer threads, so that their registers still fit in shared memory.
+constexpr int kFewestLanes = 8;
+
+// Beyond that, registers go to a tensor. Its size bounds the threads, which then loop. A local array would
+// instead make the driver reserve memory for the whole device, behind torch's back.
 constexpr int64_t kSpillBytes = 64 << 20;
 
-template <class T>
-__global__ void __launch_bounds__(kWarp) interpret(Interpretation<T> job) {
-  T* const registers =
-      (job.spill ? job.spill + blockIdx.x * job.registers * kWarp : shared<T>()) + threadIdx.x;
-  const auto reg = [&](int number) -> T& { return registers[number * kWarp]; };
+// The compiler must know the registers' address space, or it reaches them by slower, generic loads.
+template <class T, bool kSpills>
+__global__ void __launch_bounds__(kWarp) interpret(const __grid_constant__ Interpretation<T> job) {
+  const int lanes = blockDim.x, stride = lanes * sizeof(T);
+  T* const registers = (kSpills ? job.spill + blockIdx.x * job.registers * lanes : shared<T>()) + threadIdx.x;
+  const auto reg = [&](int number) -> T& {
+    using Offset = std::conditional_t<kSpills, int64_t, int>;
+    return *reinterpret_cast<T*>(reinterpret_cast<char*>(registers) + Offset{number} * stride);
+  };
   for (int64_t instance = global_thread(); instance < job.batch * job.count;
-       instance += int64_t{gridDim.x} * kWarp) {
+       instance += int64_t{gridDim.x} * lanes) {
     const int64_t element = instance / job.count, member = instance % job.count;
-    for (const Instruction* at = job.instructions; at != job.instructions_end; ++at) {
-      const Instruction instruction = *at;
-      switch (instruction.op) {
+    for (int number = 0; number < job.run_count; ++number) {
+      const OpcodeRun run = read_only(job.runs + number);
+      // The scheduler makes runs of one opcode, so the opcode is decoded once for each run.
+      const auto for_each = [&](auto execute) {
+        int at = run.begin;
+#pragma unroll 1
+        do execute(read_only(job.fields + at));
+        while (++at != run.end);
+      };
+      switch (run.op) {
         case Op::kConstant:
-          reg(instruction.target) = static_cast<T>(job.constants[instruction.a]);
+          for_each([&](Fields f) { reg(f.target) = static_cast<T>(job.constants[f.a]); });
           break;
         case Op::kLoad: {
-          const Source<T> from = job.operands[instruction.a];
+          const Source from = job.operands[run.array];
           const int64_t row = from.index ? from.index[member] : member;
-          reg(instruction.target) =
-              from.data[element * from.batch_stride + row * from.row_stride + instruction.b];
+          const int64_t first = element * from.batch_stride + row * from.row_stride;
+          const auto load = [&](auto* data) { for_each([&](Fields f) { reg(f.target) = data[f.b]; }); };
+          from.boolean ? load(static_cast<const bool*>(from.data) + first)
+                       : load(static_cast<const T*>(from.data) + first);
         } break;
         case Op::kStore: {
-          const Destination<T> to = job.outputs[instruction.target];
-          to.data[instance * to.size + instruction.b] = reg(instruction.a);
+          const Destination to = job.outputs[run.array];
+          const auto store = [&](auto* data) { for_each([&](Fields f) { data[f.b] = reg(f.a); }); };
+          to.boolean ? store(static_cast<bool*>(to.data) + instance * to.size)
+                     : store(static_cast<T*>(to.data) + instance * to.size);
         } break;
-#define X(name, arity, value)                                                                        \
-  case Op::k##name:                                                                                  \
-    reg(instruction.target) =                                                                        \
-        program::evaluate<T>(Op::k##name, reg(instruction.a), arity > 1 ? reg(instruction.b) : T(0), \
-                             arity > 2 ? reg(instruction.c) : T(0));                                 \
+#define X(name, arity, value)                                                                  \
+  case Op::k##name:                                                                            \
+    for_each([&](Fields f) {                                                                   \
+      reg(f.target) = program::evaluate<T>(Op::k##name, reg(f.a), arity > 1 ? reg(f.b) : T(0), \
+                                           arity > 2 ? reg(f.c) : T(0));                       \
+    });                                                                                        \
     break;
           SOLVER_ARITHMETIC(X)
 #undef X
@@ -53,20 +71,31 @@ __global__ void __launch_bounds__(kWarp) interpret(Interpretation<T> job) {
   }
 }
 
+// The threads of a block whose registers are in shared memory, or 0 if they cannot be.
+int lanes_in_shared_memory(int64_t lane_bytes) {
+  for (int lanes = kWarp; lanes >= kFewestLanes; lanes /= 2)
+    if (lanes * lane_bytes <= kSharedBytes) return lanes;
+  return 0;
+}
+
 }  // namespace
 
 template <class T>
 int64_t Interpretation<T>::spill_size() const {
-  const int64_t block_bytes = registers * kWarp * static_cast<int64_t>(sizeof(T));
-  if (block_bytes <= kSharedBytes) return 0;
-  return std::min(divide_up(batch * count, kWarp), divide_up(kSpillBytes, block_bytes)) * registers * kWarp;
+  const int64_t lane_bytes = registers * sizeof(T);
+  if (lanes_in_shared_memory(lane_bytes)) return 0;
+  return std::min(divide_up(batch * count, kWarp), divide_up(kSpillBytes, kWarp * lane_bytes)) * registers *
+         kWarp;
 }
 
 template <class T>
 void Interpretation<T>::run(Stream stream) const {
-  const Grid grid = spill ? Grid{spill_size() / (registers * kWarp), kWarp}
-                          : Grid{divide_up(batch * count, kWarp), kWarp, registers * kWarp * sizeof(T)};
-  launch(stream, "running a residual program", interpret<T>, grid, *this);
+  const char* action = "running a residual program";
+  if (const int lanes = lanes_in_shared_memory(registers * sizeof(T)))
+    launch(stream, action, interpret<T, false>,
+           {divide_up(batch * count, lanes), lanes, registers * lanes * sizeof(T)}, *this);
+  else
+    launch(stream, action, interpret<T, true>, {spill_size() / (registers * kWarp), kWarp}, *this);
 }
 
 template struct Interpretation<float>;

@@ -81,11 +81,13 @@ void solve(Stream stream, int64_t batch, const Factorisation& plan, const T* val
 
 template <class T>
 struct Interpretation {
-  const program::Instruction *instructions, *instructions_end;
+  const OpcodeRun* runs;
+  int run_count;
+  const Fields* fields;
   const double* constants;
   int64_t registers, batch, count;
-  const Source<T>* operands;
-  const Destination<T>* outputs;
+  Table<Source, 40> operands;
+  Table<Destination, 24> outputs;
   T* spill;  // Of `spill_size()` values, or null if that is 0.
 
   int64_t spill_size() const;

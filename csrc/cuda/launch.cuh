@@ -4,6 +4,7 @@
 
 #include <cuda_runtime.h>
 
+#include <cstring>
 #include <stdexcept>
 #include <string>
 
@@ -19,6 +20,16 @@ extern __shared__ __align__(16) unsigned char shared_memory[];
 template <class T>
 __device__ T* shared() {
   return reinterpret_cast<T*>(shared_memory);
+}
+
+// A 16-byte record that no kernel writes, in one load.
+template <class Record>
+__device__ Record read_only(const Record* record) {
+  static_assert(sizeof(Record) == sizeof(int4) && alignof(Record) == alignof(int4));
+  const int4 words = __ldg(reinterpret_cast<const int4*>(record));
+  Record copy;
+  memcpy(&copy, &words, sizeof copy);
+  return copy;
 }
 
 __device__ inline int64_t global_thread() { return int64_t{blockIdx.x} * blockDim.x + threadIdx.x; }

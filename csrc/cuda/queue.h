@@ -4,6 +4,8 @@
 #include <pybind11/numpy.h>
 #include <pybind11/pybind11.h>
 
+#include <algorithm>
+
 #include "common/buffer.h"
 #include "cuda/kernels.h"
 #include "cuda/schedule.h"
@@ -60,6 +62,14 @@ class Queue {
     T* copy = scratch<T>(records.size());
     send(stream, copy, records.data(), records.size() * sizeof(T));
     return copy;
+  }
+
+  template <class Record, int kInArgument>
+  void fill(Table<Record, kInArgument>& table, const std::vector<Record>& records) {
+    const auto split = records.begin() + std::min<size_t>(kInArgument, records.size());
+    std::copy(records.begin(), split, table.first);
+    table.rest = this->table(std::vector<Record>(split, records.end()));
+    table.size = narrowed(records.size());
   }
 
   const py::object torch_stream, device;

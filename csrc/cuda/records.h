@@ -3,7 +3,24 @@
 
 #include <cstdint>
 
+#include "program/instruction.h"
+
 namespace solver::cuda {
+
+// Records that change from call to call. The first ones travel in the kernel's argument, which has 4 KB.
+template <class Record, int kInArgument>
+struct Table {
+  Record first[kInArgument];
+  const Record* rest;
+  int size;
+
+  SOLVER_HOST_DEVICE Record operator[](int i) const {
+    Record record =
+        first[i < kInArgument ? i : 0];  // Choosing between addresses would make the load generic.
+    if (i >= kInArgument) record = rest[i - kInArgument];
+    return record;
+  }
+};
 
 // ---- Sums over lists
 
@@ -93,18 +110,29 @@ struct Level {
 
 // ---- Residual programs
 
-// Instance (b, k) reads its scalars from data + b * batch_stride + (index ? index[k] : k) * row_stride.
-template <class T>
-struct Source {
-  const T* data;
-  const int32_t* index;
-  int64_t batch_stride, row_stride;
+// Consecutive instructions with one opcode. Loads and stores also share their operand or output, `array`.
+struct alignas(16) OpcodeRun {
+  program::Op op;
+  int32_t array, begin, end;
 };
 
-template <class T>
+// The rest of a `program::Instruction`, which one load fetches.
+struct alignas(16) Fields {
+  int32_t target, a, b, c;
+};
+
+// Instance (b, k) reads its scalars from data + b * batch_stride + (index ? index[k] : k) * row_stride.
+struct Source {
+  const void* data;
+  const int32_t* index;
+  int64_t batch_stride, row_stride;
+  bool boolean;  // Otherwise it has the program's dtype.
+};
+
 struct Destination {
-  T* data;
-  int64_t size;  // Scalars per instance.
+  void* data;
+  int32_t size;  // Scalars per instance.
+  bool boolean;
 };
 
 }  // namespace solver::cuda

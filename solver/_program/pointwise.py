@@ -11,10 +11,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from solver import _cuda
 from solver._program.extension import native
 from solver._program.placeholder import Placeholder
 from solver._program.program import Program, available
 from solver._program.trees import Outline, flatten, map_leaves, unflatten
+from solver._torch import may_be_in_forward_mode
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -40,7 +42,12 @@ def pointwise(function: F) -> F:
             return map_leaves(
                 lambda y: (y if y.dtype is torch.bool else y.to(like.dtype)).expand(batch, count), results
             )
-        program, symbols = _compile(function, outlines)
+        program, symbols, symbols_in_order = _compile(function, outlines)
+        if _cuda.serves(like.device) and not may_be_in_forward_mode():  # There each conversion would be a launch.
+            dtypes = [torch.bool if y.boolean else like.dtype for y in symbols_in_order]
+            written = [like.new_empty(batch, count, dtype=dtype) for dtype in dtypes]
+            program.launch([x.contiguous() for x in arrays], [None] * len(arrays), written, batch, count)
+            return map_leaves(lambda _: written.pop(0), symbols, kind=Symbol)
         operands = [x.to(like.dtype) if x.dtype is torch.bool else x for x in arrays]
         outputs = iter(program(operands, [None] * len(arrays), batch, count))
         return map_leaves(lambda y: next(outputs).to(torch.bool) if y.boolean else next(outputs), symbols, kind=Symbol)
@@ -49,8 +56,8 @@ def pointwise(function: F) -> F:
 
 
 @functools.lru_cache(1024)
-def _compile(function: Callable[..., Any], outlines: Any) -> tuple[Program, Any]:
-    graph, operands, inputs, outputs = native.Graph(), [], [], []
+def _compile(function: Callable[..., Any], outlines: Any) -> tuple[Program, Any, list[Symbol]]:
+    graph, operands, inputs, outputs = native.Graph(), [], [], list[Symbol]()
 
     def add_input(outline: Outline) -> None:
         dtype, shape = outline
@@ -60,8 +67,8 @@ def _compile(function: Callable[..., Any], outlines: Any) -> tuple[Program, Any]
 
     map_leaves(add_input, outlines, kind=Outline)
     results = function(*unflatten(outlines, inputs))
-    map_leaves(lambda y: outputs.append(np.array(y.node)), results, kind=Symbol)
-    return Program(graph, operands, outputs), results
+    map_leaves(outputs.append, results, kind=Symbol)
+    return Program(graph, operands, [np.array(y.node) for y in outputs]), results, outputs
 
 
 def _operator(name: str, *, swapped: bool = False, boolean: bool = False) -> Callable[[Symbol, Any], Symbol]:

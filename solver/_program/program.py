@@ -86,9 +86,22 @@ class Program:
         if isinstance(like, Placeholder):
             like.recorder.run(self.code, operands, indices, outputs, count)
             return outputs
-        if not _cuda.serves(device := like.device):
+        if not _cuda.serves(like.device):
             self.code.run(operands, indices, outputs, batch, count, torch.get_num_threads())
             return outputs
+        self.launch(operands, indices, outputs, batch, count)
+        return outputs
+
+    def launch(
+        self,
+        operands: Sequence[Tensor],
+        indices: Sequence[Tensor | None],
+        outputs: Sequence[Tensor],
+        batch: int,
+        count: int,
+    ) -> None:
+        """Queues it on a GPU, without a graph. Operands and outputs are contiguous, and some may be bool."""
+        device = operands[0].device
         if len(indices) != len(operands) or any(operand.ndim < 2 for operand in operands):
             raise ValueError("each operand needs a batch axis and a row axis, and an index or None")
         tables = [None if i is None else device_index(i, x.shape[1], device) for x, i in zip(operands, indices)]
@@ -96,7 +109,6 @@ class Program:
             if device not in self._on_device:
                 self._on_device[device] = _cuda.extension().Code(queue, self.code)
             self._on_device[device].run(queue, operands, tables, outputs, batch, count)
-        return outputs
 
     def _adjoint(self, wanted: tuple[int, ...], given: tuple[int, ...]) -> Program:
         """The program from the operands and the cotangents of the `given` outputs to the `wanted` gradients."""

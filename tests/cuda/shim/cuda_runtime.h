@@ -11,12 +11,18 @@
 #define __device__
 #define __host__
 #define __shared__
+#define __grid_constant__
+#define __ldg(address) (*(address))
 #define __align__(bytes) __attribute__((aligned(bytes)))
 #define __launch_bounds__(threads)
 #define __popc __builtin_popcount
 #define __syncthreads() shim::barrier(__FILE__, __LINE__)
 #define __CUDA_ARCH_LIST__
 #define CUDART_VERSION 0
+
+struct alignas(16) int4 {
+  int x, y, z, w;
+};
 
 struct dim3 {
   unsigned x;
