@@ -15,7 +15,7 @@ from .factor import Factor, Factoriser
 from .matrix import BlockHessian, BlockJacobian, Matrix
 from .pattern import Pattern
 from .per_element import PatternPerElement
-from .precision import PIVOTS, SINGULAR_IN_HESSIAN
+from .precision import PIVOTS, SINGULAR_IN_HESSIAN, SINGULAR_IN_KKT
 from .solvers.dense import DENSE_COPIES, dense_cholesky, dense_qr
 from .solvers.iterative import conjugate_gradient
 from .solvers.libraries import scipy_lu
@@ -113,6 +113,13 @@ class Solver:
         """Of a float64 Hessian. Until the gauge is known to be fixed, a doubtful pivot may be one of its modes."""
         tolerance = SINGULAR_IN_HESSIAN if gauge_fixed else PIVOTS[self.dtype].doubtful
         return self.method(hessian, fixed=fixed, tolerance=tolerance)
+
+    def factor_sum(self, jacobian: BlockJacobian, hessian: BlockHessian, damping: Tensor, fixed: Tensor) -> Factor:
+        """Of JᵀJ + H + diag(damping), in float64: a KKT matrix from which the multipliers have been eliminated."""
+        if self.is_native and backend.serves(jacobian.device):
+            return block_cholesky(jacobian, damping, fixed=fixed, tolerance=SINGULAR_IN_KKT, hessian=hessian)
+        summed = BlockHessian(jacobian.pattern, [a + b for a, b in zip(jacobian.squares(), hessian.blocks)])
+        return self.method(summed, damping, fixed=fixed, tolerance=SINGULAR_IN_KKT)
 
 
 class _Converted(Factor):

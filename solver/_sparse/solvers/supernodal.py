@@ -14,16 +14,24 @@ NOT_BUILT = f"the native extension solver._sparse._native is not built; {REMEDY}
 
 
 class NativeFactor(Factor):
+    """Of the matrix or, given a Jacobian and a `hessian` too, of their sum."""
+
     def __init__(
-        self, kernels: backend.Factoring, matrix: Matrix, damping: Tensor | None, fixed: Tensor | None, tolerance: float
+        self,
+        kernels: backend.Factoring,
+        matrix: Matrix,
+        damping: Tensor | None,
+        fixed: Tensor | None,
+        tolerance: float,
+        hessian: BlockHessian | None = None,
     ) -> None:
         like, batch = matrix.blocks[0], matrix.batch
         singular = like.new_empty(batch, matrix.pattern.size, dtype=torch.bool)
         super().__init__(matrix, singular, singular.new_empty(batch))
         self._kernels, self._values = kernels, like.new_empty(batch, kernels.storage)
+        blocks, hessians = contiguous(matrix.blocks), contiguous(hessian.blocks) if hessian else []
         kernels.factor(
-            contiguous(matrix.blocks),
-            isinstance(matrix, BlockHessian),
+            *(([], blocks) if isinstance(matrix, BlockHessian) else (blocks, hessians)),
             None if damping is None else damping.contiguous(),
             None if fixed is None else fixed.contiguous(),
             tolerance,
@@ -48,11 +56,16 @@ class NativeFactor(Factor):
 
 
 def block_cholesky(
-    matrix: Matrix, damping: Tensor | None = None, *, fixed: Tensor | None = None, tolerance: float = 0.0
+    matrix: Matrix,
+    damping: Tensor | None = None,
+    *,
+    fixed: Tensor | None = None,
+    tolerance: float = 0.0,
+    hessian: BlockHessian | None = None,
 ) -> Factor:
     """Native supernodal Cholesky, assembled straight into the factor's storage; see `Factoriser`.
 
-    Tensors on a device that has no kernels go through the CPU.
+    Tensors on a device that has no kernels go through the CPU. On any other, a `hessian` is added to a Jacobian's square.
     """
     check_arguments(matrix, damping, fixed, tolerance)
     if not backend.serves(matrix.device):
@@ -66,4 +79,4 @@ def block_cholesky(
             f"the sparse factor of {matrix.pattern.size:,} unknowns at batch size {matrix.batch}",
             "use ConjugateGradientSolver, or a smaller batch",
         )
-    return NativeFactor(backend.cholesky(matrix.pattern, matrix.device), matrix, damping, fixed, tolerance)
+    return NativeFactor(backend.cholesky(matrix.pattern, matrix.device), matrix, damping, fixed, tolerance, hessian)
