@@ -3,7 +3,7 @@
 Constructors wait until their tables are on the device. Methods only queue work.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -49,7 +49,10 @@ class Products:
 
 class Cholesky:
     storage: int
-    def __init__(self, queue: Queue, shapes: np.ndarray, symbolic: Any) -> None: ...
+    levels: int
+    def __init__(self, queue: Queue, shapes: np.ndarray, symbolic: Any, check_memory: Callable[[int], None]) -> None:
+        """`check_memory` is told the tables' bytes before they are copied."""
+
     def factor(
         self,
         queue: Queue,

@@ -256,6 +256,12 @@ PYBIND11_MODULE(_native, m) {
       .def_property_readonly(
           "neighbours",
           [](py::object self) { return view<int32_t>(self.cast<BlockGraph&>().neighbours.items, self); })
+      .def("critical_path",
+           [](const BlockGraph& graph, const Integers& order) {
+             py::gil_scoped_release release;
+             return EliminationTree(graph.structure, graph, order.data(), order.size())
+                 .critical_path(graph.structure);
+           })
       .def("fill", [](const BlockGraph& graph, const Integers& order) {
         py::gil_scoped_release release;
         const EliminationTree tree(graph.structure, graph, order.data(), order.size());

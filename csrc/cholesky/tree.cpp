@@ -28,6 +28,16 @@ EliminationTree::EliminationTree(const Structure& structure, const Graph& graph,
   }
 }
 
+int64_t EliminationTree::critical_path(const Structure& structure) const {
+  std::vector<int64_t> columns(parent.size(), 0);
+  int64_t longest = 0;
+  for (size_t node = 0; node < parent.size(); ++node) {
+    longest = std::max(longest, columns[node] += structure.block_size(block_of_node[node]));
+    if (const int up = parent[node]; up >= 0) columns[up] = std::max(columns[up], columns[node]);
+  }
+  return longest;
+}
+
 // Liu's algorithm, with path compression.
 void EliminationTree::find_parents(const Graph& graph) {
   const int count = static_cast<int>(parent.size());

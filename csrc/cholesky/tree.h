@@ -17,6 +17,9 @@ struct EliminationTree {
 
   EliminationTree(const Structure& structure, const Graph& graph, const int64_t* order, int64_t count);
 
+  // The most columns on a path from a leaf to a root: the pivots that have to be taken one after another.
+  int64_t critical_path(const Structure& structure) const;
+
  private:
   void find_parents(const Graph& graph);
   void count_rows(const Structure& structure, const Graph& graph);

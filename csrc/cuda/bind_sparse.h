@@ -79,11 +79,11 @@ class DeviceProducts : Resident {
         groups[g].residuals = read_residuals(queue, groups, residuals, g, batch);
       ItemLists<Column> uses = uses_;
       uses.outputs = allowing_for_tall_costs(uses.outputs, groups);
-      const Blocks<T>* table = queue.table(groups);
-      if (T* out = queue.optional<T>(gradient, "gradient", batch * size_))
-        Products<T>::gradient(queue.stream, batch, table, uses, out);
-      if (T* out = queue.optional<T>(diagonal, "diagonal", batch * size_))
-        Products<T>::diagonal(queue.stream, batch, table, uses, out);
+      Groups<T> table{};
+      queue.fill(table, groups);
+      Products<T>::sum_columns(queue.stream, batch, table, uses,
+                               queue.optional<T>(gradient, "gradient", batch * size_),
+                               queue.optional<T>(diagonal, "diagonal", batch * size_));
     });
   }
 
@@ -97,7 +97,9 @@ class DeviceProducts : Resident {
 class DeviceCholesky : Resident {
  public:
   // `shapes` is (groups, 2): costs and width. `symbolic` has the arrays of the CPU extension's `Symbolic`.
-  DeviceCholesky(const Queue& queue, py::handle shapes, py::handle symbolic) : Resident(queue) {
+  // `check_memory` is told the tables' bytes before they are copied.
+  DeviceCholesky(const Queue& queue, py::handle shapes, py::handle symbolic, py::handle check_memory)
+      : Resident(queue) {
     const Analysis analysis{records<GroupShape, int64_t>(shapes),
                             records<int32_t>(symbolic.attr("permutation")),
                             records<int32_t>(symbolic.attr("rows")),
@@ -108,6 +110,8 @@ class DeviceCholesky : Resident {
       py::gil_scoped_release released;
       return Schedule(analysis);
     }();
+    check_memory(schedule.bytes() + analysis.permutation.size() * sizeof(int32_t) +
+                 analysis.terms.size() * sizeof(Term));
     shapes_ = analysis.groups;
     levels_ = schedule.levels;
     plan_.size = analysis.permutation.size();
@@ -123,17 +127,19 @@ class DeviceCholesky : Resident {
     plan_.terms = keep(analysis.terms);
     plan_.panels = keep(schedule.panels);
     plan_.slabs = keep(schedule.slabs);
-    plan_.patches = keep(schedule.patches);
+    plan_.strips = keep(schedule.strips);
     plan_.products = keep(schedule.products);
     plan_.unknown_of_row = keep(schedule.unknown_of_row);
     plan_.contribution_starts = keep(schedule.contributions.starts);
     plan_.contributions = keep(schedule.contributions.items);
-    plan_.levels = levels_.data();
-    plan_.levels_end = levels_.data() + levels_.size();
+    plan_.level_count = narrowed(levels_.size());
+    plan_.levels = keep(levels_);
+    plan_.host_levels = levels_.data();
   }
   DeviceCholesky(const DeviceCholesky&) = delete;
 
   int64_t storage() const { return plan_.storage; }
+  int levels() const { return plan_.level_count; }
 
   void factor(Queue& queue, const py::list& blocks, const py::list& hessians, py::handle damping,
               py::handle fixed, double tolerance, py::handle values, py::handle singular, py::handle ok,
@@ -150,10 +156,13 @@ class DeviceCholesky : Resident {
         require(group.rows == group.width, "a Hessian's blocks must be square");
       Factorisation plan = plan_;
       plan.entries = allowing_for_tall_costs(plan.entries, groups);
-      const System<T> system{groups.empty() ? nullptr : queue.table(groups),
-                             squares.empty() ? nullptr : queue.table(squares),
-                             queue.optional<const T>(damping, "damping", unknowns),
-                             queue.optional<const bool>(fixed, "fixed", unknowns), static_cast<T>(tolerance)};
+      System<T> system{{},
+                       {},
+                       queue.optional<const T>(damping, "damping", unknowns),
+                       queue.optional<const bool>(fixed, "fixed", unknowns),
+                       static_cast<T>(tolerance)};
+      queue.fill(system.groups, groups);
+      queue.fill(system.hessians, squares);
       T* out = storage.as<T>(batch * plan.storage);
       bool* flags = queue.buffer(singular, "singular").as<bool>(unknowns);
       bool* status = queue.buffer(ok, "ok").as<bool>(batch);
@@ -171,13 +180,18 @@ class DeviceCholesky : Resident {
       const T* factors = storage.as<const T>(batch * plan_.storage);
       const T* in = input.as<const T>(unknowns * count);
       T* out = queue.buffer(x, "x").as<T>(unknowns * count);
-      T* scratch = queue.scratch<T>(batch * count * plan_.rows_below);
+      const int64_t each = batch * plan_.rows_below;
+      const int64_t at_once = std::max<int64_t>(1, std::min(count, kScratchValues / (each + 1)));
+      T* scratch = queue.scratch<T>(at_once * each);
       py::gil_scoped_release released;
-      cuda::solve(queue.stream, batch, plan_, factors, in, count, scratch, out);
+      cuda::solve(queue.stream, batch, plan_, factors, in, count, at_once, scratch, out);
     });
   }
 
  private:
+  // Of a solve with several right-hand sides. For a single one it is smaller than the factor.
+  static constexpr int64_t kScratchValues = 1 << 23;
+
   std::vector<GroupShape> shapes_;
   std::vector<Level> levels_;
   Factorisation plan_;

@@ -2,6 +2,7 @@
 #include <cmath>
 #include <limits>
 
+#include "cuda/levels.cuh"
 #include "cuda/sums.cuh"
 
 namespace solver::cuda {
@@ -13,7 +14,7 @@ struct Assembly {
   const int32_t* tile_of_entry;
   const PlacedTile* tiles;
   const Term* terms;
-  const Blocks<T>*groups, *hessians;
+  Groups<T> groups, hessians;
   T* values;
   int64_t storage;
 
@@ -28,11 +29,11 @@ struct Assembly {
     Accumulator sum = 0;
     for (int64_t t = int64_t{tile.terms_begin} + share.item; t < tile.terms_end; t += share.item_step) {
       const Term term = terms[t];
-      if (hessians && share.row == 0) {
+      if (hessians.size && share.row == 0) {
         const Blocks<T> hessian = hessians[term.group];
         sum += block_of(hessian, element, term.cost)[(term.column + j) * hessian.width + term.row + i];
       }
-      if (!groups) continue;
+      if (!groups.size) continue;
       const Blocks<T> group = groups[term.group];
       const T* block = block_of(group, element, term.cost);
       for (int64_t k = share.row; k < group.rows; k += share.row_step)
@@ -48,34 +49,50 @@ struct Assembly {
   }
 };
 
-// Adds the damping, and notes what each pivot must exceed. The floor keeps 1 / pivot finite.
+// Where the factorisation of a batch writes.
 template <class T>
-__global__ void damp(Factorisation plan, System<T> system, int64_t batch, T floor, T infinity, T* values) {
-  const int64_t element = global_thread() / plan.size, column = global_thread() % plan.size;
+struct Results {
+  T* values;
+  const bool* fixed;
+  bool *singular, *ok;
+};
+
+// Adds the damping, and notes what each pivot must exceed. The floor keeps 1 / pivot finite. One more thread
+// than there are columns sets the element's status.
+template <class T>
+__global__ void damp(Factorisation plan, const T* damping, T tolerance, int64_t batch, T floor, T infinity,
+                     Results<T> out) {
+  const int64_t element = global_thread() / (plan.size + 1), column = global_thread() % (plan.size + 1);
   if (element >= batch) return;
+  if (column == plan.size) {
+    out.ok[element] = true;
+    return;
+  }
   const int64_t unknown = element * plan.size + plan.permutation[column];
-  values += element * plan.storage;
+  T* const values = out.values + element * plan.storage;
   T& diagonal = values[plan.diagonals[column]];
-  if (system.damping) diagonal += system.damping[unknown];
-  const T threshold = system.tolerance * std::fabs(diagonal);  // A NaN must survive.
-  values[plan.panel_values + plan.size + column] = system.fixed && system.fixed[unknown] ? infinity
-                                                   : threshold < floor                   ? floor
-                                                                                         : threshold;
+  if (damping) diagonal += damping[unknown];
+  const T threshold = tolerance * std::fabs(diagonal);  // A NaN must survive.
+  values[plan.panel_values + plan.size + column] = out.fixed && out.fixed[unknown] ? infinity
+                                                   : threshold < floor             ? floor
+                                                                                   : threshold;
 }
+
+// The shared memory of a team that factors a slab.
+__host__ __device__ int slab_values(const Level& level) { return (kSlabRows + 1) * level.width; }
 
 // One thread for each row of a slab. Every thread works out every pivot, and every slab of a panel its
 // square, all with the same arithmetic: that costs no time, and saves a barrier for each column and a launch.
+// A team whose slab lies beyond the level's is idle.
 template <class T>
-__global__ void __launch_bounds__(kSlabRows)
-    factor_slabs(Factorisation plan, Level level, const bool* fixed, T* values, bool* singular, bool* ok) {
-  const int slabs = level.slabs_end - level.slabs_begin, thread = threadIdx.x;
-  const int64_t element = blockIdx.x / slabs;
-  const Slab slab = plan.slabs[level.slabs_begin + blockIdx.x % slabs];
-  const Panel panel = plan.panels[slab.panel];
-  values += element * plan.storage;
-  T* const scales = values + plan.panel_values + panel.column;
-  T* const stored = values + panel.offset;
-  T* const thresholds = shared<T>();
+__device__ void factor_slab(const Factorisation& plan, const Level& level, int64_t element, int number,
+                            int team, const Results<T>& out) {
+  const int thread = threadIdx.x % kSlabRows;
+  const Slab slab = number < level.slabs_end ? plan.slabs[number] : Slab{};
+  const Panel panel = number < level.slabs_end ? plan.panels[slab.panel] : Panel{};
+  T* const scales = out.values + element * plan.storage + plan.panel_values + panel.column;
+  T* const stored = out.values + element * plan.storage + panel.offset;
+  T* const thresholds = shared<T>() + (panel.width ? team * slab_values(level) : 0);
   T* const columns = thresholds + panel.width;  // kSlabRows x width, column-major.
 
   const bool in_square = thread < panel.width;
@@ -85,14 +102,14 @@ __global__ void __launch_bounds__(kSlabRows)
   if (in_square) thresholds[thread] = scales[plan.size + thread];
 
   T own_scale = 0;
-  for (int j = 0; j < panel.width; ++j) {
+  for (int j = 0; j < level.width; ++j) {
     __syncthreads();
     if (j >= length) continue;
     T pivot = columns[j * kSlabRows + j], value = columns[j * kSlabRows + thread];
     for (int k = 0; k < j; ++k) {
       const T above = columns[k * kSlabRows + j];
-      pivot -= above * above;
-      value -= above * columns[k * kSlabRows + thread];
+      pivot = std::fma(-above, above, pivot);
+      value = std::fma(-above, columns[k * kSlabRows + thread], value);
     }
     const bool kept = pivot > thresholds[j];
     const T scale = kept ? std::sqrt(1 / pivot) : 0;
@@ -109,9 +126,15 @@ __global__ void __launch_bounds__(kSlabRows)
     for (int j = 0; j < row; ++j) stored[int64_t{row} * panel.stride + j] = columns[j * kSlabRows + thread];
     scales[row] = own_scale;
     const int64_t unknown = element * plan.size + plan.permutation[panel.column + row];
-    singular[unknown] = own_scale == 0 && !(fixed && fixed[unknown]);
-    if (singular[unknown]) ok[element] = false;  // Whoever else writes here writes the same.
+    out.singular[unknown] = own_scale == 0 && !(out.fixed && out.fixed[unknown]);
+    if (out.singular[unknown]) out.ok[element] = false;  // Whoever else writes here writes the same.
   }
+}
+
+template <class T>
+__global__ void __launch_bounds__(kSlabRows) factor_slabs(Factorisation plan, Level level, Results<T> out) {
+  const int slabs = level.slabs_end - level.slabs_begin;
+  factor_slab(plan, level, blockIdx.x / slabs, level.slabs_begin + blockIdx.x % slabs, 0, out);
 }
 
 // A lane's entries of a patch: rows lane % 8 and 8 further, in four neighbouring columns.
@@ -124,18 +147,20 @@ __device__ bool has(unsigned mask, int bit) { return mask >> bit & 1; }
 __device__ int rank(unsigned mask, int bit) { return has(mask, bit) ? __popc(mask & ((1u << bit) - 1)) : 0; }
 
 template <class T>
-__device__ void add_product(const Product product, const T* values, int row, int column,
+__device__ void add_product(const Product product, int patch, const T* values, int row, int column,
                             T (&sums)[kLaneRows][kLaneColumns]) {
   if (!(product.columns >> column & ((1 << kLaneColumns) - 1))) return;
+  const int first_row = product.row + patch * __popc(product.rows);
   int left[kLaneRows], right[kLaneColumns];
-  for (int i = 0; i < kLaneRows; ++i) left[i] = product.row + rank(product.rows, row + i * kRowLanes);
+  for (int i = 0; i < kLaneRows; ++i) left[i] = first_row + rank(product.rows, row + i * kRowLanes);
   for (int j = 0; j < kLaneColumns; ++j) right[j] = product.column + rank(product.columns, column + j);
   T dots[kLaneRows][kLaneColumns] = {};
   const T* source = values + product.source;
 #pragma unroll 4
   for (int k = 0; k < product.depth; ++k, source += product.stride)
     for (int i = 0; i < kLaneRows; ++i)
-      for (int j = 0; j < kLaneColumns; ++j) dots[i][j] += source[left[i]] * source[right[j]];
+      for (int j = 0; j < kLaneColumns; ++j)
+        dots[i][j] = std::fma(source[left[i]], source[right[j]], dots[i][j]);
   for (int i = 0; i < kLaneRows; ++i)
     for (int j = 0; j < kLaneColumns; ++j)
       if (has(product.rows, row + i * kRowLanes) && has(product.columns, column + j))
@@ -145,20 +170,28 @@ __device__ void add_product(const Product product, const T* values, int row, int
 constexpr int kPatchesPerBlock = 4;  // With a warp for each.
 constexpr int kWarpsPerLongPatch = 8;
 
+// Every strip has a patch or more, which leaves nothing to search where none has several.
+__device__ Strip strip_of(const Factorisation& plan, const Strips& strips, int patch) {
+  const int count = strips.end - strips.begin, spare = strips.patches - count;
+  int low = patch > spare ? patch - spare : 0, high = patch < count ? patch : count - 1;
+  while (low < high) {
+    const int middle = high - (high - low) / 2;
+    plan.strips[strips.begin + middle].first_patch <= patch ? low = middle : high = middle - 1;
+  }
+  return plan.strips[strips.begin + low];
+}
+
 // kWarps warps take turns at a patch's products. More than one make a thread block of their own.
 template <class T, int kWarps>
-__global__ void __launch_bounds__(kWarp*(kWarps > 1 ? kWarps : kPatchesPerBlock))
-    update_patches(Factorisation plan, int first, int count, int64_t batch, T* values) {
-  const int64_t task = global_thread() / (kWarp * kWarps), element = task / count;
-  if (element >= batch) return;
-  const Patch patch = plan.patches[first + task % count];
+__device__ void update_patch(const Factorisation& plan, const Strips& strips, int number, T* values) {
+  const Strip strip = strip_of(plan, strips, number);
+  const int patch = number - strip.first_patch;
   const int lane = threadIdx.x % kWarp, turn = threadIdx.x / kWarp % kWarps;
   const int row = lane % kRowLanes, column = lane / kRowLanes * kLaneColumns;
-  values += element * plan.storage;
 
   T sums[kLaneRows][kLaneColumns] = {};
-  for (int p = patch.products_begin + turn; p < patch.products_end; p += kWarps)
-    add_product(plan.products[p], values, row, column, sums);
+  for (int p = strip.products_begin + turn; p < strip.products_end; p += kWarps)
+    add_product(plan.products[p], patch, values, row, column, sums);
 
   const auto part = [&](int warp, int i, int j) -> T& {
     return shared<T>()[((warp * kLaneRows + i) * kLaneColumns + j) * kWarp + lane];
@@ -169,13 +202,50 @@ __global__ void __launch_bounds__(kWarp*(kWarps > 1 ? kWarps : kPatchesPerBlock)
     __syncthreads();
     if (turn > 0) return;
   }
+  T* const target = values + strip.offset + patch * kPatch;
   for (int i = 0; i < kLaneRows; ++i) {
     for (int j = 0; j < kLaneColumns; ++j) {
       for (int warp = 1; warp < kWarps; ++warp) sums[i][j] += part(warp, i, j);
-      if (has(patch.rows, row + i * kRowLanes) && has(patch.columns, column + j))
-        values[patch.offset + int64_t{column + j} * patch.stride + row + i * kRowLanes] -= sums[i][j];
+      if (has(strip.rows, row + i * kRowLanes) && has(strip.columns, column + j))
+        target[int64_t{column + j} * strip.stride + row + i * kRowLanes] -= sums[i][j];
     }
   }
+}
+
+template <class T, int kWarps>
+__global__ void __launch_bounds__(kWarp*(kWarps > 1 ? kWarps : kPatchesPerBlock))
+    update_patches(Factorisation plan, Strips strips, int64_t batch, T* values) {
+  const int64_t task = global_thread() / (kWarp * kWarps), element = task / strips.patches;
+  if (element < batch)
+    update_patch<T, kWarps>(plan, strips, task % strips.patches, values + element * plan.storage);
+}
+
+template <class T>
+__host__ __device__ int slab_teams(const Level& level) {
+  return walking_teams(kSlabRows, slab_values(level) * sizeof(T));
+}
+
+template <class T>
+__global__ void __launch_bounds__(kWalkThreads) factor_top(Factorisation plan, int first, Results<T> out) {
+  const int64_t element = blockIdx.x;
+  for (int number = first; number < plan.level_count; ++number) {
+    const Level level = plan.levels[number];
+    const int team = threadIdx.x / kSlabRows, teams = slab_teams<T>(level);
+    for (int slab = level.slabs_begin; slab < level.slabs_end; slab += teams) {
+      factor_slab(plan, level, element, team < teams ? slab + team : level.slabs_end, team, out);
+      __syncthreads();
+    }
+    for (int patch = threadIdx.x / kWarp; patch < level.short_strips.patches; patch += kWalkThreads / kWarp)
+      update_patch<T, 1>(plan, level.short_strips, patch, out.values + element * plan.storage);
+    __syncthreads();
+  }
+}
+
+template <class T>
+int64_t rounds(const Level& level) {
+  if (level.long_strips.patches) return INT64_MAX;
+  return std::max(divide_up(level.slabs_end - level.slabs_begin, slab_teams<T>(level)),
+                  divide_up(level.short_strips.patches, kWalkThreads / kWarp));
 }
 
 }  // namespace
@@ -183,27 +253,30 @@ __global__ void __launch_bounds__(kWarp*(kWarps > 1 ? kWarps : kPatchesPerBlock)
 template <class T>
 void factor(Stream stream, int64_t batch, const Factorisation& plan, const System<T>& system, T* values,
             bool* singular, bool* ok) {
-  fill(stream, ok, true, batch);
+  const Results<T> out{values, system.fixed, singular, ok};
   fill(stream, values, 0, batch * plan.storage * sizeof(T));
   sum_lists(stream, "assembling the system", batch, plan.entries,
             Assembly<T>{plan.tile_of_entry, plan.tiles, plan.terms, system.groups, system.hessians, values,
                         plan.storage});
-  launch(stream, "damping the system", damp<T>, {divide_up(batch * plan.size, kSumThreads), kSumThreads},
-         plan, system, batch, std::numeric_limits<T>::min(), std::numeric_limits<T>::infinity(), values);
-  for (const Level* level = plan.levels; level != plan.levels_end; ++level) {
+  launch(stream, "damping the system", damp<T>,
+         {divide_up(batch * (plan.size + 1), kSumThreads), kSumThreads}, plan, system.damping,
+         system.tolerance, batch, std::numeric_limits<T>::min(), std::numeric_limits<T>::infinity(), out);
+  const int top = first_walked_level(plan, batch, rounds<T>);
+  for (const Level* level = plan.host_levels; level != plan.host_levels + top; ++level) {
     launch(stream, "factoring panels", factor_slabs<T>,
-           {batch * (level->slabs_end - level->slabs_begin), kSlabRows,
-            (kSlabRows + 1) * level->width * sizeof(T)},
-           plan, *level, system.fixed, values, singular, ok);
-    const int short_ones = level->long_patches_begin - level->patches_begin;
+           {batch * (level->slabs_end - level->slabs_begin), kSlabRows, slab_values(*level) * sizeof(T)},
+           plan, *level, out);
     launch(stream, "updating panels", update_patches<T, 1>,
-           {divide_up(batch * short_ones, kPatchesPerBlock), kWarp * kPatchesPerBlock}, plan,
-           level->patches_begin, short_ones, batch, values);
-    const int long_ones = level->patches_end - level->long_patches_begin;
+           {divide_up(batch * level->short_strips.patches, kPatchesPerBlock), kWarp * kPatchesPerBlock}, plan,
+           level->short_strips, batch, values);
     launch(stream, "updating panels", update_patches<T, kWarpsPerLongPatch>,
-           {batch * long_ones, kWarp * kWarpsPerLongPatch, kWarpsPerLongPatch * kPatch * kPatch * sizeof(T)},
-           plan, level->long_patches_begin, long_ones, batch, values);
+           {batch * level->long_strips.patches, kWarp * kWarpsPerLongPatch,
+            kWarpsPerLongPatch * kPatch * kPatch * sizeof(T)},
+           plan, level->long_strips, batch, values);
   }
+  if (top < plan.level_count)
+    launch(stream, "factoring the top levels", factor_top<T>, {batch, kWalkThreads, kSharedBytes}, plan, top,
+           out);
 }
 
 template void factor(Stream, int64_t, const Factorisation&, const System<float>&, float*, bool*, bool*);

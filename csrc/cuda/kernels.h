@@ -31,9 +31,9 @@ struct Products {
   // out = J x for one group, whose `columns` (costs, width) are numbers of unknowns.
   static void multiply(Stream stream, int64_t batch, Blocks<T> group, const int32_t* columns, const T* x,
                        int64_t size, T* out);
-  // J' r, and the diagonal of J'J, from the columns of each unknown.
-  static void gradient(Stream stream, int64_t batch, const Blocks<T>* groups, ItemLists<Column> uses, T* out);
-  static void diagonal(Stream stream, int64_t batch, const Blocks<T>* groups, ItemLists<Column> uses, T* out);
+  // J' r and the diagonal of J'J, from the columns of each unknown. One of the two may be null.
+  static void sum_columns(Stream stream, int64_t batch, const Groups<T>& groups, ItemLists<Column> uses,
+                          T* gradient, T* diagonal);
   // Row i of `out` (batch, lists, width) sums the rows of `in` (batch, count, width) that list i names.
   static void sum_rows(Stream stream, int64_t batch, ItemLists<int32_t> lists, const T* in, int64_t count,
                        int64_t width, T* out);
@@ -53,18 +53,19 @@ struct Factorisation {
   const Term* terms;
   const Panel* panels;
   const Slab* slabs;
-  const Patch* patches;
+  const Strip* strips;
   const Product* products;
   const int32_t *unknown_of_row, *contribution_starts, *contributions;
-  const Level *levels, *levels_end;  // On the host.
+  int level_count;
+  const Level *levels, *host_levels;
 };
 
 template <class T>
 struct System {
-  const Blocks<T>* groups;    // The Jacobian, which is squared, or null.
-  const Blocks<T>* hessians;  // Summed as they are, or null.
-  const T* damping;           // (batch, size), or null.
-  const bool* fixed;          // Likewise.
+  Groups<T> groups;    // The Jacobian, which is squared. It may be empty.
+  Groups<T> hessians;  // Summed as they are. Likewise.
+  const T* damping;    // (batch, size), or null.
+  const bool* fixed;   // Likewise.
   T tolerance;
 };
 
@@ -72,10 +73,11 @@ template <class T>
 void factor(Stream stream, int64_t batch, const Factorisation& plan, const System<T>& system, T* values,
             bool* singular, bool* ok);
 
-// `rhs` and `x` are (batch, size, count); `scratch` is (batch, count, rows_below).
+// `rhs` and `x` are (batch, size, count); `scratch` is (batch, at_once, rows_below), for so many
+// right-hand sides at a time.
 template <class T>
 void solve(Stream stream, int64_t batch, const Factorisation& plan, const T* values, const T* rhs,
-           int64_t count, T* scratch, T* x);
+           int64_t count, int64_t at_once, T* scratch, T* x);
 
 // ---- interpret.cu
 

@@ -28,8 +28,9 @@ PYBIND11_MODULE(_cuda_native, module) {
       .def("rmatvec", &DeviceProducts::rmatvec);
 
   py::class_<DeviceCholesky>(module, "Cholesky", py::module_local())
-      .def(py::init<const Queue&, py::handle, py::handle>())
+      .def(py::init<const Queue&, py::handle, py::handle, py::handle>())
       .def_property_readonly("storage", &DeviceCholesky::storage)
+      .def_property_readonly("levels", &DeviceCholesky::levels)
       .def("factor", &DeviceCholesky::factor)
       .def("solve", &DeviceCholesky::solve);
 }

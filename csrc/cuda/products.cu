@@ -27,26 +27,34 @@ struct RowTimesVector {
   }
 };
 
+// The gradient and the diagonal share a launch: elements from `gradients` on stand for the diagonal's.
 template <class T>
 struct ByUnknown {
   using Value = T;
-  const Blocks<T>* groups;
-  ItemLists<Column> uses;
-  T* out;
+  Groups<T> groups;
+  ItemLists<Column> columns;
+  int64_t gradients;
+  T *gradient_out, *diagonal_out;
 
-  __device__ int64_t length(int64_t unknown) const { return uses.starts[unknown + 1] - uses.starts[unknown]; }
-  __device__ void store(int64_t element, int64_t unknown, T total) const {
-    out[element * uses.outputs.count + unknown] = total;
+  __device__ int64_t length(int64_t unknown) const {
+    return columns.starts[unknown + 1] - columns.starts[unknown];
   }
-};
-
-template <class T>
-struct Gradient : ByUnknown<T> {
   __device__ T partial(int64_t element, int64_t unknown, Share share) const {
-    const Column* uses = this->uses.items + this->uses.starts[unknown];
+    return element < gradients ? gradient(element, unknown, share)
+                               : diagonal(element - gradients, unknown, share);
+  }
+  __device__ void store(int64_t element, int64_t unknown, T total) const {
+    if (element < gradients)
+      gradient_out[element * columns.outputs.count + unknown] = total;
+    else
+      diagonal_out[(element - gradients) * columns.outputs.count + unknown] = total;
+  }
+
+  __device__ T gradient(int64_t element, int64_t unknown, Share share) const {
+    const Column* uses = columns.items + columns.starts[unknown];
     Accumulator sum = 0;
-    for (int64_t u = share.item, end = this->length(unknown); u < end; u += share.item_step) {
-      const Blocks<T> group = this->groups[uses[u].group];
+    for (int64_t u = share.item, end = length(unknown); u < end; u += share.item_step) {
+      const Blocks<T> group = groups[uses[u].group];
       const T* column = block_of(group, element, uses[u].cost) + uses[u].column;
       const T* residual = group.residuals + (element * group.costs + uses[u].cost) * group.rows;
       for (int64_t i = share.row; i < group.rows; i += share.row_step)
@@ -54,22 +62,19 @@ struct Gradient : ByUnknown<T> {
     }
     return static_cast<T>(sum);
   }
-};
 
-template <class T>
-struct Diagonal : ByUnknown<T> {
   static __device__ bool same_cost(Column a, Column b) { return a.cost == b.cost && a.group == b.group; }
 
   // A cost that holds an unknown twice has the sum of two columns for it. The first use stands for both.
-  __device__ T partial(int64_t element, int64_t unknown, Share share) const {
-    const Column* uses = this->uses.items + this->uses.starts[unknown];
+  __device__ T diagonal(int64_t element, int64_t unknown, Share share) const {
+    const Column* uses = columns.items + columns.starts[unknown];
     Accumulator sum = 0;
-    for (int64_t u = share.item, end = this->length(unknown); u < end; u += share.item_step) {
+    for (int64_t u = share.item, end = length(unknown); u < end; u += share.item_step) {
       const Column use = uses[u];
       if (u > 0 && same_cost(use, uses[u - 1])) continue;
       int64_t next = u + 1;
       while (next < end && same_cost(use, uses[next])) ++next;
-      const Blocks<T> group = this->groups[use.group];
+      const Blocks<T> group = groups[use.group];
       for (int64_t i = share.row; i < group.rows; i += share.row_step) {
         const T* row = block_of(group, element, use.cost) + i * group.width;
         T value = row[use.column];
@@ -127,15 +132,11 @@ void Products<T>::multiply(Stream stream, int64_t batch, Blocks<T> group, const 
 }
 
 template <class T>
-void Products<T>::gradient(Stream stream, int64_t batch, const Blocks<T>* groups, ItemLists<Column> uses,
-                           T* out) {
-  sum_lists(stream, "summing the gradient", batch, uses.outputs, Gradient<T>{{groups, uses, out}});
-}
-
-template <class T>
-void Products<T>::diagonal(Stream stream, int64_t batch, const Blocks<T>* groups, ItemLists<Column> uses,
-                           T* out) {
-  sum_lists(stream, "summing the diagonal", batch, uses.outputs, Diagonal<T>{{groups, uses, out}});
+void Products<T>::sum_columns(Stream stream, int64_t batch, const Groups<T>& groups, ItemLists<Column> uses,
+                              T* gradient, T* diagonal) {
+  const int64_t gradients = gradient ? batch : 0, diagonals = diagonal ? batch : 0;
+  sum_lists(stream, "summing the Jacobian's columns", gradients + diagonals, uses.outputs,
+            ByUnknown<T>{groups, uses, gradients, gradient, diagonal});
 }
 
 template <class T>

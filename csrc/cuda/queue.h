@@ -55,21 +55,16 @@ class Queue {
     return static_cast<T*>(address(held_.back()));
   }
 
-  // A short table that changes from call to call. The host does not wait.
-  template <class T>
-  const T* table(const std::vector<T>& records) {
-    static_assert(sizeof(T) % 8 == 0);
-    T* copy = scratch<T>(records.size());
-    send(stream, copy, records.data(), records.size() * sizeof(T));
-    return copy;
-  }
-
+  // The host does not wait.
   template <class Record, int kInArgument>
   void fill(Table<Record, kInArgument>& table, const std::vector<Record>& records) {
-    const auto split = records.begin() + std::min<size_t>(kInArgument, records.size());
-    std::copy(records.begin(), split, table.first);
-    table.rest = this->table(std::vector<Record>(split, records.end()));
+    static_assert(sizeof(Record) % 8 == 0);
     table.size = narrowed(records.size());
+    const int first = std::min(kInArgument, table.size);
+    std::copy_n(records.begin(), first, table.first);
+    Record* rest = scratch<Record>(table.size - first);
+    send(stream, rest, records.data() + first, (table.size - first) * sizeof(Record));
+    table.rest = rest;
   }
 
   const py::object torch_stream, device;

@@ -48,6 +48,9 @@ struct Blocks {
   int64_t costs, rows, width;
 };
 
+template <class T>
+using Groups = Table<Blocks<T>, 16>;
+
 // A column of one cost's Jacobian.
 struct Column {
   int32_t group, cost, column;
@@ -91,19 +94,26 @@ struct Product {
   uint16_t rows, columns;
 };
 
-// What the panels of one level subtract from up to kPatch x kPatch entries of a later panel.
-struct Patch {
-  int64_t offset;
+// A patch is up to kPatch x kPatch entries of a panel, from which one level's panels subtract their products.
+// A strip is patches, one below the other, whose products differ only in their rows, which follow each other.
+// A column of a dense front is one strip, so the tables grow with the front's area and not with its flops.
+struct Strip {
+  int64_t offset;  // Of its first patch, as are its products.
   int32_t stride;
+  int32_t first_patch;  // Counted within its `Strips`.
   int32_t products_begin, products_end;
   uint16_t rows, columns;  // The union of its products' masks.
+};
+
+struct Strips {
+  int32_t begin, end, patches;
 };
 
 // Panels that need only earlier levels.
 struct Level {
   int32_t panels_begin, panels_end;
   int32_t slabs_begin, slabs_end;
-  int32_t patches_begin, long_patches_begin, patches_end;
+  Strips short_strips, long_strips;
   int32_t width;  // The largest of its panels'.
   int32_t work;   // The most values that a solve reads for one of its panels.
 };

@@ -22,7 +22,7 @@ class Builder {
     list_contributions();
     for (Level& level : out_.levels) {
       list_slabs(level);
-      list_patches(level);
+      list_strips(level);
     }
   }
 
@@ -37,6 +37,11 @@ class Builder {
     int32_t target, column_band, row_band;
     Product product;
     auto patch() const { return std::tie(target, column_band, row_band); }
+  };
+
+  // The shares of one patch.
+  struct Patch {
+    const Share *begin, *end;
   };
 
   int32_t size() const { return narrowed(analysis_.permutation.size()); }
@@ -184,33 +189,54 @@ class Builder {
     }
   }
 
-  void list_patches(Level& level) {
+  static bool continues(const Patch& above, const Patch& below) {
+    return std::equal(above.begin, above.end, below.begin, below.end, [](const Share& a, const Share& b) {
+      const Product &p = a.product, &q = b.product;
+      return std::tuple(a.target, a.column_band, a.row_band + 1, p.source, p.rows, p.columns, p.column,
+                        p.row + __builtin_popcount(p.rows)) ==
+             std::tuple(b.target, b.column_band, b.row_band, q.source, q.rows, q.columns, q.column, q.row);
+    });
+  }
+
+  Strips join(const std::vector<Patch>& patches) {
+    const int32_t begin = narrowed(out_.strips.size());
+    for (size_t i = 0; i < patches.size(); ++i) {
+      if (i > 0 && continues(patches[i - 1], patches[i])) continue;
+      const Share& first = *patches[i].begin;
+      const Panel& target = out_.panels[first.target];
+      Strip strip{target.offset + (int64_t{first.column_band} * target.stride + first.row_band) * kPatch,
+                  target.stride,
+                  narrowed(i),
+                  narrowed(out_.products.size()),
+                  0,
+                  0,
+                  0};
+      for (const Share* share = patches[i].begin; share != patches[i].end; ++share) {
+        out_.products.push_back(share->product);
+        strip.rows |= share->product.rows;
+        strip.columns |= share->product.columns;
+      }
+      strip.products_end = narrowed(out_.products.size());
+      out_.strips.push_back(strip);
+    }
+    return {begin, narrowed(out_.strips.size()), narrowed(patches.size())};
+  }
+
+  void list_strips(Level& level) {
     std::vector<Band> bands;
     std::vector<Share> shares;
     for (int32_t p = level.panels_begin; p < level.panels_end; ++p)
       find_shares(out_.panels[p], bands, shares);
     std::stable_sort(shares.begin(), shares.end(),
                      [](const Share& a, const Share& b) { return a.patch() < b.patch(); });
-    level.patches_begin = narrowed(out_.patches.size());
-    for (size_t i = 0; i < shares.size(); ++i) {
-      const Share& share = shares[i];
-      if (i == 0 || share.patch() != shares[i - 1].patch()) {
-        const Panel& target = out_.panels[share.target];
-        out_.patches.push_back(
-            {target.offset + (int64_t{share.column_band} * target.stride + share.row_band) * kPatch,
-             target.stride, narrowed(out_.products.size()), 0, 0, 0});
-      }
-      out_.products.push_back(share.product);
-      Patch& patch = out_.patches.back();
-      patch.products_end = narrowed(out_.products.size());
-      patch.rows |= share.product.rows;
-      patch.columns |= share.product.columns;
+    std::vector<Patch> short_ones, long_ones;
+    for (const Share *begin = shares.data(), *last = begin + shares.size(), *end; begin != last;
+         begin = end) {
+      end = std::find_if(begin, last, [&](const Share& share) { return share.patch() != begin->patch(); });
+      (end - begin > kLongPatch ? long_ones : short_ones).push_back({begin, end});
     }
-    const auto long_ones =
-        std::stable_partition(out_.patches.begin() + level.patches_begin, out_.patches.end(),
-                              [](const Patch& p) { return p.products_end - p.products_begin <= kLongPatch; });
-    level.long_patches_begin = narrowed(long_ones - out_.patches.begin());
-    level.patches_end = narrowed(out_.patches.size());
+    level.short_strips = join(short_ones);
+    level.long_strips = join(long_ones);
   }
 
   const Analysis& analysis_;
@@ -223,5 +249,11 @@ class Builder {
 }  // namespace
 
 Schedule::Schedule(const Analysis& analysis) { Builder(analysis, *this); }
+
+int64_t Schedule::bytes() const {
+  const auto sum = [](const auto&... tables) { return ((tables.size() * sizeof(tables[0])) + ...); };
+  return sum(diagonals, tiles, tile_of_entry, long_entries, levels, panels, slabs, strips, products,
+             unknown_of_row, contributions.starts, contributions.items);
+}
 
 }  // namespace solver::cuda

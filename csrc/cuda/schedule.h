@@ -69,12 +69,14 @@ struct Schedule {
   std::vector<Level> levels;
   std::vector<Panel> panels;  // Level by level, as are the next three.
   std::vector<Slab> slabs;
-  std::vector<Patch> patches;
+  std::vector<Strip> strips;
   std::vector<Product> products;
   std::vector<int32_t> unknown_of_row;  // For the rows below each panel's square.
   HostLists<int32_t> contributions;     // Of those rows, the ones that stand for each column.
 
   explicit Schedule(const Analysis& analysis);
+
+  int64_t bytes() const;
 };
 
 }  // namespace solver::cuda

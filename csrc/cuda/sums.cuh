@@ -25,14 +25,16 @@ struct Share {
 };
 
 template <class Sum>
-__global__ void __launch_bounds__(kSumThreads) sum_short_lists(Sum sum, int64_t outputs, int64_t batch) {
+__global__ void __launch_bounds__(kSumThreads)
+    sum_short_lists(const __grid_constant__ Sum sum, int64_t outputs, int64_t batch) {
   const int64_t element = global_thread() / outputs, output = global_thread() % outputs;
   if (element < batch && sum.length(output) <= kLongList)
     sum.store(element, output, sum.partial(element, output, Share{0, 1, 0, 1}));
 }
 
 template <class Sum>
-__global__ void __launch_bounds__(kSumThreads) sum_long_lists(Sum sum, Outputs outputs) {
+__global__ void __launch_bounds__(kSumThreads)
+    sum_long_lists(const __grid_constant__ Sum sum, Outputs outputs) {
   const int64_t element = blockIdx.x / outputs.long_count, place = blockIdx.x % outputs.long_count;
   const int64_t output = outputs.long_count == outputs.count ? place : outputs.long_ones[place];
   const int thread = threadIdx.x;

@@ -27,6 +27,9 @@ class Graph:
     starts: np.ndarray
     neighbours: np.ndarray
     def __init__(self, structure: Structure) -> None: ...
+    def critical_path(self, order: np.ndarray) -> int:
+        """The height of the elimination tree, in columns."""
+
     def fill(self, order: np.ndarray) -> tuple[float, float]:
         """The non-zeros of the factor and the flops to compute it, when blocks are eliminated in this order."""
 

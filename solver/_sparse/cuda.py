@@ -6,7 +6,7 @@ from torch import Tensor
 
 from solver import _cuda
 
-from . import symbolic
+from . import memory, symbolic
 from .pattern import Pattern
 
 
@@ -37,10 +37,21 @@ class Products:
 class Cholesky:
     def __init__(self, pattern: Pattern, device: torch.device) -> None:
         shapes = np.array([[len(group), width] for group, width in zip(pattern.groups, pattern.widths)], np.int64)
-        self._device = device
+        self._device, self._size = device, pattern.size
+
+        def note_tables(size: int) -> None:
+            self.table_bytes = size
+            self._require(0)
+
         with _cuda.queue(device) as queue:
-            self._native = _cuda.extension().Cholesky(queue, shapes, symbolic.analyse(pattern))
+            self._native = _cuda.extension().Cholesky(queue, shapes, symbolic.analyse(pattern, True), note_tables)
         self.storage: int = self._native.storage
+        self.levels: int = self._native.levels
+
+    def _require(self, factor_bytes: int) -> None:
+        purpose = f"the sparse factor of {self._size:,} unknowns, with its tables,"
+        remedy = "use ConjugateGradientSolver, or a smaller batch"
+        memory.require(self.table_bytes + factor_bytes, self._device, purpose, remedy)
 
     def factor(
         self,
@@ -55,6 +66,7 @@ class Cholesky:
         batch: int,
         threads: int,
     ) -> None:
+        self._require(values.nbytes)
         with _cuda.queue(self._device) as queue:
             self._native.factor(queue, blocks, hessians, damping, fixed, tolerance, values, singular, ok, batch)
 

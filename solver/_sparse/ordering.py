@@ -1,15 +1,20 @@
-"""Fill-reducing orders of a block graph, given as a symmetric SciPy matrix without a diagonal."""
+"""Elimination orders of a block graph, given as a symmetric SciPy matrix without a diagonal."""
 
 from collections.abc import Callable
 
 import numpy as np
 import scipy.sparse as sp
+from scipy.sparse.csgraph import connected_components
 from scipy.sparse.linalg import spilu
 
 from .pattern import Pattern
 
 # Nested dissection wins only on large meshes: with fewer flops than this for each edge, minimum degree is as good.
 _DISSECTION_FLOPS_PER_EDGE = 1e5
+# A gauge is pinned in the last blocks to be eliminated. Three points are the most that it takes to fix a similarity.
+_GAUGE_BLOCKS = 3
+# A round of eliminations that removes less than this share of the blocks has met a dense core, which it only fills in.
+_LEAST_SHARE = 0.1
 
 
 def block_graph(pattern: Pattern) -> sp.csr_matrix:
@@ -31,9 +36,7 @@ def fill_reducing_order(graph: sp.csr_matrix, flops: Callable[[np.ndarray], floa
     first = landmarks(graph)
     rest = np.flatnonzero(~first)
     if first.any():
-        graph = graph[rest]
-        seen = graph[:, first]
-        graph = graph[:, rest] + seen @ seen.T
+        graph = _without(graph, first)
     hubs = _degrees(graph) > max(16, 10 * len(rest) ** 0.5)
     last, rest = rest[hubs], rest[~hubs]
     if len(last):
@@ -49,6 +52,52 @@ def fill_reducing_order(graph: sp.csr_matrix, flops: Callable[[np.ndarray], floa
         return order
     other = _nested_dissection(graph)
     return order if other is None else min(order, complete(other), key=flops)
+
+
+def shallow_order(graph: sp.csr_matrix, order: np.ndarray) -> np.ndarray:
+    """An order whose elimination tree is low, at the price of some fill. On a chain it is cyclic reduction.
+
+    Each round eliminates an independent set of blocks of low degree, which makes one level of the tree. Each connected
+    component ends with the blocks that it ends with in `order`, so that both orders pin a free gauge alike.
+    """
+    last = _last_of_components(graph, order, _GAUGE_BLOCKS)
+    rest, parts = np.arange(len(order)), []
+    while (free := np.flatnonzero(~last[rest])).size:
+        degrees = _degrees(graph)[free]
+        by_degree = free[np.argsort(degrees, kind="stable")]
+        chosen = _independent_set(graph, by_degree[: np.count_nonzero(degrees <= np.median(degrees))])
+        if np.count_nonzero(chosen) < _LEAST_SHARE * len(free):
+            core = rest[fill_reducing_order(graph)]
+            parts.append(core[~last[core]])
+            break
+        parts.append(rest[chosen])
+        graph, rest = _without(graph, chosen), rest[~chosen]
+    return np.concatenate([*parts, order[last[order]]])
+
+
+def _last_of_components(graph: sp.csr_matrix, order: np.ndarray, count: int) -> np.ndarray:
+    """Marks the last `count` blocks of each connected component."""
+    labels = connected_components(graph, directed=False)[1]
+    blocks = order[np.argsort(labels[order], kind="stable")]
+    last = np.empty(len(order), bool)
+    last[blocks] = labels[blocks] != np.append(labels[blocks], [-1] * count)[count:]
+    return last
+
+
+def _independent_set(graph: sp.csr_matrix, candidates: np.ndarray) -> np.ndarray:
+    """Marks each candidate in turn, unless a neighbour has been marked."""
+    chosen, barred, starts = np.zeros(graph.shape[0], bool), np.zeros(graph.shape[0], bool), graph.indptr.tolist()
+    for block in candidates.tolist():
+        if not barred[block]:
+            chosen[block] = barred[graph.indices[starts[block] : starts[block + 1]]] = True
+    return chosen
+
+
+def _without(graph: sp.csr_matrix, eliminated: np.ndarray) -> sp.csr_matrix:
+    """The graph of the other blocks once these, of which no two are adjacent, have joined their neighbours."""
+    graph = graph[~eliminated]
+    seen = graph[:, eliminated]
+    return graph[:, ~eliminated] + seen @ seen.T
 
 
 def landmarks(graph: sp.csr_matrix) -> np.ndarray:

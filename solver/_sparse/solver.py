@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from solver import _cuda
 from solver._missing import warn_not_built
 
 from . import backend, memory, symbolic
@@ -39,7 +40,8 @@ def choose(pattern: Pattern, batch: int, dtype: torch.dtype, device: torch.devic
         warn_not_built()
         return scipy_lu
     home = device if backend.serves(device) else torch.device("cpu")
-    if batch * symbolic.ordering(pattern).nonzeros * dtype.itemsize > _FACTOR_SHARE * memory.capacity(home):
+    nonzeros = symbolic.ordering(pattern, _cuda.serves(device)).nonzeros
+    if batch * nonzeros * dtype.itemsize > _FACTOR_SHARE * memory.capacity(home):
         return conjugate_gradient
     return block_cholesky
 

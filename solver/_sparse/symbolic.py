@@ -1,4 +1,4 @@
-"""The analysis of a pattern, made once and shared by every iteration, batch element and device."""
+"""The analysis of a pattern, made once and shared by every iteration and batch element."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 import scipy.sparse as sp
 
-from .ordering import fill_reducing_order
+from .ordering import fill_reducing_order, shallow_order
 from .pattern import Pattern
 from .per_element import PatternPerElement
 
@@ -34,10 +34,14 @@ def structure(pattern: Pattern) -> _native.Structure:
     return pattern.cached("structure", lambda: _native.Structure(pattern.block_sizes, pattern.groups))
 
 
-def ordering(pattern: Pattern) -> Ordering:
-    """Takes little memory even when the factor would not fit."""
+def ordering(pattern: Pattern, parallel: bool = False) -> Ordering:
+    """Takes little memory even when the factor would not fit.
+
+    A `parallel` device spends its time on the tree's levels as well as on flops. It gets a shallower order where that
+    divides the tree's height by more than it multiplies the flops.
+    """
     if isinstance(pattern, PatternPerElement):
-        whole = ordering(pattern.union)
+        whole = ordering(pattern.union, parallel)
         return Ordering(whole.blocks, whole.nonzeros / pattern.batch, whole.flops / pattern.batch)
 
     def make() -> Ordering:
@@ -48,16 +52,21 @@ def ordering(pattern: Pattern) -> Ordering:
             links = sp.csr_matrix(
                 (np.ones(len(graph.neighbours), bool), graph.neighbours, graph.starts), (count, count)
             )
-            order = fill_reducing_order(links, lambda order: graph.fill(order)[1])
+            if parallel:
+                order = ordering(pattern).blocks
+                order = min(order, shallow_order(links, order), key=lambda o: graph.fill(o)[1] * graph.critical_path(o))
+            else:
+                order = fill_reducing_order(links, lambda order: graph.fill(order)[1])
         return Ordering(order, *graph.fill(order))
 
-    return pattern.cached("ordering", make)
+    return pattern.cached(("ordering", parallel), make)
 
 
-def analyse(pattern: Pattern) -> _native.Symbolic:
+def analyse(pattern: Pattern, parallel: bool = False) -> _native.Symbolic:
     """Supernodes, their updates and their assembly, as flat integer arrays: see docs/internals/cholesky.md."""
     return pattern.cached(
-        "symbolic", lambda: _native.Symbolic(structure(pattern), _graph(pattern), ordering(pattern).blocks)
+        ("symbolic", parallel),
+        lambda: _native.Symbolic(structure(pattern), _graph(pattern), ordering(pattern, parallel).blocks),
     )
 
 

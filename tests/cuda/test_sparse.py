@@ -188,8 +188,8 @@ def test_the_boundary_refuses_bad_sizes_and_indices(kernels):
                 tables = {key: getattr(analysis, key).copy() for key in names}
                 tables[name][-1] = 10**6
                 with pytest.raises(ValueError, match="inconsistent"):
-                    _cuda.extension().Cholesky(queue, shapes, SimpleNamespace(**tables))
-            native, x = _cuda.extension().Cholesky(queue, shapes, analysis), p.random_vector(matrix).to(device)
+                    _cuda.extension().Cholesky(queue, shapes, SimpleNamespace(**tables), int)
+            native, x = _cuda.extension().Cholesky(queue, shapes, analysis, int), p.random_vector(matrix).to(device)
             with pytest.raises(ValueError, match="values holds 108 values"):
                 native.solve(queue, x, x, x, 2)
             with pytest.raises(ValueError, match="rhs is on the wrong device"):

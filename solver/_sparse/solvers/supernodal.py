@@ -4,6 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from solver import _cuda
 from solver._missing import REMEDY
 
 from .. import backend, memory, symbolic
@@ -73,8 +74,9 @@ def block_cholesky(
             raise RuntimeError(NOT_BUILT)
         return through_cpu(block_cholesky, matrix, damping, fixed, tolerance)
     if matrix.pattern.size > symbolic.SMALL:
+        nonzeros = symbolic.ordering(matrix.pattern, _cuda.serves(matrix.device)).nonzeros
         memory.require(
-            matrix.batch * symbolic.ordering(matrix.pattern).nonzeros * matrix.dtype.itemsize,
+            matrix.batch * nonzeros * matrix.dtype.itemsize,
             matrix.device,
             f"the sparse factor of {matrix.pattern.size:,} unknowns at batch size {matrix.batch}",
             "use ConjugateGradientSolver, or a smaller batch",

@@ -141,6 +141,12 @@ cudaError_t run(const cudaLaunchConfig_t& config, const std::function<void()>& t
 
 }  // namespace shim
 
+cudaError_t cudaMemsetAsync(void* to, int byte, size_t bytes, cudaStream_t) {
+  ++shim::launches;
+  std::memset(to, byte, bytes);
+  return cudaSuccess;
+}
+
 const char* cudaGetErrorString(cudaError_t error) {
   return error == cudaErrorDivergentBarrier ? "threads of a block disagree about a barrier"
                                             : "invalid configuration argument";
