@@ -132,6 +132,27 @@ void rmatvec(const Structure& structure, const py::list& blocks, const py::list&
   });
 }
 
+// Only backward passes need it, and they are not recorded.
+void outer(const Structure& structure, const std::vector<py::list>& us, const py::list& vs,
+           const py::list& out, int64_t batch, int threads) {
+  require(!us.empty() && us.size() == vs.size() && us.size() <= kOuterTerms,
+          "it takes one or two pairs of factors");
+  with_dtype(Argument(py::object(vs[0]), "a factor"), [&](auto zero) {
+    using T = decltype(zero);
+    Matrix<T> matrix(structure, out, batch);
+    std::vector<std::vector<const T*>> left(us.size());
+    std::vector<const T*> right;
+    std::vector<T*> blocks;
+    for (size_t t = 0; t < us.size(); ++t) {
+      for (const auto& u : matrix.template read_residuals<const T>(us[t], batch)) left[t].push_back(u.fixed);
+      right.push_back(Buffer(py::object(vs[t]), "a factor").as<const T>(batch * structure.size()));
+    }
+    for (const auto& block : matrix.values) blocks.push_back(const_cast<T*>(block.fixed));
+    py::gil_scoped_release released;
+    Numeric<T>::outer(structure, {batch, threads}, matrix.groups, left, right, blocks);
+  });
+}
+
 // Python's objects refer to their structure, so they cannot be paired with another.
 struct BlockGraph : Graph {
   const Structure& structure;
@@ -238,6 +259,7 @@ PYBIND11_MODULE(_native, m) {
   py::class_<Structure>(m, "Structure")
       .def(py::init(&make_structure))
       .def("matvec", &matvec)
+      .def("outer", outer)
       .def("rmatvec", &rmatvec);
 
   py::class_<BlockGraph>(m, "Graph")

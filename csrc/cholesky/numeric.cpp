@@ -220,6 +220,32 @@ void Numeric<T>::rmatvec(const Structure& structure, Batch batch, const std::vec
 }
 
 template <class T>
+void Numeric<T>::outer(const Structure& structure, Batch batch, const std::vector<Blocks<T>>& shapes,
+                       const std::vector<std::vector<const T*>>& us, const std::vector<const T*>& vs,
+                       const std::vector<T*>& out) {
+  const int64_t size = structure.size();
+  const int terms = static_cast<int>(vs.size());
+  for (size_t g = 0; g < shapes.size(); ++g)
+    prefer_huge_pages(out[g], sizeof(T) * batch.size * shapes[g].costs * shapes[g].rows * shapes[g].width);
+  share_evenly(
+      batch.size, useful_threads(batch, 4 * values_in(shapes)), [&] { return std::vector<T>(terms * size); },
+      [&](int64_t element, std::vector<T>& reordered) {
+        std::vector<const T*> left(terms), right(terms);
+        for (int t = 0; t < terms; ++t) {
+          right[t] = reordered.data() + t * size;
+          for (int64_t i = 0; i < size; ++i)
+            reordered[t * size + i] = vs[t][element * size + structure.unknowns[i]];
+        }
+        for (size_t g = 0; g < shapes.size(); ++g) {
+          const int64_t first = element * shapes[g].costs * shapes[g].rows;
+          for (int t = 0; t < terms; ++t) left[t] = us[t][g] + first;
+          SOLVER_DISPATCH(outer_products(structure, structure.groups[g], shapes[g].rows, terms, left.data(),
+                                         right.data(), out[g] + first * shapes[g].width));
+        }
+      });
+}
+
+template <class T>
 void Numeric<T>::factor(const Symbolic& symbolic, Batch batch, const System<T>& system, T* values,
                         bool* singular, bool* ok) {
   const int64_t size = symbolic.size();

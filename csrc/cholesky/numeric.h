@@ -26,6 +26,8 @@ struct System {
   T tolerance;
 };
 
+constexpr int kOuterTerms = 2;  // At most, in `outer`.
+
 struct Batch {
   int64_t size;
   int threads;
@@ -38,6 +40,10 @@ struct Numeric {
   // Without `gradient`, `residuals` is not read. `diagonal` may be null too.
   static void rmatvec(const Structure&, Batch, const std::vector<Blocks<T>>&,
                       const std::vector<const T*>& residuals, T* gradient, T* diagonal);
+  // For each group, the blocks of the sum of u v' over the terms: us[term][group] and vs[term].
+  static void outer(const Structure&, Batch, const std::vector<Blocks<T>>& shapes,
+                    const std::vector<std::vector<const T*>>& us, const std::vector<const T*>& vs,
+                    const std::vector<T*>& out);
   static void factor(const Symbolic&, Batch, const System<T>&, T* values, bool* singular, bool* ok);
   // rhs and x are size x columns, row-major.
   static void solve(const Symbolic&, Batch, const T* values, const T* rhs, int64_t columns, T* x);

@@ -1,31 +1,76 @@
 // Products with one batch element of a block Jacobian. Compiled once for each instruction set.
 
-template <class T, int kRows>
-struct MultiplyCost {
-  static SOLVER_INLINE void run(const Structure& structure, const Group& group, const int32_t* members,
-                                const T* block, const T* x, T* out) {
-    const int64_t width = group.width();
-    Vector<T> sums[kRows] = {};
-    for (int slot = 0; slot < group.slots; ++slot) {
-      const T *from = x + structure.offsets[members[slot]], *columns = block + group.slot_columns[slot];
-      for (int j = 0, size = group.slot_size(slot); j < size; j += kLanes<T>) {
-        const Lanes lanes = first_lanes<T>(size - j);
-        const Vector<T> v = load(from + j, lanes);
-        SOLVER_UNROLL for (int i = 0; i < kRows; ++i) sums[i] += load(columns + i * width + j, lanes) * v;
+// Reads the unknowns of a group's costs in the order of their Jacobians' columns, a vector at a time. Narrow
+// slots then share a vector, and a row of the Jacobian is read or written in whole vectors.
+template <class T>
+class Gather {
+ public:
+  Gather(const Structure& structure, const Group& group) : offsets_(structure.offsets.data()), group_(group) {
+    for (int first = 0; first < group.width(); first += kLanes<T>) {
+      for (int slot = 0; slot < group.slots; ++slot) {
+        const int shift = first - group.slot_columns[slot];
+        const int begin = std::max(0, -shift), end = std::min(kLanes<T>, group.slot_size(slot) - shift);
+        if (begin < end) pieces_.push_back({slot, shift, Lanes(begin, end)});
       }
+      starts_.push_back(static_cast<int>(pieces_.size()));
     }
-    SOLVER_UNROLL for (int i = 0; i < kRows; ++i) out[i] = sum_lanes<T>(sums[i]);
+  }
+
+  // From this column on, which is a multiple of the lanes. Lanes past the last column are zero.
+  SOLVER_INLINE Vector<T> operator()(const T* x, int64_t cost, int column) const {
+    const int32_t* members = group_.blocks.data() + cost * group_.slots;
+    const int* range = starts_.data() + column / kLanes<T>;
+    Vector<T> v{};
+    for (const Piece *p = pieces_.data() + range[0], *end = pieces_.data() + range[1]; p != end; ++p)
+      v += load(x + offsets_[members[p->slot]] + p->shift, p->lanes);
+    return v;
+  }
+
+ private:
+  struct Piece {
+    int slot, shift;  // Lane i holds entry shift + i of that slot's block.
+    Lanes lanes;
+  };
+
+  const int32_t* offsets_;
+  const Group& group_;
+  std::vector<Piece> pieces_;
+  std::vector<int> starts_{0};
+};
+
+// Some of the rows of each cost in [first, end).
+template <class T, int kRows>
+struct MultiplyCosts {
+  static void run(const Gather<T>& gather, int64_t first, int64_t end, int64_t rows, int width,
+                  const T* blocks, const T* x, T* out) {
+    for (int64_t cost = first; cost < end; ++cost) {
+      Vector<T> sums[kRows] = {};
+      for (int j = 0; j < width; j += kLanes<T>) {
+        const Lanes lanes = first_lanes<T>(width - j);
+        const Vector<T> v = gather(x, cost, j);
+        SOLVER_UNROLL for (int i = 0; i < kRows; ++i) sums[i] +=
+            load(blocks + (cost * rows + i) * width + j, lanes) * v;
+      }
+      SOLVER_UNROLL for (int i = 0; i < kRows; ++i) out[cost * rows + i] = sum_lanes<T>(sums[i]);
+    }
   }
 };
+
+// Several passes over this many of a Jacobian's values find them in the first-level cache.
+inline int64_t cached_costs(int64_t rows, int64_t width) {
+  constexpr int64_t kCachedValues = 2048;
+  return std::max<int64_t>(1, kCachedValues / std::max<int64_t>(1, rows * width));
+}
 
 template <class T>
 void multiply(const Structure& structure, const Group& group, const T* blocks, int rows, const T* x, T* out) {
   constexpr int kRows = 6;
-  for (int64_t cost = 0; cost < group.costs; ++cost)
-    for (int i = 0; i < rows; i += kRows)
-      with_count<MultiplyCost, T, kRows>(rows - i, structure, group, group.blocks.data() + cost * group.slots,
-                                         blocks + (cost * rows + i) * group.width(), x,
-                                         out + cost * rows + i);
+  const Gather<T> gather(structure, group);
+  const int width = group.width();
+  for (int64_t first = 0, chunk = cached_costs(rows, width); first < group.costs; first += chunk)
+    for (int64_t i = 0; i < rows; i += kRows)
+      with_count<MultiplyCosts, T, kRows>(rows - i, gather, first, std::min(group.costs, first + chunk), rows,
+                                          width, blocks + i * width, x, out + i);
 }
 
 // Adds J' r to `gradient` and the squared norms of J's columns to `diagonal`. For compensated sums, `carries`
@@ -33,9 +78,7 @@ void multiply(const Structure& structure, const Group& group, const T* blocks, i
 template <class T, bool kGradient, bool kDiagonal>
 void multiply_transposed(const Structure& structure, const Group& group, const T* blocks, int rows,
                          const T* residuals, T* gradient, T* diagonal, T* carries) {
-  constexpr int64_t kCachedValues = 2048;
-  const int64_t width = group.width(), slots = group.slots;
-  const int64_t chunk = std::max<int64_t>(1, kCachedValues / std::max<int64_t>(1, rows * width));
+  const int64_t width = group.width(), slots = group.slots, chunk = cached_costs(rows, width);
   for (int64_t first = 0; first < group.costs; first += chunk) {
     const int64_t end = std::min(group.costs, first + chunk);
     for (int slot = 0; slot < slots; ++slot) {
@@ -72,4 +115,32 @@ void multiply_transposed(const Structure& structure, const Group& group, const T
       }
     }
   }
+}
+
+// Writes each cost's block of the sum of u v' over the terms, for u like the residuals and v like the
+// unknowns.
+template <class T, int kTerms>
+struct OuterProducts {
+  static void run(const Structure& structure, const Group& group, int rows, const T* const* us,
+                  const T* const* vs, T* blocks) {
+    const Gather<T> gather(structure, group);
+    const int width = group.width();
+    for (int64_t cost = 0; cost < group.costs; ++cost) {
+      for (int j = 0; j < width; j += kLanes<T>) {
+        Vector<T> right[kTerms];
+        SOLVER_UNROLL for (int t = 0; t < kTerms; ++t) right[t] = gather(vs[t], cost, j);
+        for (int64_t row = cost * rows; row < (cost + 1) * rows; ++row) {
+          Vector<T> sum{};
+          SOLVER_UNROLL for (int t = 0; t < kTerms; ++t) sum += right[t] * us[t][row];
+          store(blocks + row * width + j, sum, first_lanes<T>(width - j));
+        }
+      }
+    }
+  }
+};
+
+template <class T>
+void outer_products(const Structure& structure, const Group& group, int rows, int terms, const T* const* us,
+                    const T* const* vs, T* blocks) {
+  with_count<OuterProducts, T, kOuterTerms>(terms, structure, group, rows, us, vs, blocks);
 }

@@ -77,14 +77,17 @@ SOLVER_INLINE Lanes first_lanes(int count) {
   return Lanes(0, count < kLanes<T> ? count : kLanes<T>);
 }
 
-template <class T>
-SOLVER_INLINE T sum_lanes(Vector<T> v) {
-  T lanes[kLanes<T>];
-  store(lanes, v);
-  SOLVER_UNROLL for (int half = kLanes<T> / 2; half > 0; half /= 2) {
-    SOLVER_UNROLL for (int i = 0; i < half; ++i) lanes[i] += lanes[i + half];
+// By halves, each of which stays in a register.
+template <class T, int kBytes = kVectorBytes, class V>
+SOLVER_INLINE T sum_lanes(V v) {
+  if constexpr (kBytes == 2 * sizeof(T)) {
+    return v[0] + v[1];
+  } else {
+    typedef T Half __attribute__((vector_size(kBytes / 2)));
+    Half halves[2];
+    std::memcpy(halves, &v, kBytes);
+    return sum_lanes<T, kBytes / 2>(halves[0] + halves[1]);
   }
-  return lanes[0];
 }
 
 // A float32 sum takes this many terms in a row. The runs are joined by Kahan's compensated summation, so that

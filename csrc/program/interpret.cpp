@@ -67,8 +67,13 @@ class Worker {
     Spread* spread = spreads_.data();
     for (size_t i = 0; i < call_.operands.size(); ++i, ++spread) {
       const Operand<T> operand = call_.operands[i];
-      const bool uniform =
-          active == 1 || (operand.row_stride == 0 && (operand.batch_stride == 0 || one_element));
+      const auto one_row = [&] {
+        const int64_t* rows = operand.index + first_member;
+        return std::equal(rows + 1, rows + active, rows);
+      };
+      const bool uniform = active == 1 ||
+                           (operand.row_stride == 0 && (operand.batch_stride == 0 || one_element)) ||
+                           (operand.index && one_element && one_row());
       const bool consecutive =
           full && !operand.index && code_.operand_sizes[i] == 1 &&
           (call_.count == 1 || (operand.row_stride == 1 && (one_element || operand.batch_stride)));

@@ -8,6 +8,7 @@
 #include "common/launch.h"
 #include "common/pages.h"
 #include "program/assemble.h"
+#include "program/bind_rows.h"
 #include "program/bind_runner.h"
 #include "program/rewrite.h"
 
@@ -238,6 +239,7 @@ PYBIND11_MODULE(_native, module) {
   py::register_exception<TooLarge>(module, "TooLarge");
 
   bind_runner(module);
+  module.def("sum_rows", sum_rows);
 
   py::class_<Code>(module, "Code")
       .def("run", run)

@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from solver import _cuda, _torch
+from solver._program.extension import BUILT, native
 
 if TYPE_CHECKING:
     from solver._cuda_native import Index
@@ -19,7 +20,7 @@ _tables: WeakIdKeyDictionary = WeakIdKeyDictionary()
 
 def take_rows(x: Tensor, index: Tensor) -> Tensor:
     """x[:, index]: (B, n, ...) to (B, K, ...). Its derivative is `sum_rows`."""
-    if x.requires_grad and torch.is_grad_enabled() and _has_kernel(x):
+    if x.requires_grad and torch.is_grad_enabled() and _cuda.serves(x.device) and _has_kernel(x):
         return _Take.apply(x, index)
     return x.index_select(1, index)
 
@@ -48,7 +49,7 @@ def device_index(index: Tensor, rows: int, device: torch.device) -> Index:
 def _has_kernel(x: Tensor) -> bool:
     # Under torch.func, tensors are wrappers without memory of their own.
     plain = x.dtype in (torch.float32, torch.float64) and not _torch.in_func_transform()
-    return plain and _cuda.serves(x.device)
+    return plain and (_cuda.serves(x.device) or (x.is_cpu and BUILT))
 
 
 class _Take(torch.autograd.Function):
@@ -70,9 +71,15 @@ class _Sum(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, values: Tensor, index: Tensor, rows: int) -> Tensor:
         ctx.index, ctx.rows = index, rows
-        table, out = device_index(index, rows, values.device), values.new_empty(len(values), rows, *values.shape[2:])
+        out, size = values.new_empty(len(values), rows, *values.shape[2:]), math.prod(values.shape[2:])
+        if not _cuda.serves(values.device):
+            native.sum_rows(
+                values.contiguous(), index.contiguous(), out, len(values), rows, size, torch.get_num_threads()
+            )
+            return out
+        table = device_index(index, rows, values.device)
         with _cuda.queue(values.device) as queue:
-            table.sum_rows(queue, values.contiguous(), out, len(values), math.prod(values.shape[2:]))
+            table.sum_rows(queue, values.contiguous(), out, len(values), size)
         return out
 
     @staticmethod

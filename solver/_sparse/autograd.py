@@ -1,5 +1,6 @@
 """The linear solve as a differentiable operation."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -50,11 +51,7 @@ class _Solve(torch.autograd.Function):
         matrix = BlockJacobian(factor.pattern, [finite(block) for block in blocks])
         x, y = finite(x), finite(solve(factor, matrix, damping, cotangent))
         _, wants_damping, _, *wants_block = ctx.needs_input_grad
-        block_cotangents: list[Tensor | None] = [None] * len(blocks)
+        of_blocks: Sequence[Tensor | None] = [None] * len(blocks)
         if any(wants_block):
-            parts = zip(matrix.matvec(x), matrix.matvec(y), factor.pattern.gather(-x), factor.pattern.gather(-y))
-            for g, (jx, jy, minus_x, minus_y) in enumerate(parts):
-                if wants_block[g]:
-                    outer = finite(jx)[..., None] * minus_y[:, :, None]
-                    block_cotangents[g] = outer.addcmul_(finite(jy)[..., None], minus_x[:, :, None])
-        return None, -x * y if wants_damping else None, y, *block_cotangents
+            of_blocks = matrix.outer([list(map(finite, matrix.matvec(v))) for v in (x, y)], [-y, -x])
+        return None, -x * y if wants_damping else None, y, *of_blocks

@@ -31,6 +31,14 @@ class Products(Protocol):
     ) -> None: ...
 
 
+@runtime_checkable
+class Outer(Protocol):
+    """What `Products` may have besides."""
+
+    def outer(self, us: list[list[Tensor]], vs: list[Tensor], out: list[Tensor], batch: int, threads: int) -> None:
+        """See `BlockJacobian.outer`."""
+
+
 class Factoring(Protocol):
     """The numeric phase for one pattern, on `values` (B, storage), with the same conventions."""
 

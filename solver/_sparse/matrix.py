@@ -1,5 +1,7 @@
 """Batched block-sparse matrices: one dense block for each cost, placed by a `Pattern`."""
 
+import functools
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -139,6 +141,16 @@ class BlockJacobian(_BlockMatrix):
         self._rmatvec(kernels, rs, gradient, diagonal)
         return gradient, diagonal
 
+    def outer(self, us: Sequence[Sequence[Tensor]], vs: Sequence[Tensor]) -> list[Tensor]:
+        """The blocks of Σ u vᵀ that lie where J's do, for one or two u like the residuals and v (B, N)."""
+        graph = torch.is_grad_enabled() and any(t.requires_grad for t in itertools.chain(vs, *us))
+        if not graph and isinstance(kernels := backend.products(self.pattern, self.device), backend.Outer):
+            out = [block.new_empty(block.shape) for block in self.blocks]
+            kernels.outer([contiguous(u) for u in us], contiguous(vs), out, self.batch, torch.get_num_threads())
+            return out
+        terms = [[a[..., None] * b[:, :, None] for a, b in zip(u, self.pattern.gather(v))] for u, v in zip(us, vs)]
+        return [functools.reduce(torch.add, parts) for parts in zip(*terms)]
+
     def apply(self, x: Tensor) -> Tensor:
         """JᵀJ x, (B, N)."""
         return self.rmatvec(self.matvec(x))
@@ -183,8 +195,7 @@ class _RmatvecAndDiagonal(torch.autograd.Function):
         matrix, cotangents = BlockJacobian(pattern, tensors[:count]), list[Tensor | None]([None] * len(tensors))
         if of_gradient is not None:
             cotangents[count:] = matrix.matvec(of_gradient)
-            for g, part in enumerate(pattern.gather(of_gradient)):
-                cotangents[g] = tensors[count + g][..., None] * part[:, :, None]
+            cotangents[:count] = matrix.outer([tensors[count:]], [of_gradient])
         for g, part in enumerate(() if of_diagonal is None else pattern.gather(2 * of_diagonal)):
             same, first = matrix._same_unknown(g), cotangents[g]
             second = (tensors[g] if same is None else tensors[g] @ same.to(part.dtype)) * part[:, :, None]
