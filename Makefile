@@ -42,4 +42,5 @@ $(DEV): pyproject.toml constraints.txt | $(VENV)
 	touch $@
 
 include cuda.mk
+include torches.mk
 -include benchmarks.mk
