@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import enum
+import inspect
 from collections.abc import Sequence
+from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from solver._engine import central_differences, step_scale
 from solver._messages import member
@@ -28,8 +30,31 @@ class AutogradMode(enum.Enum):
         return member(AutogradMode, key, "autograd mode")
 
 
+def _is_positional(err_fn: Any, cost: str) -> bool:
+    """Whether `err_fn` takes its arguments by position, and not by Theseus's names."""
+    function = err_fn.forward if isinstance(err_fn, nn.Module) else err_fn
+    # A signature takes longer to read than the rest of a cost takes to build.
+    if inspect.isfunction(function) and function.__code__.co_varnames[:2] == ("optim_vars", "aux_vars"):
+        return function.__code__.co_posonlyargcount > 0
+    try:
+        signature = inspect.signature(function)
+    except ValueError:  # A compiled function may have none.
+        return False
+    try:
+        signature.bind(optim_vars=(), aux_vars=())
+    except TypeError:
+        names = list(signature.parameters)
+        if names[:1] == ["aux_vars"] or names[1:2] == ["optim_vars"]:
+            raise ValueError(
+                f"err_fn of {cost!r} takes {names}, but is given the optimisation variables first. Swap its "
+                "parameters, or name them optim_vars and aux_vars."
+            ) from None
+        return True
+    return False
+
+
 class AutoDiffCostFunction(CostFunction):
-    """The residual `err_fn(optim_vars=..., aux_vars=...)`, of shape (B, dim).
+    """The residual `err_fn(optim_vars, aux_vars)`, of shape (B, dim). Its two parameters may have any names.
 
     `err_fn` gets tuples of temporary variables of the original classes. It must treat batch elements independently.
     Tensors and modules that it captures are read afresh at every solve, and get gradients.
@@ -42,6 +67,8 @@ class AutoDiffCostFunction(CostFunction):
     it. Captured tensors are still read afresh and get gradients; other Python state, such as a captured number, flag
     or NumPy array, keeps the value that it had when `err_fn` last ran.
     """
+
+    _positional = False
 
     def __init__(
         self,
@@ -59,7 +86,11 @@ class AutoDiffCostFunction(CostFunction):
         pure: bool = False,
     ) -> None:
         super().__init__(ScaleCostWeight(1.0) if cost_weight is None else cost_weight, name)
+        if not callable(err_fn):
+            raise ValueError(f"err_fn of {self._name!r} must be a function, but is a {type(err_fn).__name__}.")
         self._err_fn, self._dim = err_fn, int(dim)
+        if _is_positional(err_fn, self._name):
+            self._positional = True
         self.pure = bool(pure) or self.pure
         self._autograd_mode = AutogradMode.resolve(autograd_mode)
         for role, variables in (("optim_vars", optim_vars), ("aux_vars", aux_vars)):
@@ -82,9 +113,14 @@ class AutoDiffCostFunction(CostFunction):
         # The function may write to its arguments. Those of a stand-in that is evaluated once are temporary already.
         if self._name_reads is None or self._states_jacobians():
             temporary = [tuple(v._like(v.tensor.clone()) for v in role) for role in temporary]
-        error = self._err_fn(optim_vars=temporary[0], aux_vars=temporary[1])
+        error = self._call(*temporary)
         self._check_error(error)
         return error
+
+    def _call(self, optim_vars: Sequence[Variable], aux_vars: Sequence[Variable]) -> Tensor:
+        if self._positional:
+            return self._err_fn(optim_vars, aux_vars)
+        return self._err_fn(optim_vars=optim_vars, aux_vars=aux_vars)
 
     def jacobians(self) -> Jacobians:
         if self._autograd_mode is not AutogradMode.NUMERIC:

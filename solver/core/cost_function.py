@@ -169,6 +169,13 @@ class CostFunction(Function, ABC):
             raise ValueError(f"The arrays of cost {self._name!r} must be equally long, but {' and '.join(longer)}.")
         return max(lengths)
 
+    def _fault(self, variable: Variable, value: Tensor) -> str:
+        """Why `value`, one finite element of `variable`, makes the cost NaN, as in "must be positive"; or nothing.
+
+        Values are judged when they are used, since a variable may hold a placeholder until then.
+        """
+        return self.weight._fault(variable, value)
+
     def _states_jacobians(self) -> bool:
         """Whether the solver must call `jacobians`, and not differentiate `error` itself."""
         return self._overrides_jacobians(CostFunction)

@@ -34,6 +34,10 @@ class CostWeight(Function, ABC):
         """bool (B,): where the weight is zero. There the cost is left out, even if its data is NaN."""
         raise NotImplementedError
 
+    def _fault(self, variable: Variable, value: Tensor) -> str:
+        """As for a cost."""
+        return ""
+
     def _check_width(self, width: int, error: Tensor) -> None:
         if width != error.shape[1]:
             raise ValueError(f"Weight {self._name!r} is for {width} residuals, but its cost has {error.shape[1]}.")

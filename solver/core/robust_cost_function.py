@@ -63,6 +63,9 @@ class RobustCostFunction(CostFunction):
     def _innermost(self) -> CostFunction:
         return self.cost_function._innermost()
 
+    def _fault(self, variable: Variable, value: Tensor) -> str:
+        return self.cost_function._fault(variable, value)
+
     def _parameters(self) -> list[Tensor]:
         return [self.log_loss_radius.tensor]
 
