@@ -33,6 +33,8 @@ def _not_finite(
             value = x[element % len(x), instance % x.shape[1] if index is None else index[instance]]
             if not value.isfinite().all():
                 return name, f"its input {owner(variable).name!r} holds {'NaN' if value.isnan().any() else 'infinity'}"
+            if fault := cost._fault(variable, value):
+                return name, f"its input {owner(variable).name!r} {fault}"
         return name, ""
     return "the sum of the costs", "it overflows; scale the weights down"
 

@@ -71,7 +71,7 @@ class Residual:
         variables = [p._like(t) for p, t in zip(self.prototypes, tensors)]
         optim_vars, aux_vars = [tuple([variables[slot] for slot in role]) for role in self._roles]
         with no_lie_group_check(silent=True):
-            return (self.template._innermost()._err_fn(optim_vars=optim_vars, aux_vars=aux_vars),)
+            return (self.template._innermost()._call(optim_vars, aux_vars),)
 
     def _stand_in(self, tensors: Sequence[Tensor], delta: Tensor | None) -> CostFunction:
         variables = [p._like(t) for p, t in zip(self.prototypes, tensors)]

@@ -41,7 +41,10 @@ def read_backward(options: Options, max_iterations: int) -> Backward:
     mode = BackwardMode.resolve(options.get("backward_mode", "unroll"))
     steps, epsilon = options.get("backward_num_iterations"), options.get("dlm_epsilon", 1e-2)
     hessian = options.get("implicit_hessian", "exact")
-    if mode is BackwardMode.TRUNCATED:
+    options.get("__keep_final_step_size__")  # Theseus's implicit mode ends with a step of its own, and ours does not.
+    if mode is not BackwardMode.TRUNCATED:
+        steps = 0
+    else:
         if not isinstance(steps, (int, np.integer)) or steps < 1:
             raise ValueError(f"backward_mode='truncated' needs backward_num_iterations of 1 or more, not {steps!r}.")
         if steps > max_iterations:
@@ -51,7 +54,7 @@ def read_backward(options: Options, max_iterations: int) -> Backward:
         raise ValueError(f"dlm_epsilon must be a positive float, not {epsilon!r}.")
     if hessian not in ("exact", "gauss_newton"):
         raise ValueError(f"implicit_hessian is 'exact' or 'gauss_newton', not {hessian!r}.")
-    return Backward(mode, min(steps or 0, max_iterations), epsilon, hessian == "gauss_newton")
+    return Backward(mode, min(steps, max_iterations), epsilon, hessian == "gauss_newton")
 
 
 class Call:
