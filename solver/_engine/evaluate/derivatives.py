@@ -81,19 +81,54 @@ def step_scale(x: Tensor) -> Tensor:
     return x.detach().abs().clamp(min=torch.finfo(x.dtype).eps ** (1 / 6))
 
 
-def central_differences(function: Callable[[Tensor], Tensor], scale: Tensor, centre: Tensor | None = None) -> Tensor:
-    """The (..., m, d) Jacobian at zero of a function from (..., d) to (..., m), whose argument has size `scale`.
+_SHRINK, _MOST_STEPS = 8, 32  # Together they reach an argument whose unit is 1e-30 of the first guess.
+_ACCEPTED = 100  # Times the error that a difference has at the best step, which is epsilon to the power 2/3.
+_RESOLVED = 0.1  # With a smaller error a step is within the function's features, and only round-off can raise it.
 
-    Given the value at the `centre`, it is one-sided where the function is undefined on the other side.
+
+def central_differences(function: Callable[[Tensor], Tensor], scale: Tensor, centre: Tensor | None = None) -> Tensor:
+    """The (..., m, d) Jacobian at zero of a function from (..., d) to (..., m), whose value there is `centre`.
+
+    The argument varies on the given `scale` or a smaller one: each instance's steps shrink until they resolve the
+    function. A difference is one-sided where the function is undefined on the other side.
     """
-    steps = scale * torch.finfo(scale.dtype).eps ** (1 / 3)
+    centre = function(torch.zeros_like(scale)) if centre is None else centre
+    # Powers of two, so that adding a step to a much larger value is exact.
+    steps = (scale * torch.finfo(scale.dtype).eps ** (1 / 3)).log2().round().exp2()
     columns = []
     for j in range(scale.shape[-1]):
-        step = steps * _unit(steps, j)
-        sides, span = [function(step), function(-step)], 2 * steps[..., j : j + 1]
-        if centre is not None:
-            defined = [side.isfinite() for side in sides]
-            sides = [torch.where(ok, side, centre) for ok, side in zip(defined, sides)]
-            span = span * (defined[0].to(span) + defined[1].to(span)) / 2
-        columns.append((sides[0] - sides[1]) / span)
+
+        def slopes(step: Tensor, j: int = j) -> Tensor:
+            """Forward and backward, (2, ..., m)."""
+            both = torch.stack([(function(side * _unit(steps, j)) - centre) / side for side in (step, -step)])
+            return torch.where(both.isfinite(), both, both.flip(0))
+
+        with torch.no_grad():
+            step, best = _best_step(slopes, steps[..., j : j + 1], centre.isfinite())
+        columns.append((slopes(step) if centre.requires_grad and torch.is_grad_enabled() else best).mean(0))
     return torch.stack(columns, dim=-1)
+
+
+def _best_step(slopes: Callable[[Tensor], Tensor], step: Tensor, defined: Tensor) -> tuple[Tensor, Tensor]:
+    """The step whose central difference has the least relative error, and its slopes.
+
+    That error shows against the next smaller step, and between the two sides. Only the sides differ where both
+    steps jump over a peak.
+    """
+
+    def size(x: Tensor) -> Tensor:
+        return torch.where(defined, x, 0).abs().amax(-1, keepdim=True)
+
+    found = best = slopes(step)
+    chosen, least, accepted = step, torch.ones_like(step), _ACCEPTED * torch.finfo(step.dtype).eps ** (2 / 3)
+    searching = size(found).amax(0) != 0
+    for _ in range(_MOST_STEPS):
+        if not searching.any():
+            break
+        finer, slope = slopes(step / _SHRINK), size(found).amax(0)
+        error = size((found - finer).mean(0)) / slope + (size(found[0] - found[1]) / slope).square()
+        better = searching & (error < least.clamp(max=_RESOLVED))
+        chosen, best, least = (torch.where(better, *pair) for pair in ((step, chosen), (found, best), (error, least)))
+        searching = searching & (least > accepted) & (better | (least > _RESOLVED)) & (size(finer).amax(0) != 0)
+        step, found = step / _SHRINK, finer
+    return chosen, best
