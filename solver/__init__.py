@@ -4,9 +4,7 @@ import importlib as _importlib
 import sys as _sys
 from types import ModuleType as _ModuleType
 
-from torch import device as _device
-
-from . import _moved, _pickling, core, embodied, geometry, optimizer
+from . import _moved, _pickling, _theseus_modules, constants, core, embodied, geometry, optimizer
 from ._pickling import resolve_stored
 from .core import *  # noqa: F403
 from .embodied import Between, Local
@@ -21,7 +19,7 @@ __version__ = "0.1.0"
 
 eb = embodied
 Difference = Local
-DeviceType = str | _device | None
+DeviceType = constants.DeviceType
 
 __all__ = [
     "Between",
@@ -46,6 +44,7 @@ __all__ += optimizer.nonlinear.__all__
 _pickling.register(__name__)
 _pickling.register(optimizer.__name__)
 _pickling.register(embodied.__name__)
+_theseus_modules.install()
 _sys.meta_path.append(_moved.MovedModules())
 
 

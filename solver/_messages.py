@@ -10,6 +10,14 @@ import torch
 
 E = TypeVar("E", bound=enum.Enum)
 NO_FORWARD_MODE = "Forward-mode autograd does not pass through a solve. Use backward() or torch.autograd.grad."
+NO_TRANSFORMS = (
+    "The transforms of torch.func do not pass through a solve or an objective. In place of vmap, put the problems on "
+    "the batch axis. For derivatives, use torch.autograd.grad or torch.autograd.functional.jacobian."
+)
+NO_BATCHED_BACKWARD = (
+    "Batched cotangents do not pass through a solve. Leave out vectorize=True and is_grads_batched=True, and call "
+    "torch.autograd.grad outside vmap, once for each cotangent."
+)
 _LIBRARIES = tuple(os.path.dirname(path) + os.sep for path in (__file__, torch.__file__))
 
 

@@ -21,6 +21,7 @@ _UNEXPORTED = {
     "solver:annealing info": "solver.optimizer.nonlinear.gnc:GNCInfo",
     "solver:attribute names": "solver.core.structure:Names",
     "solver:default tolerance": "solver.optimizer.nonlinear.nonlinear_optimizer:DefaultTolerance",
+    "solver:diagonal information weight": "solver.core.cost_weight:DiagonalInformationCostWeight",
     "solver:information weight": "solver.core.cost_weight:InformationCostWeight",
     "solver:numbers": "solver.core.number:Numbers",
     "solver:parameter view": "solver.geometry.variable:ParameterView",

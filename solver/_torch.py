@@ -11,6 +11,7 @@ import functools
 import operator
 import sys
 import threading
+import traceback
 import warnings
 from collections.abc import Callable
 from typing import Any
@@ -77,6 +78,11 @@ def _keeps_saved_tensors() -> bool:
         return False
 
 
+def _called_by_checkpoint() -> bool:
+    frames = ((frame.f_globals.get("__name__"), frame.f_code.co_name) for frame, _ in traceback.walk_stack(None))
+    return any(module == "torch.utils.checkpoint" and name in ("backward", "unpack_hook") for module, name in frames)
+
+
 def _base_from_graph(tensor: Tensor) -> Tensor | None:
     """Finds only a base that is a leaf and requires a gradient."""
     node: Any = tensor.grad_fn
@@ -95,8 +101,15 @@ make_subclass = _find("Tensor._make_subclass", lambda cls, tensor: tensor.as_sub
 base_of: Callable[[Tensor], Tensor | None] = _getter("Tensor", "_base", _base_from_graph)
 # Equal for two readings only if the tensor was not written in between.
 version_of: Callable[[Tensor], object] = _getter("Tensor", "_version", lambda tensor: object())
+# The cotangents of `is_grads_batched`, on which `jacobian(vectorize=True)` rests.
+is_batched: Callable[[Tensor], bool] = _find("_C._functorch.is_legacy_batchedtensor", lambda tensor: False)
+_graph_task = _find("_C._current_graph_task_id", lambda: 0 if _called_by_checkpoint() else -1)
 _dispatch_modes = _find("_C._len_torch_dispatch_stack", lambda: 1)
 _dual_level = _getter("autograd.forward_ad", "_current_level", lambda module: 0)
+
+
+def in_backward() -> bool:
+    return _graph_task() != -1
 
 
 def may_be_view(tensor: Tensor) -> bool:

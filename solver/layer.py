@@ -15,7 +15,7 @@ from solver.core import Objective, Vectorize
 from solver.core import _access as access
 from solver.core.checks import check_jacobians
 from solver.geometry.variable import CUT_GRAPH
-from solver.optimizer import Optimizer
+from solver.optimizer import Optimizer, recomputation
 from solver.optimizer.linear import LinearSolver
 from solver.optimizer.uncertainty import draw_samples
 
@@ -101,6 +101,7 @@ def _solve(
     optimizer: Optimizer, inputs: Mapping[str, Tensor] | None, options: Mapping[str, Any]
 ) -> tuple[dict[str, Tensor], Any]:
     objective = optimizer.objective
+    recomputation.check_inputs(objective, inputs or ())
     with access.given(objective, inputs):
         info = optimizer.optimize(**options)
     values = {name: variable.tensor for name, variable in objective.optim_vars.items()}

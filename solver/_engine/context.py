@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -13,16 +13,40 @@ from solver._program import map_tensors
 from solver._torch import version_of
 
 
-@contextmanager
-def solving(device: torch.device) -> Iterator[None]:
-    """Leaves autocast and inference mode, under which Jacobians lose precision or are silently zero."""
-    with ExitStack() as stack:
+class solving:
+    """Leaves autocast and inference mode, under which Jacobians lose precision or are silently zero.
+
+    It also restores the grad mode after an exception, since Ctrl-C can strike as any context within is entered or left.
+    A generator would not do: one that is interrupted runs its `finally` only when it is collected.
+    """
+
+    def __init__(self, device: torch.device) -> None:
+        self.device, self.grad_enabled = device, torch.is_grad_enabled()
+        self.contexts: list[Any] = []
+
+    def __enter__(self) -> None:
         if torch.is_inference_mode_enabled():
-            stack.enter_context(torch.inference_mode(False))
-            stack.enter_context(torch.no_grad())
-        if torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type):
-            stack.enter_context(torch.autocast(device.type, enabled=False))
-        yield
+            self._enter(torch.inference_mode(False))
+            torch.set_grad_enabled(False)
+        if torch.amp.is_autocast_available(self.device.type) and torch.is_autocast_enabled(self.device.type):
+            self._enter(torch.autocast(self.device.type, enabled=False))
+
+    def _enter(self, context: Any) -> None:
+        context.__enter__()
+        self.contexts.append(context)
+
+    def __exit__(self, kind: Any, *exception: Any) -> None:
+        try:
+            self._leave()
+        finally:
+            self._leave()  # Ctrl-C may strike here too.
+        if kind is not None and kind is not GeneratorExit:
+            torch.set_grad_enabled(self.grad_enabled)
+
+    def _leave(self) -> None:
+        while self.contexts:
+            self.contexts[-1].__exit__(None, None, None)
+            self.contexts.pop()
 
 
 def ordinary(tensor: torch.Tensor) -> torch.Tensor:

@@ -83,4 +83,4 @@ def covariance_blocks(
         return covariance_blocks(jacobian, factor, columns, rows).mT
     left, right = (torch.as_tensor(x, device=device).expand(count, -1) for x in (rows, columns))
     # The gradient is a small difference of the inverse's columns, which float32 would lose.
-    return _Covariance.apply(factor.widest, left, right, *jacobian.double().blocks).to(jacobian.dtype)
+    return _Covariance.apply(factor.widest, left, right, *[J.double() for J in jacobian.blocks]).to(jacobian.dtype)

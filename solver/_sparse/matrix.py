@@ -6,8 +6,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from solver._program import pointwise
+
 from . import backend
 from .pattern import Pattern, add_at
+
+
+@pointwise
+def _flushed(x: Tensor) -> Tensor:
+    return torch.where(x * x == 0, 0, x)
 
 
 class _BlockMatrix:
@@ -74,7 +81,9 @@ class BlockJacobian(_BlockMatrix):
     """
 
     def double(self) -> "BlockJacobian":
-        return BlockJacobian(self.pattern, [block.to(torch.float64) for block in self.blocks])
+        """In float64, without the entries whose squares underflow: a column of those is zero in the diagonal too."""
+        blocks = [_flushed(block.flatten(1)).reshape(*block.shape) for block in self.blocks]
+        return BlockJacobian(self.pattern, [block.to(torch.float64) for block in blocks])
 
     def _kernels(self, *operands: Tensor) -> backend.Products | None:
         if torch.is_grad_enabled() and any(t.requires_grad for t in (*self.blocks, *operands)):

@@ -64,6 +64,17 @@ def _over_arrays(method: Callable[..., Any]) -> Callable[..., Any]:
     return wrapper
 
 
+def _without_spare_axes(method: Callable[..., Any]) -> Callable[..., Any]:
+    """Takes a (1, B, m, d) Jacobian for (B, m, d), as Theseus does by broadcasting."""
+
+    @functools.wraps(method)
+    def wrapper(self: CostFunction, *args: Any, **kwargs: Any) -> Jacobians:
+        jacobians, error = method(self, *args, **kwargs)
+        return [J[0] if J.ndim == 4 and J.shape[0] == 1 else J for J in jacobians], error
+
+    return wrapper
+
+
 class CostFunction(Function, ABC):
     """½‖weight(error)‖², a function of the registered variables.
 
@@ -82,7 +93,8 @@ class CostFunction(Function, ABC):
         super().__init_subclass__(**kwargs)
         for name in ("error", "jacobians", "weighted_error", "weighted_jacobians_error"):
             if name in vars(cls):
-                setattr(cls, name, _over_arrays(vars(cls)[name]))
+                method = vars(cls)[name]
+                setattr(cls, name, _over_arrays(_without_spare_axes(method) if "jacobians" in name else method))
 
     @property
     def weight(self) -> CostWeight:

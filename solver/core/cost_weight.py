@@ -15,11 +15,14 @@ from solver.geometry import Variable
 
 from .array import Array, specimen
 from .function import Function
+from .information import diagonal_root, matrix_fault, upper_root
 from .number import Numbers, as_scalar, as_variable
 
 
 class CostWeight(Function, ABC):
     """A linear map of the residual. A subclass registers its data as auxiliary variables and gives `weight_error`."""
+
+    _is_information = False  # The cost is linear in the weight's variable, and so has a slope where that is zero.
 
     @abstractmethod
     def weight_error(self, error: Tensor) -> Tensor:
@@ -43,21 +46,31 @@ class CostWeight(Function, ABC):
             raise ValueError(f"Weight {self._name!r} is for {width} residuals, but its cost has {error.shape[1]}.")
 
 
+def _present(ignored: Tensor, values: Tensor) -> Tensor:
+    """A (B, m) error or (B, m, d) Jacobian, with zeros for what is not finite in the `ignored` (B, m) residuals."""
+    return torch.where((ignored if values.ndim == 2 else ignored[:, :, None]) & ~values.isfinite(), 0, values)
+
+
 class _Scaling(CostWeight):
     def _factors(self) -> Tensor:
         return self.aux_var_at(0).tensor
 
-    def weight_error(self, error: Tensor) -> Tensor:
+    def _scaled(self, values: Tensor) -> Tensor:
         factors = self._factors()
         if factors.shape[1] != 1:
-            self._check_width(factors.shape[1], error)
-        return error * factors
+            self._check_width(factors.shape[1], values)
+        if factors.shape[1] != 1 or self._is_information:  # Otherwise a zero leaves out the whole cost.
+            values = _present(self.aux_var_at(0).tensor == 0, values)
+        return values * (factors if values.ndim == 2 else factors[:, :, None])
+
+    def weight_error(self, error: Tensor) -> Tensor:
+        return self._scaled(error)
 
     def weight_jacobians_and_error(self, jacobians: Sequence[Tensor], error: Tensor) -> tuple[list[Tensor], Tensor]:
-        return [J * self._factors()[:, :, None] for J in jacobians], self.weight_error(error)
+        return [self._scaled(J) for J in jacobians], self.weight_error(error)
 
     def is_zero(self) -> Tensor:
-        return ~self._factors().any(1)
+        return ~self.aux_var_at(0).tensor.any(1)
 
 
 class ScaleCostWeight(_Scaling):
@@ -78,16 +91,65 @@ def _batched(value: Any, axes: int) -> Variable:
 
 
 class DiagonalCostWeight(_Scaling):
-    """diagonal ⊙ error, with `diagonal` of shape (B, m)."""
+    """diagonal ⊙ error, with `diagonal` of shape (B, m). Where an entry is zero, the error may be NaN."""
 
     def __init__(self, diagonal: Sequence[float] | Tensor | Variable, name: str | None = None) -> None:
         super().__init__(name)
         if getattr(diagonal, "ndim", None) == 1 or (isinstance(diagonal, Sequence) and isinstance(diagonal[0], float)):
             warnings.warn(f"The 1-D diagonal of {self._name!r} is taken as (1, m): a batch of 1.", stacklevel=caller())
-        self.diagonal = _batched(diagonal, 1)
-        if len(shape := specimen(self.diagonal).shape) != 2:
-            raise ValueError(f"The diagonal of {self._name!r} must have shape (B, m), but has {tuple(shape)}.")
+        self.diagonal = self._rows(diagonal)
         self.register_aux_var("diagonal")
+
+    def _rows(self, value: Sequence[float] | Tensor | Variable) -> Variable:
+        variable = _batched(value, 1)
+        if len(shape := specimen(variable).shape) != 2:
+            raise ValueError(f"The diagonal of {self._name!r} must have shape (B, m), but has {tuple(shape)}.")
+        return variable
+
+    @staticmethod
+    def from_information(
+        information: Sequence[float] | Tensor | Variable, name: str | None = None
+    ) -> DiagonalCostWeight:
+        """The weight that makes the cost ½ Σ cᵢ eᵢ², for confidences c ≥ 0 of shape (m,) or (B, m).
+
+        c itself is the auxiliary variable, `.information`. Unlike with a weight of √c, its gradient is right at zero.
+        """
+        return DiagonalInformationCostWeight(information, name)
+
+
+class _Information(CostWeight):
+    """A weight that is the root of its only variable."""
+
+    information: Variable
+    _is_information = True
+
+    def _hold_information(self, information: Variable, given: object) -> None:
+        self.information = information
+        self.register_aux_var("information")
+        # A variable may hold a placeholder, and is judged when a solve uses it.
+        if not isinstance(given, Variable) and (fault := self._fault(information, information.tensor.detach())):
+            raise ValueError(f"The information of {self._name!r} {fault}.")
+
+    def _as_variable(self, root: Tensor) -> Variable:
+        return Array(Variable, root) if isinstance(self.information, Array) else Variable(root)
+
+
+class DiagonalInformationCostWeight(_Information, DiagonalCostWeight):
+    """What `DiagonalCostWeight.from_information` returns."""
+
+    def __init__(self, information: Sequence[float] | Tensor | Variable, name: str | None = None) -> None:
+        CostWeight.__init__(self, name)
+        self._hold_information(self._rows(information), information)
+
+    @property
+    def diagonal(self) -> Variable:  # type: ignore[override]
+        return self._as_variable(self._factors())
+
+    def _factors(self) -> Tensor:
+        return diagonal_root(self.information.tensor)
+
+    def _fault(self, variable: Variable, value: Tensor) -> str:
+        return "is negative; clamp it at zero" if variable is self.information and (value < 0).any() else ""
 
 
 class MatrixCostWeight(CostWeight):
@@ -118,58 +180,35 @@ class MatrixCostWeight(CostWeight):
     def _root(self) -> Tensor:
         return self.matrix.tensor
 
+    def _ignored(self) -> Tensor:
+        return (self.aux_var_at(0).tensor == 0).all(1)
+
     def weight_error(self, error: Tensor) -> Tensor:
         root = self._root()
         self._check_width(root.shape[2], error)
-        return (root * error[:, None]).sum(2)
+        return (root * _present(self._ignored(), error)[:, None]).sum(2)
 
     def weight_jacobians_and_error(self, jacobians: Sequence[Tensor], error: Tensor) -> tuple[list[Tensor], Tensor]:
-        root = self._root()
-        return [root @ J for J in jacobians], self.weight_error(error)
+        root, weighted = self._root(), self.weight_error(error)
+        return [root @ _present(self._ignored(), J) for J in jacobians], weighted
 
     def is_zero(self) -> Tensor:
         return ~self.aux_var_at(0).tensor.flatten(1).any(1)
 
 
-class InformationCostWeight(MatrixCostWeight):
+class InformationCostWeight(_Information, MatrixCostWeight):
     """What `MatrixCostWeight.from_information` returns."""
 
     def __init__(self, information: Tensor | Variable, name: str | None = None) -> None:
         CostWeight.__init__(self, name)
-        self.information = self._square(information)
-        self.register_aux_var("information")
-        matrix = self.information.tensor.detach()
-        slack = torch.finfo(matrix.dtype).eps ** 0.5 * matrix.abs().amax((-1, -2), keepdim=True)
-        for bad, fault in (
-            ((matrix - matrix.mT).abs() > slack, "is not symmetric; fill in both triangles"),
-            (~upper_root(matrix).isfinite() & matrix.isfinite(), "is not positive semidefinite; clip its eigenvalues"),
-        ):
-            if bad.any():
-                raise ValueError(f"Information matrix {bad.nonzero()[0, :-2].tolist()} of {self._name!r} {fault}.")
+        self._hold_information(self._square(information), information)
 
     @property
     def matrix(self) -> Variable:  # type: ignore[override]
-        root = self._root()
-        return Array(Variable, root) if isinstance(self.information, Array) else Variable(root)
+        return self._as_variable(self._root())
 
     def _root(self) -> Tensor:
         return upper_root(self.information.tensor)
 
-
-def upper_root(matrix: Tensor) -> Tensor:
-    """The upper triangular U with UᵀU = matrix, for a positive semidefinite (..., m, m) matrix; else not finite.
-
-    Unlike `torch.linalg.cholesky` it takes singular matrices, and it traces into a residual program.
-    """
-    rest, rows = (matrix + matrix.mT) / 2, []
-    diagonal = matrix.detach().diagonal(dim1=-2, dim2=-1).abs()
-    noise = (
-        1024 * torch.finfo(matrix.dtype).eps if matrix.dtype == torch.float64 else 16 * torch.finfo(matrix.dtype).eps
-    )
-    for j in range(matrix.shape[-1]):
-        top, floor = rest[..., 0, :], noise * diagonal[..., j : j + 1]
-        flat = (top[..., :1].abs() <= floor) & (top.square() <= floor * diagonal[..., j:]).all(-1, keepdim=True)
-        row = torch.where(flat, 0, top / torch.where(flat, 1, top[..., :1]).sqrt())
-        rows.append(torch.nn.functional.pad(row, (j, 0)))
-        rest = rest[..., 1:, 1:] - row[..., 1:, None] * row[..., None, 1:]
-    return torch.stack(rows, dim=-2)
+    def _fault(self, variable: Variable, value: Tensor) -> str:
+        return matrix_fault(value) if variable is self.information else ""

@@ -13,7 +13,8 @@ import torch
 from torch import Tensor
 
 from solver._engine import REPORTED, Problem, Values, apart_from_hooks, solving
-from solver._messages import caller
+from solver._messages import NO_TRANSFORMS, caller
+from solver._torch import in_func_transform
 from solver.geometry import Variable
 from solver.geometry.variable import CUT_GRAPH
 
@@ -157,6 +158,8 @@ class Objective(Restrictions):
 
     def _bind(self, *, inference: bool) -> tuple[Layout, Problem, Values]:
         """The engine's view of the present values. Call it within `solving`."""
+        if in_func_transform():
+            raise NotImplementedError(NO_TRANSFORMS)
         self._stale_graphs.release()
         layout = self._current_layout()
         try:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from abc import ABC, abstractmethod
 
 import torch
@@ -10,18 +11,23 @@ from torch import Tensor
 GUARD = 1e-20  # Keeps divisions and roots, and their derivatives, finite at zero.
 
 
+def _radius(log_radius: Tensor) -> Tensor:
+    """Limited so that the product of two radii is finite. At that limit, 5e18 in float32, no error is an outlier."""
+    return log_radius.clamp(max=math.log(torch.finfo(torch.result_type(log_radius, 1.0)).max / 16) / 2).exp()
+
+
 class RobustLoss(ABC):
     """A subclass gives ρ as `_evaluate_impl(x, radius)` and its derivative ρ′ as `_linearize_impl(x, radius)`."""
 
     @classmethod
     def evaluate(cls, x: Tensor, log_radius: Tensor, *args: Tensor) -> Tensor:
         """ρ(x)."""
-        return cls._evaluate_impl(x, log_radius.exp(), *args)
+        return cls._evaluate_impl(x, _radius(log_radius), *args)
 
     @classmethod
     def linearize(cls, x: Tensor, log_radius: Tensor, *args: Tensor) -> Tensor:
         """ρ′(x), the weight that the loss gives to a cost."""
-        return cls._linearize_impl(x, log_radius.exp(), *args)
+        return cls._linearize_impl(x, _radius(log_radius), *args)
 
     @staticmethod
     @abstractmethod

@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from solver._torch import backward_retains_graph
+from solver._messages import NO_BATCHED_BACKWARD
+from solver._torch import backward_retains_graph, in_func_transform, is_batched
 from solver.geometry import Variable
 from solver.geometry.variable import ParameterView
 
@@ -19,7 +20,9 @@ class _GraphLifetime:
     def __init__(self, outputs: Iterable[Tensor]) -> None:
         self.freed = False
 
-        def notice(_: Any) -> None:
+        def notice(cotangents: Any) -> None:
+            if in_func_transform() or any(x is not None and is_batched(x) for x in cotangents):
+                raise NotImplementedError(NO_BATCHED_BACKWARD)
             self.freed |= not backward_retains_graph()
 
         self._hook = weakref.ref(notice)

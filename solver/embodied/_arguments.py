@@ -69,9 +69,13 @@ def require_vector(cost: CostFunction, dof: int, /, **variables: Variable) -> No
             raise mismatch(cost, name, f"a th.Vector of dof {dof}", variable)
 
 
+def unless_positive(values: Tensor) -> str:
+    return "" if (smallest := float(values.detach().min())) > 0 else f"must be positive, but holds {smallest:g}"
+
+
 def require_positive(holder: object, name: str, variable: Variable) -> None:
-    if not (smallest := float(variable.tensor.detach().min())) > 0:
-        raise ValueError(f"{_role(holder, name)} must be positive, but holds {smallest:g}.")
+    if fault := unless_positive(variable.tensor):
+        raise ValueError(f"{_role(holder, name)} {fault}.")
 
 
 def scalar(holder: object, name: str, value: Scalar, label: str | None = None) -> Variable:

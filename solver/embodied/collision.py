@@ -11,7 +11,7 @@ from solver.core import CostFunction, CostWeight
 from solver.core.array import specimen
 from solver.geometry import SE2, Point2, Variable
 
-from ._arguments import Scalar, hold, mismatch, require_class, scalar
+from ._arguments import Scalar, hold, mismatch, require_class, scalar, unless_positive
 from .signed_distance_field import SignedDistanceField2D, field_variables
 
 
@@ -50,6 +50,9 @@ class _FieldCost(CostFunction):
 
     def dim(self) -> int:
         return 1
+
+    def _fault(self, variable: Variable, value: Tensor) -> str:
+        return unless_positive(value) if variable is self.sdf_cell_size else super()._fault(variable, value)
 
     def _distance(self, point: Point2) -> Tensor:
         return self.sdf.signed_distance(point.tensor[:, :, None])[0]

@@ -11,11 +11,22 @@ from torch import Tensor
 
 from solver.core import CostFunction, CostWeight, as_variable
 from solver.core.array import specimen
-from solver.core.cost_weight import _batched, upper_root
+from solver.core.cost_weight import _batched
+from solver.core.information import matrix_fault, upper_root
 from solver.core.number import Numbers
 from solver.geometry import SE2, Variable, Vector
 
-from ._arguments import Scalar, hold, mismatch, require_alike, require_class, require_positive, require_vector, scalar
+from ._arguments import (
+    Scalar,
+    hold,
+    mismatch,
+    require_alike,
+    require_class,
+    require_positive,
+    require_vector,
+    scalar,
+    unless_positive,
+)
 
 
 class DoubleIntegrator(CostFunction):
@@ -82,6 +93,9 @@ class GPCostWeight(CostWeight):
         drift, change = ((root * half[:, None]).sum(2) for half in error.chunk(2, dim=1))
         parts = torch.broadcast_tensors(math.sqrt(3) * (2 * drift / dt - change), change)
         return torch.cat(parts, dim=1) / dt.sqrt()
+
+    def _fault(self, variable: Variable, value: Tensor) -> str:
+        return matrix_fault(value) if variable is self.Qc_inv else unless_positive(value) if variable is self.dt else ""
 
     def is_zero(self) -> Tensor:
         return ~self.Qc_inv.tensor.flatten(1).any(1)

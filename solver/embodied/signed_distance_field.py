@@ -36,7 +36,7 @@ def field_variables(
         raise mismatch(holder, "sdf_data", "floating-point distances", data)
     if type(size) is Numbers:
         size.to(data.device, data.dtype)
-    require_positive(holder, "The cell size", size)
+        require_positive(holder, "The cell size", size)  # A tensor may be a placeholder.
     return origin, data, size
 
 
@@ -55,7 +55,8 @@ class SignedDistanceField2D:
     Entry [row, col] of the (B, rows, cols) `sdf_data` is the distance at origin + cell_size·(col, row). Outside the
     grid the distance is `sdf_boundary_value`. In place of `sdf_data`, give an `occupancy_map` of the same shape, whose
     cells above `occupancy_threshold` are obstacles. A map with no obstacle gives 2·cell_size·max(rows, cols)
-    everywhere, and a map with no free cell the negative of that.
+    everywhere, and a map with no free cell the negative of that. Where the cell size is not positive, the distance is
+    NaN.
     """
 
     def __init__(
@@ -75,6 +76,7 @@ class SignedDistanceField2D:
             cells = np.stack([_cells_to_boundary(m) for m in (occupancy > occupancy_threshold).cpu().numpy()])
             dtype = origin.dtype if isinstance(origin, (Tensor, Variable)) else None
             self.update_data(origin, torch.as_tensor(cells, dtype=dtype, device=occupancy.device), cell_size)
+            require_positive(self, "The cell size", self.cell_size)
             self.sdf_data.tensor = self.sdf_data.tensor * self.cell_size.tensor[:, :, None]
         else:
             raise ValueError("SignedDistanceField2D needs exactly one of sdf_data and occupancy_map.")
@@ -92,7 +94,8 @@ class SignedDistanceField2D:
         """For (B, 2, P) points: the fractional row and column, and whether they are outside the grid, each (B, P)."""
         if not isinstance(points, Tensor) or points.ndim != 3 or points.shape[1] != 2:
             raise mismatch(self, "points", "a tensor of shape (B, 2, P)", points)
-        col, row = ((points - self.origin.tensor[:, :, None]) / self.cell_size.tensor[:, :, None]).unbind(1)
+        size = self.cell_size.tensor[:, :, None]
+        col, row = ((points - self.origin.tensor[:, :, None]) / torch.where(size > 0, size, torch.nan)).unbind(1)
         rows, cols = self.sdf_data.shape[1:]
         return row, col, (row < 0) | (row > rows - 1) | (col < 0) | (col > cols - 1)
 

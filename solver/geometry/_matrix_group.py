@@ -11,7 +11,7 @@ from torch import Tensor
 from solver.geometry import _jacobians
 from solver.geometry._jacobians import OptionalJacobians
 from solver.geometry.lie_group import LieGroup
-from solver.geometry.manifold import Manifold, _check_batches, _describe
+from solver.geometry.manifold import Manifold, _check_batches, _describe, _unwrapped
 from solver.geometry.vector import Point2, Point3, Vector
 from solver.global_params import _params
 
@@ -33,6 +33,7 @@ def check_shape(what: str, tensor: Any, shape: tuple[int, ...]) -> None:
 
 def as_rows(what: str, tensor: Any, width: int) -> Tensor:
     """`tensor` as (B, width); a single row gains a batch axis."""
+    tensor = _unwrapped(tensor)
     if isinstance(tensor, Tensor) and tensor.shape == (width,):
         tensor = tensor.unsqueeze(0)
     check_shape(what, tensor, (width,))

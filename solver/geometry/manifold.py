@@ -36,6 +36,11 @@ def _warn(message: str, category: type[Warning] = UserWarning) -> None:
     warnings.warn(message, category, stacklevel=level)
 
 
+def _unwrapped(value: Any) -> Any:
+    """Theseus takes a variable in many places that ask for a tensor."""
+    return value.tensor if isinstance(value, Variable) else value
+
+
 def _describe(value: Any) -> str:
     """`value` as an error message names it."""
     if isinstance(value, Variable):
@@ -66,6 +71,7 @@ class Manifold(Variable, ABC):
             tensor = self._init_tensor(*args).to(dtype or torch.get_default_dtype())
             self._check_storage(tensor)
         else:
+            tensor = _unwrapped(tensor)
             self._check_storage(tensor)
             if dtype is not None and dtype != tensor.dtype:
                 _warn(f"The tensor's dtype {tensor.dtype} overrides the given dtype {dtype}.")

@@ -14,6 +14,8 @@ from solver.core import Objective, Vectorize
 from solver.core import _access as access
 from solver.core.structure import Opaque
 
+from . import recomputation
+
 
 @dataclass
 class OptimizerInfo:
@@ -34,7 +36,10 @@ class Optimizer(Opaque, ABC):
             raise RuntimeError(
                 "Costs were added to or erased from the objective after its optimizer was made; make a new optimizer."
             )
-        return self._optimize_impl(**kwargs)
+        recomputation.check_start(self.objective)
+        info = self._optimize_impl(**kwargs)
+        recomputation.note_results(self.objective)
+        return info
 
     @abstractmethod
     def _optimize_impl(self, **kwargs: Any) -> OptimizerInfo: ...

@@ -32,10 +32,17 @@ class Options:
                 warnings.warn(f"{self.owner} has no option {name!r}, and ignores it{hint}.", stacklevel=caller())
 
 
+def number(name: str, value: Any) -> float:
+    try:
+        return float(value)
+    except (TypeError, ValueError):
+        raise ValueError(f"{name} must be a number, not {value!r}.") from None
+
+
 def per_element(name: str, value: Tensor | float, batch: int, like: Tensor) -> Tensor | float:
     """A float as it is, and a tensor as a (B or 1, 1) column of the objective's dtype."""
     if not isinstance(value, Tensor):
-        return float(value)
+        return number(name, value)
     if value.numel() not in (1, batch):
         raise ValueError(
             f"{name} must be one number or one for each of {batch} batch elements, not {tuple(value.shape)}."

@@ -1,6 +1,6 @@
 """Derivative checks, timing and small helpers."""
 
-from solver import _pickling
+from solver import _pickling, _theseus_modules
 from solver.core.checks import check_jacobians
 
 from .derivatives import numeric_grad, numeric_jacobian
@@ -18,3 +18,4 @@ __all__ = [
 ]
 
 _pickling.register(__name__)
+_theseus_modules.provide(__name__, "utils")

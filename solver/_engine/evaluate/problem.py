@@ -146,6 +146,8 @@ class Problem:
                 part = kernel.hessian(operands)
             except Unsupported:  # A Hessian's program grows with the square of the unknowns.
                 part = bind(group.function, operands, native=False, inference=False).hessian(operands)
+            if values[0].dtype is torch.float32:  # A curvature that underflows there is flat, as it is in JᵀJ.
+                part = torch.nn.functional.hardshrink(part, 2.0**-150)
             parts.append(cleared(padding, part).double())
         return BlockHessian(self.plan.pattern, tuple(parts))
 

@@ -149,7 +149,15 @@ class Residual:
             zero = rebuild(weight, new).is_zero()
         except NotImplementedError:
             return None
-        return zero.reshape(shape) if isinstance(zero, Tensor) and zero.numel() == math.prod(shape) else None
+        if not isinstance(zero, Tensor) or zero.numel() != math.prod(shape):
+            return None
+        zero = zero.reshape(shape)
+        learned = torch.is_grad_enabled() and any(operands.tensors[i].requires_grad for i in self.weight_slots)
+        if weight._is_information and learned and zero.any():
+            # Zero information has a gradient, so it is left out only where its cost's inputs are missing.
+            missing = (~x.reshape(*x.shape[:2], -1).isfinite().all(2) for x in operands.gathered())
+            zero = zero & functools.reduce(torch.logical_or, missing)
+        return zero
 
 
 def _first_entries(operand: Tensor) -> Tensor:

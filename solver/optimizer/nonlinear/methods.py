@@ -11,7 +11,7 @@ from solver import _engine as engine
 from solver._messages import caller
 from solver.core import _access as access
 
-from ..options import Options, per_element
+from ..options import Options, number, per_element
 from .nonlinear_least_squares import NonlinearLeastSquares
 
 _THESEUS_OPTIONS = {
@@ -49,14 +49,15 @@ class LevenbergMarquardt(NonlinearLeastSquares):
         if not 0 <= lowest <= highest < torch.inf:
             raise ValueError(f"damping must be finite and not negative, but is {highest if lowest >= 0 else lowest}.")
         settings = {name: options.get(name, default) for name, default in _THESEUS_OPTIONS.items()}
-        ellipsoidal, *numbers = bool(settings["ellipsoidal_damping"]), *map(float, list(settings.values())[1:])
-        epsilon = torch.finfo(like.dtype).eps
+        ellipsoidal, epsilon = bool(settings["ellipsoidal_damping"]), torch.finfo(like.dtype).eps
+        floor = number("damping_eps", settings["damping_eps"]) if theseus and ellipsoidal else 0.0
         if theseus and not adaptive:
-            return engine.FixedDamping(ellipsoidal, numbers[0]), damping
+            return engine.FixedDamping(ellipsoidal, floor), damping
         if not lowest:  # Zero could never grow.
             damping = damping + epsilon
         if theseus:
-            return engine.AdaptiveDamping(ellipsoidal, *numbers), damping
+            rule = [number(name, settings[name]) for name in list(settings)[2:]]
+            return engine.AdaptiveDamping(ellipsoidal, floor, *rule), damping
         for name in _THESEUS_OPTIONS.keys() & options.given.keys():
             if name not in ("ellipsoidal_damping", "damping_eps") or settings[name] is False:
                 warnings.warn(
@@ -95,7 +96,7 @@ class Dogleg(TrustRegion):
             "min_trust_region": 1e-5,
             "max_trust_region": 1e5,
         }
-        dogleg = engine.Dogleg(*[float(options.get(name, default)) for name, default in defaults.items()])
+        dogleg = engine.Dogleg(*[number(name, options.get(name, default)) for name, default in defaults.items()])
         if not dogleg.accept < dogleg.shrink_below < dogleg.expand_above:
             raise ValueError("Dogleg needs accept_threshold < shrink_threshold < expand_threshold.")
         if not (0 < dogleg.shrink <= 1 <= dogleg.expand and dogleg.radius > 0):

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, fields
-from numbers import Integral
 from typing import Any
 
 import torch
@@ -13,7 +12,7 @@ from solver._engine import Tolerances
 from solver.core import Objective
 
 from ..optimizer import Optimizer
-from ..options import Options
+from ..options import Options, number
 
 
 class DefaultTolerance(float):
@@ -70,14 +69,14 @@ class NonlinearOptimizer(Optimizer):
     def _stopping(self) -> tuple[int, Tolerances]:
         """The iteration limit and the tolerances. Those that the user gave are held against the change in the cost."""
         params, absolute, relative = self.params, self.params.abs_err_tolerance, self.params.rel_err_tolerance
-        if not isinstance(params.max_iterations, Integral) or params.max_iterations < 0:
+        if not (limit := number("max_iterations", params.max_iterations)).is_integer() or limit < 0:
             raise ValueError(f"max_iterations must be a whole number, zero or more, not {params.max_iterations!r}.")
         for name in ("abs_err_tolerance", "rel_err_tolerance"):
-            if not getattr(params, name) >= 0:
+            if not number(name, getattr(params, name)) >= 0:
                 raise ValueError(f"{name} must be zero or more, not {getattr(params, name)!r}.")
         if isinstance(absolute, DefaultTolerance):  # Any absolute one would make the outcome depend on the units.
             absolute = 0.0
-        checked = isinstance(relative, DefaultTolerance) and not absolute
+        checked = isinstance(relative, DefaultTolerance) and not float(absolute)
         if isinstance(relative, DefaultTolerance):
             relative = max(relative, 16 * torch.finfo(self.objective.dtype).eps)
-        return int(params.max_iterations), Tolerances(float(absolute), float(relative), checked)
+        return int(limit), Tolerances(float(absolute), float(relative), checked)

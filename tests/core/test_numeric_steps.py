@@ -1,0 +1,62 @@
+"""Central differences find a step that suits each parameter of each batch element."""
+
+import pytest
+import torch
+
+import solver as th
+
+F32, F64 = torch.float32, torch.float64
+
+
+def peak(t, p):
+    return p[:, :1] * (-(((t - p[:, 1:2]) / p[:, 2:]) ** 2)).exp()
+
+
+def grid(centre, width):
+    return centre + width * torch.linspace(-3, 3, 13, dtype=F64)
+
+
+CASES = {
+    "X-ray line": (F32, peak, grid(5900, 2.5), [[100, 5899, 2.5], [1, 5901, 20]]),
+    "second in Unix time": (F64, peak, grid(1.7e9, 1), [[3, 1.7e9, 1], [3, 1.7e9 + 1, 400]]),
+    "nanosecond pulse": (F32, peak, grid(0, 1e-9), [[1, 0, 1e-9], [1, 1e-9, 2e-9]]),
+    "decay": (F64, lambda t, p: (-t / p).exp(), grid(3e-9, 1e-9), [[1e-9], [1e-8]]),
+    "cross section": (F64, lambda t, p: (-t * p).exp(), grid(3e22, 1e22), [[1e-22], [0]]),
+    "odd at zero": (F32, lambda t, p: (t * p).sin(), grid(0, 1e9), [[0], [1e-9]]),
+    "logarithm": (F64, lambda t, p: t * p.log(), grid(0, 1), [[1e-12], [1e12]]),
+    "ordinary": (F32, peak, grid(0, 1), [[1, 0, 1], [2, 1e-7, 3]]),
+}
+
+
+def cost_of(model, t, p, mode):
+    return th.AutoDiffCostFunction(
+        [th.Vector(tensor=p)], lambda x, _: model(t, x[0].tensor), len(t), autograd_mode=mode
+    )
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_numeric_jacobians_equal_autograd(case):
+    dtype, model, t, p = CASES[case]
+    t, p = t.to(dtype), torch.tensor(p, dtype=dtype)
+    found, expected = (cost_of(model, t, p, mode).jacobians()[0][0] for mode in ("numeric", "vmap"))
+    gap = (found - expected).abs().amax(1) / expected.abs().amax(1)
+    assert gap.max() < (3e-3 if dtype is F32 else 1e-7)
+    torch.testing.assert_close(cost_of(model, t, p[1:], "numeric").jacobians()[0][0], found[1:])
+
+
+@pytest.mark.parametrize("mode", ["unroll", "implicit"])
+@pytest.mark.parametrize(("origin", "unit"), [(0, 1e-9), (1e6, 1)])
+def test_gradients_through_a_residual_outside_torch(mode, origin, unit):
+    t, noise = grid(origin, unit), 0.05 * torch.randn(1, 13, dtype=F64)
+    truth = torch.tensor([[1, origin, unit]], dtype=F64)
+
+    def slope(autograd_mode):
+        cut = torch.Tensor.detach if autograd_mode == "numeric" else torch.Tensor.clone
+        y, objective = (peak(t, truth) + noise).requires_grad_(), th.Objective(F64)
+        p = th.Vector(tensor=truth + 0.1 * truth[:, [0, 2, 2]], name="p")
+        residual = lambda p, y: peak(t, cut(p[0].tensor)) - cut(y[0].tensor)  # noqa: E731
+        objective.add(th.AutoDiffCostFunction([p], residual, 13, None, [th.Variable(y)], autograd_mode=autograd_mode))
+        found = th.TheseusLayer(th.GaussNewton(objective))(None, {"backward_mode": mode})[0]["p"]
+        return torch.autograd.grad(found[0, 1] / unit, y)[0]
+
+    torch.testing.assert_close(slope("numeric"), slope("vmap"), atol=1e-4, rtol=0)
