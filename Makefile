@@ -5,14 +5,18 @@ PIP := $(PY) -m pip install --quiet --constraint constraints.txt
 NATIVE := $(wildcard csrc/common/* csrc/program/* csrc/cholesky/* csrc/text/*)
 VENV := .venv/.installed
 DEV := .venv/.dev
+THESEUS ?= build/theseus
 
-.PHONY: demo test lint docs install-check
+.PHONY: demo test parity lint docs install-check
 
 demo: $(VENV) ## Train a small network through the solver, and save a picture
 	$(PY) examples/demo.py
 
 test: $(DEV) ## Run the tests
 	$(PY) -m pytest -q -n auto --dist loadfile
+
+parity: $(THESEUS)/.installed ## Run the same programs here and on Theseus (needs SuiteSparse's headers)
+	SOLVER_REQUIRE_THESEUS=1 PYTHONPATH=$(THESEUS) $(PY) -m pytest -q -n auto tests/parity
 
 lint: $(DEV) ## Check style, types and layers
 	$(PY) -m ruff check .
@@ -39,6 +43,13 @@ $(VENV): pyproject.toml setup.py constraints.txt $(NATIVE) | $(PY)
 $(DEV): pyproject.toml constraints.txt | $(VENV)
 	$(PIP) --upgrade "pip>=25.1"
 	$(PIP) --group dev
+	touch $@
+
+# Theseus's build imports torch. It stays out of the environment, where its URDF parser would replace ours.
+$(THESEUS)/.installed: | $(DEV)
+	$(PIP) scikit-sparse==0.4.16
+	$(PIP) --upgrade --target $(THESEUS) --no-deps --no-build-isolation \
+	    theseus-ai==0.2.3 torchlie==0.1.0 torchkin==0.1.1 semantic-version==2.10.0
 	touch $@
 
 include cuda.mk

@@ -105,7 +105,24 @@ version_of: Callable[[Tensor], object] = _getter("Tensor", "_version", lambda te
 is_batched: Callable[[Tensor], bool] = _find("_C._functorch.is_legacy_batchedtensor", lambda tensor: False)
 _graph_task = _find("_C._current_graph_task_id", lambda: 0 if _called_by_checkpoint() else -1)
 _dispatch_modes = _find("_C._len_torch_dispatch_stack", lambda: 1)
+_function_modes = _find("_C._len_torch_function_stack", lambda: 0)
+_pop_function_mode = _find("_C._pop_torch_function_stack")
 _dual_level = _getter("autograd.forward_ad", "_current_level", lambda module: 0)
+
+
+def thread_state() -> tuple[bool, int, int]:
+    """The grad mode, and how many dispatch modes and function modes are entered."""
+    return torch.is_grad_enabled(), _dispatch_modes(), _function_modes()
+
+
+def restore_thread_state(grad_enabled: bool, dispatch_modes: int, function_modes: int) -> None:
+    """Leaves the modes that were entered since `thread_state`."""
+    for _ in range(_dispatch_modes() - dispatch_modes if _push_mode and _pop_mode else 0):
+        _push_mode(mode := _pop_mode())
+        mode.__exit__(None, None, None)
+    for _ in range(_function_modes() - function_modes if _pop_function_mode else 0):
+        _pop_function_mode()
+    torch.set_grad_enabled(grad_enabled)
 
 
 def in_backward() -> bool:

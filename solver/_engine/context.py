@@ -10,18 +10,18 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from solver._program import map_tensors
-from solver._torch import version_of
+from solver._torch import restore_thread_state, thread_state, version_of
 
 
 class solving:
     """Leaves autocast and inference mode, under which Jacobians lose precision or are silently zero.
 
-    It also restores the grad mode after an exception, since Ctrl-C can strike as any context within is entered or left.
+    It also restores torch's modes after an exception, since Ctrl-C can strike as any context within is entered or left.
     A generator would not do: one that is interrupted runs its `finally` only when it is collected.
     """
 
     def __init__(self, device: torch.device) -> None:
-        self.device, self.grad_enabled = device, torch.is_grad_enabled()
+        self.device, self.state = device, thread_state()
         self.contexts: list[Any] = []
 
     def __enter__(self) -> None:
@@ -41,7 +41,7 @@ class solving:
         finally:
             self._leave()  # Ctrl-C may strike here too.
         if kind is not None and kind is not GeneratorExit:
-            torch.set_grad_enabled(self.grad_enabled)
+            restore_thread_state(*self.state)
 
     def _leave(self) -> None:
         while self.contexts:

@@ -1,6 +1,8 @@
 """Runs one seeded program on Theseus and on `solver`. A program takes the library, and returns nested results."""
 
 import enum
+import importlib
+import os
 import warnings
 
 import numpy as np
@@ -9,10 +11,11 @@ import torch
 
 import solver
 
-theseus = pytest.importorskip("theseus")
+REQUIRED = os.environ.get("SOLVER_REQUIRE_THESEUS")
+theseus = importlib.import_module("theseus") if REQUIRED else pytest.importorskip("theseus")
 # For small rotations Theseus is off by up to 1e-6. Moving the points at which it switches formulas mends that.
 theseus.set_global_params({"se2_d_near_zero_eps_float64": 1e-2})
-pytest.importorskip("torchlie").set_global_params(
+importlib.import_module("torchlie").set_global_params(
     {"so3_near_zero_eps_float64": 1e-7, "so3_d_near_zero_eps_float64": 1e-5}
 )
 
