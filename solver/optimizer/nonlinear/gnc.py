@@ -8,7 +8,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from solver._engine import solving
 from solver.core import GemanMcClureLoss, GNCRobustCostFunction
 from solver.core import _access as access
 from solver.core.array import Array, owner
@@ -84,7 +83,7 @@ class GraduatedNonConvexity(Optimizer):
         options = kwargs if report is None else {**kwargs, "progress_callback": progress}
         trial = {name: value for name, value in options.items() if not name.startswith(_LAST_SOLVE_ONLY)}
         try:
-            with solving(self.objective.device), torch.no_grad():
+            with torch.no_grad():
                 _assign(controls, torch.ones(1))
                 direct = self.optimizer.optimize(**trial)
                 _restore(starts)
@@ -101,7 +100,7 @@ class GraduatedNonConvexity(Optimizer):
             raise
         self._reconnect_fixed(starts)
         last = self.optimizer.optimize(**options)
-        with solving(self.objective.device), torch.no_grad():
+        with torch.no_grad():
             inliers = {name: ratio <= 1 for name, ratio in self._ratios(controls).items()}
         iterations = sum((info.iterations for info in (direct, gradual, last)), iterations)
         whole = {**vars(last), "initial_err": direct.initial_err, "iterations": iterations}
