@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
+from types import TracebackType
 from typing import Any
 
 import torch
@@ -11,6 +12,8 @@ from torch.overrides import TorchFunctionMode
 
 from solver._program import map_tensors
 from solver._torch import restore_thread_state, thread_state, version_of
+
+_INFERENCE_CODE = (torch.inference_mode.__enter__.__code__, torch.inference_mode.__exit__.__code__)
 
 
 class solving:
@@ -35,7 +38,12 @@ class solving:
         context.__enter__()
         self.contexts.append(context)
 
-    def __exit__(self, kind: Any, *exception: Any) -> None:
+    def __exit__(self, kind: Any, error: Any, trace: TracebackType | None) -> None:
+        # An inference mode that was not left restores its grad mode when it is freed, which must not wait for `trace`.
+        while trace is not None:
+            if trace.tb_frame.f_code in _INFERENCE_CODE:
+                trace.tb_frame.clear()
+            trace = trace.tb_next
         try:
             self._leave()
         finally:

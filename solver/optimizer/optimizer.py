@@ -7,12 +7,14 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from solver._messages import counted
 from solver.core import Objective, Vectorize
 from solver.core import _access as access
 from solver.core.structure import Opaque
+from solver.geometry import switches
 
 from . import recomputation
 
@@ -37,7 +39,13 @@ class Optimizer(Opaque, ABC):
                 "Costs were added to or erased from the objective after its optimizer was made; make a new optimizer."
             )
         recomputation.check_start(self.objective)
-        info = self._optimize_impl(**kwargs)
+        grad_enabled, check = torch.is_grad_enabled(), switches._state.check
+        try:
+            info = self._optimize_impl(**kwargs)
+        except BaseException:  # Ctrl-C can strike as a context that changes one of them is being left.
+            torch.set_grad_enabled(grad_enabled)
+            switches._state.check = check
+            raise
         recomputation.note_results(self.objective)
         return info
 

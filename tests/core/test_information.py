@@ -37,7 +37,7 @@ def singular(rank, dtype):
 
 
 @pytest.mark.parametrize("dtype", [F32, F64])
-@pytest.mark.parametrize(("mode", "iterations"), [("unroll", 2), ("implicit", 60)])
+@pytest.mark.parametrize(("mode", "iterations"), [("unroll", 2), ("implicit", 40)])
 def test_singular_information_has_the_gradient_of_the_normal_equations(native, dtype, mode, iterations):
     diagonals = [torch.tensor(c, dtype=dtype) for c in ([1, 0, 2], [0, 0, 0])]
     cases = [(DIAGONAL, c) for c in diagonals] + [(MATRIX, c.diag()) for c in diagonals]

@@ -187,6 +187,7 @@ EXAMPLES = {
     "NonlinearOptimizerParams": lambda: th.GaussNewton(linear(), abs_err_tolerance=1e-3).params,
     "SparseStructure": lambda: linearized(th.SparseLinearization).structure(),
     "DiagonalCostWeight": lambda: prior(th.DiagonalCostWeight(draw(1, 2))),
+    "DiagonalCostWeight-from-information": lambda: prior(th.DiagonalCostWeight.from_information(draw(1, 2).abs())),
     "MatrixCostWeight": lambda: prior(th.MatrixCostWeight(draw(2, 2))),
     "Variable": lambda: th.Variable(draw(2, 3), "data"),
     "Variable-of-a-Parameter": lambda: th.Variable(torch.nn.Parameter(draw(3))[None], "learned"),

@@ -112,8 +112,8 @@ def central_differences(function: Callable[[Tensor], Tensor], scale: Tensor, cen
 def _best_step(slopes: Callable[[Tensor], Tensor], step: Tensor, defined: Tensor) -> tuple[Tensor, Tensor]:
     """The step whose central difference has the least relative error, and its slopes.
 
-    That error shows against the next smaller step, and between the two sides. Only the sides differ where both
-    steps jump over a peak.
+    That error shows against the next smaller step, in the first derivative and in the second. The first counts for
+    nothing at a stationary point, and only the second differs where both steps jump over a peak.
     """
 
     def size(x: Tensor) -> Tensor:
@@ -126,7 +126,8 @@ def _best_step(slopes: Callable[[Tensor], Tensor], step: Tensor, defined: Tensor
         if not searching.any():
             break
         finer, slope = slopes(step / _SHRINK), size(found).amax(0)
-        error = size((found - finer).mean(0)) / slope + (size(found[0] - found[1]) / slope).square()
+        bend = size(found[0] - found[1] - _SHRINK * (finer[0] - finer[1])) / slope
+        error = size((found - finer).mean(0)) / slope * (size(found.mean(0)) / slope) + bend.square()
         better = searching & (error < least.clamp(max=_RESOLVED))
         chosen, best, least = (torch.where(better, *pair) for pair in ((step, chosen), (found, best), (error, least)))
         searching = searching & (least > accepted) & (better | (least > _RESOLVED)) & (size(finer).amax(0) != 0)
