@@ -56,7 +56,9 @@ def test_gradients_through_a_residual_outside_torch(mode, origin, unit):
         p = th.Vector(tensor=truth + 0.1 * truth[:, [0, 2, 2]], name="p")
         residual = lambda p, y: peak(t, cut(p[0].tensor)) - cut(y[0].tensor)  # noqa: E731
         objective.add(th.AutoDiffCostFunction([p], residual, 13, None, [th.Variable(y)], autograd_mode=autograd_mode))
-        found = th.TheseusLayer(th.GaussNewton(objective, max_iterations=2 if mode == "unroll" else 8))(None, {"backward_mode": mode})[0]["p"]
+        found = th.TheseusLayer(th.GaussNewton(objective, max_iterations=2 if mode == "unroll" else 8))(
+            None, {"backward_mode": mode}
+        )[0]["p"]
         return torch.autograd.grad(found[0, 1] / unit, y)[0]
 
     torch.testing.assert_close(slope("numeric"), slope("vmap"), atol=1e-4, rtol=0)
