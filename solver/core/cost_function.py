@@ -35,7 +35,8 @@ def common_batch(variables: list[Variable]) -> int:
         a, b = (f"{v.name!r} has shape {tuple(owner(v).shape)}" for v in larger[:2])
         raise ValueError(
             f"Batch sizes clash: {a} and {b}. Axis 0 is always the batch, and must be 1 or the same everywhere. "
-            "Data that all batch elements share, such as an (N, 3) point cloud, needs a leading axis: (1, N, 3)."
+            "Data that all batch elements share, such as an (N, 3) point cloud, needs a leading axis: (1, N, 3). "
+            "A variable that a call leaves out keeps its last value, solution included; pass it again."
         )
     if larger and not owner(larger[0]).shape[0]:
         raise ValueError(f"Variable {larger[0].name!r} has an empty batch; there is nothing to solve.")

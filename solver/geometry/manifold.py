@@ -97,7 +97,8 @@ class Manifold(Variable, ABC):
         enabled, silent, silence_internal = _state.check
         kind = type(self).__name__
         if not (enabled or silent):
-            _warn(f"The on-manifold check is off for {kind}. Pass silent=True to hide this warning.", RuntimeWarning)
+            remedy = "To hide this warning, turn it off with th.no_lie_group_check(silent=True)."
+            _warn(f"The on-manifold check is off for {kind}. {remedy}", RuntimeWarning)
         if not _may_read_values() or tensor.is_meta or self._check_tensor_impl(tensor):
             return tensor
         problem = f"The tensor{f' of {name!r}' if name else ''} is not a valid {kind}"

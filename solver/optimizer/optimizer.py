@@ -36,7 +36,8 @@ class Optimizer(Opaque, ABC):
         """Starts from the variables' present values, leaves the result in them, and returns an info object."""
         if self._objectives_version != self.objective.current_version:
             raise RuntimeError(
-                "Costs were added to or erased from the objective after its optimizer was made; make a new optimizer."
+                "Costs were added to or erased from the objective after its optimizer was made; make a new optimizer, "
+                "and a new layer if it has one."
             )
         recomputation.check_start(self.objective)
         grad_enabled, check = torch.is_grad_enabled(), switches._state.check

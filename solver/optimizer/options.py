@@ -11,12 +11,14 @@ from torch import Tensor
 
 from solver._messages import caller
 
+_PARAMETERS = ("abs_err_tolerance", "rel_err_tolerance", "max_iterations")
+
 
 class Options:
     """Keyword arguments that remember which names were asked for, so that the rest can be reported."""
 
-    def __init__(self, given: Mapping[str, Any], owner: str) -> None:
-        self.given, self.owner = given, owner
+    def __init__(self, given: Mapping[str, Any], owner: str, otherwise: str = "") -> None:
+        self.given, self.owner, self.otherwise = given, owner, otherwise
         self.known: list[str] = []
 
     def get(self, name: str, default: Any = None) -> Any:
@@ -27,8 +29,10 @@ class Options:
     def warn_unknown(self) -> None:
         for name in self.given:
             if name not in self.known:
-                nearest = difflib.get_close_matches(name, self.known, n=1, cutoff=0)
-                hint = f"; the nearest option is {nearest[0]!r}" if nearest else ""
+                nearest = difflib.get_close_matches(name, self.known, n=1)
+                hint = f"; the nearest option is {nearest[0]!r}" if nearest else self.otherwise
+                if name in _PARAMETERS:
+                    hint = "; give it to the optimizer's constructor, or to set_params"
                 warnings.warn(f"{self.owner} has no option {name!r}, and ignores it{hint}.", stacklevel=caller())
 
 

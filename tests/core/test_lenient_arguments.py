@@ -89,3 +89,30 @@ def test_imports_from_the_files_of_theseus():
     )
     with pytest.raises(ImportError):
         from solver.geometry.se3 import Absent  # noqa: F401
+
+
+def test_misplaced_options_are_sent_to_their_place():
+    layer = layer_of(renamed)
+    with pytest.warns(UserWarning, match="'max_iterations'.*constructor, or to set_params"):
+        layer(None, {"max_iterations": 5})
+    with pytest.warns(UserWarning, match="'backward_mode'.*optimizer_kwargs"):
+        th.GaussNewton(layer.objective, backward_mode="implicit")
+    with pytest.warns(UserWarning, match=r"'damping', and ignores it(\.|.*'variable_damping')"):
+        layer(None, {"damping": 1.0})
+
+
+@pytest.mark.parametrize(
+    "outside",
+    [
+        lambda x: torch.from_numpy(x.detach().numpy() ** 3),
+        lambda x: torch.tensor([[value.item() ** 3] for value in x]),
+        lambda x: x.detach() ** 3,
+    ],
+)
+def test_advice_to_use_numeric_jacobians_can_be_followed(native, outside):
+    y, objective = torch.tensor([[8.0], [27.0]], requires_grad=True), th.Objective(native=native)
+    x, residual = th.Vector(tensor=torch.ones(2, 1), name="x"), lambda x, y: outside(x[0].tensor) - y[0].tensor
+    objective.add(th.AutoDiffCostFunction([x], residual, 1, None, [th.Variable(y)], autograd_mode="numeric"))
+    found = th.TheseusLayer(th.LevenbergMarquardt(objective))(None, {"backward_mode": "implicit"})[0]["x"]
+    torch.testing.assert_close(found, torch.tensor([[2.0], [3.0]]), atol=1e-4, rtol=0)
+    torch.testing.assert_close(torch.autograd.grad(found.sum(), y)[0], 1 / (3 * found**2), atol=0, rtol=1e-2)

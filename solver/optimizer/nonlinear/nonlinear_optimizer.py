@@ -58,7 +58,8 @@ class NonlinearOptimizer(Optimizer):
     ) -> None:
         super().__init__(objective, vectorize=vectorize)
         self.params = NonlinearOptimizerParams(abs_err_tolerance, rel_err_tolerance, max_iterations, step_size)
-        options = Options(kwargs, f"The constructor of {type(self).__name__}")
+        otherwise = "; the options of a solve go to optimize(), or in a layer's optimizer_kwargs"
+        options = Options(kwargs, f"The constructor of {type(self).__name__}", otherwise)
         options.known = [*vars(self.params), "linear_solver_cls", "linearization_cls", "linear_solver_kwargs"]
         options.warn_unknown()
 
