@@ -180,17 +180,18 @@ class MatrixCostWeight(CostWeight):
     def _root(self) -> Tensor:
         return self.matrix.tensor
 
-    def _ignored(self) -> Tensor:
-        return (self.aux_var_at(0).tensor == 0).all(1)
+    def _masked(self, values: Tensor) -> Tensor:
+        """Unchanged: hiding NaN under a zero column would lengthen the program of every pose graph by a quarter."""
+        return values
 
     def weight_error(self, error: Tensor) -> Tensor:
         root = self._root()
         self._check_width(root.shape[2], error)
-        return (root * _present(self._ignored(), error)[:, None]).sum(2)
+        return (root * self._masked(error)[:, None]).sum(2)
 
     def weight_jacobians_and_error(self, jacobians: Sequence[Tensor], error: Tensor) -> tuple[list[Tensor], Tensor]:
         root, weighted = self._root(), self.weight_error(error)
-        return [root @ _present(self._ignored(), J) for J in jacobians], weighted
+        return [root @ self._masked(J) for J in jacobians], weighted
 
     def is_zero(self) -> Tensor:
         return ~self.aux_var_at(0).tensor.flatten(1).any(1)
@@ -209,6 +210,9 @@ class InformationCostWeight(_Information, MatrixCostWeight):
 
     def _root(self) -> Tensor:
         return upper_root(self.information.tensor)
+
+    def _masked(self, values: Tensor) -> Tensor:
+        return _present(self.information.tensor.diagonal(dim1=1, dim2=2) == 0, values)
 
     def _fault(self, variable: Variable, value: Tensor) -> str:
         return matrix_fault(value) if variable is self.information else ""

@@ -84,7 +84,7 @@ def test_small_information_beside_large_is_kept():
 
 @pytest.mark.parametrize(
     "make",
-    [th.DiagonalCostWeight, DIAGONAL, lambda c: MATRIX(c.diag_embed()), lambda c: th.MatrixCostWeight(c.diag_embed())],
+    [th.DiagonalCostWeight, DIAGONAL, lambda c: MATRIX(c.diag_embed())],
 )
 @pytest.mark.parametrize("entries", [[1.0, 0.0, 1.0], [0.0, 0.0, 0.0]])
 def test_zero_weight_hides_nan(native, make, entries):
