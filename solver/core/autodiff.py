@@ -38,7 +38,7 @@ def _is_positional(err_fn: Any, cost: str) -> bool:
         return function.__code__.co_posonlyargcount > 0
     try:
         signature = inspect.signature(function)
-    except ValueError:  # A compiled function may have none.
+    except (TypeError, ValueError):  # A compiled function may have none.
         return False
     try:
         signature.bind(optim_vars=(), aux_vars=())
@@ -86,8 +86,6 @@ class AutoDiffCostFunction(CostFunction):
         pure: bool = False,
     ) -> None:
         super().__init__(ScaleCostWeight(1.0) if cost_weight is None else cost_weight, name)
-        if not callable(err_fn):
-            raise ValueError(f"err_fn of {self._name!r} must be a function, but is a {type(err_fn).__name__}.")
         self._err_fn, self._dim = err_fn, int(dim)
         if _is_positional(err_fn, self._name):
             self._positional = True
