@@ -11,6 +11,7 @@ import functools
 import operator
 import sys
 import threading
+import traceback
 import warnings
 from collections.abc import Callable
 from typing import Any
@@ -77,6 +78,11 @@ def _keeps_saved_tensors() -> bool:
         return False
 
 
+def _called_by_checkpoint() -> bool:
+    frames = ((frame.f_globals.get("__name__"), frame.f_code.co_name) for frame, _ in traceback.walk_stack(None))
+    return any(module == "torch.utils.checkpoint" and name in ("backward", "unpack_hook") for module, name in frames)
+
+
 def _base_from_graph(tensor: Tensor) -> Tensor | None:
     """Finds only a base that is a leaf and requires a gradient."""
     node: Any = tensor.grad_fn
@@ -95,8 +101,32 @@ make_subclass = _find("Tensor._make_subclass", lambda cls, tensor: tensor.as_sub
 base_of: Callable[[Tensor], Tensor | None] = _getter("Tensor", "_base", _base_from_graph)
 # Equal for two readings only if the tensor was not written in between.
 version_of: Callable[[Tensor], object] = _getter("Tensor", "_version", lambda tensor: object())
+# The cotangents of `is_grads_batched`, on which `jacobian(vectorize=True)` rests.
+is_batched: Callable[[Tensor], bool] = _find("_C._functorch.is_legacy_batchedtensor", lambda tensor: False)
+_graph_task = _find("_C._current_graph_task_id", lambda: 0 if _called_by_checkpoint() else -1)
 _dispatch_modes = _find("_C._len_torch_dispatch_stack", lambda: 1)
+_function_modes = _find("_C._len_torch_function_stack", lambda: 0)
+_pop_function_mode = _find("_C._pop_torch_function_stack")
 _dual_level = _getter("autograd.forward_ad", "_current_level", lambda module: 0)
+
+
+def thread_state() -> tuple[bool, int, int]:
+    """The grad mode, and how many dispatch modes and function modes are entered."""
+    return torch.is_grad_enabled(), _dispatch_modes(), _function_modes()
+
+
+def restore_thread_state(grad_enabled: bool, dispatch_modes: int, function_modes: int) -> None:
+    """Leaves the modes that were entered since `thread_state`."""
+    for _ in range(_dispatch_modes() - dispatch_modes if _push_mode and _pop_mode else 0):
+        _push_mode(mode := _pop_mode())
+        mode.__exit__(None, None, None)
+    for _ in range(_function_modes() - function_modes if _pop_function_mode else 0):
+        _pop_function_mode()
+    torch.set_grad_enabled(grad_enabled)
+
+
+def in_backward() -> bool:
+    return _graph_task() != -1
 
 
 def may_be_view(tensor: Tensor) -> bool:
