@@ -36,7 +36,8 @@ def common_batch(variables: list[Variable], indices: Sequence[Variable] = ()) ->
         a, b = (f"{v.name!r} has shape {tuple(owner(v).shape)}" for v in larger[:2])
         raise ValueError(
             f"Batch sizes clash: {a} and {b}. Axis 0 is always the batch, and must be 1 or the same everywhere. "
-            "Data that all batch elements share, such as an (N, 3) point cloud, needs a leading axis: (1, N, 3)."
+            "Data that all batch elements share, such as an (N, 3) point cloud, needs a leading axis: (1, N, 3). "
+            "A variable that a call leaves out keeps its last value, solution included; pass it again."
         )
     return owner(larger[0]).shape[0] if larger else 1
 
@@ -67,6 +68,17 @@ def _over_arrays(method: Callable[..., Any]) -> Callable[..., Any]:
     return wrapper
 
 
+def _without_spare_axes(method: Callable[..., Any]) -> Callable[..., Any]:
+    """Takes a (1, B, m, d) Jacobian for (B, m, d), as Theseus does by broadcasting."""
+
+    @functools.wraps(method)
+    def wrapper(self: CostFunction, *args: Any, **kwargs: Any) -> Jacobians:
+        jacobians, error = method(self, *args, **kwargs)
+        return [J[0] if J.ndim == 4 and J.shape[0] == 1 else J for J in jacobians], error
+
+    return wrapper
+
+
 class CostFunction(Function, ABC):
     """½‖weight(error)‖², a function of the registered variables.
 
@@ -85,7 +97,8 @@ class CostFunction(Function, ABC):
         super().__init_subclass__(**kwargs)
         for name in ("error", "jacobians", "weighted_error", "weighted_jacobians_error"):
             if name in vars(cls):
-                setattr(cls, name, _over_arrays(vars(cls)[name]))
+                method = vars(cls)[name]
+                setattr(cls, name, _over_arrays(_without_spare_axes(method) if "jacobians" in name else method))
 
     @property
     def weight(self) -> CostWeight:
@@ -171,6 +184,13 @@ class CostFunction(Function, ABC):
         if len(longer := [f"{_described(v)} gives {n}" for n, v in lengths.items() if n != 1]) > 1:
             raise ValueError(f"The arrays of cost {self._name!r} must be equally long, but {' and '.join(longer)}.")
         return 0 if 0 in lengths else max(lengths)
+
+    def _fault(self, variable: Variable, value: Tensor) -> str:
+        """Why `value`, one finite element of `variable`, makes the cost NaN, as in "must be positive"; or nothing.
+
+        Values are judged when they are used, since a variable may hold a placeholder until then.
+        """
+        return self.weight._fault(variable, value)
 
     def _states_jacobians(self) -> bool:
         """Whether the solver must call `jacobians`, and not differentiate `error` itself."""

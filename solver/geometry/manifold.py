@@ -36,6 +36,11 @@ def _warn(message: str, category: type[Warning] = UserWarning) -> None:
     warnings.warn(message, category, stacklevel=level)
 
 
+def _unwrapped(value: Any) -> Any:
+    """Theseus takes a variable in many places that ask for a tensor."""
+    return value.tensor if isinstance(value, Variable) else value
+
+
 def _describe(value: Any) -> str:
     """`value` as an error message names it."""
     if isinstance(value, Variable):
@@ -66,6 +71,7 @@ class Manifold(Variable, ABC):
             tensor = self._init_tensor(*args).to(dtype or torch.get_default_dtype())
             self._check_storage(tensor)
         else:
+            tensor = _unwrapped(tensor)
             self._check_storage(tensor)
             if dtype is not None and dtype != tensor.dtype:
                 _warn(f"The tensor's dtype {tensor.dtype} overrides the given dtype {dtype}.")
@@ -91,7 +97,8 @@ class Manifold(Variable, ABC):
         enabled, silent, silence_internal = _state.check
         kind = type(self).__name__
         if not (enabled or silent):
-            _warn(f"The on-manifold check is off for {kind}. Pass silent=True to hide this warning.", RuntimeWarning)
+            remedy = "To hide this warning, turn it off with th.no_lie_group_check(silent=True)."
+            _warn(f"The on-manifold check is off for {kind}. {remedy}", RuntimeWarning)
         if not _may_read_values() or tensor.is_meta or self._check_tensor_impl(tensor):
             return tensor
         problem = f"The tensor{f' of {name!r}' if name else ''} is not a valid {kind}"

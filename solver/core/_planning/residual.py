@@ -71,7 +71,7 @@ class Residual:
         variables = [p._like(t) for p, t in zip(self.prototypes, tensors)]
         optim_vars, aux_vars = [tuple([variables[slot] for slot in role]) for role in self._roles]
         with no_lie_group_check(silent=True):
-            return (self.template._innermost()._err_fn(optim_vars=optim_vars, aux_vars=aux_vars),)
+            return (self.template._innermost()._call(optim_vars, aux_vars),)
 
     def _stand_in(self, tensors: Sequence[Tensor], delta: Tensor | None) -> CostFunction:
         variables = [p._like(t) for p, t in zip(self.prototypes, tensors)]
@@ -149,7 +149,15 @@ class Residual:
             zero = rebuild(weight, new).is_zero()
         except NotImplementedError:
             return None
-        return zero.reshape(shape) if isinstance(zero, Tensor) and zero.numel() == math.prod(shape) else None
+        if not isinstance(zero, Tensor) or zero.numel() != math.prod(shape):
+            return None
+        zero = zero.reshape(shape)
+        learned = torch.is_grad_enabled() and any(operands.tensors[i].requires_grad for i in self.weight_slots)
+        if weight._is_information and learned and zero.any():
+            # Zero information has a gradient, so it is left out only where its cost's inputs are missing.
+            missing = (~x.reshape(*x.shape[:2], -1).isfinite().all(2) for x in operands.gathered())
+            zero = zero & functools.reduce(torch.logical_or, missing)
+        return zero
 
 
 def _first_entries(operand: Tensor) -> Tensor:
