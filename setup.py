@@ -2,11 +2,13 @@
 
 SOLVER_BUILD        The extensions that must build, from "program,cholesky,text,cuda", or "all" or "none". Without it,
                     each is built where its compiler is found, and the library takes slower paths for the others.
-SOLVER_CUDA_ARCHS   Compute capabilities to compile for, such as "80,90" or "8.6", or "native" for this machine's GPUs.
+SOLVER_CUDA_ARCHS   Compute capabilities to compile for, such as "80,90" or "8.6", or "all" for the common ones, as
+                    under cibuildwheel. The default, "native", is this machine's GPUs, or the oldest if it has none.
 SOLVER_WERROR       If 1, warnings in the CUDA extension are errors.
 CUDA_HOME           Where to find bin/nvcc, in place of the PATH.
 """
 
+import ctypes
 import os
 import re
 import shutil
@@ -68,16 +70,43 @@ def nvcc(*arguments: str) -> str:
     return done.stdout
 
 
+def capabilities_present() -> list[int]:
+    """Those of this machine's GPUs, such as 86, from the driver."""
+    try:
+        driver, count = ctypes.CDLL("libcuda.so.1"), ctypes.c_int()
+    except OSError:
+        return []
+    if driver.cuInit(0) or driver.cuDeviceGetCount(ctypes.byref(count)):
+        return []
+
+    def attribute(number: int, ordinal: int) -> int:
+        device, value = ctypes.c_int(), ctypes.c_int()
+        driver.cuDeviceGet(ctypes.byref(device), ordinal)
+        driver.cuDeviceGetAttribute(ctypes.byref(value), number, device)
+        return value.value
+
+    major, minor = 75, 76  # CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR and _MINOR.
+    return [10 * attribute(major, ordinal) + attribute(minor, ordinal) for ordinal in range(count.value)]
+
+
+def architectures() -> list[int]:
+    wanted = os.environ.get("SOLVER_CUDA_ARCHS") or ("all" if os.environ.get("CIBUILDWHEEL") else "native")
+    known = sorted({int(number) for number in re.findall(r"sm_(\d+)", nvcc("--list-gpu-code"))})
+    common = [number for number in COMMON_ARCHITECTURES if number in known]
+    if wanted == "all":
+        return common
+    if wanted == "native":  # A GPU that is newer than nvcc runs the PTX.
+        usable = [present for present in capabilities_present() if present >= common[0]]
+        return sorted({max(number for number in known if number <= present) for present in usable}) or common[:1]
+    words = re.findall(r"[^,; ]+", wanted.replace(".", ""))
+    if not words or any(word not in map(str, known) for word in words):
+        raise CompileError(f"SOLVER_CUDA_ARCHS is {wanted!r}; this nvcc knows {known}, or say 'native' or 'all'")
+    return sorted(set(map(int, words)))
+
+
 def architecture_flags() -> list[str]:
     """Machine code for each architecture, and PTX of the oldest, which the driver can compile for any newer one."""
-    wanted = os.environ.get("SOLVER_CUDA_ARCHS", "")
-    if wanted == "native":
-        return ["-arch=native"]
-    known = sorted({int(number) for number in re.findall(r"sm_(\d+)", nvcc("--list-gpu-code"))})
-    words = re.findall(r"[^,; ]+", wanted.replace(".", ""))
-    if unknown := [word for word in words if word not in map(str, known)]:
-        raise CompileError(f"SOLVER_CUDA_ARCHS names {unknown}; this nvcc knows {known}, or say 'native'")
-    numbers = sorted(set(map(int, words))) or [number for number in COMMON_ARCHITECTURES if number in known]
+    numbers = architectures()
     flags = [f"-gencode=arch=compute_{number},code=sm_{number}" for number in numbers]
     return flags + [f"-gencode=arch=compute_{number},code=compute_{number}" for number in numbers[:1]]
 

@@ -42,6 +42,18 @@ def queue(device: torch.device) -> Iterator[Queue]:
         yield extension().Queue(torch.cuda.current_stream(device))
 
 
+def pinned(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """A CPU tensor in memory from which a copy to the device is only queued. From pageable memory it may wait."""
+    return tensor.pin_memory() if device.type == "cuda" else tensor
+
+
+def mark(device: torch.device) -> torch.cuda.Event:
+    """An event that notes when the device has done the work that is queued now."""
+    event = torch.cuda.Event(enable_timing=True)
+    event.record(torch.cuda.current_stream(device))
+    return event
+
+
 def obstacle(index: int) -> str:
     """Why the kernels cannot run on this GPU, or ""."""
     try:

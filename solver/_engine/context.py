@@ -13,11 +13,13 @@ from torch.overrides import TorchFunctionMode
 from solver._program import map_tensors
 from solver._torch import restore_thread_state, thread_state, version_of
 
+from . import matmul_precision
+
 _INFERENCE_CODE = (torch.inference_mode.__enter__.__code__, torch.inference_mode.__exit__.__code__)
 
 
 class solving:
-    """Leaves autocast and inference mode, under which Jacobians lose precision or are silently zero.
+    """Leaves autocast, TF32 and inference mode, under which Jacobians lose precision or are silently zero.
 
     It also restores torch's modes after an exception, since Ctrl-C can strike as any context within is entered or left.
     A generator would not do: one that is interrupted runs its `finally` only when it is collected.
@@ -33,6 +35,9 @@ class solving:
             torch.set_grad_enabled(False)
         if torch.amp.is_autocast_available(self.device.type) and torch.is_autocast_enabled(self.device.type):
             self._enter(torch.autocast(self.device.type, enabled=False))
+        self._enter(matmul_precision.PRODUCTS)
+        if self.device.type != "cpu":
+            self._enter(matmul_precision.CONVOLUTIONS)
 
     def _enter(self, context: Any) -> None:
         context.__enter__()

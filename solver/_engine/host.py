@@ -19,4 +19,4 @@ def to_host(*columns: Tensor) -> Sequence[np.ndarray]:
 
 
 def to_device(array: np.ndarray, like: Tensor) -> Tensor:
-    return torch.from_numpy(array).to(like.device, non_blocking=True)
+    return _cuda.pinned(torch.from_numpy(array), like.device).to(like.device, non_blocking=True)

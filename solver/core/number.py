@@ -27,7 +27,7 @@ class Numbers(Variable, Watched):
         old = self.tensor
         super().to(*args, **kwargs)
         if self.dtype != old.dtype and not old.requires_grad:
-            exact = torch.tensor(self.values)
+            exact = torch.from_numpy(self.values.copy())
             if torch.equal(old.flatten(), exact.to(old).flatten()):
                 self.tensor = exact.to(self.tensor).reshape(old.shape)
 

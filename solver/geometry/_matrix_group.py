@@ -14,6 +14,7 @@ from solver.geometry.lie_group import LieGroup
 from solver.geometry.manifold import Manifold, _check_batches, _describe, _unwrapped
 from solver.geometry.vector import Point2, Point3, Vector
 from solver.global_params import _params
+from solver.lie._blocks import matmul
 
 if TYPE_CHECKING:
     from collections.abc import Sequence
@@ -166,7 +167,7 @@ class MatrixGroup(LieGroup):
         moved = lie.act_inverse(x, points) if inverse else lie.act(x, points)
         if jacobians is not None:
             linear = lie.to_matrix(lie.inverse(x) if inverse else x)[..., :dim, :dim]
-            jacobians.append(-lie.point_jacobian(moved) if inverse else linear @ lie.point_jacobian(points))
+            jacobians.append(-lie.point_jacobian(moved) if inverse else matmul(linear, lie.point_jacobian(points)))
             jacobians.append(linear.expand(*moved.shape, dim).contiguous())
         return (Point2 if dim == 2 else Point3)._wrap(moved) if len(shape) == 2 else moved
 

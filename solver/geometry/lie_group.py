@@ -11,6 +11,7 @@ from torch import Tensor
 from solver.geometry import _jacobians
 from solver.geometry._jacobians import OptionalJacobians
 from solver.geometry.manifold import _DTYPES, Manifold
+from solver.lie._blocks import matmul
 
 if TYPE_CHECKING:
     from collections.abc import Callable
@@ -64,7 +65,7 @@ class LieGroup(Manifold):
         difference = self._between_impl(variable2)
         tangent = difference.log_map(jacobians)
         if jacobians is not None:
-            jacobians.insert(0, -jacobians[0] @ difference._inverse_impl().adjoint())
+            jacobians.insert(0, matmul(-jacobians[0], difference._inverse_impl().adjoint()))
         return tangent
 
     def log_map(self, jacobians: OptionalJacobians = None) -> Tensor:

@@ -43,14 +43,17 @@ class Builder:
         if self.loss_scale is not None and not (self.loss and 0 < self.loss_scale < math.inf):
             raise ValueError(f"loss_scale must be positive and go with a loss, but is {self.loss_scale!r}.")
 
+    @property
+    def _place(self) -> torch.device | str:
+        return torch.get_default_device() if self.device is None else self.device
+
     def objective(self) -> core.Objective:
-        objective = core.Objective(dtype=self.dtype)
-        return objective if self.device is None else objective.to(self.device)
+        return core.Objective(dtype=self.dtype).to(self._place)
 
     def tensor(self, values: np.ndarray | Tensor) -> Tensor:
         """A copy with a batch axis, so that learning never changes the stored data."""
         source = torch.from_numpy(np.array(values)) if isinstance(values, np.ndarray) else values
-        return source.to(self.device, self.dtype).unsqueeze(0)
+        return source.to(self._place, self.dtype).unsqueeze(0)
 
     def array(self, kind: type[Variable], values: np.ndarray | Tensor, name: str) -> core.Array:
         with no_lie_group_check(silent=True):  # Poses were made from angles and normalised quaternions.
@@ -84,11 +87,16 @@ def _largest(vectors: np.ndarray) -> np.ndarray:
     return np.abs(vectors.T, order="C").max(0)
 
 
+def on_cpu(values: np.ndarray) -> Tensor:
+    """A float64 copy, whatever torch's default device."""
+    return torch.from_numpy(np.array(values, dtype=float))
+
+
 def information_roots(information: np.ndarray) -> tuple[np.ndarray, int]:
     """W with WᵀW the semidefinite matrix nearest to each of (K, d, d), and how many were indefinite."""
     if not len(information):
         return information, 0
-    matrices = torch.from_numpy(np.array(information, dtype=float))
+    matrices = on_cpu(information)
     lower, failed = torch.linalg.cholesky_ex(matrices)
     roots, rest = lower.mT.contiguous(), failed.numpy() > 0
     if not rest.any():

@@ -16,7 +16,7 @@ from solver.embodied.cameras import MODELS, CameraReprojection
 from solver.geometry import SE3, Point2, Point3, Variable, Vector
 from solver.lie import se3, so3
 
-from ._building import Builder, Device, Solution, solved
+from ._building import Builder, Device, Solution, on_cpu, solved
 from ._poses import from_group, to_group
 from ._source import warn
 from ._starts import components
@@ -80,7 +80,7 @@ class Bundle(ABC):
             warn(f"{counted(int((~used).sum()), 'observation')} by cameras of unsupported models left out.")
         image, point = self.observations[used].T
         some = slice(None, None, len(image) // 1000 + 1)
-        places = torch.tensor(self.points[point[some]], dtype=torch.float64)
+        places = on_cpu(self.points[point[some]])
         build.check_precision(places.numpy(), se3.act(self.camera_from_world()[image[some]], places).numpy())
         _fix_unused(objective, objective.optim_vars["poses"], image)
         _fix_unused(objective, objective.optim_vars["points"], point)
@@ -166,7 +166,7 @@ class BALProblem(Bundle):
         return f"BAL problem: {', '.join(counted(*size) for size in sizes)}"
 
     def camera_from_world(self) -> Tensor:
-        cameras = torch.tensor(self.cameras, dtype=torch.float64)
+        cameras = on_cpu(self.cameras)
         return se3.from_parts(so3.exp(cameras[:, :3]), cameras[:, 3:6])
 
     def _cameras(self) -> list[_Cameras]:

@@ -15,7 +15,7 @@ from solver.embodied import Between
 from solver.geometry import SE2, SE3, Point2, Point3, Variable
 from solver.lie import se2, se3
 
-from ._building import Builder, Device, Solution, information_roots, solved
+from ._building import Builder, Device, Solution, information_roots, on_cpu, solved
 from ._poses import from_group, to_group
 from ._source import warn
 from ._starts import anchored, chordal, spanning_tree
@@ -180,7 +180,7 @@ class PoseGraph:
         """The file's poses and landmarks, with the gaps filled."""
         poses = self._filled_poses(to_group(self.measurements))
         if not len(self.sightings):
-            return poses, torch.tensor(self.landmarks)
+            return poses, on_cpu(self.landmarks)
         return poses, self._landmark_start("file", np.zeros(len(self.landmarks), bool), poses)
 
     def _filled_poses(self, measured: Tensor) -> Tensor:
@@ -204,11 +204,11 @@ class PoseGraph:
     def _landmark_start(self, init: str, held: np.ndarray, poses: Tensor) -> Tensor:
         """Where no value is to be kept, the place of the first sighting."""
         group: Any = se2 if self.dim == 2 else se3
-        start = torch.tensor(self.landmarks, dtype=torch.float64)
+        start = on_cpu(self.landmarks)
         seen, first = np.unique(self.sightings[:, 1], return_index=True)
         wanted = np.isnan(self.landmarks[seen]).any(1) | (~held[seen] & (init != "file"))
         seen, first = seen[wanted], first[wanted]
-        points = torch.tensor(self.sighting_measurements[first], dtype=torch.float64)
+        points = on_cpu(self.sighting_measurements[first])
         if len(self.sighting_offsets):
             points = se3.act(to_group(self.offsets)[self.sighting_offsets[first]], points)
         start[seen] = group.act(poses[self.sightings[first, 0]], points)

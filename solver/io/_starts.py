@@ -48,7 +48,7 @@ def spanning_tree(poses: Tensor, known: np.ndarray, edges: np.ndarray, measured:
     adjacency = csr_matrix((np.ones(len(links)), (links[:, 0], links[:, 1])), shape=(count + 1, count + 1))
     parent = csgraph.breadth_first_order(adjacency, count, directed=False)[1].astype(np.int64)
     parent[count] = count
-    relative = np.repeat(group.identity(1, dtype=poses.dtype).numpy(), count + 1, axis=0)
+    relative = np.repeat(group.identity(1, dtype=poses.dtype, device="cpu").numpy(), count + 1, axis=0)
     relative[:count][known] = poses.numpy()[known]
     for (start, end), motion in ((edges.T[::-1], group.inverse(measured)), (edges.T, measured)):
         rows = np.flatnonzero(parent[end] == start)

@@ -25,6 +25,13 @@ def outer(a: Tensor, b: Tensor) -> Tensor:
     return a.unsqueeze(-1) * b.unsqueeze(-2)
 
 
+def matmul(a: Tensor, b: Tensor) -> Tensor:
+    """a @ b. On a GPU that may round to TF32, which would take a rotation off its manifold."""
+    if a.is_cpu or a.dtype is not torch.float32:
+        return a @ b
+    return (a.unsqueeze(-1) * b.unsqueeze(-3)).sum(-2)
+
+
 def matvec(matrix: Tensor, vector: Tensor) -> Tensor:
     # Not matmul, which would copy the matrix once for each point of a cloud.
     return (matrix * vector.unsqueeze(-2)).sum(-1)

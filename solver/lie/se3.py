@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from solver.lie import _quaternion, so3
-from solver.lie._blocks import append_column, append_row, block, cross, dot, eye, outer
+from solver.lie._blocks import append_column, append_row, block, cross, dot, eye, matmul, outer
 from solver.lie._series import stumpff, stumpff_slope
 
 SHAPE = (3, 4)
@@ -39,19 +39,19 @@ def log(x: Tensor) -> Tensor:
 
 def compose(a: Tensor, b: Tensor) -> Tensor:
     """a·b."""
-    product = a[..., :3] @ b
+    product = matmul(a[..., :3], b)
     return torch.cat([product[..., :3], product[..., 3:] + a[..., 3:]], -1)
 
 
 def inverse(x: Tensor) -> Tensor:
     """x⁻¹ = [Rᵀ | −Rᵀ·t]."""
     transposed = x[..., :3].transpose(-1, -2)
-    return torch.cat([transposed, -(transposed @ x[..., 3:])], -1)
+    return torch.cat([transposed, -matmul(transposed, x[..., 3:])], -1)
 
 
 def between(a: Tensor, b: Tensor) -> Tensor:
     """a⁻¹·b. The translations are subtracted first, so that poses far from the origin lose no digits."""
-    return a[..., :3].transpose(-1, -2) @ append_column(b[..., :3], b[..., 3] - a[..., 3])
+    return matmul(a[..., :3].transpose(-1, -2), append_column(b[..., :3], b[..., 3] - a[..., 3]))
 
 
 def act(x: Tensor, point: Tensor) -> Tensor:
@@ -76,7 +76,7 @@ def _triangular(diagonal: Tensor, corner: Tensor) -> Tensor:
 
 def adjoint(x: Tensor) -> Tensor:
     """Ad(x) = [[R, [t]×·R], [0, R]], of shape (..., 6, 6)."""
-    return _triangular(x[..., :3], so3.hat(x[..., 3]) @ x[..., :3])
+    return _triangular(x[..., :3], matmul(so3.hat(x[..., 3]), x[..., :3]))
 
 
 def _coupling(tangent: Tensor) -> Tensor:
@@ -96,12 +96,12 @@ def right_jacobian(tangent: Tensor) -> Tensor:
 def right_jacobian_inverse(tangent: Tensor) -> Tensor:
     """The inverse of `right_jacobian`, for ‖ω‖ < 2π."""
     diagonal = so3.right_jacobian_inverse(tangent[..., 3:])
-    return _triangular(diagonal, -(diagonal @ _coupling(tangent) @ diagonal))
+    return _triangular(diagonal, -matmul(matmul(diagonal, _coupling(tangent)), diagonal))
 
 
 def project(x: Tensor, gradient: Tensor) -> Tensor:
     """A derivative with respect to the stored entries, as one with respect to the right tangent."""
-    local = x[..., :3].transpose(-1, -2) @ gradient
+    local = matmul(x[..., :3].transpose(-1, -2), gradient)
     return torch.cat([local[..., 3], 2 * so3.vee(local[..., :3])], -1)
 
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from solver.lie import se3, so3
-from solver.lie._blocks import append_column, append_row, block, cross, dot, eye, outer
+from solver.lie._blocks import append_column, append_row, block, cross, dot, eye, matmul, outer
 from solver.lie._series import near_zero, polynomial, stumpff, stumpff_slope
 
 SHAPE = (3, 4)
@@ -144,7 +144,7 @@ def _triangular(top: list[Tensor], middle: Tensor, corner: float) -> Tensor:
 def adjoint(x: Tensor) -> Tensor:
     """Ad(x) = [[s·R, [t]×·R, −t], [0, R, 0], [0, 0, 1]], of shape (..., 7, 7)."""
     turn = rotation(x)
-    return _triangular([x[..., :3], so3.hat(x[..., 3]) @ turn, -x[..., 3:]], turn, 1.0)
+    return _triangular([x[..., :3], matmul(so3.hat(x[..., 3]), turn), -x[..., 3:]], turn, 1.0)
 
 
 def _coupling_series(tangent: Tensor) -> Tensor:
@@ -155,7 +155,7 @@ def _coupling_series(tangent: Tensor) -> Tensor:
     rows = eye(7, u)[:3]
     total = _PHI[-1] * rows
     for coefficient in _PHI[-2::-1]:
-        total = coefficient * rows - total @ ad
+        total = coefficient * rows - matmul(total, ad)
     return total[..., 3:]
 
 
@@ -178,7 +178,7 @@ def _coupling(tangent: Tensor) -> Tensor:
     r_theta = (growth * (sigma * stumpff_slope(c, 2) - stumpff_slope(c, 1)) - 2 * r) / radius2
 
     by_omega = outer(_apply(omega, u, 0.0, q_theta, r_theta), omega)
-    by_omega = by_omega - so3.hat(q * u + r * cross(omega, u)) - so3.hat(r * omega) @ so3.hat(u)
+    by_omega = by_omega - so3.hat(q * u + r * cross(omega, u)) - matmul(so3.hat(r * omega), so3.hat(u))
     derivative = append_column(by_omega, _apply(omega, u, p_sigma, q_sigma, r_sigma))
     closed = so3.between(so3.exp(omega), derivative) / growth.unsqueeze(-1)
     return torch.where(small.unsqueeze(-1), _coupling_series(torch.where(small, tangent, 0.0)), closed)
@@ -195,8 +195,8 @@ def right_jacobian_inverse(tangent: Tensor) -> Tensor:
     """The inverse of `right_jacobian`, for ‖ω‖ < 2π."""
     _, omega, sigma = _split(tangent)
     first = _matrix(-omega, *_inverse_coefficients(dot(omega, omega), -sigma))
-    middle, coupling = so3.right_jacobian_inverse(omega), -(first @ _coupling(tangent))
-    return _triangular([first, coupling[..., :3] @ middle, coupling[..., 3:]], middle, 1.0)
+    middle, coupling = so3.right_jacobian_inverse(omega), -matmul(first, _coupling(tangent))
+    return _triangular([first, matmul(coupling[..., :3], middle), coupling[..., 3:]], middle, 1.0)
 
 
 def project(x: Tensor, gradient: Tensor) -> Tensor:

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from solver.lie import _quaternion
-from solver.lie._blocks import dot, eye, matrix, matvec, outer
+from solver.lie._blocks import dot, eye, matmul, matrix, matvec, outer
 from solver.lie._series import stumpff
 
 SHAPE = (3, 3)
@@ -38,7 +38,7 @@ def log(x: Tensor) -> Tensor:
 
 def compose(a: Tensor, b: Tensor) -> Tensor:
     """a·b."""
-    return a @ b
+    return matmul(a, b)
 
 
 def inverse(x: Tensor) -> Tensor:
@@ -48,7 +48,7 @@ def inverse(x: Tensor) -> Tensor:
 
 def between(a: Tensor, b: Tensor) -> Tensor:
     """a⁻¹·b."""
-    return a.transpose(-1, -2) @ b
+    return matmul(a.transpose(-1, -2), b)
 
 
 def act(x: Tensor, point: Tensor) -> Tensor:
@@ -127,5 +127,5 @@ def normalize(x: Tensor) -> Tensor:
     norm2 = (x * x).sum((-2, -1))
     power = torch.stack(_quaternion.outer_rows(x, torch.where(norm2 == 0, 1.0, norm2).sqrt()), -2)
     for _ in range(_SQUARINGS):
-        power = (power @ power) / (power * power).sum((-2, -1), keepdim=True)
+        power = matmul(power, power) / (power * power).sum((-2, -1), keepdim=True)
     return from_quaternion(_quaternion.dominant_row(list(power.unbind(-2))))

@@ -39,6 +39,15 @@ def gpu():
     return torch.device("cuda")
 
 
+@pytest.fixture(autouse=True)
+def _no_device_asserts():
+    """Catching the exception is of no use on CUDA."""
+    yield
+    if pretend := sys.modules.get("tests.cuda.pretend"):
+        met, pretend.state.device_asserts = pretend.state.device_asserts, []
+        assert not met
+
+
 @pytest.fixture(scope="session", params=["host", pytest.param("gpu", marks=pytest.mark.cuda)])
 def kernels(request):
     """`with kernels(seed) as device`: tensors on that device are served by the CUDA kernels."""

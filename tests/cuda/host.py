@@ -64,6 +64,16 @@ def load():
     return module, ctypes.CDLL(str(path))
 
 
+class Event:
+    """The emulated device has its own clock, which counts a millisecond for each launch."""
+
+    def __init__(self, device):
+        self.launches = load()[1].shim_launches()
+
+    def elapsed_time(self, later):
+        return float(later.launches - self.launches)
+
+
 @contextlib.contextmanager
 def serving(seed=0):
     """Within this, CPU tensors take the CUDA back end's path, with threads and blocks in the seed's order."""
@@ -77,6 +87,7 @@ def serving(seed=0):
     replacements = {
         "extension": lambda: module,
         "serves": lambda device: device == stream.device,
+        "mark": Event,
         "queue": lambda device: contextlib.nullcontext(module.Queue(stream)),
     }
     launches, deterministic = shim.shim_launches(), torch.are_deterministic_algorithms_enabled()

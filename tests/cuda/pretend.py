@@ -1,4 +1,5 @@
-"""A pretend GPU, which shows what CPU tensors cannot: mixed devices, and waits hidden in copies and indexing.
+"""A pretend GPU, which shows what CPU tensors cannot: mixed devices, waits hidden in copies and indexing, copies from
+pageable memory, TF32, and indices out of range, which on CUDA end the process's use of the device.
 
 Its tensors wrap CPU tensors, and the host build of the kernels serves them. Registering a device with torch cannot be
 undone, so only a run with SOLVER_PRETEND_GPU=1 imports this.
@@ -6,6 +7,7 @@ undone, so only a run with SOLVER_PRETEND_GPU=1 imports this.
 
 import contextlib
 import functools
+import re
 import sys
 import warnings
 from types import SimpleNamespace
@@ -25,7 +27,8 @@ FACTORIES = [aten.empty.memory_format, aten.empty_strided.default, aten.linspace
 FACTORIES += [aten.arange.default, aten.arange.start, aten.arange.start_step]
 INDEXING = {"index", "index_put", "index_put_", "_index_put_impl_"}
 READING = {"_local_scalar_dense", "nonzero", "equal", "allclose", "masked_select", "bincount", "_linalg_check_errors"}
-state = SimpleNamespace(sync_debug_mode="default")
+PRODUCTS = {"mm", "bmm", "addmm", "baddbmm"}
+state = SimpleNamespace(sync_debug_mode="default", device_asserts=[])
 
 
 class DeviceTensor(torch.Tensor):
@@ -55,12 +58,26 @@ def on_host(x):
     return isinstance(x, torch.Tensor) and not isinstance(x, DeviceTensor)
 
 
+def pinned(tensor, device):
+    tensor.pretend_pinned = True
+    return tensor
+
+
+def is_pinned(tensor):
+    return hasattr(tensor, "pretend_pinned")
+
+
+def to_tf32(x):
+    """With 10 bits of the mantissa's 23."""
+    return (x.contiguous().view(torch.int32) & -(1 << 13)).view(x.dtype) if x.dtype is torch.float32 else x
+
+
 def waits(name, args, kwargs, to_host):
     """Whether CUDA would make the host wait. Raises where it would refuse the operands' devices."""
     if name == "_to_copy":
-        return on_host(args[0]) != to_host and (to_host or not kwargs.get("non_blocking"))
+        return on_host(args[0]) != to_host and (to_host or not (kwargs.get("non_blocking") and is_pinned(args[0])))
     if name == "copy_":
-        return on_host(args[0]) != on_host(args[1]) and not any(args[2:])
+        return on_host(args[0]) != on_host(args[1]) and not (any(args[2:]) and is_pinned(args[1]))
     indices = ()
     if name in INDEXING and not on_host(args[0]):
         indices, args = [index for index in args[1] if index is not None], args[2:]
@@ -74,7 +91,14 @@ def run(op, *args, **kwargs):
     if waits(name, args, kwargs, to_host) and state.sync_debug_mode == "warn":
         warnings.warn(f"called a synchronizing operation, {name}", stacklevel=2)
     inner_args, inner_kwargs = tree_map_only(DeviceTensor, lambda x: x.inner, (args, kwargs))
-    result = op(*inner_args, **inner_kwargs | ({"device": "cpu"} if "device" in kwargs else {}))
+    if name in PRODUCTS and torch.backends.cuda.matmul.fp32_precision == "tf32":
+        inner_args = (*inner_args[:-2], *map(to_tf32, inner_args[-2:]))
+    try:
+        result = op(*inner_args, **inner_kwargs | ({"device": "cpu"} if "device" in kwargs else {}))
+    except (IndexError, RuntimeError) as error:
+        if re.search(r"index.* out of (bounds|range)", str(error), re.IGNORECASE):
+            state.device_asserts.append(f"{name}: {error}")
+        raise
     if to_host or (name == "copy_" and on_host(args[0])):
         return result
     return return_and_correct_aliasing(op, args, kwargs, tree_map_only(torch.Tensor, DeviceTensor, result))
@@ -100,4 +124,5 @@ library.impl("_copy_from", lambda source, target, *rest: run(aten.copy_.default,
 sys.modules["solver._cuda_native"] = host.load()[0]
 _cuda.extension.cache_clear()
 _cuda.queue, _cuda.serves = queue, lambda device: device.type == DEVICE.type and _cuda._works(0)
+_cuda.pinned, _cuda.mark = pinned, host.Event
 torch.cuda.set_sync_debug_mode = functools.partial(setattr, state, "sync_debug_mode")

@@ -51,7 +51,7 @@ class _LibraryFactor(Factor):
     def __init__(
         self, matrix: Matrix, permutation: np.ndarray, elements: list[tuple[_Solver, np.ndarray]], fixed: Tensor | None
     ) -> None:
-        pinned = torch.empty(matrix.batch, matrix.pattern.size, dtype=torch.bool)
+        pinned = torch.empty(matrix.batch, matrix.pattern.size, dtype=torch.bool, device="cpu")
         for b, (_, deleted) in enumerate(elements):
             pinned.numpy()[b, permutation] = deleted
         super().__init__(matrix, pinned if fixed is None else pinned & ~fixed)

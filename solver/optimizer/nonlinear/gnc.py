@@ -129,7 +129,7 @@ class GraduatedNonConvexity(Optimizer):
         """The stages with μ above 1. Returns each element's number of iterations."""
         ratios = torch.cat([ratio.reshape(len(ratio), -1) for ratio in self._ratios(controls).values()], dim=1)
         mu = (2 * ratios.amax(1)).nan_to_num(1, posinf=1).to("cpu", torch.float64)
-        iterations, params = torch.zeros(len(mu), dtype=torch.long), self.optimizer.params
+        iterations, params = torch.zeros_like(mu, dtype=torch.long), self.optimizer.params
         self.optimizer.params = replace(params, max_iterations=min(self.stage_iterations, params.max_iterations))
         try:
             while (active := mu > 1).any():

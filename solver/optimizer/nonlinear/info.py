@@ -158,7 +158,7 @@ class Tracker:
             best_solution=None,
             status=meanings[:, 0].copy(),
             converged_iter=torch.from_numpy(np.where(summary.converged, summary.iterations, -1)),
-            best_iter=torch.zeros(len(like), dtype=torch.long),
+            best_iter=torch.zeros(len(like), dtype=torch.long, device="cpu"),
             err_history=None,
             last_err=to_device(summary.cost.copy(), like).to(like.dtype),
             best_err=None,
@@ -170,9 +170,10 @@ class Tracker:
         )
         if self.best is not None:
             info.best_solution = self._by_name(tuple(x.cpu() for x in self.best[0]))
-            info.best_err, info.best_iter = to_device(self.best[1], like).to(like.dtype), torch.tensor(self.best[2])
+            info.best_err = to_device(self.best[1], like).to(like.dtype)
+            info.best_iter = torch.tensor(self.best[2], device="cpu")
         if self.costs is not None:
-            info.err_history = self._padded([torch.tensor(c, dtype=torch.get_default_dtype()) for c in self.costs])
+            info.err_history = self._padded([torch.from_numpy(c).to(torch.get_default_dtype()) for c in self.costs])
         if self.states is not None:
             info.state_history = self._by_name(tuple(self._padded(list(frames)) for frames in zip(*self.states)))
         return info
