@@ -22,6 +22,7 @@ nav:
   - Geometry: geometry.md
   - Solving: solving.md
   - Gradients: gradients.md
+  - Learned SLAM: learned-slam.md
   - Robotics: robotics.md
   - Files and the command line: files.md
   - GPU: gpu.md

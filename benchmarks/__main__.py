@@ -14,7 +14,16 @@ import time
 from collections.abc import Sequence
 from pathlib import Path
 
-from . import against_baselines, against_native, against_theseus, backward_modes, harness, machine, scaling
+from . import (
+    against_baselines,
+    against_native,
+    against_theseus,
+    backward_modes,
+    harness,
+    learned_slam,
+    machine,
+    scaling,
+)
 from .harness import ROOT, Failed, Mismatch, Setup, Skipped
 from .report import splice
 
@@ -24,6 +33,7 @@ SECTIONS = {
     "ceres": against_native.CERES,
     "gtsam": against_native.GTSAM,
     "baselines": against_baselines.BASELINES,
+    "learned-slam": learned_slam.LEARNED_SLAM,
     "cholmod": against_native.CHOLMOD,
     "marginals": scaling.MARGINALS,
     "threads": scaling.THREADS,

@@ -5,6 +5,7 @@ from .collision import Collision2D, EffectorObjectContactPlanar
 from .differences import Between, Local, MovingFrameBetween
 from .kinematics import IdentityModel, KinematicsModel, UrdfRobotModel
 from .motion import DoubleIntegrator, GPCostWeight, GPMotionModel, HingeCost, Nonholonomic
+from .pinhole import InverseDepthReprojection, KnownPointReprojection
 from .pushing import QuasiStaticPushingPlanar
 from .reprojection import Reprojection
 from .signed_distance_field import SignedDistanceField2D
@@ -19,7 +20,9 @@ __all__ = [
     "GPMotionModel",
     "HingeCost",
     "IdentityModel",
+    "InverseDepthReprojection",
     "KinematicsModel",
+    "KnownPointReprojection",
     "Local",
     "MovingFrameBetween",
     "Nonholonomic",

@@ -70,7 +70,7 @@ def require_vector(cost: CostFunction, dof: int, /, **variables: Variable) -> No
 
 
 def unless_positive(values: Tensor) -> str:
-    return "" if (smallest := float(values.detach().min())) > 0 else f"must be positive, but holds {smallest:g}"
+    return "" if (values > 0).all() else f"must be positive, but holds {float(values.detach().min()):g}"
 
 
 def require_positive(holder: object, name: str, variable: Variable) -> None:

@@ -15,6 +15,7 @@ from solver.geometry.switches import (
     set_lie_group_check_enabled,
     set_lie_tangent_enabled,
 )
+from solver.geometry.unit_vector import UnitVector
 from solver.geometry.variable import Variable, masked_variables
 from solver.geometry.vector import Point2, Point3, Vector
 
@@ -40,6 +41,7 @@ __all__ = [
     "SO2",
     "SO3",
     "Sim3",
+    "UnitVector",
     "Variable",
     "Vector",
     "adjoint",

@@ -68,9 +68,13 @@ def camera(model):
     return [element(th.SE3), vector(len(MODELS[model].parameters)), distant_point(), element(th.Point2), model]
 
 
+def lens():
+    return Values(th.Variable, uniform(-0.1, 0.1, 4, shared=True).tensor + torch.tensor([2.0, 2, 0, 0]))
+
+
 def reprojection():
-    lens = [uniform(1, 2, 1, kind=th.Vector), vector(1), vector(1)]
-    return [element(th.SE3), distant_point(), element(th.Point2), *lens]
+    bundler = [uniform(1, 2, 1, kind=th.Vector), vector(1), vector(1)]
+    return [element(th.SE3), distant_point(), element(th.Point2), *bundler]
 
 
 GROUPS = (th.Vector, th.Point2, th.SO2, th.SE2, th.SO3, th.SE3, th.Sim3)
@@ -85,6 +89,11 @@ CASES = {
     "GPMotionModel-SE2": lambda: (integrator(th.SE2), gaussian_process(3)),
     "Reprojection": lambda: (reprojection(), scale()),
     **{f"CameraReprojection-{model}": lambda model=model: (camera(model), scale()) for model in MODELS},
+    "KnownPointReprojection": lambda: ([element(th.SE3), distant_point(), element(th.Point2), lens()], scale()),
+    "InverseDepthReprojection": lambda: (
+        [*elements(th.SE3, 2), uniform(0, 0.3, 1, kind=th.Vector), *[uniform(-0.2, 0.2, 2) for _ in "ab"], lens()],
+        scale(),
+    ),
     "HingeCost": lambda: ([vector(4), uniform(-0.6, -0.3, 4), uniform(0.3, 0.6, 4), uniform(0, 0.2, 4)], scale()),
     "Nonholonomic-SE2": lambda: ([element(th.SE2), vector(3)], scale()),
     "Nonholonomic-Vector": lambda: ([vector(3), vector(3)], scale()),

@@ -2,9 +2,16 @@
 
 import pytest
 
-from examples import bundle_adjustment, homography, motion_planning, state_estimation, tactile_pushing
+from examples import bundle_adjustment, dense_slam, homography, motion_planning, state_estimation, tactile_pushing
 
-STEPS = {bundle_adjustment: 20, homography: 20, motion_planning: 100, state_estimation: 60, tactile_pushing: 20}
+STEPS = {
+    bundle_adjustment: 20,
+    dense_slam: 60,
+    homography: 20,
+    motion_planning: 100,
+    state_estimation: 60,
+    tactile_pushing: 20,
+}
 
 
 @pytest.mark.parametrize("example", STEPS, ids=lambda example: example.__name__)

@@ -200,6 +200,7 @@ EXAMPLES = {
     "Variable-of-a-Parameter": lambda: th.Variable(torch.nn.Parameter(draw(3))[None], "learned"),
     "Variable-of-a-subclass": lambda: OwnVector(tensor=draw(1, 2)),
     "Selection": lambda: th.Array(th.Point2, draw(1, 4, 2))[[3, 1]],
+    "UnitVector": lambda: th.UnitVector(tensor=th.UnitVector.normalize(draw(2, 3))),
     "LieGroupTensor": lambda: th.LieGroupTensor(group(th.SE3)).requires_grad_(),
     "ManifoldGaussian": lambda: th.ManifoldGaussian([group(th.SE2)], torch.eye(3, dtype=F64).repeat(2, 1, 1) + 0.5),
     "SignedDistanceField2D": lambda: th.eb.SignedDistanceField2D(draw(1, 2) - 3, 2.0, draw(1, 4, 4)),
