@@ -86,12 +86,8 @@ def test_many_groups(kernels):
 
 def read_pattern(path):
     lines = path.read_text().splitlines()
-    if path.suffix == ".g2o":
-        edges = np.array([line.split()[1:3] for line in lines if line.startswith("EDGE")], int)
-        return Pattern(np.full(edges.max() + 1, 6 if "SE3" in lines[0] else 3), [edges])
-    cameras, points, count = map(int, lines[0].split())
-    seen = np.array([line.split()[:2] for line in lines[1 : 1 + count]], int) + [0, cameras]
-    return Pattern(np.repeat([9, 3], [cameras, points]), [seen])
+    edges = np.array([line.split()[1:3] for line in lines if line.startswith("EDGE")], int)
+    return Pattern(np.full(edges.max() + 1, 6), [edges])
 
 
 @pytest.mark.parametrize("name", ["tinyGrid3D", "smallGrid3D"])
@@ -103,10 +99,18 @@ def test_real_pose_graphs(kernels, data, name):
     p.assert_near(x, torch.linalg.solve(p.dense_system(jacobian, damping), rhs))
 
 
-@pytest.mark.parametrize("name", ["posegraph/intel.g2o", "posegraph/sphere2500.g2o", "bal/problem-49-7776-pre.txt"])
-def test_large_real_problems(kernels, data, name):
+def sphere_pattern(side):
+    count = side * side
+    return Pattern(np.full(count, 6), [np.r_[np.c_[: count - 1, 1:count], np.c_[: count - side, side:count]]])
+
+
+LARGE = {"as sphere2500": lambda: sphere_pattern(50), "as Ladybug-49": lambda: p.bundle_pattern(49, 7776, views=4)}
+
+
+@pytest.mark.parametrize("name", LARGE)
+def test_large_problems(kernels, name):
     """Too large for a dense reference, so SciPy makes the right-hand side of a known solution."""
-    pattern = read_pattern(data(name))
+    pattern = LARGE[name]()
     jacobian = p.random_jacobian(pattern, batch=1)
     damping, expected, blocks = p.random_damping(jacobian), p.random_vector(jacobian), jacobian.blocks[0][0]
     columns = pattern.columns(0)[:, None].expand(blocks.shape).flatten().numpy()
@@ -126,6 +130,15 @@ def test_bits_depend_on_neither_the_order_nor_the_batch(kernels, name):
     with kernels(2) as device:
         assert torch.equal(solve_on(device, matrix, damping, rhs)[0], first)
         assert torch.equal(solve_on(device, last, damping[2:], rhs[2:])[0], first[2:])
+
+
+def test_bits_do_not_depend_on_where_the_top_begins(kernels):
+    """In a larger batch one block walks more of the levels."""
+    matrix = p.random_jacobian(Pattern(np.full(200, 3), [np.c_[:199, 1:200]]), batch=24, dtype=torch.float32)
+    damping, rhs = p.random_damping(matrix), p.random_vector(matrix)
+    with kernels() as device:
+        alone = solve_on(device, BlockJacobian(matrix.pattern, [matrix.blocks[0][:1]]), damping[:1], rhs[:1])[0]
+        assert torch.equal(solve_on(device, matrix, damping, rhs)[0][:1], alone)
 
 
 @pytest.mark.parametrize("trouble", ["gauge", "indefinite", "nan", "infinity", "fixed nan", "untouched", "subnormal"])
