@@ -171,7 +171,9 @@ class DeviceCholesky : Resident {
     });
   }
 
-  void solve(Queue& queue, py::handle values, py::handle rhs, py::handle x, int64_t batch) const {
+  // It takes as many right-hand sides at once as `scratch_values` allow, and at least one.
+  void solve(Queue& queue, py::handle values, py::handle rhs, py::handle x, int64_t batch,
+             int64_t scratch_values) const {
     use(queue);
     const Buffer storage = queue.buffer(values, "values"), input = queue.buffer(rhs, "rhs");
     with_dtype(storage, [&](auto zero) {
@@ -181,7 +183,7 @@ class DeviceCholesky : Resident {
       const T* in = input.as<const T>(unknowns * count);
       T* out = queue.buffer(x, "x").as<T>(unknowns * count);
       const int64_t each = batch * plan_.rows_below;
-      const int64_t at_once = std::max<int64_t>(1, std::min(count, kScratchValues / (each + 1)));
+      const int64_t at_once = std::max<int64_t>(1, std::min(count, scratch_values / (each + 1)));
       T* scratch = queue.scratch<T>(at_once * each);
       py::gil_scoped_release released;
       cuda::solve(queue.stream, batch, plan_, factors, in, count, at_once, scratch, out);
@@ -189,9 +191,6 @@ class DeviceCholesky : Resident {
   }
 
  private:
-  // Of a solve with several right-hand sides. For a single one it is smaller than the factor.
-  static constexpr int64_t kScratchValues = 1 << 23;
-
   std::vector<GroupShape> shapes_;
   std::vector<Level> levels_;
   Factorisation plan_;

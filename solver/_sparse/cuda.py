@@ -9,6 +9,8 @@ from solver import _cuda
 from . import memory, symbolic
 from .pattern import Pattern
 
+_SCRATCH_VALUES = 1 << 23  # Of a solve for several right-hand sides. That for a single one is smaller than the factor.
+
 
 class Products:
     def __init__(self, pattern: Pattern, device: torch.device) -> None:
@@ -72,4 +74,4 @@ class Cholesky:
 
     def solve(self, values: Tensor, rhs: Tensor, x: Tensor, batch: int, threads: int) -> None:
         with _cuda.queue(self._device) as queue:
-            self._native.solve(queue, values, rhs, x, batch)
+            self._native.solve(queue, values, rhs, x, batch, _SCRATCH_VALUES)

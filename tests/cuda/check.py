@@ -56,16 +56,8 @@ def sanitize():
         return "not run: compute-sanitizer was not found"
     # By default it gives up if CUDA has not started in ten seconds, which importing torch can take. Our own calls to
     # CUDA are all checked, and a harmless error inside torch's must not fail the run.
-    options = [
-        "--launch-timeout",
-        "180",
-        "--report-api-errors",
-        "no",
-        "--error-exitcode",
-        "1",
-        "--kernel-name",
-        "kns=solver",
-    ]
+    options = ["--launch-timeout", "180", "--report-api-errors", "no"]
+    options += ["--error-exitcode", "1", "--kernel-name", "kns=solver"]
     # Torch's caching allocator would hide overruns inside its large blocks.
     environment = {"SOLVER_REQUIRE_GPU": "1", "PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
     outcomes = {

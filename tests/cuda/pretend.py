@@ -46,6 +46,11 @@ class DeviceTensor(torch.Tensor):
     def data_ptr(self):
         return self.inner.data_ptr()
 
+    def numpy(self, *, force=False):
+        if not force:
+            raise TypeError("can't convert a device's tensor to numpy")
+        return self.detach().cpu().numpy()
+
     def tolist(self):
         return self.cpu().tolist()
 

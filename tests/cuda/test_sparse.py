@@ -204,9 +204,9 @@ def test_the_boundary_refuses_bad_sizes_and_indices(kernels):
                     _cuda.extension().Cholesky(queue, shapes, SimpleNamespace(**tables), int)
             native, x = _cuda.extension().Cholesky(queue, shapes, analysis, int), p.random_vector(matrix).to(device)
             with pytest.raises(ValueError, match="values holds 108 values"):
-                native.solve(queue, x, x, x, 2)
+                native.solve(queue, x, x, x, 2, 1)
             with pytest.raises(ValueError, match="rhs is on the wrong device"):
-                native.solve(queue, x, x.to("meta"), x, 2)
+                native.solve(queue, x, x.to("meta"), x, 2, 1)
 
 
 @pytest.mark.cuda
