@@ -97,7 +97,7 @@ def _parse(arguments: Sequence[str] | None) -> argparse.Namespace:
     either("--render", action="store_true", help="measure nothing; rewrite the page from the stored results")
     add("--quick", action="store_true", help="small sizes, to see that all runs; the page goes to out/benchmarks-quick")
     add("--peers-venv", type=Path, default=Setup.peers_venv, help="made if absent (default: build/peers)")
-    add("--ceres-driver", type=Path, default=Setup.ceres_driver, help="built if absent (default: build/ceres_driver)")
+    add("--ceres-driver", type=Path, default=Setup.ceres_driver, help="built if absent (default: build/ceres/driver)")
     options = parser.parse_args(arguments)
     if unknown := [name for name in options.only or () if name not in SECTIONS]:
         parser.error(f"there is no section {unknown[0]!r}; choose from {', '.join(SECTIONS)}")

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from . import peers, plots
-from .harness import ROOT, Result, Setup, fastest, job, require_same, run
+from .harness import ROOT, Result, Setup, fastest, job, require_close, require_same, run
 from .report import Row, Section, Table, Target, megabytes, seconds
 
 
@@ -62,6 +62,9 @@ def _workload_tables(results: Result) -> list[Table]:
     for name, pair in results.items():
         workload, ours, theirs = WORKLOADS[name], pair["solver"], pair["theseus"]
         require_same(f"{name}, value on solver and on Theseus", ours["value"], theirs["value"], workload.tolerance)
+        require_close(
+            f"{name}, gradient on solver and on Theseus", ours.get("gradient", []), theirs.get("gradient", []), 1e-5
+        )
         a, b = theirs["best"], ours["best"]
         speed.append(Row([name, f"{ours['value']:.7g}", seconds(a), seconds(b)], Target(a / b, workload.speed)))
         a, b = (result["build"] + result["first"] for result in (theirs, ours))

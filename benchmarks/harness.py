@@ -15,7 +15,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-ROOT = Path(__file__).resolve().parent.parent
+from .data import ROOT, folder
+
 THREADS = 2
 TIME_LIMIT = 300  # Seconds for one process.
 
@@ -34,31 +35,22 @@ class Mismatch(Exception):
     """Two runs did not solve the same problem, so their times say nothing."""
 
 
-def _folder(variable: str, default: str) -> Path:
-    return (ROOT / os.environ.get(variable, default)).resolve()
-
-
 @dataclass(frozen=True)
 class Setup:
     """Where things are. `quick` shrinks every section, to see that it runs."""
 
     peers_venv: Path = ROOT / "build/peers"
-    ceres_driver: Path = ROOT / "build/ceres_driver"
-    programs: Path = field(default_factory=lambda: _folder("SOLVER_PEERS", "../shared/peers"))
-    datasets: Path = field(default_factory=lambda: _folder("SOLVER_DATA", "../shared/data"))
+    ceres_driver: Path = ROOT / "build/ceres/driver"
+    datasets: Path = field(default_factory=folder)
     quick: bool = False
 
     def program(self, name: str) -> str:
-        return _existing(self.programs / name, "SOLVER_PEERS")
+        return str(ROOT / "benchmarks/programs" / name)
 
     def data(self, name: str) -> str:
-        return _existing(self.datasets / name, "SOLVER_DATA")
-
-
-def _existing(path: Path, variable: str) -> str:
-    if not path.exists():
-        raise Skipped(f"{path} is missing; set {variable} to the folder that holds it")
-    return str(path)
+        if not (path := self.datasets / name).exists():
+            raise Skipped(f"{path} is missing; run `make data`, or set SOLVER_DATA to a folder that holds it")
+        return str(path)
 
 
 def run(command: Sequence[object], *, peer: bool = False) -> Result:
@@ -101,3 +93,9 @@ def fastest(rounds: int, **runs: Callable[[], Result]) -> dict[str, Result]:
 def require_same(what: str, ours: float, theirs: float, tolerance: float) -> None:
     if not (math.isfinite(ours) and math.isclose(ours, theirs, rel_tol=tolerance)):
         raise Mismatch(f"{what}: {ours!r} and {theirs!r} differ by more than {tolerance:g} of their size")
+
+
+def require_close(what: str, ours: Sequence[float], theirs: Sequence[float], tolerance: float) -> None:
+    """As vectors."""
+    if len(ours) != len(theirs) or not math.dist(ours, theirs) <= tolerance * math.hypot(*theirs):
+        raise Mismatch(f"{what}: {ours[:4]}... and {theirs[:4]}... differ by more than {tolerance:g} of their norm")

@@ -12,10 +12,8 @@ from pathlib import Path
 from .harness import ROOT, THREADS, Result, Setup, job
 from .report import Row, Section, Table
 
-_HEADERS = {
-    "Ceres": ("/usr/include/ceres/version.h", r"#define CERES_VERSION_(?:MAJOR|MINOR|REVISION) (\d+)"),
-    "CHOLMOD": ("/usr/include/suitesparse/cholmod*.h", r"#define CHOLMOD_(?:MAIN|SUB|SUBSUB)_VERSION +(\d+)"),
-}
+_CERES_VERSION = r"#define CERES_VERSION_(?:MAJOR|MINOR|REVISION) (\d+)"
+_CHOLMOD_VERSION = r"#define CHOLMOD_(?:MAIN|SUB|SUBSUB)_VERSION +(\d+)"
 
 
 def _find(files: str, pattern: str) -> list[str]:
@@ -44,7 +42,11 @@ def _measure(setup: Setup) -> Result:
     }
     if (python := setup.peers_venv / "bin/python").exists():
         facts |= job("versions.peers", python=str(python))
-    return facts | {name: ".".join(parts) for name, where in _HEADERS.items() if (parts := _find(*where))}
+    headers = {
+        "Ceres": (str(setup.ceres_driver.parent / "include/ceres/version.h"), _CERES_VERSION),
+        "CHOLMOD": ("/usr/include/suitesparse/cholmod*.h", _CHOLMOD_VERSION),
+    }
+    return facts | {name: ".".join(parts) for name, where in headers.items() if (parts := _find(*where))}
 
 
 def _tables(facts: Result) -> list[Table]:

@@ -9,7 +9,8 @@ import sys
 
 from .harness import ROOT, Setup, Skipped
 
-APT = "apt-get install g++ libsuitesparse-dev libopenblas-dev libceres-dev"
+APT = "apt-get install g++ libsuitesparse-dev libopenblas-dev"
+_CERES = "ceres-solver=2.2.0=cpu*"
 _BUILD_TOOLS = ["-c", str(ROOT / "constraints.txt"), "torch", "setuptools", "wheel"]
 # The arguments of each `pip install` that a module needs. Theseus's build imports torch.
 _INSTALLS = {
@@ -26,7 +27,9 @@ def _build(what: str, command: list[str]) -> None:
         subprocess.run(command, check=True, capture_output=True, text=True)
     except (OSError, subprocess.CalledProcessError) as error:
         reason = (getattr(error, "stderr", None) or str(error)).strip()[-600:]
-        raise Skipped(f"{what} could not be built. The peers need `{APT}`.\n{reason}") from None
+        raise Skipped(
+            f"{what} could not be built. The peers need `{APT}`, and Ceres needs micromamba.\n{reason}"
+        ) from None
 
 
 @functools.cache
@@ -44,9 +47,11 @@ def python_with(setup: Setup, module: str) -> str:
 
 def ceres(setup: Setup) -> str:
     if not setup.ceres_driver.exists():
-        source = setup.program("ceres_driver.cc")
-        setup.ceres_driver.parent.mkdir(parents=True, exist_ok=True)
-        flags = ["-O3", "-march=native", "-DNDEBUG", "-std=c++17", "-I/usr/include/eigen3"]
+        prefix, source = setup.ceres_driver.parent, setup.program("ceres_driver.cc")
+        if not (prefix / "include/ceres").exists():
+            _build("Ceres", ["micromamba", "create", "-qy", "-p", str(prefix), "-c", "conda-forge", _CERES])
+        flags = ["-O3", "-march=native", "-DNDEBUG", "-DGLOG_USE_GLOG_EXPORT", "-std=c++17"]
+        flags += [f"-I{prefix}/include", f"-I{prefix}/include/eigen3", f"-L{prefix}/lib", f"-Wl,-rpath,{prefix}/lib"]
         output = ["-o", str(setup.ceres_driver), "-lceres", "-lglog", "-lpthread"]
         _build("the Ceres driver", [os.environ.get("CXX", "g++"), *flags, source, *output])
     return str(setup.ceres_driver)

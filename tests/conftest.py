@@ -23,11 +23,11 @@ def _seed():
 @pytest.fixture(scope="session")
 def data():
     """data("posegraph/intel.g2o") is the path of a public data set; the test is skipped where it is absent."""
-    root = Path(os.environ.get("SOLVER_DATA", Path(__file__).parents[2] / "shared" / "data"))
+    root = Path(__file__).parents[1] / os.environ.get("SOLVER_DATA", "data")
 
     def find(name):
         if not (root / name).exists():
-            pytest.skip(f"{name} is not in {root}; set SOLVER_DATA to the folder of public data sets")
+            pytest.skip(f"{name} is not in {root}; run `make data`, or set SOLVER_DATA to a copy")
         return root / name
 
     return find

@@ -146,13 +146,9 @@ def test_the_ceres_residual_on_one_edge(tmp_path):
 
 
 def test_a_peer_that_cannot_be_built_is_skipped_with_the_remedy(tmp_path, monkeypatch):
-    setup = Setup(ceres_driver=tmp_path / "driver", programs=tmp_path)
-    with pytest.raises(Skipped, match="set SOLVER_PEERS"):
-        peers.ceres(setup)
-    (tmp_path / "ceres_driver.cc").touch()
-    monkeypatch.setenv("CXX", str(tmp_path / "no-compiler"))
-    with pytest.raises(Skipped, match="libceres-dev"):
-        peers.ceres(setup)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    with pytest.raises(Skipped, match="Ceres needs micromamba"):
+        peers.ceres(Setup(ceres_driver=tmp_path / "driver"))
 
 
 def test_a_crash_is_reported_with_its_message():

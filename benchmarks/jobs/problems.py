@@ -5,7 +5,6 @@ from __future__ import annotations
 import runpy
 import sys
 from collections.abc import Callable
-from contextlib import redirect_stdout
 from dataclasses import dataclass
 from typing import Any
 from unittest import mock
@@ -24,8 +23,8 @@ SIGMA = 0.002  # Of each coordinate of a measured pose.
 
 
 def standard(path: str) -> dict[str, Callable[..., Callable[[], float]]]:
-    """The functions of workloads.py. It is a script that cannot be imported, so it runs its smallest workload."""
-    with mock.patch.object(sys, "argv", [path, "solver", "tiny_fit"]), redirect_stdout(sys.stderr):
+    """The functions of workloads.py. It is a script that reads its library from the command line."""
+    with mock.patch.object(sys, "argv", [path, "solver"]):
         functions = runpy.run_path(path)
     torch.manual_seed(0)
     return functions

@@ -1,8 +1,18 @@
 """Each application, trained briefly, does better on data that it has not seen."""
 
+import math
+
 import pytest
 
-from examples import bundle_adjustment, dense_slam, homography, motion_planning, state_estimation, tactile_pushing
+from examples import (
+    bundle_adjustment,
+    dense_slam,
+    direct_alignment,
+    homography,
+    motion_planning,
+    state_estimation,
+    tactile_pushing,
+)
 
 STEPS = {
     bundle_adjustment: 20,
@@ -19,3 +29,8 @@ def test_training_lowers_the_held_out_error(example, capsys):
     before, after = example.main(["--steps", str(STEPS[example])])
     assert 0 < after < 0.7 * before
     assert "Held-out" in capsys.readouterr().out
+
+
+def test_direct_alignment_recovers_the_baseline_to_a_percent(data):
+    x, y, z = direct_alignment.main([str(data("images"))])
+    assert math.dist((x, y, z), (193.001, 0, 0)) < 1.93
