@@ -3,7 +3,7 @@
     python -m benchmarks.gpu [--only WORD] [--size POSES BATCH] [--dtype float32] [--repeats 5] [--small]
 
 Every problem is generated. A step is 10 Levenberg-Marquardt iterations, then the implicit gradient of a loss in the
-weights. The exception is `DenseBundle`, which comes with its baseline from `$SOLVER_PEERS/baselines.py`.
+weights. The exception is `DenseBundle`, which programs/baselines.py describes.
 """
 
 from __future__ import annotations
@@ -25,7 +25,7 @@ from torch.profiler import ProfilerActivity, profile
 import solver as th
 from solver import _build_info, _cuda, lie
 
-from .harness import Setup, Skipped
+from .harness import Setup
 from .jobs.learned_slam import bundle_solver
 
 CPU = torch.device("cpu")
@@ -202,8 +202,8 @@ def report(ways: dict[str, Work], device: torch.device | None, dtype: torch.dtyp
     for name, work, place in runs:
         try:
             first, median, gradient = timed(step := work(place, dtype), repeats)
-        except (RuntimeError, Skipped) as error:
-            if isinstance(error, RuntimeError) and ("memory" not in str(error) or "illegal" in str(error)):
+        except RuntimeError as error:
+            if "memory" not in str(error) or "illegal" in str(error):
                 raise
             print(f"{name:20} not run: {str(error).splitlines()[0]}")
             continue

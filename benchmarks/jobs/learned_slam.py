@@ -54,7 +54,8 @@ def bundle_solver(first: Any) -> Callable[[Any], Callable[[], Sequence[Tensor]]]
     rays, target, confidence, poses, depths = (
         th.Array(kinds.get(n, th.Variable), x, n) for n, x in data(first).items()
     )
-    weight, objective = th.DiagonalCostWeight.from_information(confidence), th.Objective(dtype=poses.dtype)
+    weight = th.DiagonalCostWeight.from_information(confidence)
+    objective = th.Objective(dtype=poses.dtype).to(poses.device)
     unknowns: Any = [poses[i], poses[j], depths[k]]
     objective.add(th.AutoDiffCostFunction(unknowns, landing, 2, weight, aux_vars=[rays[k], target]))
     objective.fix(poses[:2])
