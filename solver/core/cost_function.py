@@ -64,6 +64,17 @@ def _over_arrays(method: Callable[..., Any]) -> Callable[..., Any]:
     return wrapper
 
 
+def _without_spare_axes(method: Callable[..., Any]) -> Callable[..., Any]:
+    """Takes a (1, B, m, d) Jacobian for (B, m, d), as Theseus does by broadcasting."""
+
+    @functools.wraps(method)
+    def wrapper(self: CostFunction, *args: Any, **kwargs: Any) -> Jacobians:
+        jacobians, error = method(self, *args, **kwargs)
+        return [J[0] if J.ndim == 4 and J.shape[0] == 1 else J for J in jacobians], error
+
+    return wrapper
+
+
 class CostFunction(Function, ABC):
     """½‖weight(error)‖², a function of the registered variables.
 
@@ -82,7 +93,8 @@ class CostFunction(Function, ABC):
         super().__init_subclass__(**kwargs)
         for name in ("error", "jacobians", "weighted_error", "weighted_jacobians_error"):
             if name in vars(cls):
-                setattr(cls, name, _over_arrays(vars(cls)[name]))
+                method = vars(cls)[name]
+                setattr(cls, name, _over_arrays(_without_spare_axes(method) if "jacobians" in name else method))
 
     @property
     def weight(self) -> CostWeight:
@@ -168,6 +180,13 @@ class CostFunction(Function, ABC):
         if len(longer := [f"{v.name!r} gives {n}" for n, v in lengths.items() if n != 1]) > 1:
             raise ValueError(f"The arrays of cost {self._name!r} must be equally long, but {' and '.join(longer)}.")
         return max(lengths)
+
+    def _fault(self, variable: Variable, value: Tensor) -> str:
+        """Why `value`, one finite element of `variable`, makes the cost NaN, as in "must be positive"; or nothing.
+
+        Values are judged when they are used, since a variable may hold a placeholder until then.
+        """
+        return self.weight._fault(variable, value)
 
     def _states_jacobians(self) -> bool:
         """Whether the solver must call `jacobians`, and not differentiate `error` itself."""
