@@ -155,6 +155,7 @@ is_forward_grad_enabled = _find("_C._is_fwd_grad_enabled")  # False within a cus
 storage_address = _find("_C._storage_address")
 is_func_wrapper = _find("_C._functorch.is_functorch_wrapped_tensor")
 unwrap_func = _find("_C._functorch.get_unwrapped")
+CAN_UNWRAP = bool(is_func_wrapper and unwrap_func)
 OPERATOR_TYPES = (_find("_ops.OperatorBase"), _find("_ops.OpOverloadPacket"))
 LIFT = _find("ops.aten.lift_fresh.default")  # How a tensor made by `torch.tensor` or `from_numpy` first shows.
 schema_of = _getter("ops.aten.add.Tensor", "_schema")

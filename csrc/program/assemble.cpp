@@ -28,7 +28,8 @@ struct Fusion {
         int8_t& choice = fused[index_of(*ref)];
         for (int k = 0; k < 2; ++k) {
           const int term = index_of(node.args[k]);
-          if (graph.node(node.args[k]).op != Op::kMul || needed[term]) continue;
+          const Node product = graph.node(node.args[k]);
+          if (product.op != Op::kMul || product.rounded || needed[term]) continue;
           if (choice < 0 || uses[term] <= uses[index_of(node.args[0])]) choice = k;
         }
         for (int k = 0; k < 2; ++k)

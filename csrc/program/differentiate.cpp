@@ -13,6 +13,7 @@
 #include <unordered_map>
 
 #include "program/assemble.h"
+#include "program/singularities.h"
 
 namespace solver::program {
 namespace {
@@ -96,15 +97,18 @@ Ref partial(Graph& g, Ref ref, int k, Rewriter& at) {
   }
 }
 
-// A branch that was not taken contributes nothing, even where its own slope is infinite.
-Ref chain(Graph& g, Ref a, Ref b) {
-  return g.multiply(a, b, g.node(a).masked || g.node(b).masked ? Op::kMaskedMul : Op::kMul);
-}
-
 struct Edge {
   int from, to;
   Ref label;
+  bool saturates = false;  // The label is zero where an operation along the edge has an infinite argument.
 };
+
+// A branch that was not taken, or a saturated operation, contributes nothing, even beside an infinite slope.
+Edge chain(Graph& g, const Edge& a, const Edge& b) {
+  const bool saturates = a.saturates || b.saturates;
+  const bool masks = saturates || g.node(a.label).masked || g.node(b.label).masked;
+  return {a.from, b.to, g.multiply(a.label, b.label, masks ? Op::kMaskedMul : Op::kMul), saturates};
+}
 
 // Vertices are numbered inputs first, then intermediates with operands first, then outputs.
 struct Linearization {
@@ -123,6 +127,7 @@ Linearization linearize(Graph& g, const Jacobian& jacobian, Rewriter& at) {
       varies[index_of(ref)] |= varies[index_of(node.args[k])];
   }
 
+  Singularities singular(g, order, varies, at);
   std::vector<Edge> partials;
   for (Ref y : jacobian.y) matters[index_of(y)] = true;
   for (auto ref = order.rbegin(); ref != order.rend(); ++ref) {
@@ -130,10 +135,11 @@ Linearization linearize(Graph& g, const Jacobian& jacobian, Rewriter& at) {
     const Node node = g.node(*ref);
     for (int k = node.op == Op::kSelect; k < arity(node.op); ++k) {
       if (!varies[index_of(node.args[k])]) continue;
-      const Ref label = negate(partial(g, *ref, k, at), is_negated(node.args[k]));
+      const Ref slope = singular.finite_where_held(node, k, partial(g, *ref, k, at));
+      const Ref label = negate(slope, is_negated(node.args[k]));
       if (label == kZero) continue;
       matters[index_of(node.args[k])] = true;
-      partials.push_back({index_of(node.args[k]), index_of(*ref), label});
+      partials.push_back({index_of(node.args[k]), index_of(*ref), label, singular.saturates(node, k)});
     }
   }
 
@@ -146,7 +152,7 @@ Linearization linearize(Graph& g, const Jacobian& jacobian, Rewriter& at) {
   for (auto edge = partials.rbegin(); edge != partials.rend(); ++edge) {
     if (vertex[edge->from] < 0) continue;
     if (vertex[edge->to] < 0) vertex[edge->to] = result.inputs + result.intermediates++;
-    result.edges.push_back({vertex[edge->from], vertex[edge->to], edge->label});
+    result.edges.push_back({vertex[edge->from], vertex[edge->to], edge->label, edge->saturates});
   }
   for (int i = 0; i < result.outputs; ++i)
     if (const Ref y = jacobian.y[i]; vertex[index_of(y)] >= 0)
@@ -164,7 +170,7 @@ class Elimination {
         first_(problem.inputs),
         last_(first_ + problem.intermediates),
         vertices_(last_ + problem.outputs) {
-    for (const Edge& edge : problem.edges) connect(edge.from, edge.to, edge.label);
+    for (const Edge& edge : problem.edges) connect(edge);
   }
 
   size_t products() const { return products_; }
@@ -206,13 +212,15 @@ class Elimination {
     bool gone = false;
   };
 
-  void connect(int from, int to, Ref label) {
+  void connect(const Edge& edge) {
+    const int from = edge.from, to = edge.to;
     const auto [place, fresh] = edge_from_ends_.try_emplace(int64_t(from) << 32 | to, int(edges_.size()));
     if (!fresh) {
-      edges_[place->second].label = graph_.add(edges_[place->second].label, label);
+      edges_[place->second].label = graph_.add(edges_[place->second].label, edge.label);
+      edges_[place->second].saturates |= edge.saturates;
       return;
     }
-    edges_.push_back({from, to, label});
+    edges_.push_back(edge);
     vertices_[from].out.push_back(place->second), ++vertices_[from].out_degree;
     vertices_[to].in.push_back(place->second), ++vertices_[to].in_degree;
   }
@@ -228,8 +236,7 @@ class Elimination {
     for (int f : out) --vertices_[edges_[f].to].in_degree;
     for (int e : in)
       for (int f : out)
-        if (const Ref label = chain(graph_, edges_[e].label, edges_[f].label); label != kZero)
-          connect(edges_[e].from, edges_[f].to, label);
+        if (const Edge edge = chain(graph_, edges_[e], edges_[f]); edge.label != kZero) connect(edge);
   }
 
   Graph& graph_;

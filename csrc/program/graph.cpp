@@ -124,7 +124,9 @@ Ref Graph::multiply(Ref a, Ref b, Op op) {
 Ref Graph::divide(Ref a, Ref b) {
   if (a == kZero) return kZero;
   if (is_power_of_two(b)) return multiply(a, constant(1 / value(b)));
-  return negate(intern(Op::kDiv, positive(a), positive(b), 0), is_negated(a) != is_negated(b));
+  // A difference keeps its sign, since x - y and y - x are both +0 where they vanish.
+  const Ref divisor = node(b).op == Op::kAdd ? b : positive(b);
+  return negate(intern(Op::kDiv, positive(a), divisor, 0), is_negated(a) != (divisor != b));
 }
 
 Ref Graph::power(Ref a, Ref b) {
@@ -197,6 +199,23 @@ Ref Graph::sum(const Ref* terms, size_t count) {
   Ref total = kZero;
   for (size_t i = 0; i < count; ++i) total = add(total, terms[i]);
   return total;
+}
+
+void Graph::keep_rounded(Ref ref) { nodes_[index_of(ref)].rounded = node(ref).op == Op::kMul; }
+
+void Graph::round_before_decisions(const Refs& roots) {
+  constexpr Op kDeciding[] = {Op::kLess,  Op::kLessEqual, Op::kEqual, Op::kNotEqual, Op::kMax,   Op::kAbs,
+                              Op::kFloor, Op::kRound,     Op::kFmod,  Op::kCopySign, Op::kSqrt,  Op::kPow,
+                              Op::kLog,   Op::kLog1p,     Op::kAsin,  Op::kAcos,     Op::kAcosh, Op::kAtanh};
+  const Refs order = reachable(roots);
+  std::vector<char> decides(size());
+  for (auto ref = order.rbegin(); ref != order.rend(); ++ref) {
+    const Node x = node(*ref);
+    if (decides[index_of(*ref)]) keep_rounded(*ref);
+    const bool all = decides[index_of(*ref)] || std::count(std::begin(kDeciding), std::end(kDeciding), x.op);
+    for (int k = 0; k < arity(x.op); ++k)
+      decides[index_of(x.args[k])] |= all || (x.op == Op::kSelect && k == 0);
+  }
 }
 
 Refs Graph::defer(Jacobian jacobian) {

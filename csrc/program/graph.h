@@ -30,6 +30,7 @@ struct Node {
   bool differentiable = false;  // A gradient can flow from here to an input.
   bool masked = false;          // A branch that was not taken can make this exactly zero.
   bool boolean = false;         // The value is 0 or 1.
+  bool rounded = false;         // A product that no addition may absorb.
 };
 
 // The derivatives of y with respect to the inputs x, row by row.
@@ -48,6 +49,12 @@ class Graph {
   Ref multiply(Ref a, Ref b, Op op = Op::kMul);
   Ref select(Ref condition, Ref a, Ref b);
   Ref sum(const Ref* terms, size_t count);
+
+  // Keeps a product out of fused multiply-adds, and does nothing to any other node.
+  void keep_rounded(Ref ref);
+  // The same for each product whose last bit can decide whether a root is finite, or which branch it takes.
+  // Fused, a * a - b * b is not zero for a = b.
+  void round_before_decisions(const Refs& roots);
 
   // Placeholders, which a Rewriter expands once it is known which inputs are zero.
   Refs defer(Jacobian jacobian);

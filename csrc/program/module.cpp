@@ -97,11 +97,13 @@ std::vector<Nodes> resolve(Graph& graph, const std::vector<Nodes>& outputs, cons
   return result;
 }
 
-// An instruction as nodes. A graph has no fused operations; assembling it finds them again.
+// An instruction as nodes. A graph has no fused operations; assembling it finds them again, and no others.
 Ref unfused(Graph& graph, Op op, Ref a, Ref b, Ref c) {
   if (op == Op::kNegAdd) return negate(graph.make(Op::kAdd, a, b));
+  if (op == Op::kMul) return negate(unfused(graph, Op::kNegMul, a, b, c));
   if (op < Op::kNegMul || op > Op::kNegMulSub) return graph.make(op, a, b, c);
   const Ref product = negate(graph.make(Op::kMul, a, b), op != Op::kMulAdd && op != Op::kMulSub);
+  if (op == Op::kNegMul) return graph.keep_rounded(product), product;
   return graph.make(Op::kAdd, product, negate(c, op == Op::kMulSub || op == Op::kNegMulSub));
 }
 
@@ -276,6 +278,8 @@ PYBIND11_MODULE(_native, module) {
       .def("make", make)
       .def("apply", apply)
       .def("sum", sum)
+      .def("round_before_decisions",
+           [](Graph& graph, const Nodes& roots) { graph.round_before_decisions(checked(graph, roots)); })
       .def("jacobian",
            [](Graph& graph, const Nodes& y, const Nodes& x) {
              const Refs entries = graph.defer({checked(graph, y), checked_inputs(graph, x)});

@@ -46,6 +46,7 @@ Ref Rewriter::operator()(Ref root) {
                        : node.op == Op::kStop && drop_stops_
                            ? node.args[0]
                            : graph_.make(node.op, node.args[0], node.args[1], node.args[2]);
+    if (node.rounded) graph_.keep_rounded(result);
     image(ref) = result;
     stack.pop_back();
   }

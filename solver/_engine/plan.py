@@ -41,10 +41,11 @@ class ResidualFunction:
     pure: bool  # It reads nothing but its arguments, so one trace serves for ever, and in every objective.
     own_jacobians: bool = False  # Its first derivative is stated by the user, not found by us.
     cache: dict[Any, Any] = field(default_factory=dict)
-    # Of a function that the user declares pure. `guard(function, inputs, captured, batch)` gives a check that the
+    # Of a function that the user declares pure. `guard(function, inputs, captured)` gives a check that the
     # trace made just now still holds, or None if only running the function can tell.
     guard: Callable[..., Callable[[], bool] | None] | None = None
     part: Part | None = None  # Where all the rest of `terms` is built in: the user's code, as `record` takes it.
+    warn: Callable[[str], None] = lambda message: None  # Tells the user what is wrong with it, after its name.
 
 
 class Operands(NamedTuple):
@@ -63,6 +64,14 @@ class Operands(NamedTuple):
         """The inputs of the first instance, as (1, ...)."""
         pairs = zip(self.tensors, self.indices)
         return [t[:1, 0] if i is None else t[0].index_select(0, i[:1]) for t, i in pairs]
+
+    def first_cost(self) -> list[Tensor]:
+        """The inputs of the first instance of each batch element, as (batch or 1, ...)."""
+        return [(t if i is None else t.index_select(1, i[:1]))[:, 0] for t, i in zip(self.tensors, self.indices)]
+
+    def form(self) -> tuple[int, ...]:
+        """The batch size, and that of each input."""
+        return self.batch, *[t.shape[0] for t in self.tensors]
 
     def elements(self, start: int, stop: int) -> Operands:
         """A range of the batch."""

@@ -7,9 +7,12 @@ program = trace.compile([y, trace.jacobian(y, trace.inputs[0])])
 values, jacobians = program(operands, indices, batch, count)
 """
 
+from solver._program.batching import CallLog, Dependence, dependence
 from solver._program.captures import captured_by, map_tensors
+from solver._program.dtypes import as_operand
 from solver._program.fusion import fused
 from solver._program.guards import Part
+from solver._program.indexing import name_of_call
 from solver._program.lowering import lower
 from solver._program.observation import Observation, observe
 from solver._program.placeholder import FUSING, RECORDING, Placeholder
@@ -26,6 +29,8 @@ from solver._program.trees import flatten, leaves, map_leaves
 __all__ = [
     "FUSING",
     "RECORDING",
+    "CallLog",
+    "Dependence",
     "Placeholder",
     "Observation",
     "Part",
@@ -35,8 +40,10 @@ __all__ = [
     "Scalars",
     "Trace",
     "Unsupported",
+    "as_operand",
     "available",
     "captured_by",
+    "dependence",
     "flatten",
     "fused",
     "join",
@@ -45,6 +52,7 @@ __all__ = [
     "map_leaves",
     "pointwise",
     "map_tensors",
+    "name_of_call",
     "observe",
     "record",
     "select",

@@ -109,6 +109,8 @@ class _CallDescriber(TorchFunctionMode):
                 self._spell(value, words)
             elif kind is float or isinstance(value, np.floating):
                 words += (kind, float(value).hex())
+            elif kind is complex:
+                words += (kind, value.real.hex(), value.imag.hex())
             elif isinstance(value, np.integer):
                 words += (kind, operator.index(value))
             elif arrays and kind is np.ndarray and value.dtype.kind in "biuf":
@@ -125,6 +127,8 @@ class _CallDescriber(TorchFunctionMode):
         self.number((tensor,))
         if tensor.is_floating_point():
             return meta_of(tensor), tensor.device
+        if tensor.is_complex():
+            return meta_of(tensor), tensor.device, tensor.is_conj()
         with no_dispatch_modes():
             return meta_of(tensor), tensor.device, bytes_of(tensor)
 

@@ -8,9 +8,10 @@ from __future__ import annotations
 
 import functools
 import math
+import operator
 import threading
 from collections import OrderedDict
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -19,11 +20,25 @@ import torch
 from torch import Tensor
 
 from solver import _torch
+from solver._program import complex as complex_rules
 from solver._program import elementwise
+from solver._program.complex import Complex
+from solver._program.dtypes import Precision, Value, common_dtype
 from solver._program.extension import BUILT, native
-from solver._program.operations import ACCUMULATES, MOVES, POSITIONS, RULES, SYNONYMS, check_width, is_view, name_of
+from solver._program.operations import (
+    ACCUMULATES,
+    COMPARISONS,
+    MASKS,
+    MOVES,
+    POSITIONS,
+    RULES,
+    SYNONYMS,
+    check_width,
+    is_view,
+    name_of,
+)
 from solver._program.recording import Recording
-from solver._program.scalars import Scalars
+from solver._program.scalars import Scalars, stack
 from solver._program.tape import Leaf, Operation, Tape, TensorMeta, Unsupported, decode, reads_only_shape
 from solver._program.trace import Trace
 
@@ -36,6 +51,9 @@ _cache_lock = threading.Lock()
 
 def lower(recording: Recording) -> Trace:
     """The recorded function as a graph of scalars. Equal keys give the same trace.
+
+    A complex input or output has a last axis for its two parts. In the first output, products round as torch's do
+    wherever that could decide a branch, or the sign under a root.
 
     Raises:
         Unsupported: It met an obstacle, uses an operation that programs lack, or is too wide to gain from being one.
@@ -73,6 +91,11 @@ class _Memory:
     twins: list[_Memory] = field(default_factory=list)
     stale: bool = False  # A twin has been written since.
     exact: bool = True  # Positions in the shadow's storage are those in the real one.
+
+    def twin(self, exact: bool) -> _Memory:
+        memory = _Memory(self.twins, exact=exact)
+        self.twins += [memory] if self.twins else [self, memory]
+        return memory
 
 
 @dataclass(eq=False)
@@ -114,6 +137,31 @@ def _as_tuple(result: Any) -> tuple:
     return tuple(result) if isinstance(result, (tuple, list)) else (result,)
 
 
+def _as_real(value: Value) -> Scalars:
+    return stack([value.re, value.im]) if isinstance(value, Complex) else value
+
+
+def _operating_dtype(name: str, args: list, result: torch.dtype) -> torch.dtype:
+    """That to which torch casts an operation's operands."""
+    if name in COMPARISONS:
+        return common_dtype([(x.dtype, x.nodes.dim()) if isinstance(x, _Shadow) else x for x in args])
+    first = args[0].dtype if isinstance(args[0], _Shadow) else result
+    if name.startswith("logical_"):
+        return torch.bool
+    # These give a truth value, a position or a magnitude, or join two parts.
+    changes_kind = result is torch.bool or name in ("argmax", "argmin", "count_nonzero", "complex", "polar")
+    return first if changes_kind or (first.is_complex and not result.is_complex) else result
+
+
+# Views of the same memory as other values. Like a detached alias, each gets a twin of its base's shadow.
+_REINTERPRETATIONS: dict[str, Callable[[Any], Value]] = {
+    "view_as_real": _as_real,
+    "view_as_complex": lambda x: Complex(x[..., 0], x[..., 1]),
+    "_conj": Complex.conj,
+    "_neg_view": operator.neg,
+}
+
+
 class _Lowering:
     def __init__(self, tape: Tape) -> None:
         self._tape = tape
@@ -121,24 +169,25 @@ class _Lowering:
         self._shadows: dict[int, _Shadow] = {}
         self._has_garbage = False  # Uninitialised memory is a set of inputs that no output may depend on.
         dtypes = [leaf.meta[2] for leaf in tape.leaves if leaf.data is None and leaf.meta[2].is_floating_point]
-        self._dtype = dtypes[0] if dtypes else torch.float64  # What the program will compute in.
+        self._precision = Precision(dtypes[0] if dtypes else torch.float64)
 
     def trace(self) -> Trace:
-        if self._dtype not in (torch.float32, torch.float64):
-            raise Unsupported(f"it computes in {self._dtype}")
         inputs = []
         for leaf in self._tape.leaves:
-            nodes = self._graph.inputs(leaf.meta[0]) if leaf.data is None else self._constant(leaf)
-            self._allocate(leaf.slot, leaf.meta, nodes)
+            value = self._input(leaf.meta) if leaf.data is None else self._constant(leaf)
+            self._allocate(leaf.slot, leaf.meta, value)
             self._shadows[leaf.slot].memory.exact = leaf.slot < self._tape.inputs
             if leaf.data is None:
-                inputs.append(nodes)
+                inputs.append(_as_real(value).nodes)
+                self._precision.add_input(inputs[-1], leaf.meta[2])
         for operation in self._tape.operations:
             try:
                 self._lower(operation)
             except (RuntimeError, TypeError, ValueError, IndexError, native.TooLarge) as error:
                 raise Unsupported(f"it calls {name_of(operation)} in a way that programs do not support") from error
-        outputs = [self._read(slot).array.copy() for slot in self._tape.outputs]
+        outputs = [_as_real(self._scalars(self._read(slot))).nodes.copy() for slot in self._tape.outputs]
+        for first in outputs[:1]:
+            self._graph.round_before_decisions(first)
         if self._has_garbage:
             try:
                 self._graph.copy().assemble(inputs, outputs)
@@ -146,24 +195,30 @@ class _Lowering:
                 raise Unsupported("it reads memory that no torch operation wrote") from None
         return Trace(self._graph, inputs, outputs)
 
-    def _constant(self, leaf: Leaf) -> np.ndarray:
+    def _input(self, meta: TensorMeta) -> Value:
+        parts = [Scalars(self._graph, self._graph.inputs(meta[0])) for _ in range(1 + meta[2].is_complex)]
+        return Complex(*parts) if meta[2].is_complex else parts[0]
+
+    def _constant(self, leaf: Leaf) -> Value:
         shape, _, dtype = leaf.meta
         if not leaf.data:
-            return np.zeros(shape, np.int64)
-        return self._numbers(torch.frombuffer(bytearray(leaf.data), dtype=dtype).reshape(shape)).nodes
+            return self._value(np.zeros(shape, np.int64), dtype)
+        return self._numbers(torch.frombuffer(bytearray(leaf.data), dtype=dtype).reshape(shape))
 
-    def _numbers(self, tensor: Tensor) -> Scalars:
-        if tensor.is_complex() or tensor.layout is not torch.strided:
-            raise Unsupported("it makes a sparse or complex tensor")
-        values = tensor.double().numpy()
-        if tensor.dtype is torch.int64 and values.size and abs(values).max() > 2**53:
+    def _numbers(self, tensor: Tensor) -> Any:
+        if tensor.layout is not torch.strided:
+            raise Unsupported("it makes a sparse tensor")
+        if tensor.is_complex():
+            return Complex(self._numbers(tensor.real), self._numbers(tensor.imag))
+        values = tensor.double().resolve_neg().numpy()
+        if tensor.dtype is torch.int64 and values.size and abs(values).max() >= 2**53:
             raise Unsupported("it uses integers too large for floating point")
         return Scalars(self._graph, self._graph.constants(values))
 
-    def _allocate(self, slot: int, meta: TensorMeta, nodes: np.ndarray) -> None:
+    def _allocate(self, slot: int, meta: TensorMeta, value: Value) -> None:
         tensor = torch.empty_strided(meta[0], _dense_strides(meta), dtype=torch.int64, device=_CPU)
         shadow = self._shadows[slot] = _Shadow(tensor, meta[2], _Memory(exact=tensor.stride() == meta[1]))
-        shadow.array[...] = nodes
+        shadow.array[...] = value.nodes
 
     def _read(self, slot: int) -> _Shadow:
         if slot not in self._shadows:
@@ -172,13 +227,25 @@ class _Lowering:
             raise Unsupported("it writes to a tensor and then reads a detached alias of it, or the reverse")
         return self._shadows[slot]
 
-    def _scalars(self, shadow: _Shadow) -> Scalars:
-        return Scalars(self._graph, shadow.array)
+    def _value(self, nodes: np.ndarray, dtype: torch.dtype) -> Any:
+        scalars = Scalars(self._graph, nodes)
+        return Complex.unpacked(scalars) if dtype.is_complex else scalars
+
+    def _scalars(self, shadow: _Shadow) -> Any:
+        return self._value(shadow.array, shadow.dtype)
+
+    def _cast(self, shadow: _Shadow, dtype: torch.dtype) -> Any:
+        return self._precision.cast(self._scalars(shadow), shadow.dtype, dtype)
+
+    def _values(self, shadow: _Shadow) -> np.ndarray | None:
+        return self._graph.values(_as_real(self._scalars(shadow)).nodes)
 
     def _real(self, shadow: _Shadow) -> Tensor | None:
         """The tensor itself, if it is a constant."""
-        values = self._graph.values(shadow.array)
-        return None if values is None else torch.from_numpy(values).to(shadow.dtype)
+        if (values := self._values(shadow)) is None:
+            return None
+        tensor = torch.from_numpy(values)
+        return (torch.view_as_complex(tensor) if shadow.dtype.is_complex else tensor).to(shadow.dtype)
 
     def _lower(self, operation: Operation) -> None:
         name = name_of(operation)
@@ -189,9 +256,9 @@ class _Lowering:
         if is_view(operation):
             self._view(operation, name, args, kwargs)
             return
-        results: Sequence[Scalars | None]
+        results: Sequence[Value | None]
         operands = list(_shadows_in((*args, *kwargs.values())))
-        if reads_only_shape(name) or all(self._graph.values(shadow.array) is not None for shadow in operands):
+        if reads_only_shape(name) or all(self._values(shadow) is not None for shadow in operands):
             results = self._replay(operation, name, args, kwargs)
         elif not operation.results:
             raise Unsupported(f"it calls {name}, which programs do not have")
@@ -205,21 +272,25 @@ class _Lowering:
             if slot in self._shadows:
                 self._write(operation, self._read(slot), meta[0], result)
             else:
-                self._allocate(slot, meta, result.nodes)
+                self._allocate(slot, meta, result)
 
-    def _write(self, operation: Operation, target: _Shadow, shape: tuple[int, ...], value: Scalars) -> None:
-        old = self._scalars(target)
-        if old.shape != shape:
+    def _write(self, operation: Operation, target: _Shadow, shape: tuple[int, ...], value: Any) -> None:
+        if target.array.shape != shape:
             raise Unsupported("it resizes a tensor through out=")
         # A write that autograd does not see changes the values, and leaves the history.
-        old[...] = value if operation.grad_enabled else value.with_gradient_of(old)
+        target.array[...] = (value if operation.grad_enabled else value.with_gradient_of(self._scalars(target))).nodes
         for twin in target.memory.twins:
             twin.stale |= twin is not target.memory
 
     def _view(self, operation: Operation, name: str, args: list, kwargs: dict) -> None:
         base = args[0]
+        if name in _REINTERPRETATIONS:
+            (slot, meta), value = operation.results[0], _REINTERPRETATIONS[name](self._scalars(base))
+            self._allocate(slot, meta, value if operation.grad_enabled else value.stop())
+            self._shadows[slot].memory = base.memory.twin(exact=False)
+            return
         if (
-            name in ("resize", "resize_as", "set", "_neg_view", "_conj")
+            name in ("resize", "resize_as", "set")
             or (name == "as_strided" and not base.memory.exact)
             or any(meta[2] != base.dtype for _, meta in operation.results)
         ):
@@ -231,18 +302,17 @@ class _Lowering:
             self._shadows[slot] = _Shadow(view, base.dtype, base.memory)
 
     def _detached(self, base: _Shadow) -> _Shadow:
-        view, twins = base.nodes, base.memory.twins
+        view = base.nodes
         storage = view.as_strided([view.untyped_storage().nbytes() // view.element_size()], [1], 0)
-        stopped = torch.from_numpy(Scalars(self._graph, storage.numpy()).stop().nodes)
-        memory = _Memory(twins, exact=base.memory.exact)
-        twins += [memory] if twins else [base.memory, memory]
+        stopped = torch.from_numpy(self._value(storage.numpy(), base.dtype).stop().nodes)
+        memory = base.memory.twin(base.memory.exact)
         return _Shadow(stopped.as_strided(view.shape, view.stride(), view.storage_offset()), base.dtype, memory)
 
-    def _replay(self, operation: Operation, name: str, args: list, kwargs: dict) -> list[Scalars]:
+    def _replay(self, operation: Operation, name: str, args: list, kwargs: dict) -> list[Value]:
         """Runs an operation on constants for real, whatever it is."""
         if "empty" in name:
             self._has_garbage = True
-            return [Scalars(self._graph, self._graph.inputs(meta[0])) for _, meta in operation.results]
+            return [self._input(meta) for _, meta in operation.results]
         if _torch.schema_of(operation.op).is_mutable and not operation.results:
             raise Unsupported(f"it calls {name}, which programs do not have")
 
@@ -253,55 +323,45 @@ class _Lowering:
         results = _as_tuple(operation.op(*_map(real, args), **kwargs))
         return [self._numbers(result) for result in results if result is not None]
 
-    def _compute(self, operation: Operation, name: str, args: list, kwargs: dict) -> tuple[Scalars | None, ...]:
+    def _compute(self, operation: Operation, name: str, args: list, kwargs: dict) -> tuple[Value | None, ...]:
         dtype = operation.results[0][1][2]
         if name in ("_to_copy", "copy") or (name == "fill" and isinstance(args[1], _Shadow)):
-            source = args[0 if name == "_to_copy" else 1]
-            return (self._cast(self._scalars(source), source.dtype, dtype),)
+            return (self._cast(args[0 if name == "_to_copy" else 1], dtype),)
         if name in MOVES or name in ACCUMULATES:
             return (self._move(operation, name, args, kwargs),)
         if dtype is torch.bool:
             name = SYNONYMS.get(name, name)
-        if name not in RULES:
-            raise Unsupported(f"it calls {name}, which programs do not have")
+        common = _operating_dtype(name, args, dtype)
+        rules = complex_rules.RULES if common.is_complex or dtype.is_complex else RULES
+        if name not in rules:
+            raise Unsupported(
+                f"it calls {name}{' on complex values' * (rules is not RULES)}, which programs do not have"
+            )
         if name == "nan_to_num" and dtype.is_floating_point:
             given = [*args[1:], None, None, None]
             limits = (0, torch.finfo(dtype).max, torch.finfo(dtype).min)
             args = [args[0], *(limit if value is None else value for value, limit in zip(given, limits))]
-        if kwargs.get("dtype") is not None:
-            first = self._cast(self._scalars(args[0]), args[0].dtype, kwargs["dtype"])
-        else:
-            first = self._scalars(args[0]) if isinstance(args[0], _Shadow) else self._number(args[0])
-        named = {key: _map(self._scalars, arg) for key, arg in kwargs.items()}
-        results = _as_tuple(RULES[name](first, *_map(self._scalars, args[1:]), **named))
+
+        def operand(position: int | str, arg: Any) -> Any:
+            if isinstance(arg, _Shadow):
+                return self._scalars(arg) if (name, position) in MASKS else self._cast(arg, common)
+            number = self._precision.number(arg, common)
+            return self._numbers(torch.tensor(number, dtype=common, device="cpu")) if position == 0 else number
+
+        operands = [operand(*pair) for pair in enumerate(args)]
+        self._precision.check(common, operands, name in COMPARISONS)
+        results = _as_tuple(rules[name](*operands, **{key: operand(key, arg) for key, arg in kwargs.items()}))
         return tuple(
-            None if result is None else self._rounded(result, meta[2])
+            None if result is None else self._precision.rounded(result, meta[2])
             for result, (_, meta) in zip(results, operation.results)
         )
 
-    def _number(self, value: float) -> Scalars:
-        return Scalars(self._graph, self._graph.constants(value))
-
-    def _rounded(self, value: Scalars, dtype: torch.dtype) -> Scalars:
-        """The result of arithmetic as a tensor of `dtype` would hold it."""
-        if dtype is self._dtype or dtype in (torch.int32, torch.int64):
-            return value
-        if dtype in (torch.bool, torch.float32):
-            return value.differs(0) if dtype is torch.bool else value.apply("Narrow")
-        raise Unsupported(f"it computes in {dtype} although its inputs are {self._dtype}")
-
-    def _cast(self, value: Scalars, source: torch.dtype, target: torch.dtype) -> Scalars:
-        if source is target or source is torch.bool or target is torch.float64:
-            return value
-        if target in (torch.int32, torch.int64) and source.is_floating_point:
-            return elementwise.trunc(value)
-        return self._rounded(value, target)
-
-    def _move(self, operation: Operation, name: str, args: list, kwargs: dict) -> Scalars:
+    def _move(self, operation: Operation, name: str, args: list, kwargs: dict) -> Value:
         bound = dict(zip((argument.name for argument in _torch.schema_of(operation.op).arguments), args)) | kwargs
         if name == "index_put" and (masked := self._masked_put(**bound)) is not None:
             return masked
-        if "reduce" in bound:
+        accumulates = name in ACCUMULATES or bound.get("accumulate")
+        if "reduce" in bound or (accumulates and args[0].dtype.is_complex):
             raise Unsupported(f"it calls {name} with a reduction")
         dtype = operation.results[0][1][2]
 
@@ -312,29 +372,30 @@ class _Lowering:
             return real
 
         def data(shadow: _Shadow) -> Tensor:
-            return torch.from_numpy(self._cast(self._scalars(shadow), shadow.dtype, dtype).nodes.copy())
+            return torch.from_numpy(self._cast(shadow, dtype).nodes.copy())
 
         for key, arg in bound.items():
             if key == "value" and not isinstance(arg, _Shadow):
                 bound[key] = int(self._numbers(torch.tensor(arg, dtype=dtype, device="cpu")).nodes)
             else:
                 bound[key] = _map(positions if key in POSITIONS else data, arg)
-        if name in ACCUMULATES or bound.get("accumulate"):
-            return self._rounded(self._accumulate(name, bound), dtype)
+        if accumulates:
+            self._precision.check(dtype, [self._scalars(shadow) for shadow in _shadows_in(args)])
+            return self._precision.rounded(self._accumulate(name, bound), dtype)
         overload = operation.op.name().partition(".")[2]
         op = getattr(torch.ops.aten, name) if overload.endswith("out") else operation.op
-        return Scalars(
-            self._graph, op(*list(bound.values())[: len(args)], **{key: bound[key] for key in kwargs}).numpy()
-        )
+        moved = op(*list(bound.values())[: len(args)], **{key: bound[key] for key in kwargs})
+        return self._value(moved.numpy(), dtype)
 
-    def _masked_put(self, /, indices: list, values: _Shadow, accumulate: bool = False, **rest: Any) -> Scalars | None:
+    def _masked_put(self, /, indices: list, values: _Shadow, accumulate: bool = False, **rest: Any) -> Value | None:
         """`x[mask] = number` is a selection, so its mask may depend on values."""
-        mask, target = indices[-1], self._scalars(rest["self"])
+        mask, base = indices[-1], rest["self"]
         if accumulate or values.nodes.numel() != 1 or any(indices[:-1]) or not mask or mask.dtype is not torch.bool:
             return None
-        trailing = len(target.shape) - (len(indices) - 1) - mask.nodes.dim()
-        value = self._cast(self._scalars(values), values.dtype, rest["self"].dtype).moved(np.reshape, ())
-        return self._scalars(mask)[(..., *[None] * trailing)].select(value, target)
+        trailing = base.nodes.dim() - (len(indices) - 1) - mask.nodes.dim()
+        value = self._value(self._cast(values, base.dtype).nodes.reshape(()), base.dtype)
+        where = (complex_rules if base.dtype.is_complex else elementwise).RULES["where"]
+        return where(self._scalars(mask)[(..., *[None] * trailing)], value, self._scalars(base))
 
     def _accumulate(self, name: str, bound: dict[str, Any]) -> Scalars:
         """Finds where each term goes by reading, with the same positions, from a tensor that numbers the places."""

@@ -19,6 +19,7 @@ from torch.overrides import TorchFunctionMode
 
 from solver._program.captures import map_tensors, tensors_in
 from solver._program.guards import QUERIES
+from solver._program.indexing import INDEXING, check_indices, name_of_call
 from solver._program.tape import reads_only_shape
 
 
@@ -202,7 +203,7 @@ def _methods(names: str) -> set[Any]:
 
 
 _EXPOSES = _methods("numpy __array__ __dlpack__ data_ptr untyped_storage storage")
-_READS = _EXPOSES | _methods("item tolist __bool__ __float__ __int__ __index__ __complex__ apply_ map_ __reduce_ex__")
+READS = _EXPOSES | _methods("item tolist __bool__ __float__ __int__ __index__ __complex__ apply_ map_ __reduce_ex__")
 _CONVERTS = _methods("numpy __array__ __dlpack__ __float__")
 _BUILDS = {torch.tensor, torch.as_tensor, torch.asarray} | _methods("new_tensor new __getitem__ __setitem__")
 _AUTOGRAD = {torch.autograd.grad, torch.autograd.backward} | _methods("backward register_hook")
@@ -213,7 +214,7 @@ _OPAQUE = {
     Tensor.__deepcopy__: "it deep-copies a tensor",
     **dict.fromkeys([Tensor.detach_, torch.detach_], "it detaches a tensor in place"),
 }
-_WATCHED = {*_READS, *_BUILDS, *_AUTOGRAD, *_OPAQUE, _GET_DATA}
+_WATCHED = {*READS, *_BUILDS, *_AUTOGRAD, *_OPAQUE, _GET_DATA}
 
 
 class Watcher(TorchFunctionMode):
@@ -232,13 +233,22 @@ class Watcher(TorchFunctionMode):
             if tensor.is_inference() and not torch.is_inference_mode_enabled():
                 args, kwargs = map_tensors(self._findings.normal_copy, (args, kwargs))
                 break
+        if (name := name_of_call(func)) in INDEXING:
+            with self._findings.paused():
+                check_indices(func, args, kwargs)
+        if (
+            kwargs
+            and kwargs.get("dtype") in (torch.int64, torch.int32, int)
+            and name in ("sum", "nansum", "cumsum", "prod", "cumprod")
+        ):
+            args = map_tensors(Tensor.detach, args)  # As in `x.sum(dtype=int)`, which refuses a tensor with a graph.
         if func in _WATCHED:
             func, args = self._inspect(func, args, kwargs)
         return self._findings.call(func, args, kwargs)
 
     def _inspect(self, func: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Any, Any]:
         findings = self._findings
-        if func in _READS:
+        if func in READS:
             if findings.is_live(args[0]):
                 findings.obstruct(f"it reads a tensor's value into Python ({func.__name__})", "reads_values")
                 if func in _CONVERTS:  # The tensor may need a gradient only because we asked for one.

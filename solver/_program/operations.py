@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from solver._program import elementwise, linalg, reductions
+from solver._program import complex, elementwise, linalg, reductions
 from solver._program.tape import Operation, Tape, Unsupported, slots_in
 
 # Past these, torch's own kernels win, and building the graph would take longer than a solve.
@@ -26,6 +26,8 @@ _MOVE_NAMES = """clone cat stack repeat flip roll rot90 tril triu diag_embed blo
     replication_pad2d"""
 MOVES = set(_MOVE_NAMES.split())
 POSITIONS = {"index", "indices", "mask"}
+COMPARISONS = {"lt", "le", "gt", "ge", "eq", "ne"}
+MASKS = {("where", 0), ("masked_fill", 1)}  # Operands that keep their dtype, whatever the others have.
 ACCUMULATES = {"index_add", "scatter_add"}
 
 
@@ -65,7 +67,7 @@ def check_width(tape: Tape) -> None:
             arithmetic += 2 * math.prod(operands[0]) * max(operands[0], default=1)
         elif name in linalg.FACTORISATIONS:
             arithmetic += 2 * size * operands[0][-1]
-        elif name in RULES:
+        elif name in RULES or name in complex.RULES:
             arithmetic += max([size, *map(math.prod, operands)])
         elif not is_view(operation):
             moved += size

@@ -148,8 +148,8 @@ class _Recorder(Findings, _torch.DispatchMode):
             self.obstruct("it reads a tensor that shares memory with another in a way that cannot be traced")
         elif not fresh:
             self._foreign.add(memory)
-        if tensor.layout is not torch.strided or tensor.is_complex():
-            self.obstruct("it reads a sparse or complex tensor")
+        if tensor.layout is not torch.strided:
+            self.obstruct("it reads a sparse tensor")
         live = not fresh and (tensor.is_floating_point() or tensor.is_complex())
         if live:
             self._live.add(memory)

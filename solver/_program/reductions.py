@@ -140,7 +140,7 @@ def _log_softmax(x: Scalars) -> Scalars:
 
 def _root(total: Scalars, order: float = 2) -> Scalars:
     """The root of a sum of powers, with torch's zero gradient at zero."""
-    return total.select(total ** (1 / order), 0)
+    return total.select(total.select(total, 1) ** (1 / order), 0)
 
 
 def _norm(x: Scalars, order: float) -> Scalars:

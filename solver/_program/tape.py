@@ -85,6 +85,8 @@ def encode(value: Any, slot_of: Callable[[torch.Tensor], int]) -> Any:
         return ("bool", value)
     if isinstance(value, float):
         return ("float", value.hex())
+    if isinstance(value, complex):
+        return ("complex", value.real.hex(), value.imag.hex())
     return ("other", kind.__name__)
 
 
@@ -98,6 +100,8 @@ def decode(value: Any, tensor_in: Callable[[int], Any]) -> Any:
         return [decode(item, tensor_in) for item in value[1:]]
     if value[0] == "other":
         raise Unsupported(f"it passes a {value[1]} to a torch operation")
+    if value[0] == "complex":
+        return complex(*map(float.fromhex, value[1:]))
     return float.fromhex(value[1]) if value[0] == "float" else value[1]
 
 

@@ -11,9 +11,11 @@ import torch
 
 from solver._messages import caller
 from solver.geometry import Variable
+from solver.geometry.variable import dtype_in
 
 from ._version import Version
 from .array import Array, owner
+from .complex_errors import width_of
 from .cost_function import CostFunction
 from .cost_weight import CostWeight
 from .number import Numbers
@@ -95,10 +97,7 @@ class Registry(Opaque):
                         "use objective.fix(variable), or give variable.copy() as the data."
                     )
                 if variable.tensor.dtype != self.dtype and type(variable) is not Numbers:
-                    raise ValueError(
-                        f"Variable {name!r} of {user} is {variable.dtype}, but the objective is {self.dtype}. "
-                        f"Convert the variable, or use Objective(dtype={variable.dtype})."
-                    )
+                    self._check_dtype(variable, user, mine is self.aux_vars)
                 new[name] = (variable, mine)
         for name, (variable, role) in new.items():
             if type(variable) is Numbers:
@@ -107,6 +106,15 @@ class Registry(Opaque):
             self._uses[name] = 1
         for name in again:
             self._uses[name] += 1
+
+    def _check_dtype(self, variable: Variable, user: str, is_data: bool) -> None:
+        needed, precision = dtype_in(self.dtype, variable.dtype) if is_data else self.dtype, variable.dtype.to_real()
+        if variable.dtype != needed:
+            other = f", or use Objective(dtype={precision})" * (precision in (torch.float32, torch.float64))
+            raise ValueError(
+                f"Variable {variable.name!r} of {user} is {variable.dtype}, but the objective is {self.dtype}. "
+                f"Convert the variable to {needed}{other}."
+            )
 
     def _leave(self, variables: list[Variable]) -> None:
         for name in {variable.name for variable in variables}:
@@ -193,8 +201,8 @@ class Registry(Opaque):
         return self._connected(aux_var, False)
 
     def dim(self) -> int:
-        """M, the number of residuals."""
-        return sum(cost.dim() * cost._count() for cost in self.cost_functions.values())
+        """M, the number of residuals. A complex one counts twice, once the cost has been evaluated."""
+        return sum(width_of(cost) * cost._count() for cost in self.cost_functions.values())
 
     def size(self) -> tuple[int, int]:
         """The numbers of costs and of optimisation variables. An array, or a cost over arrays, counts once."""

@@ -32,6 +32,11 @@ def _reserve_name(name: str) -> None:
         _ids = itertools.count(max(next(_ids), int(match[1]) + 1))
 
 
+def dtype_in(precision: torch.dtype, dtype: torch.dtype) -> torch.dtype:
+    """What data of `dtype` must be in an objective of this precision. Integers and booleans are the same in any."""
+    return precision if dtype.is_floating_point else precision.to_complex() if dtype.is_complex else dtype
+
+
 class ParameterView(NamedTuple):
     """How a tensor views a leaf that requires a gradient. Copies and conversions use it to keep the two linked."""
 
@@ -169,8 +174,17 @@ class Variable:
         self.tensor = new
 
     def to(self, *args: Any, **kwargs: Any) -> None:
-        """Converts the tensor in place, with the arguments of `torch.Tensor.to`."""
-        self.tensor = self.tensor.to(*args, **kwargs)
+        """Converts the tensor in place, with the arguments of `torch.Tensor.to`.
+
+        As in a module, a floating dtype leaves integers and booleans as they are, and complex values complex.
+        """
+        tensor = self.tensor
+        if not tensor.is_floating_point():
+            sample = torch.empty(0, dtype=torch.float16, device=tensor.device).to(*args, **kwargs)
+            if sample.dtype in (torch.float32, torch.float64):
+                self.tensor = tensor.to(sample.device, dtype_in(sample.dtype, tensor.dtype))
+                return
+        self.tensor = tensor.to(*args, **kwargs)
 
     def copy(self, new_name: str | None = None) -> Self:
         """A clone of the same class that stays connected to the graph, named "{name}_copy" by default."""

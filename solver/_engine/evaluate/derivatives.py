@@ -55,7 +55,26 @@ def jacobian(y: Tensor, x: Tensor, *, graph: bool, twice: bool) -> Tensor:
         return torch.stack([_pull_back(y, x, _unit(y, i), graph) for i in range(rows)], dim=-2)
     cotangent = torch.zeros_like(y, requires_grad=True)
     pulled = _pull_back(y, x, cotangent, True)
-    return torch.stack([_pull_back(pulled, cotangent, _unit(x, j), graph) for j in range(columns)], dim=-1)
+    matrix = torch.stack([_pull_back(pulled, cotangent, _unit(x, j), graph) for j in range(columns)], dim=-1)
+    return matrix + pulled.detach()[..., None, :]  # Zero, or NaN in a column that does not exist.
+
+
+def couples_rows(y: Tensor, x: Tensor) -> bool:
+    """Whether some y[b] has a derivative in another row than x[b].
+
+    If none has, scaling each row's cotangent scales that row's gradient alike, and exactly so by a power of two.
+    """
+    scales = torch.exp2(torch.arange(len(y), device=y.device).to(y.dtype) % 31 - 15)[:, None, None]
+    cotangent = _generic(y)
+    plain, scaled = _pull_back(y, x, cotangent, False), _pull_back(y, x, cotangent * scales, False) / scales
+    slack = torch.finfo(y.dtype).eps ** 0.5 * plain.abs().amax((1, 2), keepdim=True) + torch.finfo(y.dtype).tiny ** 0.5
+    return bool((((plain - scaled).abs() > slack) & scaled.isfinite()).any())
+
+
+def _generic(like: Tensor) -> Tensor:
+    """Values between 0.5 and 1.5 that satisfy no simple relation, and leave torch's generators alone."""
+    generator = torch.Generator("cpu").manual_seed(like.numel())
+    return torch.rand(like.shape, generator=generator, device="cpu").to(like) + 0.5
 
 
 def twice_differentiable(y: Tensor, x: Tensor) -> bool:
@@ -64,8 +83,7 @@ def twice_differentiable(y: Tensor, x: Tensor) -> bool:
     An operation without a second derivative raises, but a custom Function whose backward leaves torch just drops
     terms. Pushing forward through the backward pass then disagrees with pulling back.
     """
-    generator = torch.Generator().manual_seed(0)
-    u, v = (torch.rand(t.shape, generator=generator).to(t) + 0.5 for t in (y, x))
+    u, v = _generic(y), _generic(x).flip(-1)
     try:
         pulled = _pull_back(y, x, u.requires_grad_(), True)
         pushed = _pull_back(pulled, u, v, False)

@@ -9,12 +9,24 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from solver import _torch
+
 from ..context import SafeCaptures, saving_copies
 from ..plan import COST, ERROR, SCALE, Operands, ResidualFunction, with_derivative_of
-from .derivatives import central_differences, jacobian, step_scale
+from .batch import coupling
+from .derivatives import central_differences, couples_rows, jacobian, step_scale
 from .mapping import Mapping, by_cost, by_instance
+from .singular import Watch, ZeroTimesInfinity
 
 _AT_ONCE = 1 << 19  # How many entries of a Jacobian are computed in one part on the CPU.
+
+
+def as_leaves(operands: Operands, count: int | None = None) -> Operands:
+    """The operands as leaves of a new graph. The first `count`, or all, need a gradient if they can have one."""
+    tensors = [x.detach() for x in operands.tensors]
+    for x in tensors[:count]:
+        x.requires_grad_(x.is_floating_point() or x.is_complex())
+    return operands._replace(tensors=tuple(tensors))
 
 
 @dataclass(frozen=True)
@@ -27,6 +39,7 @@ class EagerKernel:
     twice: bool = True  # Autograd can differentiate the backward pass; otherwise differences stand in for that.
     overwrites: bool = False  # The function writes to a tensor that its backward pass needs.
     opaque: bool = False  # The function's own Jacobians may be computed outside torch.
+    expands: bool = False  # The function needs its shared inputs expanded to the whole batch.
     numeric_inputs: tuple[int, ...] = ()  # Inputs that autograd cannot follow, differentiated by central differences.
     rows: Tensor | None = None  # As `Problem.only` gives them, for the tensors that the function captures.
 
@@ -35,12 +48,22 @@ class EagerKernel:
             rows = self.rows if self.mapping is by_cost else None
             return SafeCaptures(rows) if self.inference or rows is not None else nullcontext()
 
-        def function(*inputs: Tensor) -> tuple[Tensor, ...]:
-            with captured():
-                return self.function.terms(order, *inputs)
+        def mapped(mode: AbstractContextManager[object]) -> list[Tensor]:
+            def function(*inputs: Tensor) -> tuple[Tensor, ...]:
+                with mode, captured():
+                    return self.function.terms(order, *inputs)
 
-        with saving_copies() if self.overwrites else nullcontext():
-            return self.mapping(function, [delta, *operands.gathered()], operands.batch, operands.count)
+            with saving_copies() if self.overwrites else nullcontext():
+                return self.mapping(function, inputs, operands.batch, operands.count)
+
+        inputs = [delta, *operands.gathered()]
+        if self.expands:
+            inputs = [x.expand(operands.batch, *x.shape[1:]) for x in inputs]
+        # The built-in functions avoid their own singular points.
+        if self.function.pure or not torch.is_grad_enabled() or not _torch.CAN_UNWRAP:
+            return mapped(nullcontext())
+        terms = mapped(watch := Watch())
+        return mapped(ZeroTimesInfinity()) if watch.met_singularity() else terms
 
     def value(self, term: int, operands: Operands) -> Tensor:
         def compute(operands: Operands) -> Tensor:
@@ -61,6 +84,8 @@ class EagerKernel:
             delta = at.clone().requires_grad_()
             terms = self.terms(1, delta, operands)
             result = jacobian(terms[term].reshape(shape), delta, graph=graph and self.twice, twice=self.twice)
+            if self.mapping is by_cost and operands.batch > 1 and couples_rows(terms[ERROR], delta):
+                self.function.warn(coupling("the residual of one has a derivative in the unknowns of another"))
         if not graph:
             return [y.detach() for y in terms], result
         if not self.twice:
@@ -133,19 +158,19 @@ class EagerKernel:
                 result = jacobian(gradient, delta, graph=False, twice=False)
         return (result + result.mT) / 2
 
-    def disconnected_inputs(self, operands: Operands) -> list[int]:
-        """The inputs from which autograd finds no way to the cost."""
+    def disconnected_inputs(self, operands: Operands, count: int | None = None) -> list[int]:
+        """Of the first `count` inputs, or of all, the real ones from which autograd finds no way to the cost."""
         with torch.enable_grad():
-            operands = self.sample(operands)
-            inputs = tuple(x.detach().requires_grad_() for x in operands.tensors)
-            cost = self.value(COST, operands._replace(tensors=inputs))
+            operands = as_leaves(self.sample(operands), count)
+            inputs = {i: x for i, x in enumerate(operands.tensors) if x.requires_grad and not x.is_complex()}
+            cost = self.value(COST, operands)
             if not cost.requires_grad:
-                return list(range(len(inputs)))
-            found = torch.autograd.grad(cost.sum(), inputs, allow_unused=True, retain_graph=True)
-        return [i for i, gradient in enumerate(found) if gradient is None]
+                return list(inputs)
+            found = torch.autograd.grad(cost.sum(), list(inputs.values()), allow_unused=True, retain_graph=True)
+        return [i for i, gradient in zip(inputs, found) if gradient is None]
 
     def ignored(self, operands: Operands, dofs: Sequence[int]) -> list[int]:
-        return [i for i in self.disconnected_inputs(operands) if i < len(dofs)]
+        return self.disconnected_inputs(operands, len(dofs))
 
     def explain(self) -> str:
         return f"eager, {self.mapping.__doc__}: {self.reason}"

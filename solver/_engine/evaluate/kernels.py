@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 
@@ -14,8 +15,9 @@ from solver._missing import warn_not_built
 from ..context import apart_from_hooks, ordinary, overwrites_saved
 from ..plan import ERROR, Operands, ResidualFunction
 from . import mapping
+from .batch import is_independent, whole_batch
 from .derivatives import twice_differentiable
-from .eager import EagerKernel
+from .eager import EagerKernel, as_leaves
 from .native import NativeKernel
 
 Kernel = NativeKernel | EagerKernel
@@ -32,15 +34,15 @@ def bind(function: ResidualFunction, operands: Operands, *, native: bool, infere
     if function.pure and key in function.cache:
         return function.cache[key]
     guarded = function.cache.get(("guarded", key), ())  # None once it has proved impossible to guard.
-    if guarded and guarded[0] == operands.batch and guarded[1]():
+    if guarded and guarded[0] == operands.form() and guarded[1]():
         return replace(guarded[2], extras=_extras(guarded[2].captured, like))
     kernel = _choose(function, operands, native, inference, order)
     if function.pure and isinstance(kernel, NativeKernel):
         function.cache[key] = kernel
     elif function.guard and guarded is not None and isinstance(kernel, NativeKernel):
         terms = partial(function.terms, order)
-        holds = function.guard(terms, _first_instance(function, operands), kernel.captured, operands.batch)
-        function.cache["guarded", key] = holds and (operands.batch, holds, replace(kernel, extras=()))
+        holds = function.guard(terms, _first_instance(function, operands), kernel.captured)
+        function.cache["guarded", key] = holds and (operands.form(), holds, replace(kernel, extras=()))
     return kernel
 
 
@@ -57,7 +59,7 @@ def _first_instance(function: ResidualFunction, operands: Operands) -> list[torc
 
 def _extras(captured: tuple[torch.Tensor, ...], like: torch.Tensor) -> tuple[torch.Tensor, ...]:
     """Made at each call, since a converted copy would go stale, and a graph would be freed."""
-    return tuple([ordinary(c).to(like).reshape(1, 1, -1) for c in captured])
+    return tuple([program.as_operand(ordinary(c), like.dtype).to(like.device).reshape(1, 1, -1) for c in captured])
 
 
 def _record(function: ResidualFunction, inputs: list[torch.Tensor], order: int) -> program.Recording:
@@ -82,12 +84,14 @@ def _choose(function: ResidualFunction, operands: Operands, native: bool, infere
         if operands.batch == 1:
             raise
         run = None  # If the whole batch fails as well, the user sees that error.
-    if run is None or any(y.shape[0] != 1 for y in run.outputs) or _heeds_position(function, operands, run):
-        opaque = function.own_jacobians and (run is None or run.reads_values)
-        reason = "it only works on the whole batch"
-        return _probed(
-            EagerKernel(function, mapping.by_cost, reason, inference=inference, opaque=opaque), operands, run
-        )
+    whole = whole_batch(function, operands, run, order)
+    if whole or run is None or any(y.shape[0] != 1 for y in run.outputs):
+        function.cache.pop(("guards", order), None)  # A guarded run would not check its indices.
+        reason, expands = whole or ("it only works on the whole batch", False)
+        opaque, captured = function.own_jacobians and (run is None or run.reads_values), run.captured if run else ()
+        inference = inference or any(c.is_inference() for c in captured)
+        kernel = EagerKernel(function, mapping.by_cost, reason, captured, inference, opaque=opaque, expands=expands)
+        return _probed(kernel, operands, run)
 
     if not isinstance(run, program.Recording):
         reason = f"torch {torch.__version__} cannot be traced" if native else "residual programs are switched off"
@@ -97,7 +101,8 @@ def _choose(function: ResidualFunction, operands: Operands, native: bool, infere
             warn_not_built()
     else:
         try:
-            return NativeKernel(program.lower(run), run.captured, _extras(run.captured, like))
+            converts = any(x.dtype is not like.dtype for x in operands.tensors)
+            return NativeKernel(program.lower(run), run.captured, _extras(run.captured, like), converts)
         except program.Unsupported as obstacle:
             reason = str(obstacle)
 
@@ -117,46 +122,16 @@ def _choose(function: ResidualFunction, operands: Operands, native: bool, infere
 
 
 def _fastest_mapping(kernel: EagerKernel, operands: Operands, run: program.Observation) -> mapping.Mapping:
-    """The first mapping that runs, and that gives the first instance the result that it has alone."""
-
-    def first_error(how: mapping.Mapping, operands: Operands) -> torch.Tensor:
-        return replace(kernel, mapping=how).terms(1, operands.zeros(kernel.function.dof), operands)[ERROR][0, 0]
-
-    alone = Operands(tuple(x[None] for x in operands.first()), (None,) * len(operands.tensors), 1, 1)
+    """Under vmap each instance is alone by construction. In one large batch, the function's structure must show it."""
     operands = operands.elements(0, 2)
-    for candidate in (mapping.stacked,) if run.custom_backward else (mapping.vectorised, mapping.stacked):
-        try:
-            with torch.no_grad():
-                found = first_error(candidate, operands)
-                if run.random or _close(found, first_error(mapping.by_instance, alone)):
-                    return candidate
-        except Exception:
-            continue
-    return mapping.by_instance
-
-
-def _heeds_position(function: ResidualFunction, operands: Operands, run: program.Observation) -> bool:
-    """Whether equal batch elements get different results, as from `x - captured[: len(x)]`, which also runs on one."""
-    key, batch = (run.key, operands.batch), operands.batch
-    if batch == 1 or function.pure or run.random:
-        return False
-    if function.cache.get("alike") == key and not any(batch in c.shape for c in run.captured):
-        return False
-    inputs = [x[None] for x in _first_instance(function, operands)]
-    try:
-        with torch.no_grad():
-            errors = mapping.by_cost(partial(function.terms, 0), inputs, batch, 1)[ERROR]
-    except Exception:  # The function only works on one element, and so will be given one at a time.
-        errors = None
-    if errors is not None and not _close(errors, errors[0]):
-        return True
-    function.cache["alike"] = key
-    return False
-
-
-def _close(found: torch.Tensor, expected: torch.Tensor) -> bool:
-    slack = 1000 * torch.finfo(expected.dtype).eps * float(expected.nan_to_num(0, 0, 0).abs().max() + 1)
-    return torch.allclose(found, expected, 0, slack, equal_nan=True)
+    delta, size = operands.zeros(kernel.function.dof), operands.batch * operands.count
+    if not run.custom_backward:
+        with suppress(Exception), torch.no_grad():
+            replace(kernel, mapping=mapping.vectorised).terms(1, delta, operands)
+            return mapping.vectorised
+    rows = mapping.as_rows([delta, *operands.gathered()], operands.batch, operands.count)
+    independent = is_independent(kernel.function, [x.expand(size, *x.shape[1:]) for x in rows])
+    return mapping.stacked if independent else mapping.by_instance
 
 
 def _probed(kernel: EagerKernel, operands: Operands, run: program.Observation | None) -> EagerKernel:
@@ -167,7 +142,7 @@ def _probed(kernel: EagerKernel, operands: Operands, run: program.Observation | 
     with torch.enable_grad():
         delta = operands.zeros(kernel.function.dof).requires_grad_()
         if run is None or run.may_write:
-            learned = operands._replace(tensors=tuple(x.detach().requires_grad_() for x in operands.tensors))
+            learned = as_leaves(operands)
             kernel = replace(kernel, overwrites=overwrites_saved(partial(kernel.terms, 1, delta, learned)))
         twice = twice_differentiable(kernel.terms(1, delta, operands)[ERROR], delta)
     numeric = kernel.disconnected_inputs(operands) if kernel.opaque and torch.is_grad_enabled() else []

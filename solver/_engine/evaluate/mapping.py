@@ -17,7 +17,7 @@ Mapping = Callable[[Function, Sequence[Tensor], int, int], list[Tensor]]
 
 
 def _call(function: Function, size: int, *inputs: Tensor) -> tuple[Tensor, ...]:
-    outputs = function(*(x.clone().expand(size, *x.shape[1:]) for x in inputs))
+    outputs = function(*(x.clone() for x in inputs))
     for y in outputs:
         if y.shape[0] not in (1, size):
             raise ValueError(
@@ -47,8 +47,17 @@ def vectorised(function: Function, inputs: Sequence[Tensor], batch: int, count: 
 
 def stacked(function: Function, inputs: Sequence[Tensor], batch: int, count: int) -> list[Tensor]:
     """as one large batch"""
-    flat = [x[0] if x.shape[:2] == (1, 1) else x.expand(batch, count, *x.shape[2:]).flatten(0, 1) for x in inputs]
-    return [y.unflatten(0, (batch, count)) for y in _call(function, batch * count, *flat)]
+    size = batch * count
+
+    def expanded(*values: Tensor) -> Sequence[Tensor]:  # After the copies are made, since a shared image is large.
+        return function(*(x.expand(size, *x.shape[1:]) for x in values))
+
+    return [y.unflatten(0, (batch, count)) for y in _call(expanded, size, *as_rows(inputs, batch, count))]
+
+
+def as_rows(inputs: Sequence[Tensor], batch: int, count: int) -> list[Tensor]:
+    """The inputs with a row for each instance, or one row for all."""
+    return [x[0] if x.shape[:2] == (1, 1) else x.expand(batch, count, *x.shape[2:]).flatten(0, 1) for x in inputs]
 
 
 def _columns(tensor: Tensor, count: int) -> Sequence[Tensor]:
@@ -57,7 +66,6 @@ def _columns(tensor: Tensor, count: int) -> Sequence[Tensor]:
 
 def by_cost(function: Function, inputs: Sequence[Tensor], batch: int, count: int) -> list[Tensor]:
     """one cost at a time, on the whole batch"""
-    inputs = [x.expand(batch, *x.shape[1:]) for x in inputs]
     results = [_call(function, batch, *values) for values in zip(*(_columns(x, count) for x in inputs))]
     return [torch.stack(parts, dim=1) for parts in zip(*results)]
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 from torch import Tensor
 
-from solver._program import Program, Trace, Unsupported
+from solver._program import Program, Trace, Unsupported, as_operand
 
 from ..plan import COST, ERROR, SCALE, Operands
 
@@ -38,6 +38,7 @@ class NativeKernel:
     trace: Trace
     captured: tuple[Tensor, ...]
     extras: tuple[Tensor, ...]  # The captured tensors as operands.
+    converts: bool = False  # Some of the data is integer, boolean or complex.
 
     def __post_init__(self) -> None:
         if (size := self.program("linearize").size) > _LONGEST:
@@ -51,10 +52,13 @@ class NativeKernel:
 
     def arguments(self, operands: Operands) -> Operands:
         """What its programs take."""
-        if not self.extras:
+        if not (self.extras or self.converts):
             return operands
+        tensors, dtype = operands.tensors, operands.tensors[0].dtype
+        if self.converts:
+            tensors = tuple([x if x.dtype is dtype else as_operand(x, dtype) for x in tensors])
         indices = operands.indices + (None,) * len(self.extras)
-        return Operands(operands.tensors + self.extras, indices, operands.batch, operands.count)
+        return Operands(tensors + self.extras, indices, operands.batch, operands.count)
 
     def _run(self, kind: int | str, operands: Operands) -> tuple[Tensor, ...]:
         return self.program(kind)(*self.arguments(operands))

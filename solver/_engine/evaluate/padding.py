@@ -29,7 +29,7 @@ def filled(mask: Tensor, operands: Operands) -> Operands:
         if x.shape[:2] != (1, 1):
             donor = x.detach().expand(*mask.shape, *x.shape[2:])[donors][:, None]
             x = select(mask if x.shape[1] > 1 else empty[:, None], donor, x)
-        tensors.append(torch.where(empty.all(), 1, x))
+        tensors.append(torch.where(empty.all(), x.new_ones(()), x))
     return operands._replace(tensors=tuple(tensors), indices=(None,) * len(tensors))
 
 

@@ -34,7 +34,7 @@ Reference = tuple[Any, Any, Any]  # The holder, the key in its `_referents`, and
 
 
 def guard(
-    function: Callable[..., object], inputs: Sequence[Tensor], captured: Sequence[Tensor], batch: int
+    function: Callable[..., object], inputs: Sequence[Tensor], captured: Sequence[Tensor]
 ) -> Callable[[], bool] | None:
     """A check that `function` still has the trace that it has now, or None where only running it can tell."""
     if not all(tensor.is_leaf for tensor in captured):  # Keeping such a tensor would keep its graph.
@@ -47,13 +47,8 @@ def guard(
     if references is None:
         return None
     layouts = [(tensor, _layout(tensor)) for tensor in tensors.values()]
-    # A trace holds integers as constants. A tensor as long as the batch may be indexed by position in the batch,
-    # which shows only once its rows differ.
-    copies = [
-        (tensor, tensor.detach().clone())
-        for tensor in tensors.values()
-        if not tensor.is_floating_point() or (batch > 1 and batch in tensor.shape)
-    ]
+    # A trace holds integers as constants.
+    copies = [(x, x.clone()) for x in tensors.values() if not (x.is_floating_point() or x.is_complex())]
     return lambda: (
         all(_referents(holder).get(key) is value for holder, key, value in references)
         and all(_layout(tensor) == layout for tensor, layout in layouts)

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import functools
+import warnings
 from collections.abc import Hashable
 from typing import Any
 
 from solver._engine import ResidualFunction
+from solver._messages import caller
 from solver.geometry import Variable
 
 from ..array import specimen
@@ -30,6 +32,10 @@ def _guard(source: Members | Kind) -> Any:
     return guard if source.pure and not source.builtin else None
 
 
+def _warn(cost: str, message: str) -> None:
+    warnings.warn(f"Cost {cost!r} {message}", stacklevel=caller())
+
+
 def cost_function(members: Members, cache: dict[Any, Any]) -> tuple[Residual, ResidualFunction]:
     """`cache` is what the engine has learned about the group, for a function that is not built in."""
     entry: dict[str, Any] = _shared(members.key) if members.builtin else {"cache": cache}
@@ -46,6 +52,7 @@ def cost_function(members: Members, cache: dict[Any, Any]) -> tuple[Residual, Re
         entry["cache"],
         _guard(members),
         None if members.builtin else residual.part(),
+        functools.partial(_warn, members.costs[0]._name),
     )
     entry["made"] = residual, function
     return residual, function

@@ -19,7 +19,7 @@ _VALUE_ATTRIBUTES = frozenset({"tensor", "name"})
 
 
 class Kind(NamedTuple):
-    """The class, element shape and attributes of a variable: all that a cost can see of it but its value.
+    """The class, element shape, kind of dtype and attributes of a variable: all that a cost can see of it but its value.
 
     The last three fields are as in `Signature`.
     """
@@ -38,12 +38,14 @@ def kind_of(variable: Variable, held: list[Any] | None = None) -> Kind:
     else:
         element, shape = variable, variable.tensor.shape[1:]
     alone = id(variable) if shape.numel() > _LARGE and not isinstance(element, Manifold) else None
+    dtype = owner(variable).tensor.dtype
+    layout = shape, None if dtype.is_floating_point else dtype.is_complex or dtype  # The precision is the objective's.
     if type(element) is Numbers:
-        return Kind(((Variable,), shape), alone)
+        return Kind(((Variable,), layout), alone)
     if len(vars(element)) == len(_VALUE_ATTRIBUTES) and is_builtin(type(element)):
-        return Kind(((type(element),), shape), alone)
+        return Kind(((type(element),), layout), alone)
     signature = Signature({})
-    key = (signature.attributes(element, _VALUE_ATTRIBUTES), shape)
+    key = (signature.attributes(element, _VALUE_ATTRIBUTES), layout)
     if held is not None:
         held += signature.held
     return Kind(key, alone, signature.watched, signature.builtin, signature.pure)

@@ -19,6 +19,7 @@ from solver.geometry._perturbation import is_flat, perturbation
 
 from ..array import prototype, specimen
 from ..autodiff import AutoDiffCostFunction
+from ..complex_errors import ComplexError, in_parts, width_of
 from ..cost_function import CostFunction
 from ..function import Function
 from ..structure import Signature, is_builtin, rebuild
@@ -33,7 +34,7 @@ class Residual:
         self.arguments = [position[id(v)] for v in cost._variables(True)]
         self.weight_slots = [position[id(v)] for v in cost.weight._variables(False)]
         self.dofs = [specimen(v).dof() for v in slots[: max(self.arguments, default=-1) + 1]]
-        self.dim, self.relation = cost.dim(), relation
+        self.dim, self.relation = width_of(cost), relation
         self.states_jacobians = cost._innermost()._states_jacobians()
         # The template holds no tensors, so a graph that keeps this function alive does not keep itself alive.
         self.prototypes: list[Any] = [prototype(v) for v in slots]
@@ -85,7 +86,7 @@ class Residual:
         """The cost's own weighted Jacobian, (n, m, dof), and error."""
         jacobians, error = cost._innermost().weighted_jacobians_error()
         cost._check_error(error)
-        expected = [(self.dim, self.dofs[slot]) for slot in self.arguments]
+        expected = [(error.shape[1], self.dofs[slot]) for slot in self.arguments]
         if [tuple(J.shape[1:]) for J in jacobians] != expected:
             raise ValueError(
                 f"jacobians() of cost {cost._name!r} must give shapes {[('batch', *s) for s in expected]}, "
@@ -94,7 +95,16 @@ class Residual:
         blocks: list[Any] = [None] * len(self.dofs)
         for slot, J in zip(self.arguments, jacobians):
             blocks[slot] = J if blocks[slot] is None else blocks[slot] + J
-        return torch.cat([J.expand(len(error), -1, -1) for J in blocks], dim=2), error
+        slope = torch.cat([J.expand(len(error), -1, -1) for J in blocks], dim=2)
+        return self._real(slope), self._real(error)
+
+    def _real(self, rows: Tensor) -> Tensor:
+        """An error or Jacobian with `dim` real rows."""
+        if rows.shape[1] != self.dim:
+            return in_parts(rows)
+        if rows.is_complex():
+            raise ComplexError(self)
+        return rows
 
     def _stated_terms(self, order: int, delta: Tensor, tensors: Sequence[Tensor]) -> tuple[Tensor, ...]:
         """With an error that has the cost's own Jacobian as its derivative: by Euler's rule to first order, and by
@@ -108,7 +118,7 @@ class Residual:
         scale, squares, reported = cost._robustify(error)
         if type(cost._innermost()).weighted_error is not CostFunction.weighted_error:
             # A class that weights itself may, like a robust cost, linearise another error than it reports.
-            _, value, reported = cost._robustify(cost._innermost().weighted_error())
+            _, value, reported = cost._robustify(self._real(cost._innermost().weighted_error()))
             squares = value + (squares - cost._robustify(start)[1])
         return error, scale, squares, reported
 
@@ -120,7 +130,7 @@ class Residual:
                 cost = self._stand_in(tensors, delta if order else None)
                 if self._wrapper is not None:
                     vars(cost._innermost())["_err_fn"] = functools.partial(_through, part or self._call_err_fn)
-                error = cost._innermost().weighted_error().to(delta.dtype)
+                error = self._real(cost._innermost().weighted_error()).to(delta.dtype)
                 scale, squares, reported = cost._robustify(error)
         if self.relation is not None:
             # The augmented Lagrangian's term, from the multipliers and the root of the penalty.

@@ -63,7 +63,7 @@ class Stack:
             raise Misshapen(str(error)) from None
         if stacked.shape[1:] != (self.rows, *self.storage):
             raise Misshapen(f"{self.variables[0].name!r} has changed its shape")
-        return ordinary(stacked).contiguous()
+        return ordinary(stacked).contiguous().resolve_neg()
 
     def split(self, stacked: Tensor) -> Sequence[Tensor]:
         """Each variable's part: contiguous, and free to be changed in place."""

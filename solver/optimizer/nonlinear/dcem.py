@@ -195,16 +195,20 @@ class _Search(Call):
 
     def scorer(self, problem: Problem, values: Values) -> Callable[[Tensor], Tensor]:
         """`metric` for all samples at once, as one batch of S·B."""
+
+        def in_turn(samples: Tensor) -> Tensor:
+            """For a function that depends on the batch, and so takes no other batch size."""
+            return torch.cat([self.metric(problem, sample) for sample in samples.split(1)])
+
         if not problem.separable:
-            # Some function holds a tensor with a batch axis, and so takes no other batch size.
-            return lambda samples: torch.cat([self.metric(problem, sample) for sample in samples.split(1)])
+            return in_turn
 
         def tiled(x: Tensor) -> Tensor:
             return x.expand(self.optimizer.n_samples, *x.shape).flatten(0, 1)
 
         values, data = tuple(map(tiled, values)), tuple(x if len(x) == 1 else tiled(x) for x in problem.data)
         wide = Problem.bind(problem.plan, values, data, None, native=self.objective.native, inference=self.inference)
-        return lambda samples: self.metric(wide, samples)
+        return (lambda samples: self.metric(wide, samples)) if wide.separable else in_turn
 
     def measure(self, problem: Problem, values: Values) -> np.ndarray:
         with torch.no_grad():

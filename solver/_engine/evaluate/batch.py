@@ -1,0 +1,102 @@
+"""Finds whether a residual function may be run on each batch element apart."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import partial
+from typing import NamedTuple
+
+from torch import Tensor
+
+from solver import _program as program
+
+from ..plan import Operands, ResidualFunction
+
+
+class WholeBatch(NamedTuple):
+    """Why a function must be given the whole batch, and whether it needs the shared inputs expanded to that."""
+
+    reason: str
+    expands: bool
+
+
+def _orders(function: ResidualFunction, order: int) -> tuple[int, ...]:
+    """Those at which the user's code differs."""
+    return (0, order) if function.own_jacobians else (0,)
+
+
+def _logs(function: ResidualFunction, inputs: Sequence[Tensor], order: int) -> list[program.CallLog] | None:
+    """None if the function fails on these inputs."""
+    try:
+        return [program.CallLog(partial(function.terms, k), inputs) for k in _orders(function, order)]
+    except Exception:
+        return None
+
+
+def _dependence(
+    function: ResidualFunction, inputs: Sequence[Tensor], whole: list[program.CallLog], order: int
+) -> program.Dependence | None:
+    ones = _logs(function, [x[:1] for x in inputs], order)
+    if ones is None or ones[0].outputs[0].shape[0] != 1:
+        return program.Dependence("it only works on the whole batch")
+    error, *jacobians = [program.dependence(*pair, len(inputs[0])) for pair in zip(ones, whole)]
+    # Numeric Jacobians go on while any element needs a smaller step, which looks like mixing and is not.
+    return error or next((found._replace(mixes=False) for found in jacobians if found), None)
+
+
+def is_independent(function: ResidualFunction, inputs: Sequence[Tensor]) -> bool:
+    """Whether each row of these inputs, the tangent first, gets the result that it would get alone."""
+    if function.pure or len(inputs[0]) == 1:
+        return True
+    whole = _logs(function, inputs, 1)
+    return whole is not None and _dependence(function, inputs, whole, 1) is None
+
+
+def whole_batch(
+    function: ResidualFunction, operands: Operands, run: program.Observation | None, order: int
+) -> WholeBatch | None:
+    """None if the function is to be run on each element apart. `run` is that on one instance, if it succeeded."""
+    if function.pure or operands.batch == 1:
+        return None
+    key = (run and run.key, operands.form())
+    known = function.cache.get(("batch", order))
+    if known is None or known[0] != key or run is None or run.reads_values:
+        known = function.cache["batch", order] = key, *_decide(function, operands, run, order)
+    if known[2]:
+        function.warn(known[2])
+    return known[1]
+
+
+def _decide(
+    function: ResidualFunction, operands: Operands, run: program.Observation | None, order: int
+) -> tuple[WholeBatch | None, str]:
+    """The answer, and a warning if one is due."""
+    given = [operands.tensors[0].new_zeros(operands.batch, function.dof), *operands.first_cost()]
+    for expands in (False, True):
+        inputs = [x.expand(operands.batch, *x.shape[1:]) for x in given] if expands else given
+        if whole := _logs(function, inputs, order):
+            break
+    else:
+        if run is None or any(y.shape[0] != 1 for y in run.outputs):
+            return WholeBatch("it only works on the whole batch", True), ""  # The user will see its error.
+        return None, ""  # It only works on one element.
+    found = _dependence(function, inputs, whole, order)
+    if found is None:
+        # What a function does after it has read values may change with them, so its structure proves nothing.
+        unproved = run is None or run.reads_values
+        return WholeBatch(run and run.obstacle or "it only works on the whole batch", expands) if unproved else None, ""
+    if found.for_one and run is not None:
+        return None, (
+            f"is evaluated on each batch element alone, because {found.reason}. That differs from calling it on the "
+            "whole batch. Write it for a batch: keep axis 0, and use torch.where in place of a branch."
+        )
+    # Autograd shows whether the unknowns are among what is mixed, but not through Jacobians that the user states.
+    return WholeBatch(found.reason, expands), coupling(found.reason) if found.mixes and function.own_jacobians else ""
+
+
+def coupling(evidence: str) -> str:
+    return (
+        f"mixes batch elements: {evidence}. Each element is solved as a problem of its own, so the solution and its "
+        "gradients are wrong if one's residual depends on another's unknowns. Put coupled unknowns in one batch "
+        "element, or compute a statistic of the batch beforehand and pass it as an auxiliary variable."
+    )
