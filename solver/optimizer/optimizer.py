@@ -7,12 +7,14 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from solver._messages import counted
 from solver.core import Objective, Vectorize
 from solver.core import _access as access
 from solver.core.structure import Opaque
+from solver.geometry import switches
 
 from . import recomputation
 
@@ -34,10 +36,17 @@ class Optimizer(Opaque, ABC):
         """Starts from the variables' present values, leaves the result in them, and returns an info object."""
         if self._objectives_version != self.objective.current_version:
             raise RuntimeError(
-                "Costs were added to or erased from the objective after its optimizer was made; make a new optimizer."
+                "Costs were added to or erased from the objective after its optimizer was made; make a new optimizer, "
+                "and a new layer if it has one."
             )
         recomputation.check_start(self.objective)
-        info = self._optimize_impl(**kwargs)
+        grad_enabled, check = torch.is_grad_enabled(), switches._state.check
+        try:
+            info = self._optimize_impl(**kwargs)
+        except BaseException:  # Ctrl-C can strike as a context that changes one of them is being left.
+            torch.set_grad_enabled(grad_enabled)
+            switches._state.check = check
+            raise
         recomputation.note_results(self.objective)
         return info
 
