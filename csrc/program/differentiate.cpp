@@ -139,7 +139,7 @@ Linearization linearize(Graph& g, const Jacobian& jacobian, Rewriter& at) {
       const Ref label = negate(slope, is_negated(node.args[k]));
       if (label == kZero) continue;
       matters[index_of(node.args[k])] = true;
-      partials.push_back({index_of(node.args[k]), index_of(*ref), label, singular.saturates(node, k)});
+      partials.push_back({index_of(node.args[k]), index_of(*ref), label, singular.saturates(*ref, k)});
     }
   }
 

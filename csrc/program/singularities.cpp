@@ -9,16 +9,6 @@ bool is_any(Op op, std::initializer_list<Op> ops) {
   return std::find(ops.begin(), ops.end(), op) != ops.end();
 }
 
-// Whether the function itself keeps the value from zero, as where(small, 1, x) and x + epsilon do.
-bool is_guarded(const Graph& g, Ref ref) {
-  const Node node = g.node(ref);
-  const auto positive_constant = [&](Ref x) { return x != kZero && !is_negated(x) && g.is_constant(x); };
-  if (node.op == Op::kSelect) return positive_constant(node.args[1]) || positive_constant(node.args[2]);
-  if (node.op == Op::kSqrt) return is_guarded(g, node.args[0]);
-  if (node.op != Op::kAdd || is_negated(node.args[1])) return false;
-  return positive_constant(node.args[0]) || positive_constant(node.args[1]);
-}
-
 }  // namespace
 
 Singularities::Singularities(Graph& graph, const Refs& order, const std::vector<char>& varies, Rewriter& at)
@@ -26,13 +16,16 @@ Singularities::Singularities(Graph& graph, const Refs& order, const std::vector<
       varies_(varies),
       at_(at),
       held_(varies.size(), kZero),
+      guarded_(varies.size()),
+      under_root_(varies.size()),
       unbounded_(varies.size()),
       reads_input_(varies.size()) {
-  std::vector<char> under_root(varies.size()), holdable(varies.size());
+  std::vector<char> holdable(varies.size());
+  for (Ref ref : order) guarded_[index_of(ref)] = is_guarded(graph.node(ref));
   for (auto ref = order.rbegin(); ref != order.rend(); ++ref) {
     const Node node = graph.node(*ref);
     for (int k = 0; varies[index_of(*ref)] && k < arity(node.op); ++k)
-      under_root[index_of(node.args[k])] |= under_root[index_of(*ref)] || is_steep(node, k);
+      under_root_[index_of(node.args[k])] |= under_root_[index_of(*ref)] || is_steep(node, k);
   }
   for (Ref ref : order) {
     const int i = index_of(ref);
@@ -41,14 +34,14 @@ Singularities::Singularities(Graph& graph, const Refs& order, const std::vector<
     const auto count = [&](const std::vector<char>& flags) {
       return std::count_if(first, last, [&](Ref x) { return flags[index_of(x)] && !graph.is_constant(x); });
     };
-    if (varies[i] && under_root[i]) held_[i] = hold(node);
+    if (varies[i] && under_root_[i]) held_[i] = hold(node);
     holdable[i] = !varies[i] || (count(holdable) && (node.op != Op::kAdd || count(holdable) == 2));
 
     // A pole in an unknown itself, as in 1 / (1 + c / x), hides a slope that is not zero, so it must not be
     // masked.
     const Ref divisor = node.args[node.op == Op::kDiv];
     const bool pole = is_any(node.op, {Op::kDiv, Op::kLog}) && holdable[index_of(divisor)] &&
-                      !graph.is_constant(divisor) && !is_guarded(graph, divisor);
+                      !graph.is_constant(divisor) && !guarded_[index_of(divisor)];
     const bool grows =
         is_any(node.op, {Op::kAdd, Op::kMul, Op::kDiv, Op::kAbs, Op::kSqrt, Op::kLog, Op::kLog1p, Op::kMax,
                          Op::kSelect, Op::kHypot, Op::kNarrow, Op::kStop});
@@ -58,12 +51,24 @@ Singularities::Singularities(Graph& graph, const Refs& order, const std::vector<
   }
 }
 
+bool Singularities::is_guarded(const Node& node) const {
+  const auto guarded = [&](int k) { return bool(guarded_[index_of(node.args[k])]); };
+  const auto offset = [&](int k) {
+    return node.args[k] != kZero && !is_negated(node.args[k]) && graph_.is_constant(node.args[k]);
+  };
+  if (node.op == Op::kSelect) return offset(1) || offset(2);
+  if (node.op == Op::kAdd) return !is_negated(node.args[1]) && (offset(0) || offset(1));
+  if (node.op == Op::kMul || node.op == Op::kDiv) return guarded(0) && guarded(1);
+  return node.op == Op::kSqrt ? guarded(0) : node.op == Op::kExp || node.op == Op::kConstant;
+}
+
 bool Singularities::is_steep(const Node& node, int k) const {
   if (k != 0) return false;
   if (is_any(node.op, {Op::kAsin, Op::kAcos, Op::kAcosh})) return true;
   const bool smooth =
       node.op == Op::kPow && graph_.is_constant(node.args[1]) && graph_.value(node.args[1]) >= 1;
-  return is_any(node.op, {Op::kSqrt, Op::kPow}) && !smooth && !is_guarded(graph_, node.args[0]);
+  return is_any(node.op, {Op::kSqrt, Op::kPow}) && !smooth &&
+         (!guarded_[index_of(node.args[0])] || graph_.node(node.args[0]).op == Op::kExp);
 }
 
 Ref Singularities::hold(const Node& node) {
@@ -105,9 +110,11 @@ Ref Singularities::finite_where_held(const Node& node, int k, Ref slope) {
   return g.multiply(g.select(dropped, kOne, slope), kept);
 }
 
-bool Singularities::saturates(const Node& node, int k) const {
+bool Singularities::saturates(Ref ref, int k) const {
+  const Node node = graph_.node(ref);
   const auto unbounded = [&](int j) { return bool(unbounded_[index_of(node.args[j])]); };
-  if (node.op == Op::kMaskedMul) return true;
+  // An exponential that underflows puts a root at its pole.
+  if (node.op == Op::kMaskedMul || (node.op == Op::kExp && under_root_[index_of(ref)])) return true;
   if (node.op == Op::kDiv) return unbounded(1);
   if (node.op == Op::kAtan2 || (node.op == Op::kPow && k == 0)) return unbounded(0) || unbounded(1);
   return is_any(node.op, {Op::kExp, Op::kExpm1, Op::kPow, Op::kTanh, Op::kErf, Op::kErfc}) &&

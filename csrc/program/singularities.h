@@ -19,9 +19,10 @@ class Singularities {
   Ref finite_where_held(const Node& node, int k, Ref slope);
 
   // Whether a zero slope of the node in its operand k must cancel an infinite one.
-  bool saturates(const Node& node, int k) const;
+  bool saturates(Ref ref, int k) const;
 
  private:
+  bool is_guarded(const Node& node) const;
   bool is_steep(const Node& node, int k) const;
   Ref held(Ref ref) const { return varies_[index_of(ref)] ? held_[index_of(ref)] : kOne; }
   Ref hold(const Node& node);
@@ -29,7 +30,10 @@ class Singularities {
   Graph& graph_;
   const std::vector<char>& varies_;
   Rewriter& at_;
-  Refs held_;                      // Truth values: the node is constant near the point.
+  Refs held_;  // Truth values: the node is constant near the point.
+  std::vector<char>
+      guarded_;  // The function keeps the node from zero, as where(small, 1, x) and x + epsilon do.
+  std::vector<char> under_root_;   // The argument of a root depends on the node.
   std::vector<char> unbounded_;    // An operation may make the node infinite, from finite inputs.
   std::vector<char> reads_input_;  // An infinite input that is not differentiated would make it infinite.
 };

@@ -1,14 +1,17 @@
 """Elementwise aten operations in terms of scalar instructions.
 
 Each rule has its operation's name and signature, with `Scalars` for tensors. The branches are arranged so that the
-derivative at a kink is torch's, and NaN goes in and out as it does in torch.
+derivative at a kink is the running torch's, and NaN goes in and out as it does in torch.
 """
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
+
+import torch
 
 from solver._program.scalars import Scalars
 from solver._program.tape import Unsupported
@@ -53,15 +56,52 @@ def _logaddexp(x: Scalars, y: Scalars) -> Scalars:
     return (abs(high).equals(math.inf) & x.equals(y)).select(high, high + log1p(exp(low - high)))
 
 
+@functools.cache
+def _torch_slopes(name: str, point: tuple[float | None, ...], tensors: tuple[bool, ...]) -> list[float]:
+    """The derivatives that this torch gives an operation at a kink. Its releases differ in them."""
+    with torch.enable_grad():
+        args = [torch.tensor(v, device="cpu", requires_grad=True) if t else v for v, t in zip(point, tensors)]
+        leaves = [x for x in args if isinstance(x, torch.Tensor)]
+        result = getattr(torch.ops.aten, name)(*args)
+        return [slope.item() for slope in torch.autograd.grad(result, leaves, materialize_grads=True)]
+
+
+def _at_kink(value: Scalars, name: str, point: tuple[float, ...], *args: Any) -> Scalars:
+    """`value`, with the derivatives in `args` that torch has at `point`, which is a kink of the same kind."""
+    given = tuple(None if x is None else float(v) for v, x in zip(point, args))
+    slopes = _torch_slopes(name, given, tuple(isinstance(x, Scalars) for x in args))
+    terms = [x if slope == 1 else slope * x for slope, x in zip(slopes, [x for x in args if isinstance(x, Scalars)]) if slope]
+    if len(terms) == 1 and terms[0] is value:
+        return value
+    return value.with_gradient_of(sum(terms, value.lift(0)))
+
+
 def _clamp(x: Scalars, min: Any = None, max: Any = None) -> Scalars:
+    def kink(value: Scalars, *point: float) -> Scalars:
+        return _at_kink(value, "clamp", point, x, min, max)
+
+    y = x
     if min is not None:
         low = x.lift(min)
-        if max is not None:
-            low = low.equals(max).select(low.stop(), low)  # torch gives neither of two equal bounds a gradient.
-        x = ((x < low) | is_nan(low)).select(low, x)
+        y = ((x < low) | is_nan(low)).select(low, x.equals(low).select(kink(x, 0, 0, 1), x))
     if max is not None:
-        x = ((x > max) | is_nan(x.lift(max))).select(max, x)
-    return x
+        high = x.lift(max)
+        y = ((y > high) | is_nan(high)).select(high, x.equals(high).select(kink(x, 1, 0, 1), y))
+    if min is not None and max is not None:
+        pinched = (x < low).select(kink(low, 0, 1, 1), x.equals(low).select(kink(x, 1, 1, 1), y))
+        y = low.equals(high).select(pinched, (low > high).select(is_nan(x).select(x, high), y))
+    return y
+
+
+def _extreme(name: str, wins: Callable[[Scalars, Scalars], Scalars]) -> Callable[..., Scalars]:
+    return lambda x, y: (wins(x, y) | is_nan(y)).select(x.equals(y).select(_at_kink(x, name, (0, 0), x, y), x), y)
+
+
+def _hardswish(x: Scalars) -> Scalars:
+    y = x * _hardtanh(x + 3, 0, 6) / 6
+    for end in (-3, 3):
+        y = x.equals(end).select(_at_kink(y, "hardswish", (end,), x), y)
+    return y
 
 
 def _hardtanh(x: Scalars, min_val: float = -1, max_val: float = 1) -> Scalars:
@@ -103,7 +143,7 @@ def _sinc(x: Scalars) -> Scalars:
 
 
 def _logit(x: Scalars, eps: float | None = None) -> Scalars:
-    x = x if eps is None else _clamp(x, eps, 1 - eps)
+    x = x if eps is None else (x > 1 - eps).select(1 - eps, (x < eps).select(eps, x))
     return log(x / (1 - x))
 
 
@@ -174,8 +214,8 @@ RULES: dict[str, Callable[..., Any]] = {
     "heaviside": lambda x, y: x.equals(0).select(y, x > 0).stop(),
     "maximum": maximum,
     "minimum": minimum,
-    "fmax": lambda x, y: ((x >= y) | is_nan(y)).select(x, y),
-    "fmin": lambda x, y: ((x <= y) | is_nan(y)).select(x, y),
+    "fmax": _extreme("fmax", Scalars.__ge__),
+    "fmin": _extreme("fmin", Scalars.__le__),
     "clamp": _clamp,
     "clamp_min": _clamp,
     "clamp_max": lambda x, max: _clamp(x, None, max),
@@ -202,7 +242,7 @@ RULES: dict[str, Callable[..., Any]] = {
     "_prelu_kernel": lambda x, weight: (x > 0).select(x, x * weight),
     "hardtanh": _hardtanh,
     "hardsigmoid": lambda x: _hardtanh(x + 3, 0, 6) / 6,
-    "hardswish": lambda x: x * _hardtanh(x + 3, 0, 6) / 6,
+    "hardswish": _hardswish,
     "hardshrink": lambda x, lambd=0.5: _shrink(x, lambd, x),
     "softshrink": lambda x, lambd=0.5: _shrink(x, lambd, x - sign(x) * lambd),
     "sigmoid": _sigmoid,
