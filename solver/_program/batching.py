@@ -31,6 +31,7 @@ from solver._program.indexing import (
 )
 from solver._program.observation import READS
 from solver._program.tape import reads_only_shape
+from solver._torch import in_func_transform
 
 
 class Dependence(NamedTuple):
@@ -68,7 +69,7 @@ class CallLog(TorchFunctionMode):
     def __init__(self, function: Callable[..., Sequence[Tensor]], inputs: Sequence[Tensor]) -> None:
         super().__init__()
         self.calls: list[_Call] = []
-        self.foreign: list[Tensor] = []  # What it read, and no call made.
+        self.foreign: list[Tensor | None] = []  # What it read, and no call made. None for torch.func's wrappers.
         self._known: dict[int, tuple[weakref.ref[Tensor], int]] = {}
         self._count = 0
         with torch.no_grad():
@@ -85,7 +86,7 @@ class CallLog(TorchFunctionMode):
             known = self._known[id(tensor)] = weakref.ref(tensor), self._count
             self._count += 1
             if not made:
-                self.foreign.append(tensor)
+                self.foreign.append(None if in_func_transform() else tensor)
         return _Entry(known[1], tensor.shape, tensor.dtype)
 
     def _logged(self, value: Any) -> Any:
@@ -173,7 +174,9 @@ def dependence(one: CallLog, whole: CallLog, size: int) -> Dependence | None:
     return Dependence(comparison.mixing, True) if comparison.mixing else None
 
 
-def _same(a: Tensor, b: Tensor) -> bool:
+def _same(a: Tensor | None, b: Tensor | None) -> bool:
+    if a is None or b is None:
+        return False
     return a is b or (a.shape == b.shape and bool(((a == b) | (a.isnan() & b.isnan())).all()))
 
 

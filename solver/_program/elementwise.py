@@ -70,7 +70,9 @@ def _at_kink(value: Scalars, name: str, point: tuple[float, ...], *args: Any) ->
     """`value`, with the derivatives in `args` that torch has at `point`, which is a kink of the same kind."""
     given = tuple(None if x is None else float(v) for v, x in zip(point, args))
     slopes = _torch_slopes(name, given, tuple(isinstance(x, Scalars) for x in args))
-    terms = [x if slope == 1 else slope * x for slope, x in zip(slopes, [x for x in args if isinstance(x, Scalars)]) if slope]
+    terms = [
+        x if slope == 1 else slope * x for slope, x in zip(slopes, [x for x in args if isinstance(x, Scalars)]) if slope
+    ]
     if len(terms) == 1 and terms[0] is value:
         return value
     return value.with_gradient_of(sum(terms, value.lift(0)))
@@ -109,7 +111,8 @@ def _hardtanh(x: Scalars, min_val: float = -1, max_val: float = 1) -> Scalars:
 
 
 def _elu(x: Scalars, alpha: float = 1, scale: float = 1, input_scale: float = 1) -> Scalars:
-    return (x > 0).select(x * scale, expm1(x * input_scale) * (alpha * scale))
+    below = x.select(expm1(x * input_scale), x * input_scale)  # torch gives it no curvature at 0.
+    return (x > 0).select(x * scale, below * (alpha * scale))
 
 
 def _gelu(x: Scalars, approximate: str = "none") -> Scalars:

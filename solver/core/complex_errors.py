@@ -6,6 +6,7 @@ has twice as many residuals, and the objective is then planned again.
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -22,8 +23,9 @@ def in_parts(rows: Tensor) -> Tensor:
     return torch.stack(parts, dim=2).flatten(1, 2)
 
 
-def mark_complex(cost: Any) -> None:
-    vars(cost)["_is_complex"] = True
+def mark_complex(costs: Iterable[Any]) -> None:
+    for cost in costs:
+        vars(cost)["_is_complex"] = True
 
 
 def width_of(cost: Any) -> int:

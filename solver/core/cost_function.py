@@ -14,6 +14,7 @@ from solver._engine import Operands, ResidualFunction, Terms, eager_jacobian, or
 from solver.geometry import Variable, masked_variables, no_lie_group_check
 
 from .array import Array, indices_of, length, owner, prototype
+from .complex_errors import in_parts
 from .cost_weight import CostWeight
 from .function import Function
 from .structure import Signature, rebuild
@@ -142,6 +143,7 @@ class CostFunction(Function, ABC):
 
         def terms(order: int, delta: Tensor, _: Tensor) -> Terms:
             moved = error_at(delta.split(dofs, dim=1))
+            moved = in_parts(moved) if moved.is_complex() else moved
             return Terms(moved, moved.new_ones(1, 1), moved[:, 0], moved)
 
         dofs = [v.dof() for v in unknowns]
@@ -154,15 +156,21 @@ class CostFunction(Function, ABC):
             like = unknowns[0].tensor.new_zeros(1, 1, 1, requires_grad=error.requires_grad)
             with torch.set_grad_enabled(error.requires_grad):
                 matrix = eager_jacobian(function, Operands((like,), (None,), len(error), 1))
-        return list(matrix[:, 0].split(dofs, dim=2)), error
+        matrix = torch.complex(matrix[:, 0, ::2], matrix[:, 0, 1::2]) if error.is_complex() else matrix[:, 0]
+        return list(matrix.split(dofs, dim=2)), error
 
     def _bare_error(self) -> Tensor:
         error = self.error()
         self._check_error(error)
-        return error
+        return self._as_counted(error)
+
+    def _as_counted(self, rows: Tensor) -> Tensor:
+        """An error or Jacobian in real parts, if `dim` counts each complex entry twice."""
+        return in_parts(rows) if rows.is_complex() and 2 * rows.shape[1] == self.dim() else rows
 
     def _check_error(self, error: Tensor) -> None:
-        if not isinstance(error, Tensor) or error.ndim != 2 or error.shape[1] != self.dim():
+        matrix = isinstance(error, Tensor) and error.ndim == 2
+        if not matrix or self.dim() not in (error.shape[1], error.shape[1] * (1 + error.is_complex())):
             found = f"shape {tuple(error.shape)}" if isinstance(error, Tensor) else f"a {type(error).__name__}"
             raise ValueError(f"Cost {self._name!r} must return a tensor of shape (batch, {self.dim()}), not {found}.")
 
@@ -173,7 +181,7 @@ class CostFunction(Function, ABC):
     @_over_arrays
     def weighted_jacobians_error(self) -> Jacobians:
         jacobians, error = self.jacobians()
-        return self.weight.weight_jacobians_and_error(jacobians, error)
+        return self.weight.weight_jacobians_and_error([self._as_counted(J) for J in jacobians], self._as_counted(error))
 
     def _all_variables(self) -> Iterator[Variable]:
         return iter(self._variables(True) + self._variables(False) + self.weight._variables(False))

@@ -10,6 +10,7 @@ from torch import Tensor
 from solver._messages import caller
 from solver.geometry import Variable
 
+from .complex_errors import in_parts
 from .cost_function import CostFunction, Jacobians
 from .cost_weight import CostWeight
 from .function import Function
@@ -81,11 +82,14 @@ class RobustCostFunction(CostFunction):
 
     def weighted_error(self) -> Tensor:
         """Residuals whose squares sum to ρ."""
-        return self._robustify(self._innermost().weighted_error())[2]
+        error = self._innermost().weighted_error()
+        return self._robustify(in_parts(error) if error.is_complex() else error)[2]
 
     def weighted_jacobians_error(self) -> Jacobians:
         """The wrapped cost's weighted Jacobians and error, times √ρ′."""
         jacobians, error = self._innermost().weighted_jacobians_error()
+        if error.is_complex():
+            jacobians, error = [in_parts(J) for J in jacobians], in_parts(error)
         scale = self._robustify(error)[0]
         return [scale[..., None] * J for J in jacobians], scale * error
 

@@ -245,7 +245,7 @@ def write_behind_detach(x):
         (lambda x: x.view(torch.int64), "reinterprets"),
         (lambda x: (x[0] * torch.ones(256, 256)).sin(), "too wide"),
         (lambda x: x.repeat(20) @ torch.ones(60, 60, dtype=x.dtype), "too wide"),
-        (lambda x: (x.float().double() * 1j).abs(), "complex"),
+        (lambda x: (x * 1j).asin().real, "complex"),
         (write_behind_detach, "detached alias"),
         (lambda x: x + torch.empty(3), "no torch operation wrote"),
     ],

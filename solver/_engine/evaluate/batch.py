@@ -11,6 +11,7 @@ from torch import Tensor
 from solver import _program as program
 
 from ..plan import Operands, ResidualFunction
+from .mapping import as_rows
 
 
 class WholeBatch(NamedTuple):
@@ -44,12 +45,35 @@ def _dependence(
     return error or next((found._replace(mixes=False) for found in jacobians if found), None)
 
 
-def is_independent(function: ResidualFunction, inputs: Sequence[Tensor]) -> bool:
-    """Whether each row of these inputs, the tangent first, gets the result that it would get alone."""
-    if function.pure or len(inputs[0]) == 1:
+def _rows(function: ResidualFunction, operands: Operands) -> list[Tensor]:
+    """The tangent and the inputs, with a row for each instance or one for all."""
+    return as_rows([operands.zeros(function.dof), *operands.gathered()], operands.batch, operands.count)
+
+
+def is_independent(function: ResidualFunction, operands: Operands) -> bool:
+    """Whether each instance gets the result that it would get alone, when all are given as one batch."""
+    size = operands.batch * operands.count
+    if function.pure or size == 1:
         return True
+    inputs = [x.expand(size, *x.shape[1:]) for x in _rows(function, operands)]
     whole = _logs(function, inputs, 1)
     return whole is not None and _dependence(function, inputs, whole, 1) is None
+
+
+def check_packed(function: ResidualFunction, operands: Operands) -> None:
+    """Warns, once, of a function that depends on the batch, where each element has its own graph and so no cost has
+    a batch."""
+    if function.pure or operands.count < 2 or function.cache.get("packed"):
+        return
+    function.cache["packed"] = True
+    # An input with one value is one that all share.
+    inputs = [x[:1] if t.shape[1] == 1 else x for x, t in zip(_rows(function, operands)[1:], operands.tensors)]
+    inputs.insert(0, operands.zeros(function.dof)[0])
+    if (whole := _logs(function, inputs, 1)) and (found := _dependence(function, inputs, whole, 1)):
+        function.warn(
+            f"is evaluated on each batch element alone, since each has its own graph. But {found.reason}, so that "
+            "differs from calling it on the whole batch. Pass what it needs of the batch as an auxiliary variable."
+        )
 
 
 def whole_batch(

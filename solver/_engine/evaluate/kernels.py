@@ -101,7 +101,7 @@ def _choose(function: ResidualFunction, operands: Operands, native: bool, infere
             warn_not_built()
     else:
         try:
-            converts = any(x.dtype is not like.dtype for x in operands.tensors)
+            converts = like.dtype if any(x.dtype is not like.dtype for x in operands.tensors) else None
             return NativeKernel(program.lower(run), run.captured, _extras(run.captured, like), converts)
         except program.Unsupported as obstacle:
             reason = str(obstacle)
@@ -124,14 +124,12 @@ def _choose(function: ResidualFunction, operands: Operands, native: bool, infere
 def _fastest_mapping(kernel: EagerKernel, operands: Operands, run: program.Observation) -> mapping.Mapping:
     """Under vmap each instance is alone by construction. In one large batch, the function's structure must show it."""
     operands = operands.elements(0, 2)
-    delta, size = operands.zeros(kernel.function.dof), operands.batch * operands.count
+    delta = operands.zeros(kernel.function.dof)
     if not run.custom_backward:
         with suppress(Exception), torch.no_grad():
             replace(kernel, mapping=mapping.vectorised).terms(1, delta, operands)
             return mapping.vectorised
-    rows = mapping.as_rows([delta, *operands.gathered()], operands.batch, operands.count)
-    independent = is_independent(kernel.function, [x.expand(size, *x.shape[1:]) for x in rows])
-    return mapping.stacked if independent else mapping.by_instance
+    return mapping.stacked if is_independent(kernel.function, operands) else mapping.by_instance
 
 
 def _probed(kernel: EagerKernel, operands: Operands, run: program.Observation | None) -> EagerKernel:

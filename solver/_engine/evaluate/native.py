@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from solver._program import Program, Trace, Unsupported, as_operand
@@ -38,7 +39,7 @@ class NativeKernel:
     trace: Trace
     captured: tuple[Tensor, ...]
     extras: tuple[Tensor, ...]  # The captured tensors as operands.
-    converts: bool = False  # Some of the data is integer, boolean or complex.
+    converts_to: torch.dtype | None = None  # The program's dtype, if some data is integer, boolean or complex.
 
     def __post_init__(self) -> None:
         if (size := self.program("linearize").size) > _LONGEST:
@@ -52,10 +53,10 @@ class NativeKernel:
 
     def arguments(self, operands: Operands) -> Operands:
         """What its programs take."""
-        if not (self.extras or self.converts):
+        tensors, dtype = operands.tensors, self.converts_to
+        if not (self.extras or dtype):
             return operands
-        tensors, dtype = operands.tensors, operands.tensors[0].dtype
-        if self.converts:
+        if dtype:
             tensors = tuple([x if x.dtype is dtype else as_operand(x, dtype) for x in tensors])
         indices = operands.indices + (None,) * len(self.extras)
         return Operands(tensors + self.extras, indices, operands.batch, operands.count)
