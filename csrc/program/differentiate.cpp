@@ -53,7 +53,7 @@ Ref partial(Graph& g, Ref ref, int k, Rewriter& at) {
         const Ref slope = g.multiply(b, g.make(Op::kPow, a, g.add(b, negate(kOne))));
         return g.is_constant(b) ? slope : g.select(b, slope, g.select(a, slope, kZero));
       }
-      return g.select(g.select(a, kZero, g.make(Op::kLessEqual, kZero, b)), kZero,
+      return g.select(g.select(a, g.select(value, kZero, kOne), g.make(Op::kLessEqual, kZero, b)), kZero,
                       g.multiply(value, g.make(Op::kLog, a)));
     case Op::kExp:
       return value;
@@ -136,7 +136,7 @@ Linearization linearize(Graph& g, const Jacobian& jacobian, Rewriter& at) {
     for (int k = node.op == Op::kSelect; k < arity(node.op); ++k) {
       if (!varies[index_of(node.args[k])]) continue;
       const Ref slope = singular.finite_where_held(node, k, partial(g, *ref, k, at));
-      const Ref label = negate(slope, is_negated(node.args[k]));
+      const Ref label = negate(singular.flat_where_saturated(*ref, k, slope), is_negated(node.args[k]));
       if (label == kZero) continue;
       matters[index_of(node.args[k])] = true;
       partials.push_back({index_of(node.args[k]), index_of(*ref), label, singular.saturates(*ref, k)});

@@ -110,6 +110,15 @@ Ref Singularities::finite_where_held(const Node& node, int k, Ref slope) {
   return g.multiply(g.select(dropped, kOne, slope), kept);
 }
 
+Ref Singularities::flat_where_saturated(Ref ref, int k, Ref slope) {
+  Graph& g = graph_;
+  const Node node = g.node(ref);
+  const bool decays = node.op == Op::kAtan2 || node.op == (k == 0 ? Op::kPow : Op::kDiv);
+  if (!decays || !saturates(ref, k)) return slope;
+  const Ref x = at_(node.args[k]), modest = g.make(Op::kLess, g.multiply(x, x), g.constant(INFINITY));
+  return g.select(g.select(slope, kOne, modest), slope, kZero);
+}
+
 bool Singularities::saturates(Ref ref, int k) const {
   const Node node = graph_.node(ref);
   const auto unbounded = [&](int j) { return bool(unbounded_[index_of(node.args[j])]); };

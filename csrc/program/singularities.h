@@ -18,6 +18,9 @@ class Singularities {
   // The `slope` of a node in its operand k, or zero where that is infinite and the operand is held still.
   Ref finite_where_held(const Node& node, int k, Ref slope);
 
+  // The `slope`, without a derivative of its own where it has underflowed at a huge operand.
+  Ref flat_where_saturated(Ref ref, int k, Ref slope);
+
   // Whether a zero slope of the node in its operand k must cancel an infinite one.
   bool saturates(Ref ref, int k) const;
 

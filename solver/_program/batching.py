@@ -63,6 +63,10 @@ class _Call(NamedTuple):
     results: list[_Entry]
 
 
+# Code often makes these calls only where batch sizes differ. So they are not logged, and a result stands for its source.
+_REPEATS = {"expand", "expand_as", "broadcast_to", "broadcast_tensors", "clone", "contiguous"}
+
+
 class CallLog(TorchFunctionMode):
     """The calls of `function(*inputs)`, run on copies and without a graph. It keeps none of their results."""
 
@@ -102,12 +106,15 @@ class CallLog(TorchFunctionMode):
         kwargs = kwargs or {}
         if torch.compiler.is_dynamo_compiling() or func in QUERIES:
             return func(*args, **kwargs)
-        if name_of_call(func) in INDEXING:
+        if (name := name_of_call(func)) in INDEXING:
             check_indices(func, args, kwargs)
         logged = self._logged(args), {key: self._logged(value) for key, value in kwargs.items()}
         result = func(*args, **kwargs)
         made = tensors_in((args[0] if func is Tensor.__setitem__ else result,))
-        if made or func in READS or name_of_call(func) in ("equal", "allclose", "__contains__", "__set__"):
+        if name in _REPEATS and args:
+            for source, copy in zip(args, made):
+                self._known[id(copy)] = weakref.ref(copy), self._entry(source).number
+        elif made or func in READS or name in ("equal", "allclose", "__contains__", "__set__"):
             self.calls.append(_Call(func, *logged, [self._entry(x, made=True) for x in made]))
         return result
 
@@ -145,12 +152,12 @@ class _Positional(Exception):
 _LOOPS = "it loops over the batch, or makes other calls for another batch size"
 # The calls among whose arguments the batch size may be, as a size.
 _SIZED = set(
-    """view reshape unflatten expand broadcast_to repeat tile repeat_interleave affine_grid arange zeros ones empty full
+    """view reshape unflatten repeat tile repeat_interleave affine_grid arange zeros ones empty full
     rand randn randint normal new_zeros new_ones new_empty new_full""".split()
 )
 _RESHAPES = set("view reshape flatten unflatten ravel view_as reshape_as squeeze unsqueeze".split())
-_TAKES_FORM = {"to", "type_as", "view_as", "reshape_as", "expand_as"}  # Of their second tensor, and no values.
-_KEEPS_POSITIONS = _RESHAPES | {"to", "long", "expand", "expand_as", "clone", "contiguous", "__getitem__"}
+_TAKES_FORM = {"to", "type_as", "view_as", "reshape_as"}  # Of their second tensor, and no values.
+_KEEPS_POSITIONS = _RESHAPES | {"to", "long", "__getitem__"}
 
 
 def dependence(one: CallLog, whole: CallLog, size: int) -> Dependence | None:

@@ -50,6 +50,8 @@ class ParameterView(NamedTuple):
         base = base_of(tensor)
         if base is None or not (tensor.requires_grad and base.requires_grad and base.is_leaf):
             return None
+        if tensor.dtype != base.dtype or tensor.is_neg() or tensor.is_conj():  # Strides do not describe such a view.
+            return None
         return ParameterView(base, tuple(tensor.shape), tensor.stride(), int(tensor.storage_offset()))
 
     def tensor(self) -> Tensor:

@@ -101,6 +101,7 @@ def solved(residual, native, mode, **options):
 
 @pytest.mark.parametrize("mode", ["unroll", "implicit"])
 @pytest.mark.parametrize("spelling", SPELLINGS)
+@pytest.mark.filterwarnings("ignore:.*on each batch element alone")
 def test_every_spelling_of_a_residual_gives_the_same_solution_and_gradient(native, spelling, mode):
     residual, path = SPELLINGS[spelling]
     *found, explanation = solved(residual, native, mode)
@@ -353,6 +354,7 @@ def test_forward_mode_is_refused_by_name(native):
 
 @pytest.mark.parametrize("mode", ["unroll", "implicit"])
 @pytest.mark.parametrize("reads_values", [False, True])
+@pytest.mark.filterwarnings("ignore:.*on each batch element alone")
 def test_a_residual_may_write_to_a_tensor_that_it_has_read(native, mode, reads_values):
     """The solution is x = (a, 1/a)."""
 

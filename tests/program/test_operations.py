@@ -15,7 +15,8 @@ pytestmark = needs_extension
 
 
 def cases(text):
-    """Expressions in a 3 x 3 matrix x, its rows a, b, c, a positive p, a u in (-1, 1) and a positive definite s."""
+    """Expressions in a 3 x 3 matrix x, its rows a, b, c, a positive p, a u in (-1, 1), a positive definite s,
+    and complex z and w."""
     return pytest.mark.parametrize(
         "expression", [case.strip() for line in text.splitlines() for case in line.split(";") if case.strip()]
     )
@@ -23,6 +24,7 @@ def cases(text):
 
 def function_of(expression):
     derived = {"a": "x[0]", "b": "x[1]", "c": "x[2]", "p": "x * x + 0.5", "u": "x / 4", "s": "x @ x.T + torch.eye(3)"}
+    derived |= {"z": "torch.complex(x[0], x[1])", "w": "x[2] + 1j * x[0]"}
     code = compile(expression, "<case>", "eval")
 
     def function(x):
@@ -112,7 +114,7 @@ def test_data_movement(expression):
     F.logsigmoid(x); a.logaddexp(b); F.softshrink(x, 1); F.hardshrink(x, 1); F.huber_loss(b, c); F.normalize(x)
     (x - 0.5).relu().sqrt(); (x - 0.5).clamp(min=0).sqrt().sum(); torch.where(x > 0, x, 1).log(); a.atan2(b); a.xlogy(c)
     (1000 * x - 900).sigmoid(); F.softplus(1000 * x); (1000 * x).logsumexp(1); torch.cdist(x, x)
-    x.sort(stable=True).values
+    x.sort(stable=True).values; x.clamp(b, b); x.clamp(c, b); x.clamp(1, 1); x.clamp_max(b); a.fmin(b); (x / 4).logit(0.25)
     F.hardsigmoid(6 * x - 3); F.hardswish(6 * x - 3); x.median(); x.median(0).values; x.copysign(c); x.remainder(1)
 """)
 def test_kinks(expression):
@@ -130,6 +132,19 @@ def test_kinks(expression):
 def test_infinities_and_nan(expression):
     x = torch.tensor([[math.nan, 1, 2], [math.inf, -3, math.inf], [-math.inf, -math.inf, 0]], dtype=torch.float64)
     assert_matches_torch(function_of(expression), x, order=0)
+
+
+@cases("""
+    z + w; z - 2j; 1j - z; z * w; z * a; z / w; z / a; 2 / z; -z; z.conj() * w; z.conj_physical(); z.exp(); z.log(); z.log10()
+    z.sqrt(); z ** 2; z ** -3; z ** 0.7; z ** w; 2 ** z; z.sin(); z.cos(); z.tan(); z.sinh(); z.cosh(); z.tanh(); z.sgn()
+    z.abs() + 0j; z.angle() * w; z.real * w.conj().imag * 1j; torch.polar(p[0], b); z.sum() * w.mean(); z.cumsum(0)
+    z.norm() * w; z @ w; z.vdot(w); z.outer(w).mH @ z; (1j * x) @ z.outer(w); torch.where(a > 0, z, w); z * (z == w.conj())
+    z.masked_fill(a > 0, 2j); torch.cat([z, a, tensor([1j])]).flip(0); F.pad(z, (1, 0)); z.clone().mul_(w); z * w.detach()
+    torch.view_as_complex(x[:, :2].contiguous()); a.to(z.dtype) * (1 + 2j); (1e200 * z) / (1e200 * w)
+""")
+def test_complex(expression):
+    function = function_of(f"torch.view_as_real(({expression}).resolve_conj())")
+    assert_matches_torch(function, random(3, 3), order=0 if "1e200" in expression else 2)
 
 
 def test_a_cast_to_single_precision_rounds():

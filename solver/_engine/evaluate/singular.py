@@ -72,6 +72,15 @@ def _over(a: Any, b: Any) -> Tensor:
     return _apply("div", a, b)
 
 
+def _flat(slope: Tensor, x: Tensor) -> Tensor:
+    """A slope that has underflowed at a huge argument has no derivative either."""
+    return torch.where((slope == 0) & (x * x).isinf(), 0, slope)
+
+
+def _bell(x: Tensor) -> Tensor:
+    return _apply("exp", -_chain(x, x)) * (2 / math.sqrt(math.pi))
+
+
 def _arc_slope(x: Tensor, sign: int) -> Tensor:
     return _apply("pow", sign * _chain(1 - x, 1 + x), -0.5)
 
@@ -87,12 +96,12 @@ _RULES = {
     "mul": _Rule(torch.mul, _PRODUCT, lambda g, a, b: (g.isnan() & (a == 0) & (b == 0),) * 2),
     "pow": _Rule(
         torch.pow,
-        (lambda y, a, b: _chain(b, _apply("pow", a, b - 1)), lambda y, a, b: _chain(y, _apply("log", a))),
+        (lambda y, a, b: _flat(_chain(b, _apply("pow", a, b - 1)), a), lambda y, a, b: _chain(y, _apply("log", a))),
         lambda g, a, b: ((a == 0) & (b != 0) & ((b < 1) | g.isnan()), None),
     ),
     "div": _Rule(
         torch.div,
-        (lambda y, a, b: _over(1, b), lambda y, a, b: -_chain(y, _over(1, b))),
+        (lambda y, a, b: _over(1, b), lambda y, a, b: _flat(-_chain(y, _over(1, b)), b)),
         lambda g, a, b: (None, (b == 0) & (a != 0)),
     ),
     "log": _Rule(torch.log, (lambda y, x: _over(1, x),), lambda g, x: (x == 0,)),
@@ -101,6 +110,11 @@ _RULES = {
     "expm1": _Rule(torch.expm1, (lambda y, x: _apply("exp", x),)),
     "sinh": _Rule(torch.sinh, (lambda y, x: _apply("cosh", x),)),
     "cosh": _Rule(torch.cosh, (lambda y, x: _apply("sinh", x),)),
+    "tanh": _Rule(torch.tanh, (lambda y, x: _chain(1 - y, 1 + y),)),
+    "sigmoid": _Rule(torch.sigmoid, (lambda y, x: _chain(y, 1 - y),)),
+    "atan": _Rule(torch.atan, (lambda y, x: _flat(_over(1, 1 + _chain(x, x)), x),)),
+    "erf": _Rule(torch.erf, (lambda y, x: _bell(x),)),
+    "erfc": _Rule(torch.erfc, (lambda y, x: -_bell(x),)),
     "asin": _Rule(torch.asin, (lambda y, x: _arc_slope(x, 1),), _at_ends),
     "acos": _Rule(torch.acos, (lambda y, x: -_arc_slope(x, 1),), _at_ends),
     "acosh": _Rule(torch.acosh, (lambda y, x: _arc_slope(x, -1),), _at_ends),
@@ -113,7 +127,7 @@ _CALLS: dict[str, Callable[..., Tensor]] = {
     **dict.fromkeys(["divide", "true_divide", "__itruediv__", "__idiv__"], _over),
     **dict.fromkeys(["__rtruediv__", "__rdiv__"], lambda a, b: _apply("mul", _over(1, a), b)),
     **dict.fromkeys(["__pow__", "__ipow__"], lambda a, b: _apply("pow", a, b)),
-    **{f"arc{name[1:]}": lambda x, name=name: _apply(name, x) for name in ("asin", "acos", "acosh")},
+    **{f"arc{name[1:]}": lambda x, name=name: _apply(name, x) for name in ("asin", "acos", "acosh", "atan")},
     "__rpow__": lambda a, b: _apply("pow", b, a),
     "reciprocal": lambda x: _over(1, x),
     "square": lambda x: _apply("pow", x, 2),

@@ -1,0 +1,7 @@
+FUZZ_SEED ?= 1000
+FUZZ_COUNT ?= 2500
+
+.PHONY: fuzz
+
+fuzz: $(DEV) ## Hold random residuals against plain torch, for about five minutes
+	$(PY) -m tests.program.fuzz $(FUZZ_SEED) $(FUZZ_COUNT)
