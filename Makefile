@@ -54,4 +54,5 @@ $(THESEUS)/.installed: | $(DEV)
 
 include cuda.mk
 include torches.mk
+include fuzz.mk
 -include benchmarks.mk

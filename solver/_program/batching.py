@@ -63,7 +63,7 @@ class _Call(NamedTuple):
     results: list[_Entry]
 
 
-# Code often makes these calls only where batch sizes differ. So they are not logged, and a result stands for its source.
+# Code often makes these calls only where batch sizes differ. So a result is logged as its source.
 _REPEATS = {"expand", "expand_as", "broadcast_to", "broadcast_tensors", "clone", "contiguous"}
 
 
@@ -151,11 +151,10 @@ class _Positional(Exception):
 
 _LOOPS = "it loops over the batch, or makes other calls for another batch size"
 # The calls among whose arguments the batch size may be, as a size.
-_SIZED = set(
-    """view reshape unflatten repeat tile repeat_interleave affine_grid arange zeros ones empty full
-    rand randn randint normal new_zeros new_ones new_empty new_full""".split()
-)
-_RESHAPES = set("view reshape flatten unflatten ravel view_as reshape_as squeeze unsqueeze".split())
+_SIZED = {"view", "reshape", "unflatten", "repeat", "tile", "repeat_interleave", "affine_grid", "arange"}
+_SIZED |= {"rand", "randn", "randint", "normal"}
+_SIZED |= {prefix + name for prefix in ("", "new_") for name in ("zeros", "ones", "empty", "full")}
+_RESHAPES = {"view", "reshape", "flatten", "unflatten", "ravel", "view_as", "reshape_as", "squeeze", "unsqueeze"}
 _TAKES_FORM = {"to", "type_as", "view_as", "reshape_as"}  # Of their second tensor, and no values.
 _KEEPS_POSITIONS = _RESHAPES | {"to", "long", "__getitem__"}
 
@@ -259,7 +258,7 @@ class _Comparison:
 
     def _uses(self, call: _Call, axis: int) -> tuple[Any, set[int]] | None:
         """A subscript's item for one axis, and the numbers of the tensors in its other items."""
-        own, others = slice(None), set()
+        own, others = slice(None), set[int]()
         index = (call.args[1],) if isinstance(call.args[1], _Entry) else call.args[1]
         for axes, item in subscripts(len(call.args[0].shape), index):
             if axis in axes:
@@ -282,10 +281,10 @@ class _Comparison:
         tensors = [x for x in _leaves(call[1:3]) if isinstance(x, _Entry)]
         if name in SUBSCRIPTS:
             return tensors[0].number not in batched or self._indexes_in_turn(call, batched)
-        if name in INDEXES_ALONG and tensors[0].number in batched:
-            # The index of gather and scatter has an entry for each one that is moved. The others' serves all.
-            if (tensors[1].number in batched) == name.startswith("index"):
-                return False
+        # Gather and scatter need an index for each element. The other functions' index must serve all.
+        indexed = name in INDEXES_ALONG and tensors[0].number in batched
+        if indexed and (tensors[1].number in batched) == name.startswith("index"):
+            return False
         labels = set()
         for position, x in enumerate(tensors):
             if place := batched.get(x.number):

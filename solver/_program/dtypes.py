@@ -31,8 +31,10 @@ def is_integer(dtype: torch.dtype) -> bool:
 
 def common_dtype(operands: Sequence[tuple[torch.dtype, int] | complex]) -> torch.dtype:
     """That in which torch compares numbers, and tensors of these dtypes and ranks."""
-    samples = [torch.empty([0] * x[1], dtype=x[0], device="cpu") if isinstance(x, tuple) else x for x in operands]
-    return torch.result_type(*samples) if len(samples) > 1 else samples[0].dtype  # type: ignore[union-attr]
+    samples: list[Any] = [
+        torch.empty([0] * x[1], dtype=x[0], device="cpu") if isinstance(x, tuple) else x for x in operands
+    ]
+    return torch.result_type(*samples) if len(samples) > 1 else samples[0].dtype
 
 
 class Precision:
@@ -46,11 +48,11 @@ class Precision:
             raise Unsupported(f"it computes in {dtype}")
         self.dtype = dtype
         self._exact = 2 / torch.finfo(dtype).eps  # Smaller integers are held exactly.
-        self._rounded_inputs = np.zeros(0, np.int64)
+        self._integer_inputs = np.zeros(0, np.int64)
 
     def add_input(self, nodes: np.ndarray, dtype: torch.dtype) -> None:
-        if is_integer(dtype) and torch.iinfo(dtype).max > self._exact:
-            self._rounded_inputs = np.append(self._rounded_inputs, nodes)
+        if is_integer(dtype) and dtype.itemsize > 2:  # Its products may be inexact here, or overflow in torch.
+            self._integer_inputs = np.append(self._integer_inputs, nodes)
 
     def check(self, dtype: torch.dtype, operands: Sequence[Any], compares: bool = False) -> None:
         """Raises Unsupported unless an operation in `dtype` on these values or numbers is torch's."""
@@ -59,7 +61,7 @@ class Precision:
             constant = [not isinstance(x, Scalars) or x.graph.values(x.nodes) is not None for x in operands]
             # Rounding keeps an integer on its side of a small constant.
             if not all(exact) and not (compares and any(map(min, exact, constant))):
-                raise Unsupported(f"it computes with {dtype} values, which may be too large for {self.dtype}")
+                raise Unsupported(f"it computes with {dtype} values, which a program may not hold exactly")
         elif dtype is not torch.bool and dtype.to_real() not in (self.dtype, torch.float32):
             raise Unsupported(f"it computes in {dtype} although its inputs are {self.dtype}")
 
@@ -68,7 +70,7 @@ class Precision:
             return not isinstance(x, int) or abs(x) < self._exact
         values = x.graph.values(x.nodes)
         if values is None:
-            return not np.isin(x.nodes, self._rounded_inputs).any()
+            return not np.isin(x.nodes, self._integer_inputs).any()
         return bool((abs(values) < self._exact).all())
 
     def rounded(self, value: Any, dtype: torch.dtype) -> Any:
@@ -95,7 +97,7 @@ class Precision:
             self.check(source, ())
         if target in _INTEGERS and source.is_floating_point:
             return trunc(value)
-        if target is torch.int32:
+        if target is torch.int32 and source is torch.int64:
             self.check(target, [value])
         # A constant is rounded even in a float32 program, whose Hessian is computed in float64.
         constant = target is torch.float32 and value.graph.values(value.nodes) is not None

@@ -126,18 +126,27 @@ def _remainder(x: Scalars, y: Any) -> Scalars:
     return (rest.differs(0) & (rest < 0).differs(x.lift(y) < 0)).select(rest + y, rest)
 
 
-def _divide(x: Scalars, y: Any, rounding_mode: str | None = None) -> Scalars:
+# These rules take `rounded`, which rounds to the operation's dtype, since the last bit of a step can move their result.
+ROUND_WITHIN = {"div", "round"}
+Rounding = Callable[[Scalars], Scalars]
+
+
+def _exact(x: Scalars) -> Scalars:
+    return x
+
+
+def _divide(x: Scalars, y: Any, rounding_mode: str | None = None, rounded: Rounding = _exact) -> Scalars:
     if rounding_mode is None:
         return x / y
     if rounding_mode == "trunc":
-        return trunc(x / y)
+        return trunc(rounded(x / y))
     exact = (x.lift(y).differs(0) & (abs(x.lift(y)) < math.inf)).select(x - _remainder(x, y), x)
     return (exact / y).apply("Round")
 
 
-def _round(x: Scalars, decimals: int = 0) -> Scalars:
+def _round(x: Scalars, decimals: int = 0, rounded: Rounding = _exact) -> Scalars:
     scale = 10.0 ** abs(decimals)
-    return (x * scale).apply("Round") / scale if decimals >= 0 else (x / scale).apply("Round") * scale
+    return rounded(x * scale).apply("Round") / scale if decimals >= 0 else rounded(x / scale).apply("Round") * scale
 
 
 def _sinc(x: Scalars) -> Scalars:

@@ -16,9 +16,8 @@ from torch import Tensor
 from solver._torch import in_func_transform
 
 # These take (input, dim, index, ...).
-INDEXES_ALONG = set(
-    "gather scatter scatter_add scatter_reduce index_select index_add index_copy index_fill index_reduce".split()
-)
+INDEXES_ALONG = {"gather", "scatter", "scatter_add", "scatter_reduce"}
+INDEXES_ALONG |= {"index_select", "index_add", "index_copy", "index_fill", "index_reduce"}
 SUBSCRIPTS = {"__getitem__", "__setitem__"}
 INDEXING = INDEXES_ALONG | SUBSCRIPTS | {"index_put", "take", "put", "take_along_dim", "embedding", "embedding_bag"}
 
@@ -35,7 +34,9 @@ def is_mask(item: Any) -> bool:
 
 def subscripts(ndim: int, index: Any) -> Iterator[tuple[range, Any]]:
     """Each item of `x[index]` that indexes something, after the axes that it indexes."""
-    items = [x for x in (index if isinstance(index, tuple) else (index,)) if x is not None and type(x) is not bool]
+    # Torch reads a list of anything but numbers as a tuple.
+    several = isinstance(index, tuple) or (isinstance(index, list) and not all(map(np.isscalar, index)))
+    items = [x for x in (index if several else (index,)) if x is not None and type(x) is not bool]
     widths = [0 if x is ... else len(x.shape) if is_mask(x) else 1 for x in items]
     axis = 0
     for item, width in zip(items, widths):
@@ -61,7 +62,8 @@ def _indices(name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> list[tup
     if name in ("take", "put", "take_along_dim"):
         dim = argument(2, "dim") if name == "take_along_dim" else None
         return [(argument(1, "index", "indices"), base.numel() if dim is None else base.shape[dim])]
-    return [(base, len(argument(1, "weight")))]
+    other = argument(1, "weight")  # torch.embedding takes them in the other order.
+    return [(base, len(other))] if other.is_floating_point() else [(other, len(base))]
 
 
 def check_indices(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
@@ -70,8 +72,8 @@ def check_indices(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) ->
     for index, size in _indices(name, args, kwargs):
         if isinstance(index, (list, tuple, range, np.ndarray)):
             index = torch.as_tensor(index, device="cpu")
-        # Within torch.func's transforms, values cannot be read.
-        if isinstance(index, Tensor) and index.numel() and not is_mask(index) and not in_func_transform():
+        integers = isinstance(index, Tensor) and index.dtype in (torch.int32, torch.int64)
+        if integers and index.numel() and not in_func_transform():  # Within a transform, values cannot be read.
             low, high = torch.stack(index.aminmax()).tolist()
             if high >= size or low < (0 if name in INDEXES_ALONG and name != "index_fill" else -size):
                 raise IndexError(f"index {high if high >= size else low} is out of bounds for an axis of size {size}")

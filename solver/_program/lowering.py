@@ -350,7 +350,10 @@ class _Lowering:
 
         operands = [operand(*pair) for pair in enumerate(args)]
         self._precision.check(common, operands, name in COMPARISONS)
-        results = _as_tuple(rules[name](*operands, **{key: operand(key, arg) for key, arg in kwargs.items()}))
+        named = {key: operand(key, arg) for key, arg in kwargs.items()}
+        if name in elementwise.ROUND_WITHIN and rules is RULES:
+            named["rounded"] = functools.partial(self._precision.rounded, dtype=common)
+        results = _as_tuple(rules[name](*operands, **named))
         return tuple(
             None if result is None else self._precision.rounded(result, meta[2])
             for result, (_, meta) in zip(results, operation.results)

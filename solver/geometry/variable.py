@@ -176,17 +176,8 @@ class Variable:
         self.tensor = new
 
     def to(self, *args: Any, **kwargs: Any) -> None:
-        """Converts the tensor in place, with the arguments of `torch.Tensor.to`.
-
-        As in a module, a floating dtype leaves integers and booleans as they are, and complex values complex.
-        """
-        tensor = self.tensor
-        if not tensor.is_floating_point():
-            sample = torch.empty(0, dtype=torch.float16, device=tensor.device).to(*args, **kwargs)
-            if sample.dtype in (torch.float32, torch.float64):
-                self.tensor = tensor.to(sample.device, dtype_in(sample.dtype, tensor.dtype))
-                return
-        self.tensor = tensor.to(*args, **kwargs)
+        """Converts the tensor in place, with the arguments of `torch.Tensor.to`."""
+        self.tensor = self.tensor.to(*args, **kwargs)
 
     def copy(self, new_name: str | None = None) -> Self:
         """A clone of the same class that stays connected to the graph, named "{name}_copy" by default."""

@@ -114,7 +114,8 @@ def test_data_movement(expression):
     F.logsigmoid(x); a.logaddexp(b); F.softshrink(x, 1); F.hardshrink(x, 1); F.huber_loss(b, c); F.normalize(x)
     (x - 0.5).relu().sqrt(); (x - 0.5).clamp(min=0).sqrt().sum(); torch.where(x > 0, x, 1).log(); a.atan2(b); a.xlogy(c)
     (1000 * x - 900).sigmoid(); F.softplus(1000 * x); (1000 * x).logsumexp(1); torch.cdist(x, x)
-    x.sort(stable=True).values; x.clamp(b, b); x.clamp(c, b); x.clamp(1, 1); x.clamp_max(b); a.fmin(b); (x / 4).logit(0.25)
+    x.sort(stable=True).values; x.clamp(b, b); x.clamp(c, b); x.clamp(1, 1); x.clamp_max(b)
+    a.fmin(b); (x / 4).logit(0.25)
     F.hardsigmoid(6 * x - 3); F.hardswish(6 * x - 3); x.median(); x.median(0).values; x.copysign(c); x.remainder(1)
 """)
 def test_kinks(expression):
@@ -135,11 +136,15 @@ def test_infinities_and_nan(expression):
 
 
 @cases("""
-    z + w; z - 2j; 1j - z; z * w; z * a; z / w; z / a; 2 / z; -z; z.conj() * w; z.conj_physical(); z.exp(); z.log(); z.log10()
-    z.sqrt(); z ** 2; z ** -3; z ** 0.7; z ** w; 2 ** z; z.sin(); z.cos(); z.tan(); z.sinh(); z.cosh(); z.tanh(); z.sgn()
+    z + w; z - 2j; 1j - z; z * w; z * a; z / w; z / a; 2 / z; -z; z.conj() * w; z.conj_physical(); z.exp()
+    z.log(); z.log10()
+    z.sqrt(); z ** 2; z ** -3; z ** 0.7; z ** w; 2 ** z; z.sin(); z.cos(); z.tan(); z.sinh(); z.cosh()
+    z.tanh(); z.sgn()
     z.abs() + 0j; z.angle() * w; z.real * w.conj().imag * 1j; torch.polar(p[0], b); z.sum() * w.mean(); z.cumsum(0)
-    z.norm() * w; z @ w; z.vdot(w); z.outer(w).mH @ z; (1j * x) @ z.outer(w); torch.where(a > 0, z, w); z * (z == w.conj())
-    z.masked_fill(a > 0, 2j); torch.cat([z, a, tensor([1j])]).flip(0); F.pad(z, (1, 0)); z.clone().mul_(w); z * w.detach()
+    z.norm() * w; z @ w; z.vdot(w); z.outer(w).mH @ z; (1j * x) @ z.outer(w); torch.where(a > 0, z, w)
+    z * (z == w.conj())
+    z.masked_fill(a > 0, 2j); torch.cat([z, a, tensor([1j])]).flip(0); F.pad(z, (1, 0)); z.clone().mul_(w)
+    z * w.detach()
     torch.view_as_complex(x[:, :2].contiguous()); a.to(z.dtype) * (1 + 2j); (1e200 * z) / (1e200 * w)
 """)
 def test_complex(expression):

@@ -39,6 +39,7 @@ class EagerKernel:
     twice: bool = True  # Autograd can differentiate the backward pass; otherwise differences stand in for that.
     overwrites: bool = False  # The function writes to a tensor that its backward pass needs.
     opaque: bool = False  # The function's own Jacobians may be computed outside torch.
+    may_couple: bool = False  # Its structure does not show that the batch elements are independent.
     expands: bool = False  # The function needs its shared inputs expanded to the whole batch.
     numeric_inputs: tuple[int, ...] = ()  # Inputs that autograd cannot follow, differentiated by central differences.
     rows: Tensor | None = None  # As `Problem.only` gives them, for the tensors that the function captures.
@@ -84,7 +85,7 @@ class EagerKernel:
             delta = at.clone().requires_grad_()
             terms = self.terms(1, delta, operands)
             result = jacobian(terms[term].reshape(shape), delta, graph=graph and self.twice, twice=self.twice)
-            if self.mapping is by_cost and operands.batch > 1 and couples_rows(terms[ERROR], delta):
+            if self.may_couple and couples_rows(terms[ERROR], delta):
                 self.function.warn(coupling("the residual of one has a derivative in the unknowns of another"))
         if not graph:
             return [y.detach() for y in terms], result

@@ -90,8 +90,8 @@ def _choose(function: ResidualFunction, operands: Operands, native: bool, infere
         reason, expands = whole or ("it only works on the whole batch", False)
         opaque, captured = function.own_jacobians and (run is None or run.reads_values), run.captured if run else ()
         inference = inference or any(c.is_inference() for c in captured)
-        kernel = EagerKernel(function, mapping.by_cost, reason, captured, inference, opaque=opaque, expands=expands)
-        return _probed(kernel, operands, run)
+        kernel = EagerKernel(function, mapping.by_cost, reason, captured, inference, opaque=opaque)
+        return _probed(replace(kernel, may_couple=whole is not None, expands=expands), operands, run)
 
     if not isinstance(run, program.Recording):
         reason = f"torch {torch.__version__} cannot be traced" if native else "residual programs are switched off"

@@ -157,7 +157,7 @@ class Watch(TorchFunctionMode):
         self._sums: list[Tensor] = []
 
     def met_singularity(self) -> bool:
-        return bool(self._sums) and not math.isfinite(sum(self._sums))  # type: ignore[arg-type]
+        return bool(self._sums) and not math.isfinite(sum(self._sums))
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
@@ -166,7 +166,7 @@ class Watch(TorchFunctionMode):
         if isinstance(result, Tensor) and (y := _plain(result)).requires_grad and y.is_floating_point():
             y = y.detach()
             if name in _ARCS:
-                y = _plain(args[0]).detach().abs() - 1
+                y = _plain(args[0] if args else kwargs["input"]).detach().abs() - 1
             if name in _ARCS or (name in _ROOTS and not (len(args) > 1 and type(args[1]) is int)):
                 y = y + 1 / y
             # A second derivative multiplies two slopes, and so overflows long before the value does.

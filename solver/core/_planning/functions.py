@@ -32,8 +32,8 @@ def _guard(source: Members | Kind) -> Any:
     return guard if source.pure and not source.builtin else None
 
 
-def _warn(cost: str, message: str) -> None:
-    warnings.warn(f"Cost {cost!r} {message}", stacklevel=caller())
+def _warn(culprit: str, message: str) -> None:
+    warnings.warn(f"{culprit} {message}", stacklevel=caller())
 
 
 def cost_function(members: Members, cache: dict[Any, Any]) -> tuple[Residual, ResidualFunction]:
@@ -52,7 +52,7 @@ def cost_function(members: Members, cache: dict[Any, Any]) -> tuple[Residual, Re
         entry["cache"],
         _guard(members),
         None if members.builtin else residual.part(),
-        functools.partial(_warn, members.costs[0]._name),
+        functools.partial(_warn, f"Cost {members.costs[0]._name!r}"),
     )
     entry["made"] = residual, function
     return residual, function
@@ -64,6 +64,8 @@ def manifold_functions(variable: Variable, kind: Kind) -> tuple[Retraction, Resi
     if "made" not in entry:
         element = specimen(variable)
         maps = Retraction(element)
-        function = ResidualFunction(maps, maps.dof, element.shape[1:].numel(), kind.builtin, guard=_guard(kind))
+        warn = functools.partial(_warn, f"The retraction of {type(element).__name__}")
+        size = element.shape[1:].numel()
+        function = ResidualFunction(maps, maps.dof, size, kind.builtin, guard=_guard(kind), warn=warn)
         entry["made"] = maps, None if maps.flat else function
     return entry["made"]

@@ -19,7 +19,7 @@ _VALUE_ATTRIBUTES = frozenset({"tensor", "name"})
 
 
 class Kind(NamedTuple):
-    """The class, element shape, kind of dtype and attributes of a variable: all that a cost can see of it but its value.
+    """A variable's class, element shape, kind of dtype and attributes: all that a cost can see but its value.
 
     The last three fields are as in `Signature`.
     """
