@@ -221,21 +221,23 @@ __global__ void __launch_bounds__(kWarp*(kWarps > 1 ? kWarps : kPatchesPerBlock)
 }
 
 template <class T>
-__host__ __device__ int slab_teams(const Level& level) {
-  return walking_teams(kSlabRows, slab_values(level) * sizeof(T));
+__host__ __device__ Tasks slab_tasks(const Level& level) {
+  return {level.slabs_end - level.slabs_begin, kSlabRows, slab_values(level) * int{sizeof(T)}};
 }
+
+Tasks patch_tasks(const Level& level) { return {level.short_strips.patches, kWarp, 0}; }
 
 template <class T>
 __global__ void __launch_bounds__(kWalkThreads) factor_top(Factorisation plan, int first, Results<T> out) {
   const int64_t element = blockIdx.x;
   for (int number = first; number < plan.level_count; ++number) {
     const Level level = plan.levels[number];
-    const int team = threadIdx.x / kSlabRows, teams = slab_teams<T>(level);
+    const int team = threadIdx.x / kSlabRows, teams = slab_tasks<T>(level).teams(blockDim.x);
     for (int slab = level.slabs_begin; slab < level.slabs_end; slab += teams) {
       factor_slab(plan, level, element, team < teams ? slab + team : level.slabs_end, team, out);
       __syncthreads();
     }
-    for (int patch = threadIdx.x / kWarp; patch < level.short_strips.patches; patch += kWalkThreads / kWarp)
+    for (int patch = threadIdx.x / kWarp; patch < level.short_strips.patches; patch += blockDim.x / kWarp)
       update_patch<T, 1>(plan, level.short_strips, patch, out.values + element * plan.storage);
     __syncthreads();
   }
@@ -244,8 +246,7 @@ __global__ void __launch_bounds__(kWalkThreads) factor_top(Factorisation plan, i
 template <class T>
 int64_t rounds(const Level& level) {
   if (level.long_strips.patches) return INT64_MAX;
-  return std::max(divide_up(level.slabs_end - level.slabs_begin, slab_teams<T>(level)),
-                  divide_up(level.short_strips.patches, kWalkThreads / kWarp));
+  return std::max(slab_tasks<T>(level).rounds(), patch_tasks(level).rounds());
 }
 
 }  // namespace
@@ -274,9 +275,12 @@ void factor(Stream stream, int64_t batch, const Factorisation& plan, const Syste
             kWarpsPerLongPatch * kPatch * kPatch * sizeof(T)},
            plan, level->long_strips, batch, values);
   }
-  if (top < plan.level_count)
-    launch(stream, "factoring the top levels", factor_top<T>, {batch, kWalkThreads, kSharedBytes}, plan, top,
-           out);
+  Grid grid{top < plan.level_count ? batch : 0, 0};
+  for (int level = top; level < plan.level_count; ++level) {
+    slab_tasks<T>(plan.host_levels[level]).make_room(grid);
+    patch_tasks(plan.host_levels[level]).make_room(grid);
+  }
+  launch(stream, "factoring the top levels", factor_top<T>, grid, plan, top, out);
 }
 
 template void factor(Stream, int64_t, const Factorisation&, const System<float>&, float*, bool*, bool*);

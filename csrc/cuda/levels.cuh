@@ -12,13 +12,28 @@
 
 namespace solver::cuda {
 
-constexpr int kWalkThreads = 512;
+constexpr int kWalkThreads = 512;  // At most.
 
-// The teams of a walking block. Threads beyond them only keep step at the barriers.
-__host__ __device__ inline int walking_teams(int team_threads, int64_t team_bytes) {
-  const int by_threads = kWalkThreads / team_threads, by_memory = static_cast<int>(kSharedBytes / team_bytes);
-  return by_threads < by_memory ? by_threads : by_memory;
-}
+// The tasks of one kind in a level.
+struct Tasks {
+  int count, team_threads;
+  int team_bytes;  // Of shared memory.
+
+  // How many a block takes at once. Threads beyond their teams only keep step at the barriers.
+  __host__ __device__ int teams(int threads = kWalkThreads) const {
+    int most = threads / team_threads;
+    if (most * team_bytes > kSharedBytes) most = kSharedBytes / team_bytes;
+    return count < most ? count : most;
+  }
+
+  int64_t rounds() const { return count ? divide_up(count, teams()) : 0; }
+
+  // A walking block is no larger than its levels can use, so that many small systems share a multiprocessor.
+  void make_room(Grid& grid) const {
+    grid.threads = std::max(grid.threads, teams() * team_threads);
+    grid.shared_bytes = std::max<size_t>(grid.shared_bytes, teams() * team_bytes);
+  }
+};
 
 // The first level of the top, given the rounds that a walk would take for a level. A launch costs about as
 // much as a few rounds. More are allowed when there are many systems, whose blocks leave little of the device

@@ -129,8 +129,8 @@ __global__ void __launch_bounds__(kMostThreads)
 }
 
 template <class T>
-__host__ __device__ int panel_teams(const Level& level) {
-  return walking_teams(team_threads(level), team_values(level) * sizeof(T));
+__host__ __device__ Tasks panel_tasks(const Level& level) {
+  return {level.panels_end - level.panels_begin, team_threads(level), team_values(level) * int{sizeof(T)}};
 }
 
 // Up to the root and down again.
@@ -139,7 +139,7 @@ __global__ void __launch_bounds__(kWalkThreads) solve_top(Factorisation plan, in
   const int count = plan.level_count - first;
   for (int step = 0; step < 2 * count; ++step) {
     const Level level = plan.levels[first + (step < count ? step : 2 * count - 1 - step)];
-    const int team = threadIdx.x / team_threads(level), teams = panel_teams<T>(level);
+    const int team = threadIdx.x / team_threads(level), teams = panel_tasks<T>(level).teams(blockDim.x);
     for (int panel = level.panels_begin; panel < level.panels_end; panel += teams) {
       const Task<T> task(plan, systems, level, blockIdx.x, team < teams ? panel + team : level.panels_end,
                          team);
@@ -147,11 +147,6 @@ __global__ void __launch_bounds__(kWalkThreads) solve_top(Factorisation plan, in
       __syncthreads();
     }
   }
-}
-
-template <class T>
-int64_t rounds(const Level& level) {
-  return divide_up(level.panels_end - level.panels_begin, panel_teams<T>(level));
 }
 
 }  // namespace
@@ -170,12 +165,14 @@ void solve(Stream stream, int64_t batch, const Factorisation& plan, const T* val
               team_values(level) * sizeof(T)},
              plan, level, systems);
     };
-    const int top = first_walked_level(plan, blocks, rounds<T>);
+    const int top =
+        first_walked_level(plan, blocks, [](const Level& level) { return panel_tasks<T>(level).rounds(); });
     for (int level = 0; level < top; ++level)
       solve_with("solving forward", solve_level<T, true>, plan.host_levels[level]);
-    if (top < plan.level_count)
-      launch(stream, "solving the top levels", solve_top<T>, {blocks, kWalkThreads, kSharedBytes}, plan, top,
-             systems);
+    Grid grid{top < plan.level_count ? blocks : 0, 0};
+    for (int level = top; level < plan.level_count; ++level)
+      panel_tasks<T>(plan.host_levels[level]).make_room(grid);
+    launch(stream, "solving the top levels", solve_top<T>, grid, plan, top, systems);
     for (int level = top - 1; level >= 0; --level)
       solve_with("solving backward", solve_level<T, false>, plan.host_levels[level]);
   }
