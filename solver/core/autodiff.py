@@ -56,7 +56,7 @@ def _is_positional(err_fn: Any, cost: str) -> bool:
 class AutoDiffCostFunction(CostFunction):
     """The residual `err_fn(optim_vars, aux_vars)`, of shape (B, dim). Its two parameters may have any names.
 
-    `err_fn` gets tuples of temporary variables of the original classes. It is fastest if it treats batch elements apart.
+    `err_fn` gets tuples of temporary variables of the original classes. It is fastest if it keeps batch elements apart.
     Tensors and modules that it captures are read afresh at every solve, and get gradients.
 
     `autograd_mode="numeric"` takes Jacobians by central differences, for a function that leaves torch. The other

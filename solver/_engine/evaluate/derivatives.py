@@ -62,13 +62,18 @@ def jacobian(y: Tensor, x: Tensor, *, graph: bool, twice: bool) -> Tensor:
 def couples_rows(y: Tensor, x: Tensor) -> bool:
     """Whether some y[b] has a derivative in another row than x[b].
 
-    If none has, scaling each row's cotangent scales that row's gradient alike, and exactly so by a power of two.
+    If none has, scaling each row's cotangent scales that row's gradient alike, and exactly so by a power of two. A
+    link whose gain is zero here, as a learned one may start, shows by passing on a NaN from the first row.
     """
     scales = torch.exp2(torch.arange(len(y), device=y.device).to(y.dtype) % 31 - 15)[:, None, None]
     cotangent = _generic(y)
     plain, scaled = _pull_back(y, x, cotangent, False), _pull_back(y, x, cotangent * scales, False) / scales
     slack = torch.finfo(y.dtype).eps ** 0.5 * plain.abs().amax((1, 2), keepdim=True) + torch.finfo(y.dtype).tiny ** 0.5
-    return bool((((plain - scaled).abs() > slack) & scaled.isfinite()).any())
+    linked = ((plain - scaled).abs() > slack) & scaled.isfinite()
+    if not torch.is_anomaly_enabled():
+        cotangent[0] = torch.nan
+        linked[1:] |= (_pull_back(y, x, cotangent, False).isnan() & plain.isfinite())[1:]
+    return bool(linked.any())
 
 
 def _generic(like: Tensor) -> Tensor:
