@@ -48,6 +48,7 @@ class ResidualFunction:
     guard: Callable[..., Callable[[], bool] | None] | None = None
     part: Part | None = None  # Where all the rest of `terms` is built in: the user's code, as `record` takes it.
     warn: Callable[[str], None] = lambda message: None  # Tells the user what is wrong with it, after its name.
+    last_guards: dict[int, Any] = field(default_factory=dict)  # By order, of the same code in any objective.
 
 
 class Operands(NamedTuple):

@@ -124,6 +124,8 @@ class _Information(CostWeight):
     _is_information = True
 
     def _hold_information(self, information: Variable, given: object) -> None:
+        if not information.tensor.is_floating_point():
+            raise ValueError(f"The information of {self._name!r} is {information.dtype}; convert it with .float().")
         self.information = information
         self.register_aux_var("information")
         # A variable may hold a placeholder, and is judged when a solve uses it.

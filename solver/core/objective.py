@@ -17,13 +17,14 @@ from solver._messages import NO_TRANSFORMS, caller
 from solver._program import leaves
 from solver._torch import in_func_transform
 from solver.geometry import Variable
-from solver.geometry.variable import CUT_GRAPH
+from solver.geometry.variable import CUT_GRAPH, dtype_in
 
 from ._planning.layout import Layout
 from ._planning.stack import Misshapen, Stack
 from ._planning.validation import validate
 from ._version import Version
 from .array import Array, indices_of, length, specimen
+from .complex_errors import ComplexError, mark_complex
 from .cost_function import common_batch
 from .function import Copier
 from .index import Index
@@ -126,12 +127,12 @@ class Objective(Restrictions):
                 # There may be tens of thousands of inputs, and nearly always each is just like the one it replaces.
                 if plain and type(tensor) is Tensor and type(variable).update is Variable.update:
                     shape = tensor.shape
-                    if shape == old.shape and len(shape) > 1 and tensor.dtype is dtype and tensor.is_cpu:
+                    if shape == old.shape and len(shape) > 1 and tensor.dtype is dtype is old.dtype and tensor.is_cpu:
                         variable.tensor = tensor
                         continue
                 if type(variable) is not Index:
                     tensor = tensor.tensor if isinstance(tensor, Variable) else tensor
-                    self._check_input(name, tensor)
+                    self._check_input(name, tensor, old.dtype)
                 if mask is None and _is_resized_table(variable, tensor):
                     variable.tensor = tensor
                 else:
@@ -151,13 +152,15 @@ class Objective(Restrictions):
         hint = f"; the nearest name is {nearest[0]!r}" if nearest else ""
         warnings.warn(f"The objective has no variable {name!r}, so that input is ignored{hint}.", stacklevel=caller())
 
-    def _check_input(self, name: str, tensor: Tensor) -> None:
+    def _check_input(self, name: str, tensor: Tensor, held: torch.dtype) -> None:
         if not isinstance(tensor, Tensor) or tensor.ndim < 2:
             found = (
                 f"has shape {tuple(tensor.shape)}" if isinstance(tensor, Tensor) else f"is a {type(tensor).__name__}"
             )
             raise ValueError(f"Input {name!r} {found}, but must be a tensor with a batch axis and at least one more.")
-        if tensor.dtype != self.dtype or tensor.device != self.device:
+        if held != tensor.dtype and not held.is_floating_point:
+            raise ValueError(f"Input {name!r} is {tensor.dtype}, but its variable is {held}; convert it with .to().")
+        if tensor.dtype != dtype_in(self.dtype, held) or tensor.device != self.device:
             self._refuse(name, tensor)
 
     def _refuse(self, name: str, tensor: Tensor) -> None:
@@ -201,7 +204,12 @@ class Objective(Restrictions):
             except Misshapen as error:
                 raise ValueError(f"The variables and bounds do not fit together: {error}.") from None
         with apart_from_hooks():  # How often a residual is traced or probed depends on what earlier calls found.
-            problem = Problem.bind(layout.plan, values, data, bounds, native=self.native, inference=inference)
+            try:
+                problem = Problem.bind(layout.plan, values, data, bounds, native=self.native, inference=inference)
+            except ComplexError as found:
+                mark_complex(layout.members[layout.residuals.index(found.args[0])].costs)
+                self._version.number += 1
+                return self._bind(inference=inference)
             pairs = zip(layout.members, layout.residuals)
             if named := {type(m.costs[0]) for m, residual in pairs if residual.name_reads and len(m.costs) > 1}:
                 self._apart |= named
@@ -216,11 +224,12 @@ class Objective(Restrictions):
             bounds = self._engine_bounds(layout)
             sizes = [len(x) for x in leaves(bounds[1:])] if bounds else []
             values, data = layout.gather(sizes)
-            if any(x.dtype != self.dtype or x.device != self.device for x in values + data):
-                raise Misshapen("their dtypes or devices differ")
+            for x in values + data:
+                if (x.dtype != self.dtype and x.dtype != dtype_in(self.dtype, x.dtype)) or x.device != self.device:
+                    raise Misshapen("their dtypes or devices differ")
         except Misshapen:
             for name, variable in (*self.optim_vars.items(), *self.aux_vars.items()):
-                if variable.dtype != self.dtype or variable.device != self.device:
+                if variable.dtype != dtype_in(self.dtype, variable.dtype) or variable.device != self.device:
                     self._refuse(name, variable.tensor)
             raise
         return values, data, bounds
@@ -276,14 +285,22 @@ class Objective(Restrictions):
             variable.update(moved, None if force_update else ignore_mask)
 
     def to(self, *args: Any, **kwargs: Any) -> Objective:
-        """Converts everything in place, with the arguments of `torch.Tensor.to`."""
+        """Converts everything in place, with the arguments of `torch.Tensor.to`.
+
+        Integer and boolean data keeps its dtype, and complex data stays complex.
+        """
         self._follow_edits()
         self._stale_graphs.release()
         self._adopt(lambda tensor: tensor.to(*args, **kwargs))
+        kept = {v: v.tensor for v in self.aux_vars.values() if not v.tensor.is_floating_point()}
+        for variable, tensor in kept.items():
+            variable.tensor = tensor.real  # The conversions below would warn of a lost imaginary part.
         for cost, _ in self._terms():
             cost.to(*args, **kwargs)
         for variable in self._held_variables():
             variable.to(*args, **kwargs)
+        for variable, tensor in kept.items():
+            variable.tensor = tensor.to(self.device, dtype_in(self.dtype, tensor.dtype))
         self._stale_graphs = self._stale_graphs.carried(lambda v: v)
         return self
 

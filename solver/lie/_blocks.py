@@ -43,9 +43,7 @@ def block(*rows: Sequence[Tensor]) -> Tensor:
 
 def append_column(left: Tensor, column: Tensor) -> Tensor:
     """[left | column], broadcasting the leading axes."""
-    column = column.unsqueeze(-1)
-    if left.shape[:-1] != column.shape[:-1]:
-        left, column = torch.broadcast_tensors(left, column)
+    left, column = torch.broadcast_tensors(left, column.unsqueeze(-1))
     return torch.cat([left, column[..., :1]], -1)
 
 

@@ -9,6 +9,7 @@ import pytest
 import torch
 
 import solver as th
+from solver._program import recording
 from solver.core._planning import functions
 from solver.core._planning.residual import Residual, Retraction
 from tests.io.samples import graph_text, load
@@ -55,6 +56,22 @@ def test_a_second_objective_from_a_file_runs_nothing_in_python(runs, tmp_path, d
         runs.clear()
         th.GaussNewton(data.objective(init="chordal", loss="huber")).optimize()
     assert not runs
+
+
+def test_a_users_residual_is_recorded_again_only_if_it_computes_something_else(monkeypatch):
+    def solution(points, power):
+        def residual(optim_vars, aux_vars):
+            return optim_vars[0].tensor - aux_vars[0].tensor ** power
+
+        x, data = vector(0.0), th.Array(th.Variable, tensor([points])[..., None])
+        th.GaussNewton(objective_of(th.AutoDiffCostFunction([x], residual, 1, aux_vars=[data]))).optimize()
+        return x.tensor.item()
+
+    assert solution([1.0, 3.0], 2) == pytest.approx(5)
+    recordings, finish = [], recording._Recorder.finish
+    monkeypatch.setattr(recording._Recorder, "finish", lambda *args: recordings.append(1) or finish(*args))
+    assert solution([1.0, 2.0, 4.0], 2) == pytest.approx(7) and not recordings
+    assert solution([1.0, 3.0], 3) == pytest.approx(14) and len(recordings) == 1
 
 
 class Doubled(th.Difference):

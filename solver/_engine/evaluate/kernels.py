@@ -63,10 +63,10 @@ def _extras(captured: tuple[torch.Tensor, ...], like: torch.Tensor) -> tuple[tor
 
 
 def _record(function: ResidualFunction, inputs: list[torch.Tensor], order: int) -> program.Recording:
-    """A failed guard runs the function twice, so the function is checked only against its own guards."""
-    guards = function.cache.get(("guards", order))
+    """A failed guard runs the function twice, so a function that has guards of its own is checked only against those."""
+    guards = function.cache.get(("guards", order), function.last_guards.get(order))
     recording = program.record(partial(function.terms, order), inputs, guards, function.part)
-    function.cache["guards", order] = recording.guards
+    function.cache["guards", order] = function.last_guards[order] = recording.guards
     return recording
 
 
@@ -86,7 +86,8 @@ def _choose(function: ResidualFunction, operands: Operands, native: bool, infere
         run = None  # If the whole batch fails as well, the user sees that error.
     whole = whole_batch(function, operands, run, order)
     if whole or run is None or any(y.shape[0] != 1 for y in run.outputs):
-        function.cache.pop(("guards", order), None)  # A guarded run would not check its indices.
+        # A guarded run would not check its indices.
+        function.cache["guards", order] = function.last_guards[order] = None
         reason, expands = whole or ("it only works on the whole batch", False)
         opaque, captured = function.own_jacobians and (run is None or run.reads_values), run.captured if run else ()
         inference = inference or any(c.is_inference() for c in captured)

@@ -34,7 +34,4 @@ def filled(mask: Tensor, operands: Operands) -> Operands:
 
 
 def cleared(mask: Tensor | None, result: Tensor) -> Tensor:
-    if mask is None:
-        return result
-    # Without a donor, what the residual captures could still get a NaN.
-    return select(mask, 0, result.detach() if result.requires_grad and mask.all() else result)
+    return result if mask is None else select(mask, 0, result)

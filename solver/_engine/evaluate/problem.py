@@ -11,11 +11,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from solver._program import Unsupported, map_leaves, pointwise, total
+from solver._program import Unsupported, as_operand, map_leaves, pointwise, total
 from solver._sparse import BlockHessian, BlockJacobian
 
 from ..bounds import Bounds
 from ..plan import COST, ERROR, CostGroup, Operands, Plan, Values, VariableBlock
+from .batch import check_packed
 from .eager import EagerKernel
 from .kernels import Kernel, bind
 from .mapping import by_cost
@@ -68,6 +69,8 @@ class Problem:
             if padding is not None and not padding.all():
                 operands = filled(padding, operands)
             kernels.append(bind(group.function, operands, native=native, inference=inference))
+            if group.presence and batch > 1:
+                check_packed(group.function, operands)
             paddings.append(padding if padding is None or not group.presence else group.presence.spread(padding))
         retractions = tuple(
             None
@@ -89,7 +92,14 @@ class Problem:
         return not (self.plan.per_element or any(isinstance(k, EagerKernel) and k.mapping is by_cost for k in kernels))
 
     def arrays(self) -> tuple[Any, ...]:
-        """All the tensors that it holds, in nested tuples."""
+        """All the tensors that it holds, in nested tuples, with the data as programs read it."""
+        data, *rest = self._held()
+        for kernel in self.kernels:
+            if isinstance(kernel, NativeKernel) and kernel.converts_to:
+                return tuple([as_operand(x, kernel.converts_to) for x in data]), *rest
+        return data, *rest
+
+    def _held(self) -> tuple[Any, ...]:
         extras = tuple([k.extras if isinstance(k, NativeKernel) else None for k in self.kernels + self.retractions])
         return self.data, extras, self.paddings, self.bounds and self.bounds[1:]
 
@@ -107,7 +117,7 @@ class Problem:
 
     def take(self, rows: Tensor) -> Problem:
         """The problem of these batch elements."""
-        arrays = map_leaves(lambda x: x if len(x) == 1 else x[rows], self.arrays())
+        arrays = map_leaves(lambda x: x if len(x) == 1 else x[rows], self._held())
         return replace(self.with_arrays(arrays, len(rows)), plan=self.plan.take(rows))
 
     def each(self, values: Values) -> Iterator[tuple[Kernel, Operands, Callable[[Tensor], Tensor]]]:

@@ -21,11 +21,21 @@ _KEPT = 256  # Functions: as many as the traces that lowering keeps.
 
 @functools.lru_cache(_KEPT)
 def _shared(key: Hashable) -> dict[str, Any]:
-    """What all objectives share of one built-in function. Its key holds no ids, and its template no tensors.
+    """What all objectives share of one function. Its key holds no ids, and its template no tensors.
 
     Threads that fill it at once only repeat each other's work.
     """
     return {"cache": {}}
+
+
+def _last_guards(members: Members) -> dict[int, Any]:
+    """Are shared by the costs that run the same code on inputs of the same shapes, in any objective."""
+    cost = members.costs[0]._innermost()
+    function = vars(cost).get("_err_fn")
+    code = getattr(function, "__code__", type(function))
+    return _shared((type(members.costs[0]), type(cost), code, *[specimen(v).shape[1:] for v in members.slots[0]]))[
+        "cache"
+    ]
 
 
 def _guard(source: Members | Kind) -> Any:
@@ -53,6 +63,7 @@ def cost_function(members: Members, cache: dict[Any, Any]) -> tuple[Residual, Re
         _guard(members),
         None if members.builtin else residual.part(),
         functools.partial(_warn, f"Cost {members.costs[0]._name!r}"),
+        {} if members.builtin else _last_guards(members),
     )
     entry["made"] = residual, function
     return residual, function

@@ -1,0 +1,107 @@
+"""Data of other dtypes, and complex residuals."""
+
+import pytest
+import torch
+
+import solver as th
+from tests.problems import F64, TIGHT, directional_check, tensor, vector_problem
+
+GAIN, TARGET = (
+    torch.tensor([1, 1j], dtype=torch.complex128),
+    torch.tensor([[1, 3j], [2 + 1j, 6j]], dtype=torch.complex128),
+)
+
+
+def layer_of(objective):
+    return th.TheseusLayer(th.LevenbergMarquardt(objective, max_iterations=30, **TIGHT))
+
+
+@pytest.mark.parametrize("mode", ["unroll", "implicit"])
+@pytest.mark.parametrize("batch", [2, 1100])
+def test_integer_and_boolean_data(native, mode, batch):
+    """x is the mean of the valid n·y."""
+    n, valid = torch.randint(1, 5, (batch, 3), dtype=torch.int32), torch.rand(batch, 3) < torch.tensor([2, 0.5, 0.5])
+    y = torch.randn(batch, 3, dtype=F64, requires_grad=True)
+    data = {"n": torch.ones_like(n), "valid": torch.ones_like(valid), "y": y}
+    objective = vector_problem(lambda x, n, m, y: torch.where(~m, 0, x - n * y), [[0.0]], 3, native, data)
+    layer = layer_of(objective)
+    x = layer({"n": n, "valid": valid}, {"backward_mode": mode})[0]["x"][:, 0]
+    expected = (valid * n * y).sum(1) / valid.sum(1)
+    torch.testing.assert_close(x, expected)
+    torch.testing.assert_close(*(torch.autograd.grad(v.sum(), y)[0] for v in (x, expected)))
+    assert ("native" if native else "eager") in layer.optimizer.explain()
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, F64])
+def test_large_integers_are_exact(native, dtype):
+    stamps = 1_700_000_000_000_000_001 + torch.tensor([[0, 3]])
+    start = torch.zeros(1, 1, dtype=dtype)
+    for residual in (lambda x, t: x - (t[:, 1:] - t[:, :1]), lambda x, t: x - 3 * (t[:, 1:] > t[:, :1])):
+        assert vector_problem(residual, start, 1, native, {"t": stamps}).error().item() == -3
+
+
+def test_converting_an_objective_keeps_the_kind_of_its_data():
+    data = {"n": torch.tensor([[2]]), "m": torch.tensor([[True]]), "z": TARGET[:1]}
+    layer = layer_of(vector_problem(lambda x, n, m, z: x - n * m * z.abs().sum(), [[0.0]], 1, data=data)).float()
+    assert [layer.objective.aux_vars[name].dtype for name in data] == [torch.int64, torch.bool, torch.complex64]
+    assert layer()[0]["x"].item() == pytest.approx(8)
+    with pytest.raises(ValueError, match="'n' is torch.float32, but its variable is torch.int64"):
+        layer({"n": torch.ones(1, 1)})
+
+
+def test_like_costs_with_data_of_different_dtypes(native):
+    def err_fn(optim_vars, aux_vars):
+        return optim_vars[0].tensor - (aux_vars[0].tensor + aux_vars[0].tensor).float()
+
+    objective = th.Objective(native=native)
+    for dtype in (torch.bool, torch.int64, torch.float32):
+        objective.add(
+            th.AutoDiffCostFunction([th.Vector(1)], err_fn, 1, aux_vars=[th.Variable(torch.ones(1, 1, dtype=dtype))])
+        )
+    assert objective.error().tolist() == [[-1, -2, -2]]
+
+
+def test_a_sentinel_is_masked_in_the_hessian_of_a_float32_objective(native):
+    y = torch.tensor([[1.0, -999.9, 3.0]], requires_grad=True)
+    objective = vector_problem(lambda x, y: (x - y) * (y != -999.9), torch.zeros(1, 1), 3, native, {"y": y})
+    layer_of(objective)(None, {"backward_mode": "implicit"})[0]["x"].backward()
+    torch.testing.assert_close(y.grad, torch.tensor([[0.5, 0, 0.5]]))
+
+
+@pytest.mark.parametrize("mode", ["unroll", "implicit", "dlm"])
+def test_lazily_negated_tensors_and_cotangents(native, mode):
+    target, captured = TARGET[1:, :1].conj().imag.requires_grad_(), TARGET[1:, :1].conj().imag
+    objective = vector_problem(lambda x, a: x - a - 2 * captured, [[0.0]], 1, native, {"a": target})
+    x = layer_of(objective)(None, {"backward_mode": mode})[0]["x"]
+    assert (x.item(), torch.autograd.grad(x, target, captured)[0].item()) == pytest.approx(
+        (-3, -1), abs=0.1 if mode == "dlm" else 1e-6
+    )
+
+
+@pytest.mark.parametrize("dim", [2, 4], ids=["entries", "residuals"])
+@pytest.mark.parametrize("autograd_mode", ["vmap", "numeric"])
+def test_a_complex_entry_is_two_residuals(native, dim, autograd_mode):
+    def solve(z):
+        return layer({"z": torch.view_as_complex(z), "x": start}, {"backward_mode": "implicit"})[0]["x"]
+
+    start, data = torch.zeros(2, 1, dtype=F64), {"z": TARGET}
+    objective = vector_problem(lambda x, z: x * GAIN - z, start, dim, native, data, autograd_mode=autograd_mode)
+    layer = layer_of(objective)
+    torch.testing.assert_close(objective.error(), -torch.view_as_real(TARGET).flatten(1))
+    torch.testing.assert_close(solve(torch.view_as_real(TARGET)), tensor([[2.0], [4.0]]))
+    assert directional_check(solve, [torch.view_as_real(TARGET)]) < 1e-4 and objective.dim() == 4
+    assert ("native" in layer.optimizer.explain()) == (native and autograd_mode == "vmap")
+    (jacobian,), error = objective.cost_functions["fit"].jacobians()
+    expected = GAIN if error.is_complex() else torch.view_as_real(GAIN).flatten()
+    torch.testing.assert_close(jacobian[0, :, 0], expected)
+
+
+def test_weights_and_losses_of_a_complex_residual(native):
+    x, objective = th.Vector(1, name="x", dtype=F64), th.Objective(dtype=F64, native=native)
+    weight = th.DiagonalCostWeight(tensor([[1.0, 2.0]]))
+    cost = th.AutoDiffCostFunction([x], lambda x, _: x[0].tensor * GAIN - TARGET[:1], 2, weight)
+    objective.add(robust := th.RobustCostFunction(cost, th.HuberLoss, 0.0))
+    expected = (2 * 37**0.5 - 1) / 2
+    assert objective.error_metric().item() == pytest.approx(expected)
+    assert robust.weighted_error().square().sum().item() / 2 == pytest.approx(expected)
+    assert layer_of(objective)()[0]["x"].item() == pytest.approx(13 / 5)
