@@ -63,7 +63,7 @@ def _extras(captured: tuple[torch.Tensor, ...], like: torch.Tensor) -> tuple[tor
 
 
 def _record(function: ResidualFunction, inputs: list[torch.Tensor], order: int) -> program.Recording:
-    """A failed guard runs the function twice, so a function that has guards of its own is checked only against those."""
+    """A failed guard runs the function twice, so one that has guards of its own is checked only against those."""
     guards = function.cache.get(("guards", order), function.last_guards.get(order))
     recording = program.record(partial(function.terms, order), inputs, guards, function.part)
     function.cache["guards", order] = function.last_guards[order] = recording.guards

@@ -33,9 +33,8 @@ def _last_guards(members: Members) -> dict[int, Any]:
     cost = members.costs[0]._innermost()
     function = vars(cost).get("_err_fn")
     code = getattr(function, "__code__", type(function))
-    return _shared((type(members.costs[0]), type(cost), code, *[specimen(v).shape[1:] for v in members.slots[0]]))[
-        "cache"
-    ]
+    key: Any = type(members.costs[0]), type(cost), code, *[specimen(v).shape[1:] for v in members.slots[0]]
+    return _shared(key)["cache"]
 
 
 def _guard(source: Members | Kind) -> Any:
