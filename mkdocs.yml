@@ -17,7 +17,8 @@ plugins:
             merge_init_into_class: true
             filters: ["!^_"]
 nav:
-  - Installing: index.md
+  - Home: index.md
+  - Installing: installing.md
   - Modelling: modelling.md
   - Geometry: geometry.md
   - Solving: solving.md

@@ -1,4 +1,7 @@
-"""Runs the benchmarks beside the peers, stores the raw results, and rewrites the tables of docs/performance.md.
+"""Runs the benchmarks beside the peers, and rewrites the tables of docs/performance.md.
+
+The raw results go to out/benchmarks, with a report of every table and its targets. The page takes table 0 of a section
+between `<!-- begin NAME 0 -->` and `<!-- end NAME 0 -->`, and so on.
 
 The status is 1 if a run fails or two runs disagree on a cost. A missed target or a skipped peer is only reported.
 """
@@ -67,8 +70,8 @@ def measure(names: Sequence[str], setup: Setup, store: Path) -> list[str]:
 
 
 def render(store: Path, page: Path) -> list[str]:
-    """Rewrites the stored sections of the page, and prints what is missed. Gives the sections that were refused."""
-    text, refused = page.read_text(encoding="utf-8"), []
+    """Writes the report, rewrites the page, and prints what is missed. Gives the sections that were refused."""
+    text, report, refused = page.read_text(encoding="utf-8"), [], []
     for name, section in SECTIONS.items():
         if not (file := store / f"{name}.json").exists():
             continue
@@ -79,13 +82,14 @@ def render(store: Path, page: Path) -> list[str]:
             print(f"REFUSED {name}: {error}")
             refused.append(name)
             continue
-        parts = [table.markdown() for table in tables]
+        report += [f"## {name}", *(table.markdown() for table in tables), stored["provenance"]]
         if section.plot:
             section.plot(stored["results"], page.parent / f"figures/{name}.png")
-            parts.insert(0, f"![{tables[0].title}](figures/{name}.png)")
-        text = splice(text, name, "\n\n".join([*parts, stored["provenance"]]))
+        for number, table in enumerate(tables):
+            text = splice(text, f"{name} {number}", table.markdown(targets=False))
         for miss in (miss for table in tables for miss in table.misses()):
             print(f"MISSED {miss}")
+    (store / "report.md").write_text("\n\n".join(report) + "\n", encoding="utf-8")
     page.write_text(text, encoding="utf-8")
     return refused
 

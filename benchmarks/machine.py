@@ -35,6 +35,7 @@ def provenance() -> str:
 def _measure(setup: Setup) -> Result:
     memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") / 2**30
     facts = {
+        "Date": time.strftime("%Y-%m-%d"),
         "Processor": f"{_processor()}, {THREADS} of {os.cpu_count()} cores",
         "Memory": f"{memory:.0f} GB",
         "System": f"{platform.system()} {platform.machine()}, Python {platform.python_version()}",

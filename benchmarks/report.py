@@ -47,9 +47,11 @@ class Table:
     headings: Sequence[str]
     rows: Sequence[Row]
 
-    def markdown(self) -> str:
-        headings = [*self.headings, *(["Target", "Result"] if any(row.target for row in self.rows) else [])]
-        body = [[*row.cells, *(row.target.cells() if row.target else [])] for row in self.rows]
+    def markdown(self, *, targets: bool = True) -> str:
+        """The manual leaves out the targets, which are the project's and not its reader's."""
+        shown = 3 if targets else 1
+        headings = [*self.headings, *(["Target", "Result"] if targets and any(row.target for row in self.rows) else [])]
+        body = [[*row.cells, *(row.target.cells()[:shown] if row.target else [])] for row in self.rows]
         widths = [max(4, *map(len, column)) for column in zip(headings, *body, strict=True)]
         rule = ["-" * widths[0], *("-" * (width - 1) + ":" for width in widths[1:])]
         lines = [
@@ -92,9 +94,7 @@ def megabytes(value: float) -> str:
 
 
 def splice(page: str, name: str, text: str) -> str:
-    """Replaces what lies between a section's markers, and nothing else."""
+    """Replaces what lies between the markers of that name, if the page has them, and nothing else."""
     begin, end = f"<!-- begin {name} -->", f"<!-- end {name} -->"
-    before, _, rest = page.partition(begin)
-    if end not in rest:
-        raise ValueError(f"the page has no place for {name!r}; add the lines {begin} and {end}")
-    return f"{before}{begin}\n\n{text}\n\n{rest[rest.index(end) :]}"
+    before, found, rest = page.partition(begin)
+    return f"{before}{begin}\n\n{text}\n\n{rest[rest.index(end) :]}" if found else page

@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 import subprocess
 import sys
 
@@ -13,20 +14,27 @@ from benchmarks import __main__ as command
 from benchmarks import backward_modes, harness, peers
 from benchmarks.harness import Failed, Mismatch, Setup, Skipped
 from benchmarks.jobs import ceres_cost
-from benchmarks.report import Target, number, splice
+from benchmarks.report import Target, number
 
-PAGE = "Before.\n<!-- begin workloads -->\nold\n<!-- end workloads -->\nAfter.\n"
+PAGE = "Before.\n<!-- begin workloads 0 -->\nold\n<!-- end workloads 0 -->\nAfter.\n"
 
 
 def cells(table):
     return [[cell.strip() for cell in line.strip("|").split("|")] for line in table.markdown().splitlines()[4:]]
 
 
-def smoother(value=0.5):
+def smoother(value=0.5, slope=4):
     return {
         "`smoother`": {
-            "theseus": {"build": 1.0, "first": 5.0, "best": 4.0, "value": 0.5, "peak_mb": 2000},
-            "solver": {"build": 0.25, "first": 0.5, "best": 0.1, "value": value, "peak_mb": 600},
+            "theseus": {"build": 1.0, "first": 5.0, "best": 4.0, "value": 0.5, "peak_mb": 2000, "gradient": [3, 4]},
+            "solver": {
+                "build": 0.25,
+                "first": 0.5,
+                "best": 0.1,
+                "value": value,
+                "peak_mb": 600,
+                "gradient": [3, slope],
+            },
         }
     }
 
@@ -64,6 +72,8 @@ def test_ceres_is_compared_by_the_best_time_for_each_iteration():
     [
         ("workloads", smoother(0.50001)),
         ("workloads", smoother(math.nan)),
+        ("workloads", smoother(slope=4.001)),
+        ("workloads", smoother(slope=math.nan)),
         ("ceres", ceres(initial=100.01)),
         ("ceres", ceres(final=7.01)),
         ("ceres", ceres(final=math.nan)),
@@ -101,8 +111,9 @@ def test_rendering_keeps_the_prose_and_can_be_repeated(tmp_path, capsys):
     page = store(tmp_path, smoother())
     assert command.render(tmp_path, page) == []
     text = page.read_text(encoding="utf-8")
-    assert text.startswith("Before.\n") and text.endswith("On an abacus.\n\n<!-- end workloads -->\nAfter.\n")
-    assert "\nold\n" not in text and "40×" in text
+    assert text.startswith("Before.\n") and text.endswith("40× |\n\n<!-- end workloads 0 -->\nAfter.\n")
+    assert "\nold\n" not in text and "Target" not in text and "Cold start" not in text
+    assert all(part in (tmp_path / "report.md").read_text("utf-8") for part in ("≥ 30×", "Cold start", "On an abacus."))
     assert (tmp_path / "figures/workloads.png").exists()
     assert "MISSED Peak memory of the process, `smoother`: 0.3× against ≤ 0.25×" in capsys.readouterr().out
     command.render(tmp_path, page)
@@ -115,12 +126,9 @@ def test_a_mismatch_never_reaches_the_page(tmp_path):
     assert page.read_text() == PAGE
 
 
-def test_the_page_has_a_place_for_every_section():
-    page = command.PAGE.read_text(encoding="utf-8")
-    for name in command.SECTIONS:
-        assert splice(page, name, "a new table").count("a new table") == 1
-    with pytest.raises(ValueError, match="no place for 'other'"):
-        splice(page, "other", "")
+def test_each_place_on_the_page_names_a_section():
+    names = re.findall(r"<!-- begin (\S+) \d+ -->", page := command.PAGE.read_text(encoding="utf-8"))
+    assert len(names) == page.count("<!-- begin") and set(names) <= command.SECTIONS.keys()
 
 
 @settings(derandomize=True)
