@@ -33,7 +33,7 @@ struct SumTerms {
         }
         const Blocks<T>& group = groups[term->group];
         const int64_t width = group.width;
-        if (hessians) {
+        if (hessians && hessians[term->group].rows) {
           const T* from = hessians[term->group].of(element, term->cost) + term->row + row;
           from += (term->column + column) * width;
           SOLVER_UNROLL for (int j = 0; j < kWidth; ++j) sums[j] += load(from + j * width, lanes);

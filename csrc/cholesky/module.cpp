@@ -198,7 +198,7 @@ void factor(const Method& method, const py::list& blocks, const py::list& hessia
     const Matrix<T> matrix(method.structure, blocks, batch, curved),
         hessian(method.structure, hessians, batch, true);
     for (const Blocks<T>& group : hessian.groups)
-      require(!curved || !batch || group.rows == group.width, "a Hessian's blocks must be square");
+      require(!group.rows || group.rows == group.width, "a Hessian's blocks must be square");
     const auto added = optional<const T>(damping, "damping", unknowns);
     const auto deleted = optional<const bool>(fixed, "fixed", unknowns);
     const auto out = storage.as<T>(batch * method.storage);

@@ -20,7 +20,7 @@ struct Blocks {
 template <class T>
 struct System {
   std::vector<Blocks<T>> groups;    // The Jacobian, which is squared. It may have no rows.
-  std::vector<Blocks<T>> hessians;  // Summed as they are. May be empty.
+  std::vector<Blocks<T>> hessians;  // Summed as they are. Likewise, or empty.
   const T* damping;                 // May be null.
   const bool* fixed;                // May be null.
   T tolerance;

@@ -153,7 +153,7 @@ class DeviceCholesky : Resident {
       if (!blocks.empty() || hessians.empty()) groups = read_blocks<T>(queue, shapes_, blocks, batch);
       if (!hessians.empty()) squares = read_blocks<T>(queue, shapes_, hessians, batch);
       for (const Blocks<T>& group : squares)
-        require(group.rows == group.width, "a Hessian's blocks must be square");
+        require(!group.rows || group.rows == group.width, "a Hessian's blocks must be square");
       Factorisation plan = plan_;
       plan.entries = allowing_for_tall_costs(plan.entries, groups);
       System<T> system{{},

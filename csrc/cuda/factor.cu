@@ -29,7 +29,7 @@ struct Assembly {
     Accumulator sum = 0;
     for (int64_t t = int64_t{tile.terms_begin} + share.item; t < tile.terms_end; t += share.item_step) {
       const Term term = terms[t];
-      if (hessians.size && share.row == 0) {
+      if (hessians.size && hessians[term.group].rows && share.row == 0) {
         const Blocks<T> hessian = hessians[term.group];
         sum += block_of(hessian, element, term.cost)[(term.column + j) * hessian.width + term.row + i];
       }

@@ -57,7 +57,7 @@ class Factoring(Protocol):
         batch: int,
         threads: int,
     ) -> None:
-        """Of JᵀJ + H + diag(damping), for J's `blocks` and H's. One of the two lists may be empty."""
+        """Of JᵀJ + H + diag(damping), for J's `blocks` and H's. Either may lack a group's rows, or be an empty list."""
 
     def solve(self, values: Tensor, rhs: Tensor, x: Tensor, batch: int, threads: int) -> None:
         """x = A⁻¹ rhs; both are (B, N) or (B, N, R)."""

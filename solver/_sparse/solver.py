@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -116,11 +117,16 @@ class Solver:
         tolerance = SINGULAR_IN_HESSIAN if gauge_fixed else PIVOTS[self.dtype].doubtful
         return self.method(hessian, fixed=fixed, tolerance=tolerance)
 
-    def factor_sum(self, jacobian: BlockJacobian, hessian: BlockHessian, damping: Tensor, fixed: Tensor) -> Factor:
-        """Of JᵀJ + H + diag(damping), in float64: a KKT matrix from which the multipliers have been eliminated."""
+    def factor_sum(self, jacobian: BlockJacobian, hessians: Sequence[Tensor], damping: Tensor, fixed: Tensor) -> Factor:
+        """Of JᵀJ + H + diag(damping), in float64: a KKT matrix from which the multipliers have been eliminated.
+
+        H has (B, K, d, d) blocks for each group, or (B, K, 0, d) where it is zero.
+        """
         if self.is_native and backend.serves(jacobian.device):
-            return block_cholesky(jacobian, damping, fixed=fixed, tolerance=SINGULAR_IN_KKT, hessian=hessian)
-        summed = BlockHessian(jacobian.pattern, [a + b for a, b in zip(jacobian.squares(), hessian.blocks)])
+            return block_cholesky(jacobian, damping, fixed=fixed, tolerance=SINGULAR_IN_KKT, hessians=hessians)
+        summed = BlockHessian(
+            jacobian.pattern, [a + b if b.numel() else a for a, b in zip(jacobian.squares(), hessians)]
+        )
         return self.method(summed, damping, fixed=fixed, tolerance=SINGULAR_IN_KKT)
 
 

@@ -1,5 +1,7 @@
 """The native supernodal Cholesky factorisation."""
 
+from collections.abc import Sequence
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -15,7 +17,7 @@ NOT_BUILT = f"the native extension solver._sparse._native is not built; {REMEDY}
 
 
 class NativeFactor(Factor):
-    """Of the matrix or, given a Jacobian and a `hessian` too, of their sum."""
+    """Of the matrix or, given a Jacobian and `hessians` too, of their sum."""
 
     def __init__(
         self,
@@ -24,15 +26,15 @@ class NativeFactor(Factor):
         damping: Tensor | None,
         fixed: Tensor | None,
         tolerance: float,
-        hessian: BlockHessian | None = None,
+        hessians: Sequence[Tensor] = (),
     ) -> None:
         like, batch = matrix.blocks[0], matrix.batch
         singular = like.new_empty(batch, matrix.pattern.size, dtype=torch.bool)
         super().__init__(matrix, singular, singular.new_empty(batch))
         self._kernels, self._values = kernels, like.new_empty(batch, kernels.storage)
-        blocks, hessians = contiguous(matrix.blocks), contiguous(hessian.blocks) if hessian else []
+        blocks, added = contiguous(matrix.blocks), contiguous(hessians)
         kernels.factor(
-            *(([], blocks) if isinstance(matrix, BlockHessian) else (blocks, hessians)),
+            *(([], blocks) if isinstance(matrix, BlockHessian) else (blocks, added)),
             None if damping is None else damping.contiguous(),
             None if fixed is None else fixed.contiguous(),
             tolerance,
@@ -62,11 +64,12 @@ def block_cholesky(
     *,
     fixed: Tensor | None = None,
     tolerance: float = 0.0,
-    hessian: BlockHessian | None = None,
+    hessians: Sequence[Tensor] = (),
 ) -> Factor:
     """Native supernodal Cholesky, assembled straight into the factor's storage; see `Factoriser`.
 
-    Tensors on a device that has no kernels go through the CPU. On any other, a `hessian` is added to a Jacobian's square.
+    Tensors on a device that has no kernels go through the CPU. On any other, `hessians` may be given, which are
+    added to a Jacobian's square.
     """
     check_arguments(matrix, damping, fixed, tolerance)
     if not backend.serves(matrix.device):
@@ -81,4 +84,4 @@ def block_cholesky(
             f"the sparse factor of {matrix.pattern.size:,} unknowns at batch size {matrix.batch}",
             "use ConjugateGradientSolver, or a smaller batch",
         )
-    return NativeFactor(backend.cholesky(matrix.pattern, matrix.device), matrix, damping, fixed, tolerance, hessian)
+    return NativeFactor(backend.cholesky(matrix.pattern, matrix.device), matrix, damping, fixed, tolerance, hessians)
