@@ -1,11 +1,7 @@
 """Whole solves and their gradients equal the CPU back end's."""
 
-import contextlib
-import warnings
-
 import pytest
 import torch
-from torch.overrides import TorchFunctionMode
 
 import solver as th
 from solver import lie
@@ -111,62 +107,6 @@ def test_named_solvers(kernels, solver):
     arguments = {th.BaspachoSparseSolver: {"dev": "cuda"}, th.LUCudaSparseSolver: {"num_solver_contexts": 4}}
     options = {"linear_solver_cls": solver, "linear_solver_kwargs": arguments.get(solver), "max_iterations": 1}
     check(kernels, lambda device: train(*pose_graph(device, **options)))
-
-
-class Reads(TorchFunctionMode):
-    """Notes the calls that would make the host wait for a GPU."""
-
-    WAITING = {"cpu", "item", "tolist", "nonzero", "allclose", "equal", "__bool__", "__int__", "__float__", "__index__"}
-
-    def __init__(self):
-        super().__init__()
-        self.seen = []
-
-    def __torch_function__(self, func, types, args=(), kwargs=None):
-        if getattr(func, "__name__", "") in self.WAITING:
-            self.seen.append(func)
-        return func(*args, **(kwargs or {}))
-
-
-@contextlib.contextmanager
-def synchronisations(device):
-    if device.type == "cpu":
-        with Reads() as reads:
-            yield reads.seen
-        return
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("ignore")
-        warnings.filterwarnings("always", "called a synchronizing")
-        torch.cuda.set_sync_debug_mode("warn")
-        try:
-            yield caught
-        finally:
-            torch.cuda.set_sync_debug_mode("default")
-
-
-@pytest.mark.parametrize(("optimizer", "waits"), [(th.GaussNewton, 1), (th.LevenbergMarquardt, 2), (th.Dogleg, 1)])
-@pytest.mark.parametrize("mode", ["unroll", "implicit"])
-def test_synchronisations_in_an_iteration(kernels, optimizer, waits, mode):
-    """One brings the terminations. Levenberg-Marquardt also asks whether any element needs the acceleration."""
-    counts = []
-    with kernels() as device:
-        for iterations in 2, 4:
-            layer, inputs = pose_graph(device, optimizer=optimizer, max_iterations=iterations)
-            layer(inputs, {"backward_mode": mode})
-            with synchronisations(device) as seen:
-                layer(inputs, {"backward_mode": mode})
-            counts.append(len(seen))
-    assert counts[1] - counts[0] == 2 * waits
-
-
-@pytest.mark.cuda
-def test_hidden_waits_are_counted_and_mixed_devices_refused(gpu):
-    x = torch.ones(3, device=gpu)
-    with synchronisations(gpu) as seen:
-        torch.ones(3).to(gpu)
-    assert len(seen) == 1
-    with pytest.raises(RuntimeError, match="same device"):
-        x + torch.ones(3)
 
 
 @pytest.mark.cuda

@@ -6,8 +6,9 @@ import pytest
 import torch
 
 from solver import lie
-from solver._program import sum_rows, take_rows
+from solver._program import pointwise, sum_rows, take_rows
 from solver._program.extension import native
+from tests.cuda.test_counts import Operations
 from tests.program.compare import random, trace_of
 
 dtypes = pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
@@ -66,6 +67,27 @@ def test_indexed_and_shared_operands_with_two_derivatives(kernels):
     with kernels() as device:
         actual = derivatives(lambda x, z, w, i, j: program([x, x, z, w], [i, j, None, None], 2, 45)[0], device)
     torch.testing.assert_close(actual, expected, check_device=False)
+
+
+@pytest.mark.parametrize("size", [300, 600])
+def test_blocks_of_fewer_threads_keep_long_programs_in_shared_memory(kernels, size):
+    x = random(1, 21, size)
+    program = compiled(lambda x: x.square() - x.square().mean(), x[0, 0])
+    assert size <= program.code.registers < 768
+    with kernels() as device, Operations() as operations:
+        actual = program([x.to(device)], [None], 1, 21)[0]
+        operations.largest = 0
+        program([x.to(device)], [None], 1, 21)
+    assert operations.largest == actual.nbytes
+    torch.testing.assert_close(actual.cpu(), x.square() - x.square().mean(2, keepdim=True))
+
+
+def test_more_operands_and_outputs_than_the_argument_holds(kernels):
+    function = pointwise(lambda xs, flag: (*[torch.where(flag, x, -x) for x in xs], xs[-1] > 0))
+    xs, flag = tuple(random(70, 2, 3)), random(2, 3) > 0
+    with kernels() as device:
+        actual = function(tuple(x.to(device) for x in xs), flag.to(device))
+    torch.testing.assert_close([y.cpu() for y in actual], list(function.__wrapped__(xs, flag)))
 
 
 def test_registers_that_outgrow_shared_memory_and_then_the_spill(kernels):
