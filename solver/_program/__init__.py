@@ -20,7 +20,7 @@ from solver._program.pointwise import pointwise, select
 from solver._program.program import Program, available
 from solver._program.recording import Recording, record
 from solver._program.rows import sum_rows, take_rows
-from solver._program.runner import Runner, join, total, when
+from solver._program.runner import Runner, join, rare_work, total, when
 from solver._program.scalars import Scalars
 from solver._program.tape import Unsupported
 from solver._program.trace import Trace
@@ -54,6 +54,7 @@ __all__ = [
     "map_tensors",
     "name_of_call",
     "observe",
+    "rare_work",
     "record",
     "select",
     "sum_rows",

@@ -6,7 +6,9 @@ operations here. On tensors the same code simply runs.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any, TypeVar
 
 import numpy as np
@@ -21,6 +23,7 @@ from solver._program.trees import Outline, flatten, map_leaves, unflatten
 T = TypeVar("T")
 _NUMPY_DTYPES = {torch.float32: np.float32, torch.float64: np.float64, torch.bool: np.bool_}
 _LANES = 64  # The instances in the interpreter's widest block.
+_rare_work: ContextVar[tuple[bool, list[Tensor]] | None] = ContextVar("rare_work", default=None)
 
 
 def total(*parts: Any) -> Tensor:
@@ -44,10 +47,26 @@ def join(parts: Sequence[Any]) -> Tensor:
     return result  # type: ignore[return-value]
 
 
+@contextmanager
+def rare_work(*, skip: bool) -> Iterator[list[Tensor]]:
+    """Lists the masks of `when`. With `skip` it lists them all, reads none and computes nothing; otherwise, it lists
+    those for which it computed."""
+    masks: list[Tensor] = []
+    token = _rare_work.set((skip, masks))
+    try:
+        yield masks
+    finally:
+        _rare_work.reset(token)
+
+
 def when(mask: Any, compute: Callable[[], T], otherwise: T) -> T:
     """`compute()` for the batch elements in the (B, 1) mask. If there are none, it is not computed at all."""
     if not isinstance(mask, Placeholder):
-        return map_leaves(lambda a, b: select(mask, a, b), compute(), otherwise) if mask.any() else otherwise
+        skip, masks = _rare_work.get() or (False, [])
+        if not skip and not mask.any():
+            return otherwise
+        masks.append(mask)
+        return otherwise if skip else map_leaves(lambda a, b: select(mask, a, b), compute(), otherwise)
     result = map_leaves(Placeholder.clone, otherwise)
     mask.recorder.skip_unless(
         mask, lambda: map_leaves(lambda old, x: old.copy_(select(mask, x, old)), result, compute())

@@ -86,6 +86,44 @@ def test_the_scratch_of_many_right_hand_sides_is_bounded(emulated, monkeypatch):
     p.assert_near(x, torch.linalg.solve(p.dense_system(matrix, damping), rhs))
 
 
+def solving_loops(device, poses, batch, iterations, **options):
+    first, second, _, start, measured = make_graphs(poses, batch)
+    poses, objective = th.Array(th.SE3, start.to(device), name="poses"), th.Objective(dtype=start.dtype).to(device)
+    objective.add(
+        th.Between(poses[first], poses[second], th.Array(th.SE3, measured.to(device)), th.ScaleCostWeight(1.0))
+    )
+    objective.add(th.Difference(poses[0], th.SE3(tensor=poses.tensor[:, 0]), th.ScaleCostWeight(1.0)))
+    options = {"max_iterations": iterations, "abs_err_tolerance": 0, "rel_err_tolerance": 0, **options}
+    layer, inputs = th.TheseusLayer(th.LevenbergMarquardt(objective, **options)), {"poses": poses.tensor}
+    return lambda: layer(inputs)[1]
+
+
+def test_an_iteration_on_256_poses_is_40_launches(host, emulated):
+    """The size matters only to the factorisation and the solve, and a larger batch gives those no more launches."""
+
+    def count(work):
+        before = launches(host)
+        with Operations() as operations:
+            work()
+        return launches(host) - before + len(operations.seen)
+
+    def linear_solve(poses, batch):
+        matrix = p.random_jacobian(with_loops(poses), batch=batch, rows=1)
+        damping = p.random_damping(matrix)
+        backend.cholesky(matrix.pattern, emulated)
+        return count(lambda: sparse.block_cholesky(matrix, damping).solve(damping))
+
+    solving_loops(emulated, 16, 2, 1)()
+    few, many = (count(solving_loops(emulated, 16, 2, iterations)) for iterations in (2, 6))
+    assert 20 < (many - few) / 4 - linear_solve(16, 2) + linear_solve(256, 32) <= 40
+
+
+def test_time_is_booked_where_the_device_spends_it(emulated):
+    """The emulated device's clock counts a millisecond for each launch. Both groups are linearised, and evaluated."""
+    few, many = (solving_loops(emulated, 16, 1, iterations)().seconds for iterations in (1, 5))
+    assert many["residuals and Jacobians"] - few["residuals and Jacobians"] == pytest.approx(4 * 7e-3)
+
+
 class Reads(TorchFunctionMode):
     """Notes the calls that would make the host wait for a GPU."""
 
@@ -127,6 +165,11 @@ def waits_in_four_iterations(kernels, optimizer, mode):
                 layer(inputs, {"backward_mode": mode})
             counts.append(len(seen))
     return counts[1] - counts[0]
+
+
+@pytest.mark.parametrize("optimizer", [th.GaussNewton, th.LevenbergMarquardt, th.Dogleg])
+def test_the_host_waits_once_in_four_iterations(kernels, optimizer):
+    assert waits_in_four_iterations(kernels, optimizer, "implicit") == 1
 
 
 @pytest.mark.parametrize(("optimizer", "waits"), [(th.GaussNewton, 1), (th.LevenbergMarquardt, 2)])

@@ -1,8 +1,9 @@
-"""The two ways to run `step` on some batch elements: recorded, in the native runner, or called from Python."""
+"""The ways to run `step` on some batch elements: recorded, in the native runner, queued on a GPU, or simply called."""
 
 from __future__ import annotations
 
 import enum
+from functools import partial
 from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
@@ -10,11 +11,12 @@ import torch
 
 from solver import _cuda
 from solver import _sparse as sparse
-from solver._program import Runner, flatten, fused, leaves, map_leaves, select
+from solver._program import Runner, flatten, fused, leaves, map_leaves, rare_work, select
 
 from ..evaluate.native import NativeKernel
 from ..evaluate.problem import Problem
 from ..host import to_device
+from .queued import queue_steps
 from .state import MinimizerOptions, Outcome, State, Termination
 from .step import step
 
@@ -24,6 +26,8 @@ if TYPE_CHECKING:
 _RECORDINGS = 16  # For each pattern.
 # Fusing takes some milliseconds, which only a large batch repays. A longer program's registers outgrow the cache.
 _FUSED_BATCH, _FUSED_INSTRUCTIONS = 1024, 20_000
+# Steps that are queued between two waits. Those past an element's stop are wasted, so fewer where it may converge.
+_AHEAD_OF_LIMIT, _AHEAD_OF_CONVERGENCE = 4, 2
 _DISCARDED = Termination.IMPRECISE.value
 
 
@@ -36,12 +40,14 @@ class _Form(enum.Enum):
 
 
 def runs_natively(problem: Problem, state: State, options: MinimizerOptions, solver: sparse.Solver) -> bool:
+    """Whether `advance` can make many iterations in one call. The runner cannot record a graph for each element, and on
+    a GPU the iterations for constraints must wait."""
+    on_host = _cuda.on_host(state.values[0])
     return (
-        _cuda.on_host(state.values[0])
-        and problem.native
-        and not problem.plan.per_element
+        problem.native
         and solver.is_native
         and not (torch.is_grad_enabled() or options.calls_user)
+        and not (problem.plan.per_element if on_host else any(group.relation for group in problem.plan.groups))
     )
 
 
@@ -55,11 +61,11 @@ def advance(
     clock: Stopwatch,
     iteration: int,
 ) -> tuple[State, Outcome]:
-    """The state after up to `steps` iterations of the chosen elements, and how the last one ended. Only the native
-    runner makes more than one. An iteration that ends as IMPRECISE leaves its element as it was."""
+    """The state after up to `steps` iterations of the chosen elements, and how the last one ended. More than one
+    needs `runs_natively`. An iteration that ends as IMPRECISE leaves its element as it was."""
     # As in Theseus, the user's code sees a step for each element, the finished ones included.
     whole = (options.calls_user or options.keeps_direction or not problem.separable) and not chosen.all()
-    if runs_natively(problem, state, options, solver) and not whole:
+    if _cuda.on_host(state.values[0]) and runs_natively(problem, state, options, solver) and not whole:
         elements, constants = chosen.nonzero()[0], leaves(problem.arrays())
         for form in (_Form.FUSED_USUAL, _Form.FUSED) if _fuses(problem, solver) else (_Form.SEPARATE,):
             runner = _recorded(problem, state, options, solver, form)
@@ -73,6 +79,8 @@ def advance(
         return state, outcome
 
     state = for_each_element(state, problem.batch)
+    if steps > 1:
+        return _queued(problem, state, options, solver, chosen, clock)
     if whole or chosen.all():
         new, kept = step(problem, state, options, solver, clock, iteration), chosen
     else:
@@ -85,6 +93,47 @@ def advance(
         direction = select(ahead, state.direction, new.direction) if options.keeps_direction else None
         new = map_leaves(lambda x, old: select(mask, x, old), new, state)._replace(direction=direction)
     return new, outcome
+
+
+def _queued(
+    problem: Problem,
+    state: State,
+    options: MinimizerOptions,
+    solver: sparse.Solver,
+    running: np.ndarray,
+    clock: Stopwatch,
+) -> tuple[State, Outcome]:
+    """Until the running elements have stopped. While steps need rare work, each is made alone, and waits to ask."""
+    converges = options.tolerances.absolute or options.tolerances.relative
+    ahead, like = _AHEAD_OF_CONVERGENCE if converges else _AHEAD_OF_LIMIT, state.values[0]
+    termination, made, rare = np.zeros(problem.batch, np.int64), np.zeros(problem.batch, np.int64), False
+    while len(elements := np.flatnonzero(running & (termination == Termination.RUNNING.value))):
+        chosen = np.bincount(elements, minlength=problem.batch) > 0
+        if rare:
+            with rare_work(skip=False) as needed:
+                state, outcome = advance(problem, state, options, solver, chosen, 1, clock, 0)
+            termination[elements], made[elements], rare = (
+                outcome.termination[elements],
+                made[elements] + 1,
+                bool(needed),
+            )
+            continue
+        count = min(ahead, options.max_iterations - made[elements].min())
+        if chosen.all() or not problem.separable:
+            found, among = queue_steps(problem, state, options, solver, clock, count), elements
+            state = (
+                found.state
+                if chosen.all()
+                else map_leaves(partial(select, to_device(chosen, like)), found.state, state)
+            )
+        else:
+            rows = to_device(elements, like)
+            part = map_leaves(lambda x, rows=rows: x[rows], state)
+            found, among = queue_steps(problem.take(rows), part, options, solver, clock, count), np.arange(len(rows))
+            state = map_leaves(lambda old, x, rows=rows: old.index_copy(0, rows, x), state, found.state)
+        termination[elements], rare = found.termination[among], bool(found.missed[among].any())
+        made[elements] += found.taken[among]
+    return state, Outcome.of(state.history)._replace(termination=termination)
 
 
 def for_each_element(state: State, batch: int) -> State:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 import time
 from collections import defaultdict
@@ -13,6 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from solver import _cuda
 from solver import _sparse as sparse
 from solver._program import join, map_leaves
 
@@ -46,6 +48,27 @@ class Stopwatch:
         for stage, spent in seconds.items():
             self.seconds[stage] += spent
             self._last += spent
+
+    def read(self) -> dict[str, float]:
+        """The seconds of each stage. The device must have finished them."""
+        return self.seconds
+
+
+class DeviceStopwatch(Stopwatch):
+    """The host runs ahead of a GPU, and its own clock would book all the work to the stage that happens to wait."""
+
+    def __init__(self, device: torch.device) -> None:
+        super().__init__()
+        self._device, self._marks = device, [("", _cuda.mark(device))]
+
+    def book(self, stage: str) -> None:
+        self._marks.append((stage, _cuda.mark(self._device)))
+
+    def read(self) -> dict[str, float]:
+        for (_, before), (stage, after) in itertools.pairwise(self._marks):
+            self.seconds[stage] += before.elapsed_time(after) / 1e3
+        del self._marks[:-1]
+        return self.seconds
 
 
 @functools.lru_cache(256)
@@ -97,7 +120,8 @@ def iterate(
     elements: np.ndarray | None = None,
 ) -> Summary:
     """Iterates until none of the `elements` is running. With gradients enabled, the graph covers each accepted step."""
-    clock, state = Stopwatch(), initial_state(problem, values, options, learnable)
+    clock = DeviceStopwatch(values[0].device) if _cuda.serves(values[0].device) else Stopwatch()
+    state = initial_state(problem, values, options, learnable)
     (initial_cost,) = to_host(state.history.cost)
     first = _RUNNING if options.max_iterations else _ITERATION_LIMIT
     termination = np.where(np.isfinite(initial_cost), first, Termination.BAD_START.value)
@@ -105,7 +129,7 @@ def iterate(
         termination[~elements] = _ITERATION_LIMIT
     # The user's own code must not see an iteration twice, so with it the fallback serves from the start.
     precise, iteration = np.full(problem.batch, options.calls_user and solver.falls_back), 0
-    # Unless someone wants to see each iteration, the native runner makes them all in one call.
+    # Unless someone wants to see each iteration, they are all made in one call.
     unwatched = observe is None and log is None and runs_natively(problem, state, options, solver)
     steps = options.max_iterations if unwatched else 1
     clock.book("residuals and Jacobians")
@@ -124,7 +148,7 @@ def iterate(
             state.direction,
             bool(_any(undefined)),
             bool(_any(precise)),
-            clock.seconds,
+            clock.read(),
         )
 
     while True:
