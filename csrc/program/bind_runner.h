@@ -1,4 +1,4 @@
-// The Python interface of the runner, and the two launches that join the others: copies and sums.
+// The Python interface of the runner, and the launches that join the others: copies, sums and maxima.
 #pragma once
 
 #include <pybind11/numpy.h>
@@ -51,6 +51,23 @@ inline void record_copy(py::handle source, int64_t from, py::handle target, int6
   });
 }
 
+// Overwrites the target of each batch element whose mask is true.
+inline void record_assign(py::handle mask, py::handle source, py::handle target) {
+  const Argument chosen(mask, "mask"), in(source, "source"), out(target, "target");
+  require(chosen.is_placeholder() && in.is_placeholder() && out.is_placeholder(),
+          "only placeholders are assigned here");
+  with_any_dtype(out, [&](auto zero) {
+    using T = decltype(zero);
+    const int64_t size = out.size();
+    const auto launch = [size, flags = chosen.as<const bool>(1), a = in.as<const T>(size),
+                         b = out.as<T>(size)](const Frame& frame) {
+      for (int64_t row = 0; row < frame.batch; ++row)
+        if (flags(frame)[row]) std::copy_n(a(frame) + row * size, size, b(frame) + row * size);
+    };
+    out.submit(launch, 1, 1, [] { return py::none(); });
+  });
+}
+
 // Pairwise and in double, so that the rounding error hardly grows with the count.
 template <class T>
 double sum_of(const T* x, int64_t count) {
@@ -78,6 +95,26 @@ inline void record_sum(const py::sequence& sources, py::handle target) {
         double total = 0;
         for (const auto& [part, size] : parts) total += sum_of(part(frame) + element * size, size);
         result(frame)[element] = static_cast<T>(total);
+      }
+    };
+    out.submit(launch, 1, 1, [] { return py::none(); });
+  });
+}
+
+// The largest of each batch element's entries, or NaN if one of them is.
+inline void record_largest(py::handle source, py::handle target) {
+  const Argument in(source, "source"), out(target, "target");
+  require(in.is_placeholder() && out.is_placeholder() && in.size() > 0,
+          "only placeholders are searched here");
+  with_dtype(out, [&](auto zero) {
+    using T = decltype(zero);
+    const auto launch = [all = in.as<const T>(in.size()), size = in.size(),
+                         result = out.as<T>(1)](const Frame& frame) {
+      for (int64_t element = 0; element < frame.batch; ++element) {
+        const T* x = all(frame) + element * size;
+        T most = x[0];
+        for (int64_t i = 1; i < size; ++i) most = x[i] > most || x[i] != x[i] ? x[i] : most;
+        result(frame)[element] = most;
       }
     };
     out.submit(launch, 1, 1, [] { return py::none(); });
@@ -132,7 +169,9 @@ inline std::vector<double> run_job(const Runner& runner, const py::list& constan
 
 inline void bind_runner(py::module_& module) {
   module.def("record_copy", record_copy);
+  module.def("record_assign", record_assign);
   module.def("record_sum", record_sum);
+  module.def("record_largest", record_largest);
   py::class_<Runner>(module, "Runner").def(py::init(&make_runner)).def("run", run_job);
 }
 

@@ -102,7 +102,7 @@ class Runner::Slots {
       const Command& command = runner_.commands_[i++];
       if (command.launch) {
         command.launch(frame);
-      } else if (!std::memchr(rows_[command.condition].data, true, size())) {
+      } else if (command.condition < 0 || !std::memchr(rows_[command.condition].data, true, size())) {
         i = command.target;
       }
       if (i < runner_.commands_.size() && runner_.commands_[i].stage == command.stage) continue;

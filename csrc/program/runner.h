@@ -17,7 +17,7 @@ struct Array {
 };
 
 // A launch or, without one, a jump to `target` that is taken if the bool array `condition` is false in every
-// slot.
+// slot, or if that is -1.
 struct Command {
   Launch launch;
   int condition, target;

@@ -20,8 +20,8 @@ from solver._program.pointwise import pointwise, select
 from solver._program.program import Program, available
 from solver._program.recording import Recording, record
 from solver._program.rows import sum_rows, take_rows
-from solver._program.runner import Runner, join, total, when
-from solver._program.scalars import Scalars
+from solver._program.runner import Runner, diagonals, join, largest, repeat, total, when
+from solver._program.scalars import ZERO, Scalars
 from solver._program.tape import Unsupported
 from solver._program.trace import Trace
 from solver._program.trees import flatten, leaves, map_leaves
@@ -40,13 +40,16 @@ __all__ = [
     "Scalars",
     "Trace",
     "Unsupported",
+    "ZERO",
     "as_operand",
     "available",
     "captured_by",
     "dependence",
+    "diagonals",
     "flatten",
     "fused",
     "join",
+    "largest",
     "leaves",
     "lower",
     "map_leaves",
@@ -55,6 +58,7 @@ __all__ = [
     "name_of_call",
     "observe",
     "record",
+    "repeat",
     "select",
     "sum_rows",
     "take_rows",

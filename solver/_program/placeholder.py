@@ -56,6 +56,19 @@ class Recorder:
         section()
         jump[2] = len(self.commands)
 
+    def repeat_while(self, mask: Placeholder, section: Callable[[], object]) -> None:
+        """Records launches that are repeated until they have made the mask false for all the batch elements at hand."""
+        top = len(self.commands)
+
+        def and_back() -> None:
+            section()
+            self.commands.append([None, -1, top, 0])
+
+        self.skip_unless(mask, and_back)
+        for array in self.arrays:  # The next pass reads again what was made before the loop.
+            if array[1] <= top <= array[2]:
+                array[2] = len(self.commands)
+
     def book(self, stage: str) -> None:
         """Names the stage of the launches since the last call."""
         number = self.stages.setdefault(stage, len(self.stages))
@@ -116,6 +129,9 @@ class Placeholder:
 
     def to(self, dtype: torch.dtype) -> Placeholder:
         return self if dtype == self.dtype else self.new_empty(*self.shape, dtype=dtype).copy_(self)
+
+    def double(self) -> Placeholder:
+        return self.to(torch.float64)
 
     def narrow(self, axis: int, start: int, length: int) -> Placeholder:
         assert axis == 1 and self.ndim == 2

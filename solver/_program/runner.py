@@ -1,11 +1,12 @@
 """Records a step, state -> state, as a fixed list of launches, which csrc/program/runner.h repeats without Python.
 
-A step that is to be recorded computes with programs, pointwise functions, the native sparse kernels, and the three
+A step that is to be recorded computes with programs, pointwise functions, the native sparse kernels, and the
 operations here. On tensors the same code simply runs.
 """
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
@@ -16,7 +17,8 @@ from torch import Tensor
 from solver._program.extension import native
 from solver._program.placeholder import Placeholder, Recorder
 from solver._program.pointwise import select
-from solver._program.trees import Outline, flatten, map_leaves, unflatten
+from solver._program.program import Program
+from solver._program.trees import Outline, flatten, leaves, map_leaves, unflatten
 
 T = TypeVar("T")
 _NUMPY_DTYPES = {torch.float32: np.float32, torch.float64: np.float64, torch.bool: np.bool_}
@@ -29,6 +31,28 @@ def total(*parts: Any) -> Tensor:
         parts[0].recorder.sum(parts, result := parts[0].new_empty(1, 1))
         return result  # type: ignore[return-value]
     return join(parts).sum(1, keepdim=True)
+
+
+def largest(x: Any) -> Tensor:
+    """(B, 1): the largest of each batch element's entries in a (B, n) array."""
+    if isinstance(x, Placeholder):
+        native.record_largest(x, result := x.new_empty(1, 1))
+        return result  # type: ignore[return-value]
+    return x.amax(1, keepdim=True)
+
+
+def diagonals(squares: Any) -> Tensor:
+    """(B, K, d): of (B, K, d, d)."""
+    if isinstance(squares, Placeholder):
+        return _diagonals(squares.shape[2])([squares], [None], 1, squares.shape[1])[0]  # type: ignore[list-item]
+    return squares.diagonal(0, 2, 3)
+
+
+@functools.lru_cache(64)
+def _diagonals(size: int) -> Program:
+    graph = native.Graph()
+    square = graph.inputs((size, size))
+    return Program(graph, [square], [square.diagonal().copy()])
 
 
 def join(parts: Sequence[Any]) -> Tensor:
@@ -53,6 +77,28 @@ def when(mask: Any, compute: Callable[[], T], otherwise: T) -> T:
         mask, lambda: map_leaves(lambda old, x: old.copy_(select(mask, x, old)), result, compute())
     )
     return result
+
+
+def repeat(mask: Any, body: Callable[[T], tuple[T, Any]], start: T) -> T:
+    """`state, again = body(state)`, for each batch element in the (B, 1) mask until its `again` is false.
+
+    The body is computed for the other elements too, from their last state. Whatever else it makes is thus, after the
+    loop, what the last pass made of each element's state.
+    """
+    if not isinstance(mask, Placeholder):
+        while mask.any():
+            new, again = body(start)
+            start, mask = map_leaves(functools.partial(select, mask), new, start), mask & again
+        return start
+    state, going = map_leaves(Placeholder.clone, (start, mask))
+
+    def one_pass() -> None:
+        own = {x.number for x in leaves((state, going))}  # These are overwritten one by one.
+        new = map_leaves(lambda x: x.clone() if x.number in own else x, body(state))
+        map_leaves(functools.partial(native.record_assign, going), new, (state, going))
+
+    mask.recorder.repeat_while(going, one_pass)
+    return state
 
 
 class Runner:

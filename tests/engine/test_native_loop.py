@@ -2,11 +2,13 @@
 
 import sys
 
+import numpy as np
 import pytest
 import torch
 
 import solver as th
 from solver._engine.minimize import advance
+from solver._program import Runner, flatten, pointwise, repeat
 from tests.problems import F64, TIGHT, Graph, exponential, exponential_data, vector_problem
 
 METHODS = {
@@ -107,3 +109,28 @@ def test_finished_elements_are_not_evaluated_again():
     start = torch.tensor([[1.001]] * 7 + [[50.0]], dtype=F64)
     info = th.GaussNewton(vector_problem(residual, start, 1, native=False), max_iterations=50).optimize()
     assert info.iterations[0] + 8 < info.iterations[7] and set(rows[-8:]) == {1}
+
+
+@pointwise
+def _collatz(n, steps):
+    half = n / 2
+    even = (half + 2.0**52) - 2.0**52 == half
+    following = torch.where(even, half, 3 * n + 1)
+    return (following, steps + 1), following > 1
+
+
+@pointwise
+def _start(n):
+    return n > 1, 0 * n, 0 * n + 1
+
+
+def test_a_recorded_loop_runs_each_element_for_as_long_as_it_needs():
+    def step(constants, state, recorder):
+        above, zero, done = _start(constants[0])
+        return done, repeat(above, lambda x: _collatz(*x), (constants[0], zero))[1]
+
+    numbers, zeros = torch.tensor([[6.0], [1.0], [27.0], [7.0]], dtype=torch.float64), torch.zeros(4, 1).double()
+    runner = Runner(step, flatten((numbers,), []), flatten((zeros, zeros), []), -1)
+    recorded = runner.run([numbers], [zeros, zeros], 4, np.arange(4), 1)[0]
+    for found in (recorded, step((numbers,), None, None)):
+        assert found[1].flatten().tolist() == [8, 0, 111, 16]
