@@ -54,7 +54,7 @@ class Cholesky:
         self,
         queue: Queue,
         blocks: list[Tensor],
-        hessian: bool,
+        hessians: list[Tensor],
         damping: Tensor | None,
         fixed: Tensor | None,
         tolerance: float,

@@ -31,7 +31,7 @@ def _time_factorisation(
 ) -> tuple[float, sparse.Factor]:
     """Into the same memory each time, as in a solve."""
     factor = sparse.block_cholesky(jacobian, damping, fixed=fixed)
-    arguments = list(jacobian.blocks), False, damping, fixed, 0.0, factor._values, factor.singular, factor.ok
+    arguments = list(jacobian.blocks), [], damping, fixed, 0.0, factor._values, factor.singular, factor.ok
     return best(lambda: factor._kernels.factor(*arguments, 1, torch.get_num_threads())), factor
 
 

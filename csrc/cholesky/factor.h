@@ -11,6 +11,7 @@ struct SumTerms {
                   int column, T* out, int64_t stride) {
     const Term *terms = symbolic.terms.data(), *last = &symbolic.terms.back();
     const Blocks<T>* groups = system.groups.data();
+    const Blocks<T>* hessians = system.hessians.empty() ? nullptr : system.hessians.data();
     for (int row = tile.row == tile.column ? column : 0; row < tile.height; row += kLanes<T>) {
       const Lanes lanes = first_lanes<T>(tile.height - row);
       Vector<T> sums[kWidth] = {}, totals[kWidth] = {};
@@ -24,7 +25,7 @@ struct SumTerms {
         if (row == 0 && last - term >= kTermsAhead) {
           const Term& ahead = term[kTermsAhead];
           if (ahead.row == ahead.column) {
-            const Blocks<T>& group = groups[ahead.group];
+            const Blocks<T>& group = (hessians ? hessians : groups)[ahead.group];
             const char* from = reinterpret_cast<const char*>(group.of(element, ahead.cost));
             const int64_t bytes = std::min<int64_t>(kBytesAhead, sizeof(T) * group.rows * group.width);
             for (int64_t i = 0; i < bytes; i += 64) __builtin_prefetch(from + i);
@@ -32,14 +33,15 @@ struct SumTerms {
         }
         const Blocks<T>& group = groups[term->group];
         const int64_t width = group.width;
+        if (hessians && hessians[term->group].rows) {
+          const T* from = hessians[term->group].of(element, term->cost) + term->row + row;
+          from += (term->column + column) * width;
+          SOLVER_UNROLL for (int j = 0; j < kWidth; ++j) sums[j] += load(from + j * width, lanes);
+          count_term();
+          if (!group.rows) continue;
+        }
         const T* block = group.of(element, term->cost);
         const T* left = block + term->row + row;
-        if (system.hessian) {
-          left += (term->column + column) * width;
-          SOLVER_UNROLL for (int j = 0; j < kWidth; ++j) sums[j] += load(left + j * width, lanes);
-          count_term();
-          continue;
-        }
         const T* right = block + term->column + column;
         for (int i = group.rows; i > 0; --i, left += width, right += width) {
           const Vector<T> v = load(left, lanes);

@@ -45,8 +45,8 @@ struct Tile {
   int32_t terms_begin, terms_end;
 };
 
-// With M the block of this cost, it adds to tile(i, j) either M(:, row + i) . M(:, column + j), for a
-// Jacobian, or M(row + i, column + j), for a Hessian.
+// With M the block of this cost, it adds to tile(i, j) M(:, row + i) . M(:, column + j), for a
+// Jacobian, and M(row + i, column + j), for a Hessian.
 struct Term {
   int32_t group, cost, row, column;
 };

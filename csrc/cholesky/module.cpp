@@ -47,14 +47,19 @@ std::vector<T*> resolved(const std::vector<Pointer<T>>& pointers, const Frame& f
   return arrays;
 }
 
-// A Jacobian's or Hessian's blocks, for each group.
+// A Jacobian's or Hessian's blocks, for each group. An optional one that is not given has no rows.
 template <class T>
 struct Matrix {
   std::vector<Blocks<T>> groups;
   std::vector<Pointer<const T>> values;
 
-  Matrix(const Structure& structure, const py::list& tensors, int64_t batch) {
+  Matrix(const Structure& structure, const py::list& tensors, int64_t batch, bool optional = false) {
     require(batch >= 0, "the batch size is negative");
+    if (optional && tensors.empty()) {
+      for (const Group& group : structure.groups) groups.push_back({nullptr, group.costs, 0, group.width()});
+      values.resize(groups.size());
+      return;
+    }
     require(tensors.size() == structure.groups.size(), "there must be one tensor of blocks for each group");
     for (const Group& group : structure.groups) {
       const py::object tensor = tensors[groups.size()];
@@ -181,24 +186,27 @@ struct Qr {
 };
 
 template <class Method>
-void factor(const Method& method, const py::list& blocks, bool hessian, py::handle damping, py::handle fixed,
-            double tolerance, py::handle values, py::handle singular, py::handle ok, int64_t batch,
-            int threads) {
-  require(!hessian || !std::is_same_v<Method, Qr>, "QR factors a Jacobian, not a Hessian");
+void factor(const Method& method, const py::list& blocks, const py::list& hessians, py::handle damping,
+            py::handle fixed, double tolerance, py::handle values, py::handle singular, py::handle ok,
+            int64_t batch, int threads) {
+  require(hessians.empty() || !std::is_same_v<Method, Qr>, "QR factors a Jacobian, not a Hessian");
   const Argument storage(values, "values");
   with_dtype(storage, [&](auto zero) {
     using T = decltype(zero);
     const int64_t unknowns = batch * method.structure.size();
-    const Matrix<T> matrix(method.structure, blocks, batch);
-    for (const Blocks<T>& group : matrix.groups)
-      require(!hessian || !batch || group.rows == group.width, "a Hessian's blocks must be square");
+    const bool curved = !hessians.empty();
+    const Matrix<T> matrix(method.structure, blocks, batch, curved),
+        hessian(method.structure, hessians, batch, true);
+    for (const Blocks<T>& group : hessian.groups)
+      require(!group.rows || group.rows == group.width, "a Hessian's blocks must be square");
     const auto added = optional<const T>(damping, "damping", unknowns);
     const auto deleted = optional<const bool>(fixed, "fixed", unknowns);
     const auto out = storage.as<T>(batch * method.storage);
     const auto flags = Argument(singular, "singular").as<bool>(unknowns);
     const auto status = Argument(ok, "ok").as<bool>(batch);
     const auto launch = [=, &method](const Frame& f) {
-      const System<T> system{matrix(f), hessian, added(f), deleted(f), static_cast<T>(tolerance)};
+      const System<T> system{matrix(f), curved ? hessian(f) : std::vector<Blocks<T>>(), added(f), deleted(f),
+                             static_cast<T>(tolerance)};
       Method::template Kernels<T>::factor(method.layout(), {f.batch, f.threads}, system, out(f), flags(f),
                                           status(f));
     };

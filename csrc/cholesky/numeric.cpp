@@ -249,7 +249,8 @@ template <class T>
 void Numeric<T>::factor(const Symbolic& symbolic, Batch batch, const System<T>& system, T* values,
                         bool* singular, bool* ok) {
   const int64_t size = symbolic.size();
-  const int threads = useful_threads(batch, symbolic.work + 4 * values_in(system.groups));
+  const int threads =
+      useful_threads(batch, symbolic.work + 4 * (values_in(system.groups) + values_in(system.hessians)));
   prefer_huge_pages(values, sizeof(T) * batch.size * symbolic.storage);
   std::fill_n(singular, batch.size * size, false);  // Until the end, it marks the fixed coordinates as well.
   for (int64_t element = 1; element <= batch.size; ++element)

@@ -19,10 +19,10 @@ struct Blocks {
 
 template <class T>
 struct System {
-  std::vector<Blocks<T>> groups;
-  bool hessian;       // The blocks are summed as they are, not squared.
-  const T* damping;   // May be null.
-  const bool* fixed;  // May be null.
+  std::vector<Blocks<T>> groups;    // The Jacobian, which is squared. It may have no rows.
+  std::vector<Blocks<T>> hessians;  // Summed as they are. Likewise, or empty.
+  const T* damping;                 // May be null.
+  const bool* fixed;                // May be null.
   T tolerance;
 };
 

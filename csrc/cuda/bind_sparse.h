@@ -135,19 +135,23 @@ class DeviceCholesky : Resident {
 
   int64_t storage() const { return plan_.storage; }
 
-  void factor(Queue& queue, const py::list& blocks, bool hessian, py::handle damping, py::handle fixed,
-              double tolerance, py::handle values, py::handle singular, py::handle ok, int64_t batch) const {
+  void factor(Queue& queue, const py::list& blocks, const py::list& hessians, py::handle damping,
+              py::handle fixed, double tolerance, py::handle values, py::handle singular, py::handle ok,
+              int64_t batch) const {
     use(queue);
     const Buffer storage = queue.buffer(values, "values");
     with_dtype(storage, [&](auto zero) {
       using T = decltype(zero);
       const int64_t unknowns = batch * plan_.size;
-      const auto groups = read_blocks<T>(queue, shapes_, blocks, batch);
-      for (const Blocks<T>& group : groups)
-        require(!hessian || group.rows == group.width, "a Hessian's blocks must be square");
+      std::vector<Blocks<T>> groups, squares;
+      if (!blocks.empty() || hessians.empty()) groups = read_blocks<T>(queue, shapes_, blocks, batch);
+      if (!hessians.empty()) squares = read_blocks<T>(queue, shapes_, hessians, batch);
+      for (const Blocks<T>& group : squares)
+        require(!group.rows || group.rows == group.width, "a Hessian's blocks must be square");
       Factorisation plan = plan_;
-      if (!hessian) plan.entries = allowing_for_tall_costs(plan.entries, groups);
-      const System<T> system{queue.table(groups), hessian,
+      plan.entries = allowing_for_tall_costs(plan.entries, groups);
+      const System<T> system{groups.empty() ? nullptr : queue.table(groups),
+                             squares.empty() ? nullptr : queue.table(squares),
                              queue.optional<const T>(damping, "damping", unknowns),
                              queue.optional<const bool>(fixed, "fixed", unknowns), static_cast<T>(tolerance)};
       T* out = storage.as<T>(batch * plan.storage);

@@ -13,8 +13,7 @@ struct Assembly {
   const int32_t* tile_of_entry;
   const PlacedTile* tiles;
   const Term* terms;
-  const Blocks<T>* groups;
-  bool hessian;
+  const Blocks<T>*groups, *hessians;
   T* values;
   int64_t storage;
 
@@ -29,12 +28,13 @@ struct Assembly {
     Accumulator sum = 0;
     for (int64_t t = int64_t{tile.terms_begin} + share.item; t < tile.terms_end; t += share.item_step) {
       const Term term = terms[t];
+      if (hessians && hessians[term.group].rows && share.row == 0) {
+        const Blocks<T> hessian = hessians[term.group];
+        sum += block_of(hessian, element, term.cost)[(term.column + j) * hessian.width + term.row + i];
+      }
+      if (!groups) continue;
       const Blocks<T> group = groups[term.group];
       const T* block = block_of(group, element, term.cost);
-      if (hessian) {
-        if (share.row == 0) sum += block[(term.column + j) * group.width + term.row + i];
-        continue;
-      }
       for (int64_t k = share.row; k < group.rows; k += share.row_step)
         sum += block[k * group.width + term.row + i] * block[k * group.width + term.column + j];
     }
@@ -186,7 +186,7 @@ void factor(Stream stream, int64_t batch, const Factorisation& plan, const Syste
   fill(stream, ok, true, batch);
   fill(stream, values, 0, batch * plan.storage * sizeof(T));
   sum_lists(stream, "assembling the system", batch, plan.entries,
-            Assembly<T>{plan.tile_of_entry, plan.tiles, plan.terms, system.groups, system.hessian, values,
+            Assembly<T>{plan.tile_of_entry, plan.tiles, plan.terms, system.groups, system.hessians, values,
                         plan.storage});
   launch(stream, "damping the system", damp<T>, {divide_up(batch * plan.size, kSumThreads), kSumThreads},
          plan, system, batch, std::numeric_limits<T>::min(), std::numeric_limits<T>::infinity(), values);

@@ -61,10 +61,10 @@ struct Factorisation {
 
 template <class T>
 struct System {
-  const Blocks<T>* groups;
-  bool hessian;
-  const T* damping;   // (batch, size), or null.
-  const bool* fixed;  // Likewise.
+  const Blocks<T>* groups;    // The Jacobian, which is squared, or null.
+  const Blocks<T>* hessians;  // Summed as they are, or null.
+  const T* damping;           // (batch, size), or null.
+  const bool* fixed;          // Likewise.
   T tolerance;
 };
 

@@ -56,7 +56,7 @@ class Symbolic:
     def factor(
         self,
         blocks: list[Tensor],
-        hessian: bool,
+        hessians: list[Tensor],
         damping: Tensor | None,
         fixed: Tensor | None,
         tolerance: float,

@@ -47,7 +47,7 @@ class Factoring(Protocol):
     def factor(
         self,
         blocks: list[Tensor],
-        hessian: bool,
+        hessians: list[Tensor],
         damping: Tensor | None,
         fixed: Tensor | None,
         tolerance: float,
@@ -56,7 +56,8 @@ class Factoring(Protocol):
         ok: Tensor,
         batch: int,
         threads: int,
-    ) -> None: ...
+    ) -> None:
+        """Of JᵀJ + H + diag(damping), for J's `blocks` and H's. Either may lack a group's rows, or be an empty list."""
 
     def solve(self, values: Tensor, rhs: Tensor, x: Tensor, batch: int, threads: int) -> None:
         """x = A⁻¹ rhs; both are (B, N) or (B, N, R)."""

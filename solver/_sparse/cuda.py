@@ -45,7 +45,7 @@ class Cholesky:
     def factor(
         self,
         blocks: list[Tensor],
-        hessian: bool,
+        hessians: list[Tensor],
         damping: Tensor | None,
         fixed: Tensor | None,
         tolerance: float,
@@ -56,7 +56,7 @@ class Cholesky:
         threads: int,
     ) -> None:
         with _cuda.queue(self._device) as queue:
-            self._native.factor(queue, blocks, hessian, damping, fixed, tolerance, values, singular, ok, batch)
+            self._native.factor(queue, blocks, hessians, damping, fixed, tolerance, values, singular, ok, batch)
 
     def solve(self, values: Tensor, rhs: Tensor, x: Tensor, batch: int, threads: int) -> None:
         with _cuda.queue(self._device) as queue:

@@ -81,7 +81,7 @@ class JoinedFactoring:
     def factor(
         self,
         blocks: list[Tensor],
-        hessian: bool,
+        hessians: list[Tensor],
         damping: Tensor | None,
         fixed: Tensor | None,
         tolerance: float,
@@ -91,7 +91,7 @@ class JoinedFactoring:
         batch: int,
         threads: int,
     ) -> None:
-        system = _joined(blocks), hessian, _joined(damping), _joined(fixed)
+        system = _joined(blocks), _joined(hessians), _joined(damping), _joined(fixed)
         self._union.factor(*system, tolerance, self._stored(values), _joined(singular), ok[:1], 1, threads)
         ok.copy_(~singular.any(1))
 

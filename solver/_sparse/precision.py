@@ -19,3 +19,6 @@ PIVOTS = {
 
 # The exact Hessian is always factored in float64, and has no fallback. A smaller pivot leaves under five digits.
 SINGULAR_IN_HESSIAN = 1e-11
+
+# The constraints swell a KKT matrix's diagonal, and its solutions are refined, for which two digits are enough.
+SINGULAR_IN_KKT = 1e-14

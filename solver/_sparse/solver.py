@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -15,7 +16,7 @@ from .factor import Factor, Factoriser
 from .matrix import BlockHessian, BlockJacobian, Matrix
 from .pattern import Pattern
 from .per_element import PatternPerElement
-from .precision import PIVOTS, SINGULAR_IN_HESSIAN
+from .precision import PIVOTS, SINGULAR_IN_HESSIAN, SINGULAR_IN_KKT
 from .solvers.dense import DENSE_COPIES, dense_cholesky, dense_qr
 from .solvers.iterative import conjugate_gradient
 from .solvers.libraries import scipy_lu
@@ -113,6 +114,18 @@ class Solver:
         """Of a float64 Hessian. Until the gauge is known to be fixed, a doubtful pivot may be one of its modes."""
         tolerance = SINGULAR_IN_HESSIAN if gauge_fixed else PIVOTS[self.dtype].doubtful
         return self.method(hessian, fixed=fixed, tolerance=tolerance)
+
+    def factor_sum(self, jacobian: BlockJacobian, hessians: Sequence[Tensor], damping: Tensor, fixed: Tensor) -> Factor:
+        """Of JᵀJ + H + diag(damping), in float64: a KKT matrix from which the multipliers have been eliminated.
+
+        H has (B, K, d, d) blocks for each group, or (B, K, 0, d) where it is zero.
+        """
+        if self.is_native and backend.serves(jacobian.device):
+            return block_cholesky(jacobian, damping, fixed=fixed, tolerance=SINGULAR_IN_KKT, hessians=hessians)
+        summed = BlockHessian(
+            jacobian.pattern, [a + b if b.numel() else a for a, b in zip(jacobian.squares(), hessians)]
+        )
+        return self.method(summed, damping, fixed=fixed, tolerance=SINGULAR_IN_KKT)
 
 
 class _Converted(Factor):

@@ -46,7 +46,7 @@ class Unrolled:
     def factor(
         self,
         blocks: list[Any],
-        hessian: bool,
+        hessians: list[Any],
         damping: Any,
         fixed: Any,
         tolerance: float,
@@ -56,7 +56,7 @@ class Unrolled:
         batch: int,
         threads: int,
     ) -> None:
-        assert not hessian
+        assert not hessians
         columns, lower, flags = self._transposed(blocks), self._lower(values), _read(singular)
         for j in range(self._size):
             column = (columns[j:] * columns[j]).sum()

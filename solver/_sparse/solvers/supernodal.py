@@ -1,5 +1,7 @@
 """The native supernodal Cholesky factorisation."""
 
+from collections.abc import Sequence
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -14,16 +16,24 @@ NOT_BUILT = f"the native extension solver._sparse._native is not built; {REMEDY}
 
 
 class NativeFactor(Factor):
+    """Of the matrix or, given a Jacobian and `hessians` too, of their sum."""
+
     def __init__(
-        self, kernels: backend.Factoring, matrix: Matrix, damping: Tensor | None, fixed: Tensor | None, tolerance: float
+        self,
+        kernels: backend.Factoring,
+        matrix: Matrix,
+        damping: Tensor | None,
+        fixed: Tensor | None,
+        tolerance: float,
+        hessians: Sequence[Tensor] = (),
     ) -> None:
         like, batch = matrix.blocks[0], matrix.batch
         singular = like.new_empty(batch, matrix.pattern.size, dtype=torch.bool)
         super().__init__(matrix, singular, singular.new_empty(batch))
         self._kernels, self._values = kernels, like.new_empty(batch, kernels.storage)
+        blocks, added = contiguous(matrix.blocks), contiguous(hessians)
         kernels.factor(
-            contiguous(matrix.blocks),
-            isinstance(matrix, BlockHessian),
+            *(([], blocks) if isinstance(matrix, BlockHessian) else (blocks, added)),
             None if damping is None else damping.contiguous(),
             None if fixed is None else fixed.contiguous(),
             tolerance,
@@ -48,11 +58,17 @@ class NativeFactor(Factor):
 
 
 def block_cholesky(
-    matrix: Matrix, damping: Tensor | None = None, *, fixed: Tensor | None = None, tolerance: float = 0.0
+    matrix: Matrix,
+    damping: Tensor | None = None,
+    *,
+    fixed: Tensor | None = None,
+    tolerance: float = 0.0,
+    hessians: Sequence[Tensor] = (),
 ) -> Factor:
     """Native supernodal Cholesky, assembled straight into the factor's storage; see `Factoriser`.
 
-    Tensors on a device that has no kernels go through the CPU.
+    Tensors on a device that has no kernels go through the CPU. On any other, `hessians` may be given, which are
+    added to a Jacobian's square.
     """
     check_arguments(matrix, damping, fixed, tolerance)
     if not backend.serves(matrix.device):
@@ -66,4 +82,4 @@ def block_cholesky(
             f"the sparse factor of {matrix.pattern.size:,} unknowns at batch size {matrix.batch}",
             "use ConjugateGradientSolver, or a smaller batch",
         )
-    return NativeFactor(backend.cholesky(matrix.pattern, matrix.device), matrix, damping, fixed, tolerance)
+    return NativeFactor(backend.cholesky(matrix.pattern, matrix.device), matrix, damping, fixed, tolerance, hessians)
