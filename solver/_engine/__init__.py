@@ -3,7 +3,10 @@
 from solver._program import Part
 
 from .bounds import Bounds
-from .constraints.lagrangian import multipliers
+from .constraints.covariance import Conditioned
+from .constraints.optimality import CONSTRAINT_TOLERANCE
+from .constraints.rows import spread
+from .constraints.sqp import Sqp
 from .context import apart_from_hooks, ordinary, solving
 from .covariance import covariance_blocks, samples
 from .evaluate.derivatives import central_differences, step_scale
@@ -37,6 +40,7 @@ from .plan import (
 from .solve import Backward, BackwardMode, Solution, solve_problem, unsolved
 
 __all__ = [
+    "CONSTRAINT_TOLERANCE",
     "COST",
     "INITIAL_DAMPING",
     "REPORTED",
@@ -45,6 +49,7 @@ __all__ = [
     "Backward",
     "BackwardMode",
     "Bounds",
+    "Conditioned",
     "CostGroup",
     "Damping",
     "Dogleg",
@@ -61,6 +66,7 @@ __all__ = [
     "Problem",
     "ResidualFunction",
     "Solution",
+    "Sqp",
     "State",
     "Step",
     "StepSolver",
@@ -79,13 +85,13 @@ __all__ = [
     "dlm",
     "eager_jacobian",
     "initial_state",
-    "multipliers",
     "ordinary",
     "samples",
     "select_values",
     "solve_damped",
     "solve_problem",
     "solving",
+    "spread",
     "unsolved",
     "step_scale",
     "to_device",

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
@@ -111,7 +112,7 @@ class CostGroup:
     sources: tuple[int, ...]
     indices: tuple[Tensor | None, ...]
     weightless: Callable[[Operands], Tensor | None]  # Which instances have zero weight: (batch or 1, count or 1).
-    # For constraints, "==" or "<=". Their last two inputs are the multipliers and the root of the penalty.
+    # For constraints, "==" or "<=". Their last input is the multipliers y, their error is c, and their cost is yᵀc.
     relation: str | None = None
     presence: Presence | None = None  # Where each batch element has its own costs: that, in place of `indices`.
 
@@ -121,6 +122,15 @@ class Plan:
     variable_blocks: tuple[VariableBlock, ...]
     groups: tuple[CostGroup, ...]
     pattern: Pattern
+
+    @functools.cached_property
+    def constraints(self) -> tuple[int, ...]:
+        """The numbers of the groups that are constraints."""
+        return tuple(g for g, group in enumerate(self.groups) if group.relation is not None)
+
+    @property
+    def constraint_rows(self) -> int:
+        return sum(self.groups[g].count * self.groups[g].function.dim for g in self.constraints)
 
     @property
     def residuals(self) -> int:

@@ -14,8 +14,6 @@ from solver import _sparse as sparse
 from solver._messages import member
 from solver._program import leaves
 
-from .constraints.lagrangian import constraint_groups, minimize_constrained
-from .constraints.multipliers import with_best_multipliers
 from .evaluate.problem import Problem
 from .gradients.dlm import dlm
 from .gradients.implicit import implicit
@@ -23,7 +21,7 @@ from .gradients.replay import Log, replay
 from .minimize.loop import iterate
 from .minimize.second_order import with_minima_confirmed
 from .minimize.state import Learnable, MinimizerOptions, Observer, Summary, Termination
-from .plan import Values, detached
+from .plan import Plan, Values, detached
 
 
 class BackwardMode(enum.Enum):
@@ -47,6 +45,17 @@ class Backward:
     epsilon: float = 1e-2  # dlm
     gauss_newton: bool = False  # implicit
 
+    def under(self, plan: Plan) -> Backward:
+        """What it means for this plan. Under constraints the steps are Newton's, and unrolling them to convergence
+        would only give the implicit gradient."""
+        if plan.constraints and self.mode in (BackwardMode.TRUNCATED, BackwardMode.DLM):
+            raise ValueError(
+                f"backward_mode={self.mode.name.lower()!r} does not work with constraints; use 'implicit'."
+            )
+        return (
+            replace(self, mode=BackwardMode.IMPLICIT) if plan.constraints and self.mode is BackwardMode.UNROLL else self
+        )
+
 
 @dataclass(frozen=True, eq=False)
 class Solution:
@@ -54,6 +63,7 @@ class Solution:
     summary: Summary
     approximate: np.ndarray  # Elements whose implicit gradient fell back on the Gauss-Newton matrix.
     reaches_start: bool  # Gradients reach every element's starting values.
+    differentiable: np.ndarray | None = None  # Under constraints, the elements whose gradient is a true derivative.
 
 
 def solve_problem(
@@ -65,13 +75,13 @@ def solve_problem(
     backward: Backward,
     observe: Observer | None,
 ) -> Solution:
-    mode, wanted = backward.mode, torch.is_grad_enabled()
+    mode, wanted = backward.under(problem.plan).mode, torch.is_grad_enabled()
     unrolled = mode in (BackwardMode.UNROLL, BackwardMode.FIRST_ORDER)
     if mode is BackwardMode.FIRST_ORDER:
         options = replace(options, constant_directions=True)
-    constrained, log = bool(constraint_groups(problem)), None
-    if constrained and mode in (BackwardMode.TRUNCATED, BackwardMode.DLM):
-        raise ValueError(f"backward_mode={mode.name.lower()!r} does not work with constraints; use 'implicit'.")
+    constrained, log = bool(problem.plan.constraints), None
+    if constrained:
+        problem = problem.to_second_order(start)
     # Gradients are enabled by default, so many a solve that has nothing to differentiate is made under them.
     unknown = not problem.native or options.calls_user or options.keeps_direction  # The user's code runs meanwhile.
     graph = wanted and (unknown or _requires_grad(problem.arrays(), start, learnable))
@@ -79,20 +89,17 @@ def solve_problem(
         log = Log(problem.batch, max(1, options.max_iterations if unrolled else backward.steps))
     with torch.set_grad_enabled(graph and unrolled):
         values = problem.feasible(start if torch.is_grad_enabled() else detached(start))
-        if constrained:
-            summary = minimize_constrained(problem, values, options, learnable, solver, observe)
-        else:
-            summary = iterate(problem, values, options, learnable, solver, observe, log)
-    summary = with_minima_confirmed(summary, solver, options.tolerances)
-    if constrained:
-        summary = with_best_multipliers(summary, solver)
+        summary = iterate(problem, values, options, learnable, solver, observe, log)
+    if not constrained:
+        summary = with_minima_confirmed(summary, solver, options.tolerances)
 
     began, values, approximate = time.perf_counter(), summary.values, np.zeros(problem.batch, bool)
+    differentiable = None
     spoilt = summary.met_undefined or summary.failed.any()
     if not graph or summary.failed.all():
         values = detached(values)
-    elif mode is BackwardMode.IMPLICIT or (constrained and spoilt):  # The multipliers' updates cannot be replayed.
-        values, approximate = implicit(summary, start, solver.precise, backward.gauss_newton)
+    elif mode is BackwardMode.IMPLICIT:
+        values, approximate, differentiable = implicit(summary, start, solver.precise, backward.gauss_newton)
     elif mode is BackwardMode.DLM:
         values = dlm(summary, start, solver.precise, backward.epsilon)
     elif log is not None and (not unrolled or spoilt):
@@ -100,7 +107,7 @@ def solve_problem(
     if graph and mode is not BackwardMode.FIRST_ORDER and not any(x.requires_grad for x in values):
         values = _with_zero_gradient(problem, values)
     summary.seconds["preparing gradients"] = time.perf_counter() - began
-    return Solution(values, summary, approximate, not log.cut.any() if log else unrolled and not spoilt)
+    return Solution(values, summary, approximate, not log.cut.any() if log else unrolled, differentiable)
 
 
 def unsolved(problem: Problem, start: Values) -> Solution:

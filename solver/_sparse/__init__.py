@@ -7,7 +7,7 @@ from .pattern import Pattern
 from .per_element import PatternPerElement
 from .solver import Solver, choose
 from .solvers.dense import dense_cholesky, dense_lu
-from .solvers.iterative import conjugate_gradient, conjugate_gradients
+from .solvers.iterative import conjugate_gradient
 from .solvers.libraries import cholmod, scipy_lu
 from .solvers.supernodal import block_cholesky
 
@@ -23,7 +23,6 @@ __all__ = [
     "cholmod",
     "choose",
     "conjugate_gradient",
-    "conjugate_gradients",
     "dense_cholesky",
     "dense_lu",
     "scipy_lu",

@@ -263,7 +263,7 @@ class Objective(Restrictions):
         if self._error_metric_fn is not None:
             return self._error_metric_fn(self.error(input_tensors, also_update))
         with self._evaluating(input_tensors, also_update) as (_, problem, values):
-            return problem.unpenalised_cost(values)
+            return problem.cost_without_constraints(values)
 
     def retract_vars_sequence(
         self, delta: Tensor, ordering: Iterable[Any], ignore_mask: Tensor | None = None, force_update: bool = False

@@ -8,9 +8,10 @@ import torch
 from torch import Tensor
 
 from solver import _sparse as sparse
-from solver._engine import covariance_blocks, samples, solving
+from solver._engine import Conditioned, Model, covariance_blocks, samples, solving
 from solver._messages import caller
 from solver.core import _access as access
+from solver.core._planning.layout import Layout
 from solver.geometry import Variable
 
 from ..core.array import Array
@@ -44,12 +45,37 @@ def draw_samples(solver: LinearSolver, count: int, temperature: float) -> Tensor
         return torch.cat([named[v].reshape(len(named[v]), -1, count) for v in solver.linearization.ordering], dim=1)
 
 
+def _system(solver: LinearSolver, ignore_bounds: bool) -> tuple[System, Conditioned | None]:
+    linearization = solver.linearization
+    with access.evaluating(linearization.objective) as (layout, problem, values):
+        conditioned = Conditioned.at(problem, values, ignore_bounds) if layout.plan.constraints else None
+        model = conditioned.model if conditioned else Model.at(problem, values)
+    if conditioned and len(found := conditioned.pressed.nonzero()):
+        element, row = found[0].tolist()
+        warnings.warn(
+            f"In batch element {element}, the inequality {_constraint_name(layout, row)} is active, and the covariance "
+            "is that given it as an equality. For the one without it, pass ignore_bounds=True.",
+            RuntimeWarning,
+            stacklevel=caller(),
+        )
+    return System(model, layout, linearization._columns(layout)), conditioned
+
+
+def _constraint_name(layout: Layout, row: int) -> str:
+    for g in layout.plan.constraints:
+        group = layout.plan.groups[g]
+        if row < group.count * group.function.dim:
+            break
+        row -= group.count * group.function.dim
+    return repr(layout.cost_at(g, row // group.function.dim)[0].name)
+
+
 def covariance(
     solver: LinearSolver, first: Variable | str, second: Variable | str | None, ignore_bounds: bool
 ) -> Tensor:
     objective = solver.linearization.objective
     variables = [access.unknown(objective, v) for v in (first, first if second is None else second)]
-    system = solver.linearization._fresh()
+    system, conditioned = _system(solver, ignore_bounds)
     rows, columns = (system.layout.columns(v) for v in variables)
     if rows.ndim > 2 or columns.ndim > 2:
         raise ValueError(
@@ -67,6 +93,8 @@ def covariance(
     with solving(system.layout.device):
         factor = _factor(solver, system, system.model.active)
         blocks = covariance_blocks(model.jacobian, factor, rows, columns)
+        if conditioned is not None:
+            blocks = blocks - conditioned.reduction(factor, rows, columns)
     if not factor.ok.any():
         raise RuntimeError(_first_singular(system, factor, "covariance"))
     if not factor.ok.all():

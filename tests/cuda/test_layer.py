@@ -174,3 +174,30 @@ def test_both_spellings_of_the_device(gpu):
     layer, inputs = pose_graph("cuda")
     expected = train(layer, inputs)
     assert all(map(torch.equal, train(layer.to("cuda:0"), inputs), expected))
+
+
+def test_constraints_and_bounds(kernels):
+    """The bound is active, so the subproblem goes through all its methods."""
+
+    def step(device):
+        x = th.Array(th.Vector, torch.full((2, 5, 2), 0.5, dtype=torch.float64, device=device), "x")
+        goal = torch.linspace(-1, 3, 20, dtype=torch.float64).view(2, 5, 2).to(device).requires_grad_()
+        objective = th.Objective(dtype=torch.float64).to(device)
+        objective.add(th.Difference(x, th.Array(th.Vector, goal), th.ScaleCostWeight(1.0)))
+
+        def apart(optim_vars, aux_vars):
+            return (optim_vars[0].tensor - optim_vars[1].tensor).square().sum(1, keepdim=True) - 0.04
+
+        objective.add_constraint(th.AutoDiffCostFunction([x[:-1], x[1:]], apart, 1, name="apart"), "<=")
+        objective.set_bounds(x, upper=[2.0, 2.2])
+        out, info = th.TheseusLayer(th.GaussNewton(objective))()
+        assert info.differentiable.all() and (out["x"] == 2).any()
+        results = (
+            out["x"],
+            torch.autograd.grad(out["x"].sin().sum(), goal)[0],
+            info.multipliers["apart"],
+            info.iterations,
+        )
+        return [result.detach().cpu() for result in results]
+
+    check(kernels, step)

@@ -1,7 +1,5 @@
 """Fixed values, bounds, constraints and covariances."""
 
-import math
-
 import numpy as np
 import pytest
 import scipy.optimize
@@ -11,6 +9,7 @@ from hypothesis import strategies as st
 from torch.autograd import gradcheck, gradgradcheck
 
 import solver as th
+from tests.constraints.problems import constrain, on_columns
 from tests.problems import F64, TIGHT, Graph, directional_check, exponential, exponential_data, tensor, vector_problem
 
 IMPLICIT = {"backward_mode": "implicit"}
@@ -109,102 +108,6 @@ def test_bounds_by_name_and_bad_bounds():
         Graph().objective().set_bounds("poses", 0.0, 1.0)
 
 
-R2 = math.sqrt(2)
-# Number: residuals, equalities, inequalities (at most zero), start, and the published optimum of Σ r².
-HOCK_SCHITTKOWSKI = {
-    6: (lambda a, b: [1 - a], lambda a, b: [10 * (b - a**2)], None, [-1.2, 1], 0),
-    14: (
-        lambda a, b: [a - 2, b - 1],
-        lambda a, b: [a - 2 * b + 1],
-        lambda a, b: [a**2 / 4 + b**2 - 1],
-        [2, 2],
-        9 - 2.875 * 7**0.5,
-    ),
-    18: (lambda a, b: [0.1 * a, b], None, lambda a, b: [25 - a * b, 25 - a**2 - b**2, 2 - a], [2, 2], 5),
-    22: (lambda a, b: [a - 2, b - 1], None, lambda a, b: [a + b - 2, a**2 - b], [2, 2], 1),
-    23: (
-        lambda a, b: [a, b],
-        None,
-        lambda a, b: [1 - a - b, 1 - a**2 - b**2, 9 - 9 * a**2 - b**2, b - a**2, a - b**2],
-        [3, 1],
-        2,
-    ),
-    27: (lambda a, b, c: [0.1 * (a - 1), b - a**2], lambda a, b, c: [a + c**2 + 1], None, [2, 2, 2], 0.04),
-    28: (lambda a, b, c: [a + b, b + c], lambda a, b, c: [a + 2 * b + 3 * c - 1], None, [-4, 1, 1], 0),
-    42: (
-        lambda a, b, c, d: [a - 1, b - 2, c - 3, d - 4],
-        lambda a, b, c, d: [a - 2, c**2 + d**2 - 2],
-        None,
-        [1] * 4,
-        28 - 10 * R2,
-    ),
-    52: (
-        lambda a, b, c, d, e: [4 * a - b, b + c - 2, d - 1, e - 1],
-        lambda a, b, c, d, e: [a + 3 * b, c + d - 2 * e, b - e],
-        None,
-        [2] * 5,
-        1859 / 349,
-    ),
-    60: (
-        lambda a, b, c: [a - 1, a - b, (b - c) ** 2],
-        lambda a, b, c: [a * (1 + b**2) + c**4 - 4 - 3 * R2],
-        None,
-        [2] * 3,
-        0.03256820025,
-    ),
-    65: (
-        lambda a, b, c: [a - b, (a + b - 10) / 3, c - 5],
-        None,
-        lambda a, b, c: [a**2 + b**2 + c**2 - 48],
-        [-4.5, 4.5, 0],
-        0.9535288567,
-    ),
-    79: (
-        lambda a, b, c, d, e: [a - 1, a - b, b - c, (c - d) ** 2, (d - e) ** 2],
-        lambda a, b, c, d, e: [a + b**2 + c**3 - 2 - 3 * R2, b - c**2 + d + 2 - 2 * R2, a * e - 2],
-        None,
-        [2] * 5,
-        0.0787768209,
-    ),
-}
-
-
-def on_columns(function):
-    return lambda x, *data: torch.cat(function(*x.split(1, dim=1), *data), dim=1)
-
-
-def constrain(objective, function, dim, relation, name, aux=()):
-    def err_fn(optim_vars, aux_vars):
-        return function(optim_vars[0].tensor, *(v.tensor for v in aux_vars))
-
-    objective.add_constraint(
-        th.AutoDiffCostFunction([objective.optim_vars["x"]], err_fn, dim, aux_vars=aux, name=name), relation
-    )
-
-
-@pytest.mark.parametrize("number", HOCK_SCHITTKOWSKI)
-def test_hock_schittkowski(number):
-    residuals, equal, at_most, start, optimum = HOCK_SCHITTKOWSKI[number]
-    objective, conditions = vector_problem(on_columns(residuals), [start], len(residuals(*start))), []
-    for function, relation, kind in ((equal, "==", "eq"), (at_most, "<=", "ineq")):
-        if function:
-            constrain(objective, on_columns(function), len(function(*start)), relation, kind)
-            conditions.append({"type": kind, "fun": lambda x, f=function: -np.array(f(*x))})
-    optimizer = th.LevenbergMarquardt(objective, max_iterations=100, abs_err_tolerance=1e-20, rel_err_tolerance=1e-13)
-    out, info = th.TheseusLayer(optimizer)()
-    expected = scipy.optimize.minimize(
-        lambda x: np.square(residuals(*x)).sum(),
-        start,
-        method="SLSQP",
-        jac="3-point",
-        constraints=conditions,
-        tol=1e-14,
-    )
-    assert info.status[0] is Status.CONVERGED and info.violation.item() <= 1e-8
-    assert 2 * info.last_err.item() == pytest.approx(optimum, abs=1e-7) == expected.fun
-    assert out["x"][0].tolist() == pytest.approx(expected.x, abs=1e-5)
-
-
 @pytest.mark.parametrize(("native", "mode"), [(True, "implicit"), (True, "unroll"), (False, "implicit")])
 @pytest.mark.parametrize("relation", ["==", "<="])
 def test_projection_on_a_ball(native, relation, mode):
@@ -223,10 +126,9 @@ def test_projection_on_a_ball(native, relation, mode):
     found, expected = (
         torch.autograd.grad(x.sin().sum(), (y, radius), create_graph=True) for x in (out["x"], y / ratio)
     )
-    torch.testing.assert_close(found, expected, atol=1e-6 if mode == "implicit" else 1e-4, rtol=0)
-    if mode == "implicit":
-        second = [torch.autograd.grad(g[0].square().sum() + g[1].sum(), (y, radius)) for g in (found, expected)]
-        torch.testing.assert_close(*second, atol=1e-5, rtol=0)
+    torch.testing.assert_close(found, expected, atol=1e-9, rtol=0)
+    second = [torch.autograd.grad(g[0].square().sum() + g[1].sum(), (y, radius)) for g in (found, expected)]
+    torch.testing.assert_close(*second, atol=1e-9, rtol=0)
 
 
 def test_constraints_on_an_array(native):

@@ -6,6 +6,7 @@ import pytest
 
 from examples import (
     bundle_adjustment,
+    cart_pole,
     dense_slam,
     direct_alignment,
     homography,
@@ -16,6 +17,7 @@ from examples import (
 
 STEPS = {
     bundle_adjustment: 20,
+    cart_pole: 20,
     dense_slam: 60,
     homography: 20,
     motion_planning: 100,

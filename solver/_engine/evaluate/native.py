@@ -10,12 +10,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from solver._program import Program, Trace, Unsupported, as_operand
+from solver._program import ZERO, Program, Trace, Unsupported, as_operand
 
 from ..plan import COST, ERROR, SCALE, Operands
 
 _LONGEST = 100_000  # Instructions. This also leaves room for the programs that are derived from it.
 _programs: weakref.WeakKeyDictionary[Trace, dict[int | str, Program]] = weakref.WeakKeyDictionary()
+_affine: weakref.WeakKeyDictionary[Trace, bool] = weakref.WeakKeyDictionary()
 
 
 def _outputs(trace: Trace, kind: int | str) -> list[np.ndarray]:
@@ -32,6 +33,16 @@ def _outputs(trace: Trace, kind: int | str) -> list[np.ndarray]:
     hessian = trace.jacobian(gradient, delta)
     # Mirroring one triangle makes the other dead code, and the result exactly symmetric.
     return [np.where(np.tri(len(hessian), dtype=bool), hessian, hessian.T)]
+
+
+def _is_affine(trace: Trace) -> bool:
+    delta, error = trace.inputs[0], trace.outputs[ERROR][0]
+    if (trace.multiply(trace.outputs[SCALE][0], error) != error).any():  # It has a robust loss.
+        return False
+    try:
+        return all((trace.jacobian(row, delta) == ZERO).all() for row in trace.jacobian(error, delta))
+    except Unsupported:
+        return False
 
 
 @dataclass(frozen=True)
@@ -76,6 +87,13 @@ class NativeKernel:
     def hessian(self, operands: Operands) -> Tensor:
         tensors, indices, batch, count = self.arguments(operands)
         return self.program("hessian")([x.double() for x in tensors], indices, batch, count)[0]  # Either dtype runs.
+
+    @property
+    def affine(self) -> bool:
+        """Whether its Hessian is JᵀJ, or for a constraint zero, whatever the values."""
+        if self.trace not in _affine:
+            _affine[self.trace] = _is_affine(self.trace)
+        return _affine[self.trace]
 
     def ignored(self, operands: Operands, dofs: Sequence[int]) -> list[int]:
         zero = np.split(self.program("linearize").is_zero(1).all(0), np.cumsum(dofs)[:-1])

@@ -4,18 +4,18 @@ from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import partial, reduce
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from solver._program import Unsupported, as_operand, map_leaves, pointwise, total
+from solver._program import Unsupported, as_operand, join, map_leaves, pointwise, total
 from solver._sparse import BlockHessian, BlockJacobian
 
 from ..bounds import Bounds
-from ..plan import COST, ERROR, CostGroup, Operands, Plan, Values, VariableBlock
+from ..plan import COST, ERROR, CostGroup, Operands, Plan, Values, VariableBlock, detached
 from .batch import check_packed
 from .eager import EagerKernel
 from .kernels import Kernel, bind
@@ -28,6 +28,12 @@ from .presence import Presence
 @pointwise
 def _sum(x: Tensor, step: Tensor) -> Tensor:
     return x + step
+
+
+@pointwise
+def _largest(entries: Any) -> Tensor:
+    sizes = [x.abs() for x in entries] if isinstance(entries, (list, tuple)) else [entries.abs()]
+    return reduce(lambda a, b: a.maximum(b), sizes)
 
 
 def _operands(group: CostGroup, tensors: Sequence[Tensor], batch: int) -> Operands:
@@ -56,6 +62,7 @@ class Problem:
     paddings: tuple[Tensor | None, ...]  # For each group, bool (B, count): the instances of zero weight.
     retractions: tuple[Kernel | None, ...]
     bounds: Bounds | None
+    second_order: bool = False  # See `to_second_order`.
 
     @staticmethod
     def bind(
@@ -108,12 +115,12 @@ class Problem:
         pairs = zip(self.kernels + self.retractions, extras)
         kernels: Any = tuple([replace(k, extras=own) if isinstance(k, NativeKernel) else k for k, own in pairs])
         groups, bounds = len(self.kernels), bounds and Bounds(self.plan.variable_blocks, *bounds)
-        return Problem(self.plan, data, batch, kernels[:groups], paddings, kernels[groups:], bounds)
+        return Problem(self.plan, data, batch, kernels[:groups], paddings, kernels[groups:], bounds, self.second_order)
 
     def recipe(self) -> Hashable:
         """For a native problem: with the pattern and the shapes of the arrays, all that it computes."""
         traces = [k.trace if isinstance(k, NativeKernel) else None for k in self.kernels + self.retractions]
-        return *traces, *[(group.sources, group.indices) for group in self.plan.groups]
+        return *traces, *[(group.sources, group.indices, group.relation) for group in self.plan.groups]
 
     def take(self, rows: Tensor) -> Problem:
         """The problem of these batch elements."""
@@ -140,8 +147,8 @@ class Problem:
     def cost_column(self, values: Values) -> Tensor:
         return total(*self.evaluate(COST, values))
 
-    def unpenalised_cost(self, values: Values) -> Tensor:
-        """The cost without the constraints' terms."""
+    def cost_without_constraints(self, values: Values) -> Tensor:
+        """Even where they are not defined."""
         costs = [c.sum(1) for c, group in zip(self.evaluate(COST, values), self.plan.groups) if group.relation is None]
         return sum(costs, values[0].new_zeros(self.batch))
 
@@ -162,16 +169,27 @@ class Problem:
         parts = [finished(kernel.gradient(operands)) for kernel, operands, finished in self.each(values)]
         return self.plan.pattern.scatter(parts)
 
-    def hessian(self, values: Values) -> BlockHessian:
-        """In float64 whatever the dtype, since rounding its blocks to float32 would hide a long chain's soft modes."""
-        parts = []
-        for group, (kernel, operands, finished) in zip(self.plan.groups, self.each(values)):
+    def to_second_order(self, values: Values) -> Problem:
+        """The problem with kernels that also give Hessians."""
+        if self.second_order:
+            return self
+        kernels = []
+        for group, (kernel, operands, _) in zip(self.plan.groups, self.each(values)):
             if group.function.own_jacobians and isinstance(kernel, NativeKernel):
                 kernel = bind(group.function, operands, native=True, inference=False, order=2)
             try:
-                part = kernel.hessian(operands)
+                if isinstance(kernel, NativeKernel):
+                    kernel.program("hessian")
             except Unsupported:  # A Hessian's program grows with the square of the unknowns.
-                part = bind(group.function, operands, native=False, inference=False).hessian(operands)
+                kernel = bind(group.function, operands, native=False, inference=False)
+            kernels.append(kernel)
+        return replace(self, kernels=tuple(kernels), second_order=True)
+
+    def hessian(self, values: Values) -> BlockHessian:
+        """In float64 whatever the dtype, since rounding its blocks to float32 would hide a long chain's soft modes."""
+        parts = []
+        for kernel, operands, finished in self.to_second_order(values).each(values):
+            part = kernel.hessian(operands)
             if values[0].dtype is torch.float32:  # A curvature that underflows there is flat, as it is in JᵀJ.
                 part = torch.nn.functional.hardshrink(part, 2.0**-150)
             parts.append(finished(part).double())
@@ -193,11 +211,13 @@ class Problem:
 
     def magnitudes(self, values: Values) -> Tensor:
         """(B, N): for each coordinate, the size of the stored values that it moves."""
-        pairs = zip(self.plan.variable_blocks, values)
         parts = [
-            x if s.retraction is None else x.flatten(2).abs().amax(2, True).expand(-1, -1, s.dof) for s, x in pairs
+            _largest(x.flatten(1))
+            if block.retraction is None
+            else _largest(x.flatten(2)).repeat_interleave(block.dof, 1)
+            for block, x in zip(self.plan.variable_blocks, detached(values))
         ]
-        return torch.cat([part.flatten(1) for part in parts], dim=1).detach().abs()
+        return join(parts)
 
     def storage_jacobians(self, values: Values) -> list[Tensor | None]:
         """For each variable block, (B, n, stored entries, dof): how a step moves its entries. None: the identity."""

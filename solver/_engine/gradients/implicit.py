@@ -7,7 +7,9 @@ pass, so they reach whatever a residual captures, and no user's function is call
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -16,7 +18,8 @@ from torch import Tensor
 
 from solver import _sparse as sparse
 
-from ..constraints.lagrangian import constraint_groups, invert_kkt, optimality, without_graph_of_multipliers
+from ..constraints.rows import with_multipliers
+from ..constraints.sensitivity import Sensitivity
 from ..evaluate.problem import Problem
 from ..host import to_device
 from ..minimize.state import Summary
@@ -89,35 +92,52 @@ def chord_steps(first: Tensor, condition: Callable[[Tensor], Tensor], inverse: I
     return _Chord.apply(inverse, exact, first, step, condition(step))
 
 
-def _inverse(factor: sparse.Factor) -> Inverse:
-    return lambda v: factor.solve(v.to(factor.dtype)).to(v.dtype)
+class _Stationarity:
+    """The condition of a minimum without constraints. `Sensitivity` is its counterpart with them."""
+
+    def __init__(self, problem: Problem, values: Values) -> None:
+        self.problem, self.values = problem, values
+
+    def conditions(self, step: Tensor | None) -> Tensor:
+        return self.problem.gradient(self.values if step is None else self.problem.retract(self.values, step))
+
+    @functools.cached_property
+    def _hessian(self) -> sparse.BlockHessian:
+        return self.problem.hessian(detached(self.values))
+
+    def factor(
+        self, solver: sparse.Solver, exact: bool, held: Tensor | None, gauge_fixed: bool = False
+    ) -> tuple[Inverse, sparse.Factor]:
+        if exact:
+            factor = solver.factor_hessian(self._hessian, held, gauge_fixed=gauge_fixed)
+        else:
+            factor = solver.factor(self.problem.linearize(detached(self.values))[1], None, held)
+        return lambda v: factor.solve(v.to(factor.dtype)).to(v.dtype), factor
 
 
 @torch.no_grad()
 def invert_hessian(
-    solver: sparse.Solver, problem: Problem, values: Values, active: Tensor | None, gauss_newton: bool
-) -> tuple[Inverse, Tensor]:
-    """Applies the inverse Hessian. Also which elements got the exact one, and not the Gauss-Newton matrix.
+    solver: sparse.Solver, system: _Stationarity | Sensitivity, active: Tensor | None, gauss_newton: bool
+) -> tuple[Inverse, Tensor, Tensor]:
+    """Applies the inverse Hessian. Also which elements got the exact one, and not the Gauss-Newton matrix, and which
+    have no flat direction.
 
     Where the cost is flat, as along a pose graph's gauge, the exact Hessian's pivots are as far from zero as the solve
     is from convergence, and of either sign. Those of JᵀJ are round-off however the solve went. So JᵀJ names the flat
     coordinates, and the Hessian is inverted with them held, which fixes the gauge.
     """
-    if gauss_newton:
-        factor = solver.factor(problem.linearize(values)[1], None, active)
-        return factor.solve, torch.zeros_like(factor.ok)
-    hessian = problem.hessian(values)
-    clear = solver.factor_hessian(hessian, active, gauge_fixed=False)
-    if clear.ok.all():
-        return _inverse(clear), clear.ok
-    approximate = solver.factor(problem.linearize(values)[1], None, active)
-    flat = approximate.singular & ~clear.ok[:, None]
-    del clear  # Its memory serves the next factor.
-    gauged = solver.factor_hessian(hessian, flat if active is None else flat | active, gauge_fixed=True)
-    exact, first, second = gauged.ok, _inverse(gauged), _inverse(approximate)
+    first, factor = system.factor(solver, not gauss_newton, active)
+    clear = factor.ok
+    if gauss_newton or clear.all():
+        return first, clear & (not gauss_newton), clear
+    del first, factor  # Its memory serves the next factor.
+    second, approximate = system.factor(solver, False, active)
+    flat = approximate.singular & ~clear[:, None]
+    first, gauged = system.factor(solver, True, flat if active is None else flat | active, gauge_fixed=True)
+    exact, isolated = gauged.ok, ~flat.any(1)
     if exact.all():
-        return first, exact
-    return lambda v: torch.where(exact[:, None], first(v), second(v)), exact
+        return first, exact, isolated
+    return lambda v: torch.where(exact[:, None], first(v), second(v)), exact, isolated
 
 
 def settled(summary: Summary, start: Values) -> tuple[Problem, Values, Tensor | None]:
@@ -138,29 +158,33 @@ def without_failures(summary: Summary, attached: Values) -> Values:
     return select_values(to_device(summary.failed, attached[0]), detached(summary.values), attached)
 
 
-def implicit(summary: Summary, start: Values, solver: sparse.Solver, gauss_newton: bool) -> tuple[Values, np.ndarray]:
-    """The solution with its gradient attached, and which elements had to use the Gauss-Newton matrix."""
-    problem, values, active = settled(summary, start)
-    constraints, size = constraint_groups(problem), problem.plan.pattern.size
-    if constraints:
-        problem = without_graph_of_multipliers(problem)
-
-    def condition(step: Tensor | None) -> Tensor:
-        if constraints:
-            return optimality(problem, values, step)
-        return problem.gradient(values if step is None else problem.retract(values, step))
-
-    first = condition(None)
+def implicit(
+    summary: Summary, start: Values, solver: sparse.Solver, gauss_newton: bool
+) -> tuple[Values, np.ndarray, np.ndarray | None]:
+    """The solution with its gradient attached; which elements had to use the Gauss-Newton matrix; and, under
+    constraints, which are at a solution that has a derivative."""
+    system: _Stationarity | Sensitivity
+    if summary.problem.plan.constraints:
+        memory = summary.memory
+        lagrangian = with_multipliers(summary.problem, memory.multipliers.to(start[0].dtype))
+        problem, values, active = settled(replace(summary, problem=lagrangian), start)
+        system = Sensitivity(
+            problem, values, *summary.problem.only(~summary.failed, (memory.multipliers, memory.controls.floor))[1]
+        )
+    else:
+        problem, values, active = settled(summary, start)
+        system = _Stationarity(problem, values)
+    first = system.conditions(None)
     if not first.requires_grad:
-        return detached(summary.values), np.zeros(problem.batch, bool)
-    inverse, exact = invert_hessian(solver, problem, detached(values), active, gauss_newton)
-    if constraints:
-        with torch.no_grad():
-            inverse = invert_kkt(inverse, problem.linearize(values)[1], constraints)
-    step = chord_steps(first, condition, inverse, exact)
-    moved = problem.retract(values, step[:, :size] if constraints else step)
+        return detached(summary.values), np.zeros(problem.batch, bool), None
+    inverse, exact, isolated = invert_hessian(solver, system, active, gauss_newton)
+    step, size = chord_steps(first, system.conditions, inverse, exact), problem.plan.pattern.size
+    moved = problem.retract(values, step if step.shape[1] == size else step[:, :size])
     # Adding a zero step keeps the value exactly, which another retraction need not.
     attached = tuple(
         y if r is None else with_derivative_of(x, y) for x, y, r in zip(values, moved, problem.retractions)
     )
-    return without_failures(summary, attached), ~summary.failed & ~exact.cpu().numpy() & (not gauss_newton)
+    approximate, differentiable = ~summary.failed & ~exact.cpu().numpy() & (not gauss_newton), None
+    if isinstance(system, Sensitivity):
+        differentiable = summary.converged & ~approximate & (isolated & system.strictly_complementary()).cpu().numpy()
+    return without_failures(summary, attached), approximate, differentiable

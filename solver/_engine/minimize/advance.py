@@ -95,7 +95,7 @@ def for_each_element(state: State, batch: int) -> State:
 
 
 def _fuses(problem: Problem, solver: sparse.Solver) -> bool:
-    if problem.batch < _FUSED_BATCH or solver.is_precise:
+    if problem.batch < _FUSED_BATCH or solver.is_precise or problem.plan.constraints:  # Lanes cannot loop.
         return False
     plan, size = problem.plan, problem.plan.pattern.size
     kernels = cast(list[NativeKernel], problem.kernels)

@@ -16,6 +16,7 @@ from torch import Tensor
 from solver import _sparse as sparse
 from solver._program import join, map_leaves
 
+from ..constraints.sqp import Sqp
 from ..evaluate.problem import Problem
 from ..host import to_host
 from ..plan import Values, detached
@@ -72,6 +73,8 @@ def initial_state(problem: Problem, values: Values, options: MinimizerOptions, l
     history, memory = _starting_memory(strategy, damping if isinstance(damping, float) else 0.0, *kind)
     if isinstance(damping, Tensor):
         memory = map_leaves(lambda x, y: y if isinstance(y, Tensor) else x, memory, strategy.start(damping.detach()))
+    if isinstance(strategy, Sqp):
+        memory = strategy.start_at(problem, cost, learnable)
     zeros = _constant(0.0, problem.plan.pattern.size, *kind)
     flat = all(block.retraction is None for block in problem.plan.variable_blocks)
     return State(
@@ -94,15 +97,12 @@ def iterate(
     solver: sparse.Solver,
     observe: Observer | None = None,
     log: Log | None = None,
-    elements: np.ndarray | None = None,
 ) -> Summary:
-    """Iterates until none of the `elements` is running. With gradients enabled, the graph covers each accepted step."""
+    """Iterates until no element is running. With gradients enabled, the graph covers each accepted step."""
     clock, state = Stopwatch(), initial_state(problem, values, options, learnable)
     (initial_cost,) = to_host(state.history.cost)
     first = _RUNNING if options.max_iterations else _ITERATION_LIMIT
     termination = np.where(np.isfinite(initial_cost), first, Termination.BAD_START.value)
-    if elements is not None:
-        termination[~elements] = _ITERATION_LIMIT
     # The user's own code must not see an iteration twice, so with it the fallback serves from the start.
     precise, iteration = np.full(problem.batch, options.calls_user and solver.falls_back), 0
     # Unless someone wants to see each iteration, the native runner makes them all in one call.
@@ -111,7 +111,8 @@ def iterate(
     clock.book("residuals and Jacobians")
 
     def summary() -> Summary:
-        history = for_each_element(state, problem.batch).history
+        each = for_each_element(state, problem.batch)
+        history = each.history
         cost, iterations, undefined = to_host(history.cost, history.iterations, history.met_undefined)
         return Summary(
             problem,
@@ -125,12 +126,14 @@ def iterate(
             bool(_any(undefined)),
             bool(_any(precise)),
             clock.seconds,
+            each.strategy,
         )
 
     while True:
         if observe is not None:
             if changed := observe(summary()):
-                problem, values = changed[0], changed[0].feasible(changed[1])
+                problem = changed[0].to_second_order(changed[1]) if problem.second_order else changed[0]
+                values = problem.feasible(changed[1])
                 state = state._replace(history=_costs_after_change(state, problem, values), values=values)
             clock.book("callbacks")
         if not _any(running := termination == _RUNNING):

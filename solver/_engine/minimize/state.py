@@ -8,7 +8,10 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
+import torch
 from torch import Tensor
+
+from solver._program import pointwise
 
 from ..evaluate.problem import Problem
 from ..host import to_host
@@ -56,7 +59,6 @@ class MinimizerOptions:
     default_damping: float = 0.0  # Is added to the diagonal where the strategy asks for no damping.
     constant_directions: bool = False  # Gradients pass through the retractions alone.
     keeps_direction: bool = False  # For observers.
-    constraint_tolerance: float = 0.0
     # The user's own code, which must see the whole batch, once in each iteration.
     own_solver: StepSolver | None = None
     own_step: Callable[[Strategy, Model, State, StepSolver], Step] | None = None  # In place of `compute_step`.
@@ -66,6 +68,19 @@ class MinimizerOptions:
     def calls_user(self) -> bool:
         return any((self.own_solver, self.own_step, self.transform))
 
+    def as_taken(self, direction: Tensor, size: Tensor | float, iteration: int) -> Tensor:
+        """A strategy's step, after the step size and the user's transform."""
+        if not isinstance(size, float) or size != 1:
+            direction = _scaled(direction, size)
+        return direction if self.transform is None else self.transform(direction, iteration)
+
+
+@pointwise
+def _scaled(direction: Tensor, size: Any) -> Tensor:
+    """A direction that is not finite stays so, but gives the step size no gradient."""
+    finite = direction.isfinite()
+    return torch.where(finite, torch.where(finite, direction, 0) * size, direction)
+
 
 class Learnable(NamedTuple):
     """The options that may differ between batch elements, and get gradients. Tensors have B rows, or one."""
@@ -74,6 +89,7 @@ class Learnable(NamedTuple):
     damping: Tensor | float = 0.0  # At the start.
     variable_damping: Tensor | None = None  # N columns. Every step adds it to the diagonal of JᵀJ,
     relative_variable_damping: Tensor | None = None  # and this multiple of that diagonal.
+    multipliers: Tensor | None = None  # Of the constraints, at the start.
 
 
 class History(NamedTuple):
@@ -138,6 +154,7 @@ class Summary:
     met_undefined: bool = False
     fell_back: bool = False  # Some element needed the precision fallback.
     seconds: dict[str, float] = field(default_factory=dict)
+    memory: Any = None  # The strategy's.
 
     @property
     def failed(self) -> np.ndarray:

@@ -4,14 +4,15 @@ from __future__ import annotations
 
 from contextlib import nullcontext
 from functools import partial
-from typing import Any, NamedTuple, Protocol
+from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
 from solver import _sparse as sparse
-from solver._program import map_leaves, pointwise, select, when
+from solver._program import map_leaves, select, when
 
+from ..constraints.sqp import Sqp
 from ..evaluate.problem import Problem
 from ..plan import select_values
 from .evaluator import Check, evaluate_step, known_decrement
@@ -36,6 +37,8 @@ def step(
     problem: Problem, state: State, options: MinimizerOptions, solver: sparse.Solver, clock: Clock, iteration: int
 ) -> State:
     """The next state of batch elements that are all running."""
+    if isinstance(options.strategy, Sqp):
+        return options.strategy.iterate(problem, state, options, solver, clock, iteration)
     proposal = propose(problem, state, options, solver, clock, iteration)
     candidate = problem.move(state.values, proposal.delta)
     with torch.no_grad():
@@ -75,17 +78,7 @@ def propose(
         compute_step = options.own_step or type(options.strategy).compute_step
         found = compute_step(options.strategy, model, state, solve)
         clock.book("linear solver")
-    delta, size = found.direction, state.learnable.step_size
-    if not isinstance(size, float) or size != 1:
-        delta = _scaled(delta, size)
-    return Proposal(model, found, delta if options.transform is None else options.transform(delta, iteration))
-
-
-@pointwise
-def _scaled(direction: Tensor, size: Any) -> Tensor:
-    """A direction that is not finite stays so, but gives the step size no gradient."""
-    finite = direction.isfinite()
-    return torch.where(finite, torch.where(finite, direction, 0) * size, direction)
+    return Proposal(model, found, options.as_taken(found.direction, state.learnable.step_size, iteration))
 
 
 def _measure(proposal: Proposal, state: State, options: MinimizerOptions, new_cost: Tensor) -> Trial:

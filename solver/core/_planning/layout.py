@@ -94,7 +94,7 @@ class Layout:
         filled = [p for p, pool in enumerate(pools) if pool.rows] or [0]
         self.pools, self._manifolds = [pools[p] for p in filled], [self._all_manifolds[p] for p in filled]
         self.pool_of = {v: p for p, pool in enumerate(self.pools) for v in pool.variables}
-        self.data: list[Stack | tuple[int, ...]] = []  # A shape stands for a constraint's multipliers or penalty.
+        self.data: list[Stack | tuple[int, ...]] = []  # A shape stands for a constraint's multipliers, which are zero.
         self.groups, self.counts, self.empty_batch = list[Group](), list[list[int]](), batch == 0
         variable_blocks, groups, self._touched = self._variable_blocks(), [], list[np.ndarray]()
         first_blocks = list(itertools.accumulate((block.count for block in variable_blocks), initial=0))
@@ -141,8 +141,8 @@ class Layout:
         """Its data's stacks are the last in `self.data`."""
         relation, count, sizes = shared.members.relation, present.shape[-1], [stack.rows for stack in stacks]
         if relation is not None:
-            self.data += [(1, 1, shared.residual.dim), (1, 1, 1)]
-            rows, sizes = rows + 2 * [np.zeros_like(rows[0])], [*sizes, 1, 1]
+            self.data += [(1, count, shared.residual.dim)]
+            rows, sizes = [*rows, np.broadcast_to(np.arange(count), rows[0].shape)], [*sizes, count]
         end = len(self.pools) + len(self.data)
         sources = (*pools, *range(end - len(rows) + len(pools), end))
         indices, presence = [None] * len(rows), None
@@ -205,7 +205,7 @@ class Layout:
     def gather(self, other_batches: Iterable[int]) -> tuple[Values, tuple[Tensor, ...]]:
         """The unknowns, all with the full batch, and the data."""
         values = [pool.gather() for pool in self.pools]
-        data = [s.gather() if isinstance(s, Stack) else values[0].new_ones(s) for s in self.data]
+        data = [s.gather() if isinstance(s, Stack) else values[0].new_zeros(s) for s in self.data]
         sizes = {*other_batches, *self.batch, *[x.shape[0] for x in values + data]} - {1}
         if len(sizes) > 1 or (0 in sizes) != self.empty_batch:
             raise Misshapen(f"batch sizes {sorted(sizes)} clash")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import time
 import warnings
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -21,13 +22,13 @@ from solver._engine import (
     Summary,
     Termination,
     Values,
-    multipliers,
     solve_problem,
+    spread,
     unsolved,
 )
 from solver._messages import caller, counted
 from solver._sparse import Solver
-from solver.core import Array, Objective
+from solver.core import Array, CostFunction, Objective
 from solver.core import _access as access
 from solver.core._planning.stack import Stack
 
@@ -58,6 +59,10 @@ def read_backward(options: Options, max_iterations: int) -> Backward:
     return Backward(mode, min(steps, max_iterations), epsilon, hessian == "gauss_newton")
 
 
+def _over_arrays(cost: CostFunction) -> bool:
+    return any(isinstance(v, Array) for v in cost._all_variables())
+
+
 class Call:
     """Make it, and run it, within `solving`."""
 
@@ -72,6 +77,31 @@ class Call:
         self.callback = options.get("end_iter_callback")
         self.on_progress = options.get("progress_callback")
         self.set_up = time.perf_counter() - began
+
+    def starting_multipliers(self, given: Mapping[str, Tensor] | None) -> Tensor | None:
+        """(B, constraints), from some or all of the entries of an `info.multipliers`."""
+        if given is None:
+            return None
+        if not isinstance(given, Mapping):
+            raise ValueError(f"multipliers must map names to tensors, as info.multipliers does, not {given!r}.")
+        if unknown := [name for name in given if name not in self.objective.constraints]:
+            known = list(self.objective.constraints)[:5]
+            raise ValueError(
+                f"multipliers has {unknown[0]!r}, which is not among the objective's constraints, {known}."
+            )
+        like, batch, parts = self.start[0], self.problem.batch, []
+        for g in self.layout.plan.constraints:
+            for cost, count in zip(self.layout.members[g].costs, self.layout.counts[g]):
+                shape = (batch, count, cost.dim()) if _over_arrays(cost) else (batch, cost.dim())
+                part = torch.as_tensor(given.get(cost.name, 0.0), dtype=like.dtype, device=like.device).detach()
+                try:
+                    parts.append(part.expand(shape).flatten(1))
+                except RuntimeError:
+                    raise ValueError(
+                        f"The multipliers of {cost.name!r} must have shape {shape}, not {tuple(part.shape)}."
+                    ) from None
+        # Those that an element brings from a failed solve are no start.
+        return torch.cat(parts, dim=1).nan_to_num(0, 0, 0) if parts else None
 
     def observe(self, summary: Summary) -> tuple[Problem, Values] | None:
         self.tracker.note(summary)
@@ -105,9 +135,10 @@ class Call:
         observe = self.observe if watched else None
         solution = solve_problem(self.problem, self.start, options, learnable, solver, backward, observe)
         if self.grad_enabled:
-            self._warn_unreached(backward.mode, [] if solution.reaches_start else starts, learnable._asdict())
-            if backward.mode is BackwardMode.DLM and options.tolerances.relative:
-                self._warn_unconverged(solution.summary)
+            mode = backward.under(self.layout.plan).mode
+            self._warn_unreached(mode, [] if solution.reaches_start else starts, learnable._asdict())
+            if options.tolerances.relative and (mode is BackwardMode.DLM or solution.differentiable is not None):
+                self._warn_unconverged(solution.summary, mode)
         return solution
 
     def unsolved(self) -> Solution:
@@ -115,10 +146,17 @@ class Call:
         self.tracker.note(solution.summary)
         return solution
 
-    def _warn_unconverged(self, summary: Summary) -> None:
-        if (summary.termination == Termination.ITERATION_LIMIT).any() and self._first_time(("DLM", "unconverged")):
+    def _warn_unconverged(self, summary: Summary, mode: BackwardMode) -> None:
+        if not (summary.termination == Termination.ITERATION_LIMIT).any() or not self._first_time(
+            (mode.name, "unconverged")
+        ):
+            return
+        if mode is BackwardMode.DLM:
             message = "backward_mode='dlm' divides any lack of convergence by dlm_epsilon, and max_iterations was "
             warnings.warn(message + "reached. Raise it, or use 'implicit' or 'unroll'.", stacklevel=caller())
+        else:
+            message = "Under constraints the gradient is that of a converged solution, and max_iterations was reached. "
+            warnings.warn(message + "Raise it; info.differentiable tells the elements apart.", stacklevel=caller())
 
     def _first_time(self, warning: tuple[str, str]) -> bool:
         new = warning not in self.optimizer._warned
@@ -152,9 +190,12 @@ class Call:
         new = [name for name in dict.fromkeys(unreached) if self._first_time((mode.name, name))]
         if new:
             more = f" and {len(new) - 3} more" if len(new) > 3 else ""
+            cause, remedy = f"With backward_mode={mode.name.lower()!r}", ", or use backward_mode='unroll'"
+            if self.layout.plan.constraints and mode is BackwardMode.IMPLICIT:
+                cause, remedy = "Under constraints", ": the solution does not depend on it"
             warnings.warn(
-                f"With backward_mode={mode.name.lower()!r}, no gradient reaches {', '.join(new[:3])}{more}, although "
-                "one is required. Detach it, or use backward_mode='unroll'.",
+                f"{cause}, no gradient reaches {', '.join(new[:3])}{more}, although one is required. "
+                f"Detach it{remedy}.",
                 stacklevel=caller(),
             )
 
@@ -178,8 +219,10 @@ class Call:
             f"{type(self.optimizer).__name__} with {solver_name}: batch {self.problem.batch}, "
             f"{size}, {self.objective.dtype} on {self.objective.device}"
         )
-        if any(group.relation for group in plan.groups):
+        if plan.constraints:
             self._report_constraints(summary, info)
+            if solution.differentiable is not None:
+                info.differentiable = torch.from_numpy(solution.differentiable)
         if len(failed):
             assert info.reason is not None
             info.reason[failed[0]] = why
@@ -195,12 +238,12 @@ class Call:
     @torch.no_grad()
     def _report_constraints(self, summary: Summary, info: NonlinearOptimizerInfo) -> None:
         errors, excess = summary.problem.evaluate(REPORTED, summary.values), {}
-        for g, found in multipliers(summary.problem, summary.values).items():
-            members, counts = self.layout.members[g], self.layout.counts[g]
+        multipliers = spread(self.layout.plan, summary.memory.multipliers.to(errors[0].dtype, copy=True), errors)
+        for g in self.layout.plan.constraints:
+            members, counts, found = self.layout.members[g], self.layout.counts[g], multipliers[g]
             beyond = errors[g].abs() if members.relation == "==" else errors[g].relu()
             for cost, part, error in zip(members.costs, found.split(counts, 1), beyond.split(counts, 1)):
-                over_arrays = any(isinstance(v, Array) for v in cost._all_variables())
-                info.multipliers[cost.name] = part if over_arrays else part[:, 0]
+                info.multipliers[cost.name] = part if _over_arrays(cost) else part[:, 0]
                 excess[cost.name] = error.amax((1, 2))
         info.violation, worst = torch.stack(list(excess.values())).max(0)
         if len(infeasible := np.flatnonzero(summary.termination == Termination.INFEASIBLE)):
@@ -208,7 +251,8 @@ class Call:
             warnings.warn(
                 f"The constraints of {len(infeasible)} of {self.problem.batch} batch elements cannot be met, and those "
                 f"get no gradient. For element {first}, {list(excess)[int(worst[first])]!r} is still violated by "
-                f"{info.violation[first]:.3g}. Look for constraints that contradict each other, or start elsewhere.",
+                f"{info.violation[first]:.3g}, and no small step lowers that. "
+                "Look for constraints that contradict each other, or start elsewhere.",
                 RuntimeWarning,
                 stacklevel=caller(),
             )

@@ -72,6 +72,9 @@ class NonlinearOptimizerInfo(OptimizerInfo):
         multipliers: Constraint name to its Lagrange multipliers, shaped like its error.
         violation: (B,) largest constraint violation, where there are constraints.
         seconds: Where the time went.
+        differentiable: (B,) bool, where a constrained solution has a gradient attached: it is a true derivative. It is
+            not if the solve did not converge, the solution is not isolated, or an inequality or a bound holds with a
+            multiplier of zero.
     """
 
     converged_iter: Tensor
@@ -88,6 +91,7 @@ class NonlinearOptimizerInfo(OptimizerInfo):
     violation: Tensor | None = None
     seconds: dict[str, float] = field(default_factory=dict)
     _heading: str = field(default="", repr=False)
+    differentiable: Tensor | None = None
 
     def summary(self) -> str:
         """A short report: sizes, solver, costs, iterations, reasons for stopping, and where the time went."""
@@ -108,6 +112,10 @@ class NonlinearOptimizerInfo(OptimizerInfo):
             lines.append(f"largest constraint violation: {self.violation.max():.3g}")
         if self.gauss_newton_fallback is not None and self.gauss_newton_fallback.any():
             lines.append(f"{int(self.gauss_newton_fallback.sum())} x implicit gradient from the Gauss-Newton matrix")
+        if self.differentiable is not None and not self.differentiable.all():
+            lines.append(
+                f"{int((~self.differentiable).sum())} x no derivative: unconverged, not isolated, or at a kink"
+            )
         if self.seconds:
             phases = ", ".join(f"{phase} {1e3 * spent:.1f}" for phase, spent in self.seconds.items())
             lines.append(f"time: {1e3 * sum(self.seconds.values()):.1f} ms ({phases})")
@@ -119,7 +127,7 @@ class Tracker:
 
     def __init__(self, layout: Layout, iterations: int, best: bool, costs: bool, states: bool) -> None:
         self.layout, self.length = layout, iterations + 1
-        self.tracks_best, self.constrained = best, any(group.relation for group in layout.plan.groups)
+        self.tracks_best, self.constrained = best, bool(layout.plan.constraints)
         self.costs: list[np.ndarray] | None = [] if costs else None
         self.states: list[Values] | None = [] if states else None
         self.best: tuple[Values, np.ndarray, np.ndarray] | None = None

@@ -42,8 +42,7 @@ class LevenbergMarquardt(NonlinearLeastSquares):
     def _strategy(self, options: Options, like: Tensor) -> tuple[engine.Strategy, Tensor | float]:
         adaptive = options.get("adaptive_damping")
         theseus = adaptive is not None or not self._has_builtin_solver()
-        # JᵀJ lacks the curvature of constraints, for which more damping has to stand in.
-        usual = 1e-3 if theseus or self.objective.constraints else engine.INITIAL_DAMPING
+        usual = 1e-3 if theseus else engine.INITIAL_DAMPING
         damping = per_element("damping", options.get("damping", usual), len(like), like)
         lowest, highest = map(float, damping.detach().aminmax()) if isinstance(damping, Tensor) else (damping, damping)
         if not 0 <= lowest <= highest < torch.inf:
@@ -65,8 +64,7 @@ class LevenbergMarquardt(NonlinearLeastSquares):
                 )
         asked = options.get("geodesic_acceleration")
         accelerates = (asked is None or bool(asked)) and self._takes_steps_as_proposed(options)
-        # A constraint's penalty is a narrow, curved valley, and each round would spend the watchdog's patience anew.
-        return engine.LevenbergMarquardt(epsilon, accelerates, bool(asked or self.objective.constraints)), damping
+        return engine.LevenbergMarquardt(epsilon, accelerates, bool(asked)), damping
 
     def _takes_steps_as_proposed(self, options: Options) -> bool:
         step_size = options.get("step_size", self.params.step_size)

@@ -9,7 +9,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from solver._engine import FixedDamping, Learnable, MinimizerOptions, Strategy, Tolerances, initial_state, solving
+from solver._engine import (
+    CONSTRAINT_TOLERANCE,
+    FixedDamping,
+    Learnable,
+    MinimizerOptions,
+    Sqp,
+    Strategy,
+    Tolerances,
+    initial_state,
+    solving,
+)
 from solver.core import Objective
 from solver.core import _access as access
 from solver.geometry import Variable
@@ -131,22 +141,22 @@ class NonlinearLeastSquares(NonlinearOptimizer):
                 raise ValueError(f"{type(front).__name__}.solve takes no variable damping; use a built-in solver.")
             # Theseus's own rules stop where Theseus does, given its tolerances. All else checks what it claims.
             checked = tolerances.checked or (strategy.rejects and not isinstance(strategy, FixedDamping))
+            tolerance = float(options.get("constraint_tolerance", CONSTRAINT_TOLERANCE[like.dtype]))
+            multipliers = call.starting_multipliers(options.get("multipliers"))
             settings = MinimizerOptions(
-                strategy,
+                Sqp(tolerance) if call.layout.plan.constraints else strategy,
                 tolerances._replace(checked=checked),
                 max_iterations,
                 default_damping=front._damping if isinstance(front, AutomaticSolver) else 0.0,
                 keeps_direction=call.callback is not None,
-                constraint_tolerance=float(
-                    options.get("constraint_tolerance", 1e-8 if like.dtype == torch.float64 else 1e-4)
-                ),
                 own_solver=None if builtin else hook,
                 own_step=partial(hook.compute_delta, self) if hook and self._has_own_step() else None,
                 transform=self._transform(options.get("step_callback"), call),
             )
             if hook is None and type(self).reset is NonlinearLeastSquares.reset:
                 options.warn_unknown()  # Otherwise they may be meant for the user's own code.
-            solution = call.run(settings, Learnable(step_size, damping, *by_variable), solver, backward)
+            learnable = Learnable(step_size, damping, by_variable[0], by_variable[1], multipliers)
+            solution = call.run(settings, learnable, solver, backward)
             self._fell_back = solution.summary.fell_back
             name = solver.describe(self._fell_back) if builtin else type(front).__name__
             return call.finish(solution, name, solver if builtin else None, hook.error if hook else None)
@@ -172,7 +182,8 @@ class NonlinearLeastSquares(NonlinearOptimizer):
 
         It is the covariance in the right tangent space if the weights whiten the residuals. Arrays and selections give
         (B, K, d, e), one block for each element. Fixed coordinates have zero variance. So do those that a bound holds,
-        with a warning, unless `ignore_bounds`. A singular batch element gets NaN, with a warning.
+        with a warning, unless `ignore_bounds`. Under constraints it is the covariance given that they hold, and an
+        active inequality counts as a bound does. A singular batch element gets NaN, with a warning.
         """
         return covariance(self.linear_solver, variable, other, ignore_bounds)
 

@@ -1,0 +1,128 @@
+"""What follows from an iteration's step: the next damping and phase, and which elements stop.
+
+CONVERGED is a claim that the point is feasible and meets the first-order conditions: to round-off, or after a step that
+changed the cost by less than the tolerance. INFEASIBLE is a claim that the undamped model of the squared violation has
+no decrease left.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from solver._program import pointwise
+
+from ..minimize.state import History, Termination, Tolerances
+from ..minimize.trial import ROUNDING
+from .active_set import Outcome
+from .kkt import least_damping
+from .line_search import Expectation, Landing
+from .subproblem import HIGHEST_FLOOR, raised_floor
+
+_SHORT = 0.25  # After a step of at most this length the damping rises, and after a whole one it falls.
+_RAISE, _LOWER, _FIRST_DAMPING = 10.0, 0.1, 1e-3
+_EXHAUSTED = 1e8  # A damping that leaves nothing of a step.
+_BLOCKED = 0.03  # A shorter step calls for restoration,
+_RESTORED = 0.1  # which ends at this share of the violation.
+# The multipliers are unknown then, and with them the constraints' curvature. This much damping stands in for it.
+_AFTER_RESTORATION = 0.1
+
+
+class Controls(NamedTuple):
+    """Each is (B, 1)."""
+
+    damping: Tensor
+    reach: Tensor  # See `Subproblem.shortened`.
+    goal: Tensor  # The violation at which restoration ends. Zero outside it.
+    floor: Tensor  # See `raised_floor`.
+    longest: Tensor  # The largest Σ metric·d² so far. It is the only measure of a solution at zero.
+
+
+class Conditions(NamedTuple):
+    """Of the point that a step has reached. Each is (B, 1), and in units of the cost."""
+
+    residual: Tensor  # See `stationarity`. It is infinite where the point is not feasible.
+    extent: Tensor  # Σ metric·x²
+    forces: Tensor  # Σ compliance·y²
+
+
+@pointwise
+def next_controls(
+    controls: Controls, outcome: Outcome, expected: Expectation, landing: Landing, stride: Tensor, epsilon: float
+) -> Controls:
+    (damping, reach, goal, floor, longest), length, restoring = controls, landing.length, expected.restoring
+    accepted, used = length > 0, outcome.curvature.damping
+    violation = torch.where(accepted, landing.reached.violation, expected.start.violation)
+    feasible = torch.where(accepted, landing.feasible, expected.feasible)
+    retried = ~expected.defined | (expected.whole & ~accepted)
+    # Where the Jacobian is not finite, the step that led there is taken back, and so is the doubling that it earned.
+    shorter = torch.where(expected.defined, reach / 2, reach / 4)
+
+    too_soft = outcome.stalled & ~restoring & (floor < HIGHEST_FLOOR) & (outcome.curvature.exact | (used <= damping))
+    stuck = (length < _BLOCKED) | ~outcome.consistent
+    blocked = stuck & ~(restoring | feasible | retried | too_soft)
+    restored = restoring & (feasible | (violation <= goal))
+
+    lowered = torch.where(restoring, _LOWER * _LOWER, _LOWER + 0 * damping) * damping
+    lowered = torch.where(lowered < least_damping(restoring, damping), 0, lowered)
+    raised = (_RAISE * damping.maximum(used)).clamp(min=_FIRST_DAMPING)
+    damping = torch.where(length == 1, lowered, torch.where((length <= _SHORT) & ~retried & ~too_soft, raised, damping))
+    damping = torch.where(_at_rest(expected, epsilon), 0, damping)
+    return Controls(
+        torch.where(blocked, _FIRST_DAMPING, torch.where(restored, _AFTER_RESTORATION, damping)),
+        torch.where(retried, shorter, torch.where(blocked, 1, (2 * reach).clamp(max=1))),
+        torch.where(blocked, _RESTORED * violation, torch.where(restored, 0, goal)),
+        torch.where(too_soft, raised_floor(floor), torch.where(blocked, 0, floor)),
+        torch.where(accepted & ~restoring, longest.maximum(length * length * stride), longest),
+    )
+
+
+def _at_rest(expected: Expectation, epsilon: float) -> Tensor:
+    """Restoration has nothing left to gain, at its present damping."""
+    violation = expected.start.violation
+    return expected.restoring & (expected.decrease.abs() <= epsilon**0.75 * violation * violation)
+
+
+@pointwise
+def next_history(
+    tolerances: Tolerances,
+    max_iterations: int,
+    history: History,
+    controls: Controls,
+    expected: Expectation,
+    landing: Landing,
+    conditions: Conditions,
+    epsilon: float,
+) -> History:
+    """An element whose Jacobian is not finite goes back to its last point, whose cost is `history.best_cost`."""
+    iterations, accepted, defined = history.iterations + 1, landing.length > 0, expected.defined
+    last_cost = torch.where(defined, history.cost, history.best_cost)
+    cost = torch.where(accepted, landing.reached.cost, torch.where(last_cost.isfinite(), last_cost, history.cost))
+
+    # Of the terminations that apply, the last in this list counts.
+    outcomes = [(iterations >= max_iterations, Termination.ITERATION_LIMIT)]
+    if tolerances.absolute or tolerances.relative:
+        (residual, extent, forces), size = conditions, cost.abs()
+        noise = (ROUNDING * epsilon) ** 2 * (2 * size + forces + epsilon * (extent + controls.longest))
+        # The residual understates what a soft mode has left, so it must be well below the tolerance: a little after a
+        # negligible step, and far after any other. A Newton step squares the error, and soon meets either.
+        share = torch.where(expected.negligible, tolerances.relative**1.5 * size, tolerances.relative**2 * size)
+        outcomes += [
+            (~accepted & (controls.damping >= _EXHAUSTED), Termination.STALLED),
+            (residual.isfinite() & (residual <= noise), Termination.ROUND_OFF),
+            (residual < share, Termination.SMALL_RELATIVE_CHANGE),
+            (expected.negligible & (residual < tolerances.absolute), Termination.SMALL_CHANGE),
+            (residual.isfinite() & (size < tolerances.absolute), Termination.SMALL_COST),
+        ]
+    outcomes += [
+        (_at_rest(expected, epsilon) & (controls.damping == 0) & ~expected.feasible, Termination.INFEASIBLE),
+        (defined & ~expected.decrease.isfinite(), Termination.SINGULAR),
+        (~last_cost.isfinite(), Termination.BAD_JACOBIAN),
+    ]
+    termination = history.iterations * 0 + Termination.RUNNING.value
+    for applies, outcome in outcomes:
+        termination = torch.where(applies, outcome.value, termination)
+    flags = accepted, defined, history.met_undefined | ~defined
+    return History(termination, iterations, cost, last_cost, history.best_iteration, history.least_decrement, *flags)

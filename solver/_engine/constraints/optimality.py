@@ -1,0 +1,63 @@
+"""When a point meets the constraints, and the first-order conditions."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from solver._program import pointwise, total
+
+from ..evaluate.problem import Problem
+from ..minimize.model import dot, product
+from ..minimize.trial import ROUNDING
+from ..plan import Values
+from . import rows
+from .blocks import squared
+from .evaluator import Conditions
+from .subproblem import Subproblem
+
+CONSTRAINT_TOLERANCE = {torch.float64: 1e-8, torch.float32: 1e-4}  # The default.
+
+
+@pointwise
+def allowed_violation(seen: Tensor, sizes: Tensor, tolerance: float, epsilon: float) -> tuple[Tensor, Tensor]:
+    """The tolerance shrinks for a constraint whose terms have all been small, and is never below their round-off.
+    Also gives the next `seen`: the largest size of those terms so far."""
+    seen = torch.where(sizes.isfinite(), seen.maximum(sizes), seen)
+    return (tolerance * torch.where(seen > 0, seen.clamp(max=1), 1)).maximum(2 * ROUNDING * epsilon * sizes), seen
+
+
+def stationarity(problem: Problem, qp: Subproblem, values: Values, multipliers: Tensor, allowed: Tensor) -> Conditions:
+    """At the end of the subproblem's step. It takes a Jacobian, and no factorisation.
+
+    The residual is Σ (∂L/∂x)²/metric, over what each entry has beyond its own round-off. So a stiff prior hides nothing
+    in the other coordinates. It is infinite if a constraint that has slack has a multiplier.
+    """
+    plan, (narrow, jacobian) = problem.plan, problem.linearize(values)
+    errors, jacobian = [r.double() for r in narrow], jacobian.double()
+    forces, x = rows.spread(plan, multipliers, errors), problem.magnitudes(values).double()
+    slope, squares = jacobian.rmatvec(forces), squared(jacobian)
+    terms = [
+        _terms(force.flatten(1), 0.0 if group.relation else stored.flatten(1)).reshape(*force.shape)
+        for group, force, stored in zip(plan.groups, forces, squares.matvec(product(x, x)))
+    ]
+    held = problem.bounds.active_set(values, slope.to(qp.dtype)) if problem.bounds else False
+    excess = _excess(slope, squares.rmatvec(terms), qp.metric, x, held, torch.finfo(qp.dtype).eps)
+    residual = total(excess, _slack(rows.gather(plan, errors), multipliers, allowed))
+    return Conditions(residual, dot(x, x, qp.metric), dot(multipliers, multipliers, qp.compliance))
+
+
+@pointwise
+def _terms(force: Tensor, stored: Tensor | float) -> Tensor:
+    return force * force + stored
+
+
+@pointwise
+def _excess(slope: Tensor, terms: Tensor, metric: Tensor, x: Tensor, held: Tensor | bool, epsilon: float) -> Tensor:
+    excess = slope.abs() - ROUNDING * epsilon * (terms.sqrt() + metric * x)
+    return torch.where((excess < 0) | held, 0, excess * excess / metric)
+
+
+@pointwise
+def _slack(constraints: Tensor, multipliers: Tensor, allowed: Tensor) -> Tensor:
+    return torch.where((multipliers == 0) | (constraints.abs() <= allowed), 0.0, torch.inf)

@@ -1,0 +1,262 @@
+"""What constrained solves find, against published optima, SLSQP, closed forms and Riccati's recursion."""
+
+import numpy as np
+import pytest
+import scipy.optimize
+import torch
+
+import solver as th
+from examples import cart_pole
+from solver._sparse import Solver
+from tests.constraints.hock_schittkowski import PROBLEMS
+from tests.constraints.problems import constrain, double_integrator, objective_of, on_columns, slsqp
+from tests.problems import F64, Graph, tensor, vector_problem
+
+Status = th.NonlinearOptimizerStatus
+OTHER_MINIMA = {16, 20}  # From the published start, SLSQP too finds another local minimum than the published one.
+
+
+def solve(objective, inputs=None, iterations=100, optimizer=th.LevenbergMarquardt, **options):
+    with torch.no_grad():
+        return th.TheseusLayer(optimizer(objective, max_iterations=iterations))(inputs, options)
+
+
+@pytest.mark.parametrize("number", sorted(PROBLEMS.keys() - {13}))
+def test_hock_schittkowski(number):
+    problem = PROBLEMS[number]
+    out, info = solve(objective := objective_of(problem, [problem.start]))
+    assert info.status[0] is Status.CONVERGED and info.violation.item() <= 1e-8
+    expected = slsqp(problem, problem.start).fun if number in OTHER_MINIMA else problem.optimum
+    assert 2 * info.last_err.item() == pytest.approx(expected, rel=1e-7, abs=1e-12)
+    again, info = solve(objective, multipliers=info.multipliers)
+    assert info.status[0] is Status.CONVERGED and info.iterations.item() <= 2
+    torch.testing.assert_close(again, out, rtol=0, atol=1e-4)  # The root of the tolerance on the cost.
+
+
+def test_a_minimum_without_multipliers_is_approached_and_not_claimed():
+    out, info = solve(objective_of(PROBLEMS[13], [PROBLEMS[13].start]))
+    assert info.status[0] in (Status.STALLED, Status.MAX_ITERATIONS)
+    assert out["x"][0].tolist() == pytest.approx([1, 0], abs=0.01)
+
+
+@pytest.mark.parametrize("number", [14, 42, 77, 113])
+def test_units_of_unknowns_residuals_and_constraints_do_not_matter(number):
+    problem, count = PROBLEMS[number], 12
+    units, scale = (10 ** (6 * torch.rand(count, n, dtype=F64) - 3) for n in (len(problem.start), 1))
+    residuals, data = on_columns(problem.residuals), {"units": units, "scale": scale}
+    dim = len(problem.residuals(*problem.start))
+    objective = vector_problem(lambda x, u, s: s * residuals(x * u), tensor(problem.start) / units, dim, data=data)
+    for function, relation in ((problem.equal, "=="), (problem.at_most, "<=")):
+        if function:
+            dim = len(function(*problem.start))
+            aux = [objective.aux_vars["units"], th.Variable(10 ** (6 * torch.rand(count, dim, dtype=F64) - 3))]
+            constrain(objective, lambda x, u, w, f=function: w * on_columns(f)(x * u), dim, relation, aux=aux)
+    info = solve(objective, iterations=20)[1]
+    assert all(info.status == Status.CONVERGED)
+    assert (2 * info.last_err / scale[:, 0] ** 2).tolist() == pytest.approx([problem.optimum] * count, rel=1e-7)
+
+
+@pytest.mark.parametrize("number", [17, 20, 77])
+def test_each_element_steps_as_it_would_alone_and_as_python_would(number):
+    problem = PROBLEMS[number]
+    starts = tensor(problem.start) + 2 * torch.randn(5, len(problem.start), dtype=F64)
+    out, info = solve(objective := objective_of(problem, starts), iterations=4)
+    alone = torch.cat([solve(objective, {"x": start[None]}, 4)[0]["x"] for start in starts])
+    eager = solve(objective_of(problem, starts, native=False), iterations=4)[0]["x"]
+    torch.testing.assert_close((alone, eager), (out["x"], out["x"]), rtol=1e-6, atol=1e-6)
+
+
+@pytest.mark.parametrize("dtype", [F64, torch.float32])
+def test_degenerate_quadratic_programs(dtype):
+    """Half of the 30 inequalities pass through one point of the 8 dimensions."""
+    matrix, y, normals = (
+        torch.randn(8, 10, 8, dtype=F64),
+        5 * torch.randn(8, 10, dtype=F64),
+        torch.randn(8, 30, 8, dtype=F64),
+    )
+    ends = (normals @ (torch.rand(8, 8, 1, dtype=F64) - 0.5))[..., 0] + torch.randn(8, 30, dtype=F64).relu()
+
+    def affine(x, a, b):
+        return (a @ x[..., None])[..., 0] - b
+
+    objective = vector_problem(
+        affine, torch.zeros(8, 8, dtype=dtype), 10, data={"a": matrix.to(dtype), "y": y.to(dtype)}
+    )
+    constrain(objective, affine, 30, "<=", "faces", [th.Variable(normals.to(dtype)), th.Variable(ends.to(dtype))])
+    objective.set_bounds("x", -0.6, 0.6)
+    out, info = solve(objective, iterations=20)
+    assert all(info.status == Status.CONVERGED) and (info.multipliers["faces"] >= 0).all()
+    for found, a, b, n, e in zip(out["x"], *(x.numpy() for x in (matrix, y, normals, ends))):
+        faces = scipy.optimize.LinearConstraint(n, ub=e)
+        expected = scipy.optimize.minimize(
+            lambda x, a=a, b=b: (np.square(a @ x - b).sum() / 200, a.T @ (a @ x - b) / 100),
+            np.zeros(8),
+            method="SLSQP",
+            jac=True,
+            bounds=[(-0.6, 0.6)] * 8,
+            constraints=faces,
+            tol=1e-14,
+        )
+        assert found.tolist() == pytest.approx(expected.x, abs=1e-6 if dtype is F64 else 1e-3)
+
+
+@pytest.mark.parametrize(
+    ("function", "relation", "bound"),
+    [
+        (lambda a, b: [(a - 2) ** 2 + b**2 - 1, (a + 2) ** 2 + b**2 - 1], "<=", None),
+        (lambda a, b: [a + b - 1, 10 * (a + b - 2)], "==", None),
+        (lambda a, b: [a * a + b * b + 1], "==", None),
+        (lambda a, b: [a * a + b * b - 9], "==", 1.0),
+    ],
+)
+def test_infeasible_is_said_at_a_stationary_point_of_the_violation(function, relation, bound):
+    objective = vector_problem(lambda x: x - 1, 3 * torch.randn(16, 2, dtype=F64), 2)
+    constrain(objective, on_columns(function), len(function(0, 0)), relation)
+    if bound:
+        objective.set_bounds("x", -bound, bound)
+    with pytest.warns(RuntimeWarning, match="16 of 16 batch elements cannot be met"):
+        out, info = solve(objective, iterations=40)
+    x = out["x"].clone().requires_grad_()
+    values = on_columns(function)(x)
+    (slope,) = torch.autograd.grad((values.relu() if relation == "<=" else values).square().sum(), x)
+    projected = (x - slope).clamp(-bound, bound) - x if bound else slope
+    assert all(info.status == Status.INFEASIBLE) and projected.abs().max() < 1e-4
+
+
+def test_a_start_at_the_centre_of_a_circle_is_not_infeasible():
+    objective = vector_problem(lambda x: x - 1, [[0.0, 0.0]], 2)
+    constrain(objective, lambda x: x.square().sum(1, True) - 8, 1)
+    assert solve(objective, iterations=20)[0]["x"][0].tolist() == pytest.approx([2, 2])
+
+
+def test_a_step_to_where_a_constraint_has_no_derivative_is_taken_back():
+    objective = vector_problem(lambda x: x - tensor([[-1.0, 0.3]]), [[4.0, 2.0]], 2)
+    constrain(objective, lambda x: x[:, :1].sqrt() - x[:, 1:], 1)
+    objective.set_bounds("x", lower=[0, -9])
+    root = max(np.roots([2, 0, 3, -0.3]).real)  # Of the derivative of (b² + 1)² + (b − 0.3)².
+    assert solve(objective)[0]["x"][0].tolist() == pytest.approx([root**2, root])
+
+
+@pytest.mark.parametrize(("steps", "weight", "dtype"), [(30, 0, F64), (300, 1e-6, F64), (300, 1e-3, torch.float32)])
+def test_a_long_chain_of_constraints_on_soft_unknowns(steps, weight, dtype):
+    """From rest to rest over a unit distance in unit time, the least mean of u²/2 is 6/(1 − 1/steps²)."""
+    info = solve(double_integrator(steps, weight, dtype), iterations=10)[1]
+    assert info.status[0] is Status.CONVERGED
+    assert info.last_err.item() / steps == pytest.approx(6 / (1 - steps**-2), rel=1e-9 if dtype is F64 else 1e-4)
+
+
+def test_linear_control_takes_one_factorisation_and_equals_riccati(monkeypatch):
+    a, b = torch.eye(3, dtype=F64) + 0.2 * torch.randn(3, 3, dtype=F64), torch.randn(3, 2, dtype=F64)
+    q, first = (0.5 + torch.rand(4, 3, dtype=F64)).requires_grad_(), torch.randn(4, 1, 3, dtype=F64)
+    x = th.Array(th.Vector, torch.cat([first, first.new_zeros(4, 15, 3)], dim=1), "x")
+    u, objective = th.Array(th.Vector, first.new_zeros(4, 15, 2), "u"), th.Objective(dtype=F64, native=False)
+    objective.add(th.Difference(x[1:], th.Vector(3, dtype=F64), th.DiagonalCostWeight(th.Variable(q))))
+    objective.add(th.Difference(u, th.Vector(2, dtype=F64), th.ScaleCostWeight(1.0)))
+
+    def dynamics(optim_vars, aux_vars):
+        return optim_vars[0].tensor @ a.T + optim_vars[1].tensor @ b.T - optim_vars[2].tensor
+
+    objective.add_constraint(th.AutoDiffCostFunction([x[:-1], u, x[1:]], dynamics, 3))
+    objective.fix(x[0])
+    calls, original = [], Solver.factor_sum
+    monkeypatch.setattr(Solver, "factor_sum", lambda *arguments: calls.append(1) or original(*arguments))
+    out, info = th.TheseusLayer(th.GaussNewton(objective))()
+    assert all(info.status == Status.CONVERGED) and len(calls) == 2  # The other is for the gradient.
+
+    value = weight = torch.diag_embed(q**2)
+    for _ in range(15):
+        gain = torch.linalg.solve(torch.eye(2, dtype=F64) + b.T @ value @ b, b.T @ value @ a)
+        value = weight + a.T @ value @ (a - b @ gain)
+    both = out["u"][:, 0], -(gain @ first.mT)[..., 0]
+    torch.testing.assert_close(*[(force, torch.autograd.grad(force.square().sum(), q)) for force in both])
+
+
+@pytest.mark.parametrize("anchored", [True, False])
+def test_a_distance_between_poses(anchored):
+    objective = Graph(th.SE3, n=12, batch=3).objective(anchored=anchored)
+    poses = objective.optim_vars["poses"]
+
+    def apart(optim_vars, aux_vars):
+        return (optim_vars[0].tensor[..., 3] - optim_vars[1].tensor[..., 3]).square().sum(1, True) - 1
+
+    objective.add_constraint(th.AutoDiffCostFunction([poses[1], poses[5]], apart, 1, name="apart"))
+    out, info = solve(objective, iterations=20)
+    assert all(info.status == Status.CONVERGED)
+    graph, step = Graph(th.SE3, n=12, batch=3), torch.zeros(3, 12, 6, dtype=F64, requires_grad=True)
+    moved = graph.moved(out["poses"], step)
+    gap = (moved[:, 1, :, 3] - moved[:, 5, :, 3]).square().sum(1) - 1
+    lagrangian = objective.error_metric({"poses": moved}) + info.multipliers["apart"].flatten() * gap
+    assert gap.abs().max() < 1e-8 and torch.autograd.grad(lagrangian.sum(), step)[0].abs().max() < 1e-5
+
+
+def test_a_swing_up_stays_at_its_optimum_and_warm_steps_are_short():
+    controller, states = cart_pole.Controller(cart_pole.EXPERT), cart_pole.hanging(4)
+    with torch.no_grad():
+        plan, cold = controller(cart_pole.straight_line(states))
+        assert all(cold.status == Status.CONVERGED) and (plan["u"].abs() == cart_pole.FORCE).any()
+        for multipliers in (None, cold.multipliers):
+            again, info = controller(plan, multipliers)
+            assert all(info.status == Status.CONVERGED) and info.iterations.max() <= 2
+            torch.testing.assert_close(again, plan, rtol=0, atol=1e-6)
+    last, iterations = cart_pole.closed_loop(controller, states)
+    assert (last - cart_pole.GOAL).abs().max() < 0.2 and iterations[
+        1:
+    ].double().mean() <= cold.iterations.double().mean() / 3
+
+
+def test_starting_multipliers_are_used_and_checked():
+    """From a point of the unit circle near (1, 0), only the right multiplier gives Newton's step there."""
+    start = {"x": tensor([[np.cos(0.01), np.sin(0.01)]])}
+    objective = vector_problem(lambda x: x - tensor([[5.0, 0.0]]), start["x"], 2)
+    constrain(objective, lambda x: x.square().sum(1, True) - 1, 1, name="circle")
+    errors = [solve(objective, start, 1, multipliers={"circle": y})[0]["x"][0, 1].abs() for y in (0.0, tensor([[2.0]]))]
+    assert errors[0] > 1e-3 > 1e-5 > errors[1]
+    with pytest.raises(ValueError, match="'square', which is not among"):
+        solve(objective, multipliers={"square": 1.0})
+    with pytest.raises(ValueError, match=r"of 'circle' must have shape \(1, 1\), not \(3,\)"):
+        solve(objective, multipliers={"circle": torch.ones(3)})
+
+
+class OwnSolver(th.LinearSolver):
+    calls = 0
+
+    def solve(self, **options):
+        self.calls += 1
+        return torch.linalg.solve(self.linearization.AtA, self.linearization.Atb)[..., 0]
+
+
+class HalfSteps(th.GaussNewton):
+    def compute_delta(self, **options):
+        return super().compute_delta(**options) / 2
+
+
+@pytest.mark.parametrize(
+    ("optimizer", "options"),
+    [
+        (th.Dogleg, {}),
+        (HalfSteps, {}),
+        (th.GaussNewton, {"step_size": 0.7}),
+        (th.GaussNewton, {"variable_damping": {"x": 0.3}}),
+        (th.GaussNewton, {"step_callback": lambda step, iteration: 0.8 * step}),
+        (th.GaussNewton, {"end_iter_callback": lambda *arguments: None, "track_err_history": True}),
+        *[
+            (lambda objective, solver=solver, **options: th.LevenbergMarquardt(objective, solver, **options), {})
+            for solver in (OwnSolver, th.LUDenseSolver, th.ConjugateGradientSolver, th.BlockCholeskySolver)
+        ],
+    ],
+)
+def test_other_optimizers_solvers_and_hooks(optimizer, options):
+    problem = PROBLEMS[65]
+    info = solve(objective_of(problem, [problem.start]), optimizer=optimizer, **options)[1]
+    assert info.status[0] is Status.CONVERGED and 2 * info.last_err.item() == pytest.approx(problem.optimum)
+
+
+def test_each_element_has_its_own_constraints():
+    x, index = th.Array(th.Vector, torch.zeros(2, 3, 1, dtype=F64), "x"), th.Index(torch.tensor([[0, 2], [-1, 1]]), "i")
+    objective = th.Objective(dtype=F64)
+    objective.add(th.Difference(x, th.Vector(tensor=tensor([[3.0]])), th.ScaleCostWeight(1.0)))
+    cap = th.AutoDiffCostFunction([x[index]], lambda optim_vars, aux_vars: optim_vars[0].tensor ** 2 - 1, 1, name="cap")
+    objective.add_constraint(cap, "<=")
+    out, info = solve(objective)
+    torch.testing.assert_close(out["x"][..., 0], tensor([[1, 3, 1], [3, 1, 3]]))
+    torch.testing.assert_close(info.multipliers["cap"][..., 0], tensor([[1, 1], [0, 1]]))
