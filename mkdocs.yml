@@ -23,6 +23,7 @@ nav:
   - Geometry: geometry.md
   - Solving: solving.md
   - Gradients: gradients.md
+  - Constraints: constraints.md
   - Learned SLAM: learned-slam.md
   - Robotics: robotics.md
   - Files and the command line: files.md
@@ -36,4 +37,5 @@ nav:
       - Overview: architecture.md
       - Residual programs: internals/programs.md
       - Block Cholesky: internals/cholesky.md
+      - Sequential quadratic programming: internals/sqp.md
       - CUDA: internals/cuda.md

@@ -14,6 +14,7 @@ _CERES = "ceres-solver=2.2.0=cpu*"
 _BUILD_TOOLS = ["-c", str(ROOT / "constraints.txt"), "torch", "setuptools", "wheel"]
 # The arguments of each `pip install` that a module needs. Theseus's build imports torch.
 _INSTALLS = {
+    "casadi": [[*_BUILD_TOOLS, "numpy", "casadi==3.8.2"]],
     "gtsam": [["gtsam==4.3.0"]],
     "poselib": [[*_BUILD_TOOLS, "numpy", "poselib==2.0.5"]],
     "sksparse": [["scikit-sparse==0.4.16"]],
