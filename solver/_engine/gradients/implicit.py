@@ -186,5 +186,5 @@ def implicit(
     )
     approximate, differentiable = ~summary.failed & ~exact.cpu().numpy() & (not gauss_newton), None
     if isinstance(system, Sensitivity):
-        differentiable = summary.converged & ~approximate & (isolated & system.strictly_complementary()).cpu().numpy()
+        differentiable = summary.converged & (exact & isolated & system.strictly_complementary()).cpu().numpy()
     return without_failures(summary, attached), approximate, differentiable
