@@ -28,12 +28,16 @@ _BLOCKED = 0.03  # A shorter step calls for restoration,
 _RESTORED = 0.1  # which ends at this share of the violation.
 # The multipliers are unknown then, and with them the constraints' curvature. This much damping stands in for it.
 _AFTER_RESTORATION = 0.1
+# JᵀJ leaves a shallow maximum only slowly, and a Hessian that is just mended does so at once. So the mending grows while
+# it fails, and shrinks while it works. Beyond the greatest, JᵀJ is the better model.
+FIRST_MENDING, _MENDING_FACTOR, _LEAST_MENDING, _MOST_MENDING = 0.01, 3.0, 1e-4, 0.5
 
 
 class Controls(NamedTuple):
     """Each is (B, 1)."""
 
     damping: Tensor
+    mending: Tensor  # See `Curvature`.
     reach: Tensor  # See `Subproblem.shortened`.
     goal: Tensor  # The violation at which restoration ends. Zero outside it.
     floor: Tensor  # See `raised_floor`.
@@ -52,7 +56,7 @@ class Conditions(NamedTuple):
 def next_controls(
     controls: Controls, outcome: Outcome, expected: Expectation, landing: Landing, stride: Tensor, epsilon: float
 ) -> Controls:
-    (damping, reach, goal, floor, longest), length, restoring = controls, landing.length, expected.restoring
+    (damping, mending, reach, goal, floor, longest), length, restoring = controls, landing.length, expected.restoring
     accepted, used = length > 0, outcome.curvature.damping
     violation = torch.where(accepted, landing.reached.violation, expected.start.violation)
     feasible = torch.where(accepted, landing.feasible, expected.feasible)
@@ -70,8 +74,11 @@ def next_controls(
     raised = (_RAISE * damping.maximum(used)).clamp(min=_FIRST_DAMPING)
     damping = torch.where(length == 1, lowered, torch.where((length <= _SHORT) & ~retried & ~too_soft, raised, damping))
     damping = torch.where(_at_rest(expected, epsilon), 0, damping)
+    smaller = torch.where(used == mending, mending / _MENDING_FACTOR, mending)
+    mending = torch.where(outcome.curvature.exact, smaller, mending * _MENDING_FACTOR)
     return Controls(
         torch.where(blocked, _FIRST_DAMPING, torch.where(restored, _AFTER_RESTORATION, damping)),
+        mending.clamp(_LEAST_MENDING, _MOST_MENDING),
         torch.where(retried, shorter, torch.where(blocked, 1, (2 * reach).clamp(max=1))),
         torch.where(blocked, _RESTORED * violation, torch.where(restored, 0, goal)),
         torch.where(too_soft, raised_floor(floor), torch.where(blocked, 0, floor)),

@@ -28,8 +28,6 @@ from .subproblem import Subproblem
 # Dampings are shares of the metric. Less than the first would be lost beside the constraints' stiffness, which
 # restoration does without.
 _LEAST_DAMPING, _LEAST_WHILE_RESTORING, _MOST_DAMPING = 1e-5, 1e-12, 1e16
-# What the exact Hessian is given to mend its inertia, as a gauge calls for. If it needs more, JᵀJ is the better model.
-_SLIGHT = 1e-2
 _RAISE = 100.0
 _ACCURACY = 1e-28  # Of refinement, in squared norms.
 _CONTRACTION = 0.5  # Refinement that gains less in a pass has met round-off, or has stalled.
@@ -41,6 +39,7 @@ class Curvature(NamedTuple):
 
     exact: Tensor  # bool
     damping: Tensor
+    mending: Tensor  # The damping that an indefinite Hessian is given, before JᵀJ takes its place.
 
 
 class Point(NamedTuple):
@@ -152,11 +151,11 @@ def least_damping(restoring: Tensor, like: Tensor) -> Tensor:
 
 @pointwise
 def _more_convex(curvature: Curvature, definite: Tensor, restoring: Tensor) -> tuple[Curvature, Tensor]:
-    exact, damping = curvature
-    again, mendable = ~definite & (damping < _MOST_DAMPING), exact & (damping < _SLIGHT)
-    raised = torch.where(mendable, _SLIGHT, (_RAISE * damping).maximum(least_damping(restoring, damping)))
-    raised = torch.where(exact & ~mendable, torch.where(damping == _SLIGHT, 0, damping), raised)
-    return Curvature(exact & (mendable | ~again), torch.where(again, raised, damping)), again
+    exact, damping, mending = curvature
+    again, mendable = ~definite & (damping < _MOST_DAMPING), exact & (damping < mending)
+    raised = torch.where(mendable, mending, (_RAISE * damping).maximum(least_damping(restoring, damping)))
+    raised = torch.where(exact & ~mendable, torch.where(damping == mending, 0, damping), raised)
+    return Curvature(exact & (mendable | ~again), torch.where(again, raised, damping), mending), again
 
 
 @pointwise

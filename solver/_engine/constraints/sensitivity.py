@@ -29,7 +29,7 @@ class _Inverse:
         self, qp: Subproblem, solver: sparse.Solver, exact: bool, active: Tensor, held: Tensor | None, floor: Tensor
     ) -> None:
         held = torch.zeros_like(qp.gradient, dtype=torch.bool) if held is None else held
-        curvature = Curvature(torch.full_like(qp.restoring, exact), torch.zeros_like(floor))
+        curvature = Curvature(torch.full_like(qp.restoring, exact), *[torch.zeros_like(floor)] * 2)
         self._factor = lambda qp: Kkt(qp, solver, curvature, torch.where(active, qp.penalty, 0), held)
         self.kkt, self._floor = self._factor(qp), floor
 

@@ -31,7 +31,7 @@ from ..plan import select_values
 from . import rows
 from .active_set import Solution, on_bound, solve_subproblem
 from .blocks import rows_weighted
-from .evaluator import Conditions, Controls, next_controls, next_history
+from .evaluator import FIRST_MENDING, Conditions, Controls, next_controls, next_history
 from .kkt import Curvature
 from .line_search import FILTER_SIZE, Expectation, Landing, Measure, expectation, move, next_filter, search
 from .optimality import allowed_violation, stationarity
@@ -63,7 +63,7 @@ class Sqp(Strategy):
         zeros = like.new_zeros(1, max(count, FILTER_SIZE), dtype=torch.float64)
         given, zero, empty = learnable.multipliers, zeros[:, :1], zeros[:, :FILTER_SIZE] + torch.inf
         multipliers = zeros[:, :count] if given is None else given.double()
-        return Memory(multipliers, zeros[:, :count], Measure(empty, empty), Controls(zero, zero + 1, zero, zero, zero))
+        return Memory(multipliers, zeros[:, :count], Measure(empty, empty), Controls(zero, zero + FIRST_MENDING, zero + 1, zero, zero, zero))
 
     def iterate(
         self,
@@ -82,7 +82,7 @@ class Sqp(Strategy):
             qp = Subproblem.at(problem, values, memory.multipliers, restoring, controls.floor, state.learnable)
             allowed, seen = allowed_violation(memory.seen, qp.sizes, self.tolerance, epsilon)
             clock.book("residuals and Jacobians")
-            guess = Curvature(everyone, controls.damping), product(memory.multipliers, controls.reach)
+            guess = Curvature(everyone, controls.damping, controls.mending), product(memory.multipliers, controls.reach)
             bounded = bool(problem.bounds and problem.bounds.bounded)
             found = solve_subproblem(qp.shortened(controls.reach), solver, *guess, allowed, everyone, bounded)
             direction = found.step.to(dtype)
