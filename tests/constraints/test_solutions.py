@@ -260,3 +260,12 @@ def test_each_element_has_its_own_constraints():
     out, info = solve(objective)
     torch.testing.assert_close(out["x"][..., 0], tensor([[1, 3, 1], [3, 1, 3]]))
     torch.testing.assert_close(info.multipliers["cap"][..., 0], tensor([[1, 1], [0, 1]]))
+
+
+def test_a_shallow_cost_on_a_curved_constraint():
+    """The circle's curvature nearly cancels the cost's. Good steps raise the cost, and JᵀJ takes only tiny ones."""
+    angles = torch.linspace(0.2, 3, 8, dtype=F64)
+    nearest = torch.stack([angles.cos(), angles.sin()], dim=1)
+    objective = vector_problem(lambda x, y: x - y, [[1.0, 0.0]], 2, data={"y": 0.03 * nearest})
+    constrain(objective, lambda x: x.square().sum(1, True) - 1, 1)
+    torch.testing.assert_close(solve(objective, iterations=30)[0]["x"], nearest, rtol=0, atol=1e-6)

@@ -3,6 +3,9 @@
 A step must lower the violation or the cost, and not return to where an earlier iterate was better in both. One whose
 gain in cost is the main thing must lower the cost, by Armijo's rule. Unlike a merit function, that needs no weight
 between the two.
+
+Near a curved constraint, a good step can raise both (the Maratos effect). So it may pass Armijo's test on the Lagrangian
+instead (Ulbrich, 2004).
 """
 
 from __future__ import annotations
@@ -49,6 +52,7 @@ class Expectation(NamedTuple):
     reach: Tensor  # See `Subproblem.shortened`.
     decrease: Tensor  # Of the cost or, while restoring, of half the squared violation: to first order.
     repair: Tensor  # The squared violation, in units of the cost.
+    pull: Tensor  # yᵀc, with the subproblem's multipliers.
     ceiling: Tensor  # Of the violation.
     negligible: Tensor  # bool: it is too small for the cost to judge.
     # bool: it is taken whole or not at all. A step that bounds have bent is a poor direction for a shorter one, since
@@ -67,6 +71,7 @@ class _Sums(NamedTuple):
     of_cost: Tensor  # −gᵀd
     of_violation: Tensor  # −cᵀAd, over the violated rows
     repair: Tensor
+    pull: Tensor
     work: Tensor  # Σ|y·c|
     terms: Tensor  # The size of the terms that cancel in the Lagrangian.
     seen: Tensor  # The squared size of the constraints' terms.
@@ -86,7 +91,14 @@ def expectation(
     violation = rows.violated(qp.constraints, qp.inequality)
     repair, work, terms = _of_rows(qp.constraints, violation, found.multipliers, qp.compliance, qp.sizes)
     slopes = dot(qp.gradient, step, -1.0), dot(violation, qp.rows_times(step), -1.0)
-    sums = _Sums(*slopes, total(repair), total(work), total(terms, _size(qp.gradient, magnitudes)), dot(seen, seen))
+    sums = _Sums(
+        *slopes,
+        total(repair),
+        dot(found.multipliers, qp.constraints),
+        total(work),
+        total(terms, _size(qp.gradient, magnitudes)),
+        dot(seen, seen),
+    )
     start, feasible = _measure(cost, violation, allowed)
     return _expected(start, feasible, qp.restoring, reach, found.outcome, sums, tolerances, torch.finfo(qp.dtype).eps)
 
@@ -100,6 +112,7 @@ def search(
     problem: Problem,
     values: Values,
     step: Tensor,
+    multipliers: Tensor,
     expected: Expectation,
     entries: Measure,
     inequality: Tensor,
@@ -107,8 +120,16 @@ def search(
 ) -> Landing:
     def attempt(last: Landing) -> tuple[Landing, Tensor]:
         cost, constraints = rows.cost_and_constraints(problem, move(problem, values, step, last.length))
-        reached, feasible = _measure(cost.double(), rows.violated(constraints.double(), inequality), allowed)
-        return _judge(expected, last.length, reached, feasible, total(_dominating(entries, reached)))
+        constraints = constraints.double()
+        reached, feasible = _measure(cost.double(), rows.violated(constraints, inequality), allowed)
+        return _judge(
+            expected,
+            last.length,
+            reached,
+            dot(multipliers, constraints),
+            feasible,
+            total(_dominating(entries, reached)),
+        )
 
     first = Landing(
         select(expected.defined, 1.0, rows.filled(expected.reach, 0.0)), expected.start, *[expected.defined] * 2
@@ -172,7 +193,9 @@ def _expected(
     ceiling = torch.where(sums.seen > 0, _CEILING * sums.seen.sqrt(), torch.inf)
     whole = outcome.bent & ~restoring & (reach > _LEAST_REACH)
     defined = sums.terms.isfinite()
-    return Expectation(start, feasible, defined, restoring, reach, decrease, sums.repair, ceiling, negligible, whole)
+    return Expectation(
+        start, feasible, defined, restoring, reach, decrease, sums.repair, sums.pull, ceiling, negligible, whole
+    )
 
 
 @pointwise
@@ -182,13 +205,15 @@ def _dominating(entries: Measure, point: Measure) -> Tensor:
 
 @pointwise
 def _judge(
-    expected: Expectation, length: Tensor, reached: Measure, feasible: Tensor, dominating: Tensor
+    expected: Expectation, length: Tensor, reached: Measure, pull: Tensor, feasible: Tensor, dominating: Tensor
 ) -> tuple[Landing, Tensor]:
     start, decrease = expected.start, length * expected.decrease
     gained, repaired = start.cost - reached.cost, start.violation - reached.violation
     by_cost = decrease > expected.repair
     either = (repaired > _REPAIR * expected.reach * length * start.violation) | (gained > _MARGIN * expected.repair)
-    passes = torch.where(by_cost, gained > SUFFICIENT_DECREASE * decrease, either)
+    lowers_cost = gained > SUFFICIENT_DECREASE * decrease
+    lowers_lagrangian = gained + (expected.pull - pull) / expected.reach > _REPAIR * decrease
+    passes = torch.where(by_cost, lowers_cost | lowers_lagrangian, either)
     passes = passes & (dominating == 0) & (reached.violation <= expected.ceiling)
     passes = passes | (
         expected.negligible & (feasible | (repaired > _REPAIR * expected.reach * length * start.violation))

@@ -63,7 +63,12 @@ class Sqp(Strategy):
         zeros = like.new_zeros(1, max(count, FILTER_SIZE), dtype=torch.float64)
         given, zero, empty = learnable.multipliers, zeros[:, :1], zeros[:, :FILTER_SIZE] + torch.inf
         multipliers = zeros[:, :count] if given is None else given.double()
-        return Memory(multipliers, zeros[:, :count], Measure(empty, empty), Controls(zero, zero + FIRST_MENDING, zero + 1, zero, zero, zero))
+        return Memory(
+            multipliers,
+            zeros[:, :count],
+            Measure(empty, empty),
+            Controls(zero, zero + FIRST_MENDING, zero + 1, zero, zero, zero),
+        )
 
     def iterate(
         self,
@@ -95,7 +100,7 @@ class Sqp(Strategy):
             expected = expectation(
                 qp, magnitudes, history.cost, found, taken, controls.reach, allowed, seen, options.tolerances
             )
-            landing = search(problem, values, step, expected, memory.filter, qp.inequality, allowed)
+            landing = search(problem, values, step, found.multipliers, expected, memory.filter, qp.inequality, allowed)
         candidate = move(problem, values, step, landing.length)
         with torch.no_grad():
             share, promising = _consequences(found.outcome.consistent, expected, landing)
