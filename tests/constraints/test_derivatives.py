@@ -1,7 +1,5 @@
 """Gradients, multipliers and covariances of constrained solutions."""
 
-import os
-
 import numpy as np
 import pytest
 import scipy.linalg
@@ -82,7 +80,7 @@ def reference(start, p):
     ],
 )
 def test_gradients_and_multipliers_match_an_independent_solver(seed, mode, equal, native):
-    rng, count = np.random.default_rng(seed + int(os.environ.get("SEED", 0))), int(os.environ.get("COUNT", 8))
+    rng, count = np.random.default_rng(seed), 8
     data, direction = rng.uniform([-2] * 5 + [0] * 4, [2] * 5 + [1] * 4, (count, 9)), rng.normal(size=(count, 9))
     along = torch.zeros(count, 1, dtype=F64, requires_grad=True)
     p = tensor(data) + along * tensor(direction)

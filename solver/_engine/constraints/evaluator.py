@@ -28,8 +28,8 @@ _BLOCKED = 0.03  # A shorter step calls for restoration,
 _RESTORED = 0.1  # which ends at this share of the violation.
 # The multipliers are unknown then, and with them the constraints' curvature. This much damping stands in for it.
 _AFTER_RESTORATION = 0.1
-# JᵀJ leaves a shallow maximum only slowly, and a Hessian that is just mended does so at once. So the mending grows while
-# it fails, and shrinks while it works. Beyond the greatest, JᵀJ is the better model.
+# JᵀJ leaves a shallow maximum only slowly, and a Hessian that is just mended does so at once. So the mending grows
+# while it fails, and shrinks while it works. Beyond the most, JᵀJ is the better model.
 FIRST_MENDING, _MENDING_FACTOR, _LEAST_MENDING, _MOST_MENDING = 0.01, 3.0, 1e-4, 0.5
 
 

@@ -4,8 +4,8 @@ A step must lower the violation or the cost, and not return to where an earlier 
 gain in cost is the main thing must lower the cost, by Armijo's rule. Unlike a merit function, that needs no weight
 between the two.
 
-Near a curved constraint, a good step can raise both (the Maratos effect). So it may pass Armijo's test on the Lagrangian
-instead (Ulbrich, 2004).
+Near a curved constraint, a good step can raise both (the Maratos effect). So it may pass Armijo's test on the
+Lagrangian instead (Ulbrich, 2004).
 """
 
 from __future__ import annotations
