@@ -7,12 +7,15 @@ VENV := .venv/.installed
 DEV := .venv/.dev
 THESEUS ?= build/theseus
 
-.PHONY: demo test parity lint docs install-check
+.PHONY: demo test test-all parity lint docs install-check
 
 demo: $(VENV) ## Train a small network through the solver, and save a picture
 	$(PY) examples/demo.py
 
-test: $(DEV) ## Run the tests
+test: $(DEV) ## Run the quick tests
+	$(PY) -m pytest -q -n auto --dist loadfile -m "not slow"
+
+test-all: $(DEV) ## Run the slow ones too
 	$(PY) -m pytest -q -n auto --dist loadfile
 
 parity: $(THESEUS)/.installed ## Run the same programs here and on Theseus (needs SuiteSparse's headers)
