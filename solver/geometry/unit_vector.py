@@ -83,9 +83,9 @@ class UnitVector(Manifold):
         cosine, sine = torch.where(near, along, 1), torch.where(near | opposite, 1, square).sqrt()
         series = polynomial(torch.where(near, square, 0) / cosine.square(), _ARCTANGENT) / cosine
         tangent = across * torch.where(near, series, torch.atan2(sine, along) / sine)
-        # Every great circle leads to the antipode.
+        # Every great circle leads to the antipode. The slope along the chosen one lets a solve leave that point.
         first = torch.arange(across.shape[1], device=across.device) == 0
-        return torch.where(opposite & first, torch.pi, tangent)
+        return torch.where(opposite & first, torch.pi - across, tangent)
 
 
 def _unit(x: Tensor) -> Tensor:

@@ -68,3 +68,12 @@ def test_other_lengths_are_normalised_or_refused():
         th.UnitVector(tensor=torch.ones(1, 3), strict_checks=True)
     with pytest.raises(ValueError, match="tensor="):
         th.UnitVector(torch.ones(1, 3))
+
+
+@pytest.mark.parametrize("native", [True, False])
+def test_a_solve_leaves_the_antipode_of_its_target(native):
+    target, objective = directions(3, 0), th.Objective(dtype=F64, native=native)
+    x = th.UnitVector(tensor=-target.tensor)
+    objective.add(th.Difference(x, target, th.ScaleCostWeight(1.0)))
+    th.LevenbergMarquardt(objective).optimize()
+    torch.testing.assert_close(x.tensor, target.tensor, atol=1e-4, rtol=0)
