@@ -15,10 +15,11 @@ _ALONG: dict[str, tuple[int, Any]] = {
     for names, place in [
         ("cumsum cumprod cummax cummin logcumsumexp softmax softmin log_softmax flip", (1, _ALL)),
         ("special_softmax special_log_softmax fft_fftshift fft_ifftshift " + " ".join(INDEXES_ALONG), (1, _ALL)),
-        ("sort argsort", (1, -1)),
+        ("sort argsort glu", (1, -1)),
+        ("select_scatter slice_scatter", (2, 0)),
         ("roll take_along_dim gradient fft_fftn fft_ifftn fft_rfftn fft_irfftn", (2, _ALL)),
         ("diff linalg_cross fft_fft fft_ifft fft_rfft fft_irfft fft_hfft fft_ihfft", (2, -1)),
-        ("fft_fft2 fft_ifft2 fft_rfft2 fft_irfft2", (2, (-2, -1))),
+        ("fft_fft2 fft_ifft2 fft_rfft2 fft_irfft2 fft_hfft2 fft_ihfft2", (2, (-2, -1))),
         ("rot90 diagonal", (2, (0, 1))),
         ("normalize", (2, 1)),
         ("gumbel_softmax", (4, -1)),
@@ -29,6 +30,8 @@ _FIXED: dict[str, Any] = {
     name: axes
     for names, axes in [
         ("msort flipud", 0),
+        ("fliplr local_response_norm channel_shuffle native_channel_shuffle", 1),
+        ("diagonal_scatter unique unique_consecutive fft_hfftn fft_ihfftn", _ALL),
         ("tril triu diag pinverse svd qr grid_sample scaled_dot_product_attention linalg_diagonal", (-2, -1)),
         ("linalg_pinv linalg_svd linalg_svdvals linalg_qr linalg_lu linalg_lu_factor linalg_lstsq", (-2, -1)),
         ("take put index_put masked_scatter as_strided fill_diagonal renorm", _ALL),
@@ -61,6 +64,10 @@ def working_axes(
         axes = -1
     elif name == "batch_norm" and kwargs.get("training", args[5] if len(args) > 5 else False):
         axes = _ALL
+    elif name in ("group_norm", "instance_norm"):
+        axes = range(1 if name == "group_norm" else 2, len(shape))
+    elif name == "interpolate":
+        axes = range(2, len(shape))
     elif name == "pad":
         axes = range(-(len(args[1] if len(args) > 1 else kwargs["pad"]) // 2), 0)
     elif spatial := re.search(r"(?:conv|pool)\w*?(\d)d", name):

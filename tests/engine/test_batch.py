@@ -28,6 +28,10 @@ TARGETS = {
     "loop": lambda a: torch.stack([(i + 1) * row for i, row in enumerate(a)]),
     "position": lambda a: a * torch.arange(len(a))[:, None],
     "normalisation": lambda a: torch.nn.functional.batch_norm(a, None, None, training=True),
+    "groups": lambda a: torch.nn.functional.group_norm(a[None], 1)[0],
+    "neighbours": lambda a: torch.nn.functional.local_response_norm(a[None], 3, alpha=1.0)[0],
+    "mirror": lambda a: a.T.fliplr().T,
+    "first replaced": lambda a: a.select_scatter(A[1], 0, 0),
     "torch.func": lambda a: torch.vmap(lambda column: column.flip(0), 1, 1)(a),
 }
 

@@ -20,6 +20,7 @@ AT_ZERO = {
     "nested": lambda t, a, k, n: (a * (k * t**n).sqrt()).sqrt(),
     "in place": lambda t, a, k, n: (k * t).mul_(a).sqrt_() + n,
     "matrix": lambda t, a, k, n: a * (torch.cat([k, n], 1) @ torch.stack([t, t * t])).sqrt(),
+    "Poisson deviance": lambda t, a, k, n: torch.xlogy(t, t / (a * k)) + n,
     "arc": lambda t, a, k, n: a * (k * n * t / 4).cos().acos(),
 }
 

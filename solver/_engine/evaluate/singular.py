@@ -120,6 +120,14 @@ _RULES = {
     "acosh": _Rule(torch.acosh, (lambda y, x: _arc_slope(x, -1),), _at_ends),
     "sqrt": _Rule(torch.sqrt, (lambda y, x: 0.5 * _apply("pow", x, -0.5),), lambda g, x: (x == 0,)),
 }
+
+
+def _xlogy(a: Any, b: Any) -> Tensor:
+    logarithm = _apply("log", b if isinstance(b, Tensor) else torch.full_like(a, b))
+    return torch.where(torch.as_tensor(b != b, device=logarithm.device), math.nan, _chain(a, logarithm))
+
+
+_XLOGY = {"xlogy", "special_xlogy"}
 # Torch's spellings, as functions of their positional arguments.
 _CALLS: dict[str, Callable[..., Tensor]] = {
     **{name: lambda *args, name=name: _apply(name, *args) for name in _RULES.keys() - {"chain"}},
@@ -128,6 +136,7 @@ _CALLS: dict[str, Callable[..., Tensor]] = {
     **dict.fromkeys(["__rtruediv__", "__rdiv__"], lambda a, b: _apply("mul", _over(1, a), b)),
     **dict.fromkeys(["__pow__", "__ipow__"], lambda a, b: _apply("pow", a, b)),
     **{f"arc{name[1:]}": lambda x, name=name: _apply(name, x) for name in ("asin", "acos", "acosh", "atan")},
+    **dict.fromkeys(_XLOGY, _xlogy),
     "__rpow__": lambda a, b: _apply("pow", b, a),
     "reciprocal": lambda x: _over(1, x),
     "square": lambda x: _apply("pow", x, 2),
@@ -167,6 +176,8 @@ class Watch(TorchFunctionMode):
             y = y.detach()
             if name in _ARCS:
                 y = _plain(args[0] if args else kwargs["input"]).detach().abs() - 1
+            if name in _XLOGY and len(args) > 1 and isinstance(args[1], Tensor):
+                y = _plain(args[1]).detach().log()
             if name in _ARCS or (name in _ROOTS and not (len(args) > 1 and type(args[1]) is int)):
                 y = y + 1 / y
             # A second derivative multiplies two slopes, and so overflows long before the value does.
