@@ -82,6 +82,8 @@ def covariance_blocks(
 ) -> Tensor:
     """(B, K, a, b): the blocks of (JᵀJ)⁻¹ at rows (K or 1, a) and columns (K or 1, b), each a whole variable's."""
     count, device = max(len(rows), len(columns)), jacobian.device
+    if not (len(rows) and len(columns)):
+        return jacobian.blocks[0].new_zeros(factor.batch, 0, rows.shape[1], columns.shape[1])
     if len(rows) < len(columns):  # One block column serves them all.
         return covariance_blocks(jacobian, factor, columns, rows).mT
     left, right = (torch.as_tensor(x, device=device).expand(count, -1) for x in (rows, columns))

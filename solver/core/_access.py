@@ -56,6 +56,11 @@ def fixed(objective: Objective) -> Mapping[Variable, np.ndarray]:
     return {} if objective._fixed is None else objective._fixed.masks
 
 
+def indices(objective: Objective) -> Mapping[str, Variable]:
+    """Each `Index` by which its costs or `fix` select, by name."""
+    return objective._indices()
+
+
 def has_bounds(objective: Objective) -> bool:
     return bool(objective._bounds)
 

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from solver.geometry import Manifold, Variable
 
-from .index import Index
+from .index import ABSENT, Index
 
 Choice = slice | np.ndarray | Index
 _NOTHING = torch.empty(0)
@@ -226,6 +226,15 @@ def specimen(variable: Variable) -> Any:
 def indices_of(variables: Iterable[Variable]) -> list[Index]:
     """The distinct indices by which these select."""
     return list({v.index: None for v in variables if type(v) is Selection and v.index is not None})
+
+
+def present(variables: Iterable[Variable]) -> Tensor:
+    """bool (B or 1, K or 1): the costs over these variables that are not absent."""
+    found = np.ones((1, 1), bool)
+    for variable in variables:
+        if type(variable) is Selection:
+            found = found & (variable.rows != ABSENT)
+    return torch.from_numpy(found)
 
 
 def length(variable: Variable) -> int:

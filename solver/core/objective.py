@@ -173,7 +173,7 @@ class Objective(Restrictions):
         """The layout of the present version. Users' classes can change unwatched, so `refresh` reads them again."""
         version = self._version
         if self._layout is not None and self._layout_version == version.number and not version.edited:
-            if not self._layout.fits():
+            if not self._layout.fits(self._common_batch):
                 self._layout = self._layout.with_topology(self._common_batch())
             version.edited |= not self._layout.refresh()
         self._follow_edits()

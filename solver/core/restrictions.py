@@ -23,6 +23,11 @@ from .registry import Registry
 Bound = float | Sequence[float] | Tensor | Variable | None
 
 
+def _check_order(variable: Variable, lower: Tensor, upper: Tensor) -> None:
+    if not (lower <= upper).all():
+        raise ValueError(f"A lower bound of {variable.name!r} is above its upper bound, or one of them is NaN.")
+
+
 class Restrictions(Fixing):
     def __init__(self, dtype: torch.dtype | None) -> None:
         super().__init__(dtype)
@@ -42,8 +47,10 @@ class Restrictions(Fixing):
                 "with ±inf for the others, and a pose with add_constraint(cost, '<=')."
             )
         bounds = (self._as_bound(lower, -math.inf), self._as_bound(upper, math.inf))
-        self._expanded(found, bounds)
+        expanded = self._expanded(found, bounds)
         named = [bound for bound in (lower, upper) if isinstance(bound, Variable)]
+        if not named:  # A variable may hold a placeholder, and is judged when a solve uses it.
+            _check_order(found, *expanded)
         self._enter([], named, f"the bounds of {found.name!r}")
         self._leave(self._named_bounds.pop(found, []))
         self._bounds.pop(found, None)
@@ -69,8 +76,6 @@ class Restrictions(Fixing):
                     f"A bound of shape {tuple(tensor.shape)} does not fit {variable.name!r}, of shape {('B', *shape)}."
                 ) from None
             both.append(tensor if isinstance(variable, Array) else tensor[:, None])
-        if not (both[0] <= both[1]).all():
-            raise ValueError(f"A lower bound of {variable.name!r} is above its upper bound, or one of them is NaN.")
         return both
 
     def add_constraint(self, cost: CostFunction, relation: str = "==") -> None:
@@ -112,6 +117,7 @@ class Restrictions(Fixing):
             if variable in masks:  # A fixed value stays as it is, even outside its bounds.
                 fixed = torch.from_numpy(masks[variable]).to(self.device)
                 lower, upper = lower.masked_fill(fixed, -math.inf), upper.masked_fill(fixed, math.inf)
+            _check_order(variable, lower, upper)
             parts.append((lower, upper))
         batches = {len(side): v for v, pair in zip(variables, parts) for side in pair if len(side) != 1}
         if len(batches) > 1:

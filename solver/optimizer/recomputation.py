@@ -40,7 +40,7 @@ def check_inputs(objective: Objective, names: Collection[str]) -> None:
         _input_names[objective] = tuple(names)
         return
     for name in _input_names.get(objective, ()):
-        if name not in names and name in objective.aux_vars:
+        if name not in names and (name in objective.aux_vars or name in access.indices(objective)):
             _refuse(f"a later call has overwritten {name!r}")
     # A start that is given may well be the last result.
     others = (variable for name, variable in objective.optim_vars.items() if name not in names)

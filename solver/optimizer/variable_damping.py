@@ -12,6 +12,7 @@ from solver._engine import ordinary
 from solver.core import Array, Objective
 from solver.core import _access as access
 from solver.core._planning.layout import Layout
+from solver.core.array import Selection
 
 
 def read_variable_damping(option: str, given: Any, objective: Objective, layout: Layout, like: Tensor) -> Tensor | None:
@@ -23,6 +24,8 @@ def read_variable_damping(option: str, given: Any, objective: Objective, layout:
     total = None
     for name, value in given.items():
         variable = access.unknown(objective, name)
+        if isinstance(variable, Selection):
+            raise ValueError(f"{option} takes the whole of array {variable.name!r}; give zero for its other elements.")
         columns = layout.columns(variable)
         tensor = ordinary(torch.as_tensor(value, dtype=like.dtype, device=like.device))
         shape = columns.shape if isinstance(variable, Array) or tensor.ndim == 3 else columns.shape[1:]
@@ -34,12 +37,14 @@ def read_variable_damping(option: str, given: Any, objective: Objective, layout:
                 f"The {option} of {variable.name!r} has shape {tuple(tensor.shape)}, which does not broadcast to "
                 f"{(len(like), *shape)}: the batch, then the elements of an array, then the tangent's coordinates."
             ) from None
-        if not (valid := (tensor >= 0) & (tensor < torch.inf)).all():
+        if (untouched := layout.untouched.masks.get(variable)) is not None:  # Their damping may be any padding.
+            part = torch.where(torch.from_numpy(untouched.repeat(columns.shape[1], axis=1)).to(like.device), 0, part)
+        if not (valid := (part >= 0) & (part < torch.inf)).all():
             raise ValueError(
                 f"The {option} of {variable.name!r} must be finite and not negative, but holds "
-                f"{float(tensor.detach()[~valid][0])}. Pass a network's output through softplus."
+                f"{float(part.detach()[~valid][0])}. Pass a network's output through softplus."
             )
         places = torch.as_tensor(columns.ravel(), device=like.device)
-        spread = part.new_zeros(batch, layout.plan.pattern.size).index_copy(1, places, part)
+        spread = part.new_zeros(len(part), layout.plan.pattern.size).index_copy(1, places, part)
         total = spread if total is None else total + spread
     return total

@@ -6,6 +6,7 @@ import pickle
 
 import pytest
 import torch
+from torch.utils.checkpoint import checkpoint
 
 import solver as th
 from solver import lie
@@ -284,3 +285,73 @@ def test_memory_does_not_grow_with_the_graphs_seen():
 
     before = held_after(range(14))
     assert held_after(range(14, 49)) - before < 35
+
+
+def targets_problem(index, wrap=lambda cost: cost):
+    """Pulls the chosen ones of three scalars, which start at zero, towards 1, 2, ..."""
+    index = th.Index(index, "i")
+    x, objective = th.Array(th.Vector, torch.zeros(1, 3, 1), "x"), th.Objective()
+    targets = th.Array(th.Vector, torch.arange(1.0, index.shape[-1] + 1)[None, :, None], "targets")
+    objective.add(wrap(th.Difference(x[index], targets, th.ScaleCostWeight(1.0))))
+    return objective
+
+
+def test_the_batch_may_shrink_under_one_padded_graph():
+    layer = th.TheseusLayer(th.GaussNewton(targets_problem([[-1, 2]])))
+    for batch in 4, 1, 2, 0, 1:
+        found = layer({"x": torch.zeros(batch, 3, 1)})[0]["x"]
+        torch.testing.assert_close(found[..., 0], torch.tensor([0.0, 0, 2]).expand(batch, 3))
+
+
+def test_the_damping_and_bounds_of_untouched_unknowns_may_be_padding():
+    objective, nan = targets_problem([[0, 1], [-1, 0]]), torch.nan
+    damping = torch.tensor([[1.0, 3, -1], [0, nan, nan]])[..., None].requires_grad_()
+    objective.set_bounds("x", upper=th.Variable(torch.tensor([[9, 9, nan], [1.5, nan, nan]])[..., None]))
+    layer = th.TheseusLayer(th.GaussNewton(objective, max_iterations=1))
+    found = layer({}, {"variable_damping": {"x": damping}})[0]["x"][..., 0]
+    torch.testing.assert_close(found, torch.tensor([[0.5, 0.5, 0], [1.5, 0, 0]]))
+    found.sum().backward()
+    torch.testing.assert_close(damping.grad[..., 0], torch.tensor([[-1 / 4, -2 / 16, 0], [0, 0, 0]]))
+    with pytest.raises(ValueError, match="takes the whole of array 'x'"):
+        layer({}, {"variable_damping": {objective.optim_vars["x"][[0, 0]]: 1.0}})
+
+
+def test_graduated_non_convexity_leaves_out_absent_costs():
+    def solve(index, radii):
+        radius, control = th.Array(th.Variable, torch.tensor(radii)[None, :, None]), th.Variable(torch.ones(1, 1))
+        objective = targets_problem(
+            index, lambda cost: th.GNCRobustCostFunction(cost, th.GemanMcClureLoss, radius, control, name="pull")
+        )
+        return th.GraduatedNonConvexity(th.LevenbergMarquardt(objective)).optimize()
+
+    own = solve([0, 1], [-3.0, -3.0])
+    for junk in torch.nan, 0.0:
+        info = solve([[0, 1, -1]], [-3.0, -3.0, junk])
+        assert info.iterations == own.iterations and info.inliers["pull"].tolist() == [[True, True, False]]
+    assert solve([], []).inliers["pull"].shape == (1, 0)
+
+
+def test_a_checkpoint_whose_index_was_overwritten_is_refused():
+    layer, start = th.TheseusLayer(th.GaussNewton(targets_problem([0, 1]))), torch.zeros(1, 3, 1)
+    targets = torch.ones(1, 2, 1, requires_grad=True)
+    found = checkpoint(lambda z: layer({"x": start, "targets": z})[0]["x"], targets, use_reentrant=True)
+    layer({"x": start, "targets": targets.detach(), "i": torch.tensor([2, 0])})
+    with pytest.raises(RuntimeError, match="overwritten 'i'"):
+        found.sum().backward()
+
+
+def test_numeric_jacobians_are_not_taken_for_a_dependence_on_the_batch(recwarn):
+    x, objective = th.Array(th.Vector, torch.ones(2, 2, 1), "x"), th.Objective()
+    chosen = x[th.Index([[0, 1], [1, -1]])]
+    objective.add(th.AutoDiffCostFunction([chosen], lambda x, _: x[0].tensor.sin(), 1, autograd_mode="numeric"))
+    objective.error()
+    assert not recwarn
+
+
+def test_covariance_of_nothing():
+    objective = targets_problem([0, 1])
+    optimizer = th.GaussNewton(objective)
+    assert optimizer.covariance(objective.optim_vars["x"][[]]).shape == (1, 0, 1, 1)
+    objective.update({"i": [], "targets": torch.zeros(1, 0, 1)})
+    with pytest.raises(ValueError, match="graph or the batch is empty"):
+        optimizer.covariance("x")

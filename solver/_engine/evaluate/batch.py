@@ -23,7 +23,7 @@ class WholeBatch(NamedTuple):
 
 def _orders(function: ResidualFunction, order: int) -> tuple[int, ...]:
     """Those at which the user's code differs."""
-    return (0, order) if function.own_jacobians else (0,)
+    return (0, order) if function.own_jacobians and order else (0,)
 
 
 def _logs(function: ResidualFunction, inputs: Sequence[Tensor], order: int) -> list[program.CallLog] | None:
@@ -69,7 +69,8 @@ def check_packed(function: ResidualFunction, operands: Operands) -> None:
     # An input with one value is one that all share.
     inputs = [x[:1] if t.shape[1] == 1 else x for x, t in zip(_rows(function, operands)[1:], operands.tensors)]
     inputs.insert(0, operands.zeros(function.dof)[0])
-    if (whole := _logs(function, inputs, 1)) and (found := _dependence(function, inputs, whole, 1)):
+    # Only the error is judged, since numeric Jacobians go on while any element needs a smaller step.
+    if (whole := _logs(function, inputs, 0)) and (found := _dependence(function, inputs, whole, 0)):
         function.warn(
             f"is evaluated on each batch element alone, since each has its own graph. But {found.reason}, so that "
             "differs from calling it on the whole batch. Pass what it needs of the batch as an auxiliary variable."

@@ -6,7 +6,7 @@ import copy
 import functools
 import itertools
 import operator
-from collections.abc import Container, Iterable, Sequence
+from collections.abc import Callable, Container, Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -76,8 +76,11 @@ class Layout:
         self._all_groups = [Group(members, *cost_function(members, {})) for members in group(costs, apart)]
         self._connect(batch, previous)
 
-    def fits(self) -> bool:
-        """Whether the arrays' lengths and the indices are still those of this topology."""
+    def fits(self, batch: Callable[[], int]) -> bool:
+        """Whether the arrays' lengths and the indices are still those of this topology, and with a graph for each
+        element the batch size too. That takes a pass over all the variables, so it is asked for only then."""
+        if self.plan.per_element and batch() != self.batch[-1]:
+            return False
         same_lengths = all(len(array) == size for array, size in self._lengths.items())
         return same_lengths and _equal([index._on_host() for index in self.indices], self._rows)
 
@@ -211,7 +214,7 @@ class Layout:
             raise Misshapen(f"batch sizes {sorted(sizes)} clash")
         batch = sizes.pop() if sizes else 1
         if self.plan.per_element and batch != self.batch[-1]:
-            raise Misshapen("the batch size has changed")
+            raise Misshapen("with a graph for each batch element, some variable or index must have the bounds' batch")
         values = [x if x.shape[0] == batch else x.expand(batch, *x.shape[1:]).contiguous() for x in values]
         return self.untouched.replaced(tuple(values)) if self.untouched.masks else tuple(values), tuple(data)
 

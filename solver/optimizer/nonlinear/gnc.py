@@ -10,7 +10,7 @@ from torch import Tensor
 
 from solver.core import GemanMcClureLoss, GNCRobustCostFunction
 from solver.core import _access as access
-from solver.core.array import Array, owner
+from solver.core.array import Array, owner, present
 from solver.geometry import Variable
 
 from ..optimizer import Optimizer
@@ -26,7 +26,7 @@ class GNCInfo(NonlinearOptimizerInfo):
 
     Attributes:
         inliers: Cost name to bool: the squared weighted error is within the radius. The shape is (B,), or (B, K) for a
-            cost over arrays, with one more axis for the residuals under `flatten_dims`.
+            cost over arrays, with one more axis for the residuals under `flatten_dims`. An absent cost is no inlier.
         annealed: (B,) bool. The result is the schedule's; otherwise a direct solve from the start was as good.
     """
 
@@ -101,7 +101,7 @@ class GraduatedNonConvexity(Optimizer):
         self._reconnect_fixed(starts)
         last = self.optimizer.optimize(**options)
         with torch.no_grad():
-            inliers = {name: ratio <= 1 for name, ratio in self._ratios(controls).items()}
+            inliers = {name: ratio <= 1 for name, ratio in self._ratios(controls, absent=torch.inf).items()}
         iterations = sum((info.iterations for info in (direct, gradual, last)), iterations)
         whole = {**vars(last), "initial_err": direct.initial_err, "iterations": iterations}
         return GNCInfo(**whole, inliers=inliers, annealed=annealed.cpu())
@@ -109,8 +109,9 @@ class GraduatedNonConvexity(Optimizer):
     def _values(self) -> dict[Variable, Tensor]:
         return {variable: variable.tensor for variable in self.objective.optim_vars.values()}
 
-    def _ratios(self, controls: list[Variable]) -> dict[str, Tensor]:
-        """s/c for each cost. With a huge μ the loss is s itself, so one evaluation of the objective gives them all."""
+    def _ratios(self, controls: list[Variable], absent: float) -> dict[str, Tensor]:
+        """s/c for each cost, or the value `absent`. With a huge μ the loss is s itself, so one evaluation of the
+        objective gives them all."""
         _assign(controls, torch.tensor([torch.finfo(self.objective.dtype).eps ** -2]))
         try:
             squares = self.objective.error().square()
@@ -120,14 +121,16 @@ class GraduatedNonConvexity(Optimizer):
         parts = dict(zip(every, squares.split([cost._count() * cost.dim() for cost in every.values()], dim=1)))
         for name, cost in self._costs().items():
             radius = cost.log_loss_radius.tensor.exp()
-            ratio = parts[name].reshape(len(squares), -1, cost.dim()) / radius.reshape(len(radius), -1, 1)
+            ratio = parts[name].unflatten(1, (cost._count(), cost.dim())) / radius.flatten(1)[:, :, None]
+            ratio = ratio.where(present(cost._all_variables()).to(ratio.device)[:, :, None], absent)
             ratio = ratio if cost.flatten_dims else ratio.sum(2)
             ratios[name] = ratio if any(isinstance(v, Array) for v in cost._all_variables()) else ratio[:, 0]
         return ratios
 
     def _anneal(self, controls: list[Variable], options: dict[str, Any]) -> Tensor:
         """The stages with μ above 1. Returns each element's number of iterations."""
-        ratios = torch.cat([ratio.reshape(len(ratio), -1) for ratio in self._ratios(controls).values()], dim=1)
+        parts = [ratio[:, None].flatten(1) for ratio in self._ratios(controls, absent=0).values()]
+        ratios = torch.nn.functional.pad(torch.cat(parts, dim=1), (0, 1))  # The graph may be empty.
         mu = (2 * ratios.amax(1)).nan_to_num(1, posinf=1).to("cpu", torch.float64)
         iterations, params = torch.zeros(len(mu), dtype=torch.long), self.optimizer.params
         self.optimizer.params = replace(params, max_iterations=min(self.stage_iterations, params.max_iterations))
