@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from solver import _sparse as sparse
 from solver._messages import member
@@ -110,16 +111,16 @@ def solve_problem(
     return Solution(values, summary, approximate, not log.cut.any() if log else unrolled, differentiable)
 
 
-def unsolved(problem: Problem, start: Values) -> Solution:
+def unsolved(problem: Problem, start: Values, *learned: Tensor) -> Solution:
     """Of a problem with no cost, as when its graph or its batch is empty."""
     zeros, done = np.zeros(problem.batch), np.full(problem.batch, Termination.SMALL_COST.value)
-    values = _with_zero_gradient(problem, start)
+    values = _with_zero_gradient(problem, start, *learned)
     return Solution(values, Summary(problem, values, zeros, zeros, done, 0 * done, 0), zeros > 0, True)
 
 
-def _with_zero_gradient(problem: Problem, values: Values) -> Values:
+def _with_zero_gradient(problem: Problem, values: Values, *learned: Tensor) -> Values:
     """For values that took no step. A training loop should get a gradient of zero, and not an error."""
-    inputs = (*problem.data, *(x for kernel in problem.kernels for x in kernel.captured))
+    inputs = (*problem.data, *learned, *(x for kernel in problem.kernels for x in kernel.captured))
     nothing = [x.flatten()[:0].to(values[0]) for x in inputs if x.requires_grad]
     return tuple(x + torch.cat(nothing).sum() for x in values) if nothing else values
 

@@ -355,3 +355,9 @@ def test_covariance_of_nothing():
     objective.update({"i": [], "targets": torch.zeros(1, 0, 1)})
     with pytest.raises(ValueError, match="graph or the batch is empty"):
         optimizer.covariance("x")
+
+
+def test_damping_gets_a_zero_gradient_from_an_empty_graph():
+    damping, layer = torch.ones(1, 3, 1, requires_grad=True), th.TheseusLayer(th.GaussNewton(targets_problem([])))
+    layer({}, {"variable_damping": {"x": damping}})[0]["x"].sum().backward()
+    assert not damping.grad.any()

@@ -79,7 +79,7 @@ class Layout:
     def fits(self, batch: Callable[[], int]) -> bool:
         """Whether the arrays' lengths and the indices are still those of this topology, and with a graph for each
         element the batch size too. That takes a pass over all the variables, so it is asked for only then."""
-        if self.plan.per_element and batch() != self.batch[-1]:
+        if self.plan.per_element and batch() != self._batch:
             return False
         same_lengths = all(len(array) == size for array, size in self._lengths.items())
         return same_lengths and _equal([index._on_host() for index in self.indices], self._rows)
@@ -98,7 +98,7 @@ class Layout:
         self.pools, self._manifolds = [pools[p] for p in filled], [self._all_manifolds[p] for p in filled]
         self.pool_of = {v: p for p, pool in enumerate(self.pools) for v in pool.variables}
         self.data: list[Stack | tuple[int, ...]] = []  # A shape stands for a constraint's multipliers, which are zero.
-        self.groups, self.counts, self.empty_batch = list[Group](), list[list[int]](), batch == 0
+        self.groups, self.counts, self._batch = list[Group](), list[list[int]](), batch
         variable_blocks, groups, self._touched = self._variable_blocks(), [], list[np.ndarray]()
         first_blocks = list(itertools.accumulate((block.count for block in variable_blocks), initial=0))
         stack_of = {v: pool for pool in pools for v in pool.variables}
@@ -123,7 +123,7 @@ class Layout:
         )
         pattern = previous.plan.pattern if previous and same else _pattern(sizes, self._touched)
         self.plan = Plan(variable_blocks, tuple(groups), pattern)
-        self.batch = [len(index.tensor) for index in self.indices if index.ndim == 2] + [batch] * self.plan.per_element
+        self._index_batches = [len(index.tensor) for index in self.indices if index.ndim == 2]
         stacks = [stack for stack in (*pools, *self.data) if isinstance(stack, Stack) and stack.has_arrays]
         self._lengths = {v: len(v) for stack in stacks for v in stack.variables if isinstance(v, Array)}
         self._rows = [index._on_host().copy() for index in self.indices]
@@ -209,11 +209,11 @@ class Layout:
         """The unknowns, all with the full batch, and the data."""
         values = [pool.gather() for pool in self.pools]
         data = [s.gather() if isinstance(s, Stack) else values[0].new_zeros(s) for s in self.data]
-        sizes = {*other_batches, *self.batch, *[x.shape[0] for x in values + data]} - {1}
-        if len(sizes) > 1 or (0 in sizes) != self.empty_batch:
+        sizes = {*other_batches, *self._index_batches, *[x.shape[0] for x in values + data]} - {1}
+        if len(sizes) > 1 or (0 in sizes) != (self._batch == 0):
             raise Misshapen(f"batch sizes {sorted(sizes)} clash")
         batch = sizes.pop() if sizes else 1
-        if self.plan.per_element and batch != self.batch[-1]:
+        if self.plan.per_element and batch != self._batch:
             raise Misshapen("with a graph for each batch element, some variable or index must have the bounds' batch")
         values = [x if x.shape[0] == batch else x.expand(batch, *x.shape[1:]).contiguous() for x in values]
         return self.untouched.replaced(tuple(values)) if self.untouched.masks else tuple(values), tuple(data)

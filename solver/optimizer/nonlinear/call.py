@@ -27,6 +27,7 @@ from solver._engine import (
     unsolved,
 )
 from solver._messages import caller, counted
+from solver._program import leaves
 from solver._sparse import Solver
 from solver.core import Array, CostFunction, Objective
 from solver.core import _access as access
@@ -129,7 +130,7 @@ class Call:
 
     def run(self, options: MinimizerOptions, learnable: Learnable, solver: Solver, backward: Backward) -> Solution:
         if not self.layout.plan.groups:
-            return self.unsolved()
+            return self.unsolved(*leaves(learnable))
         watched = self.tracker.needed or self.verbose or self.callback or self.on_progress
         starts = self._starts_wanting_gradients() if self.grad_enabled else []
         observe = self.observe if watched else None
@@ -141,8 +142,8 @@ class Call:
                 self._warn_unconverged(solution.summary, mode)
         return solution
 
-    def unsolved(self) -> Solution:
-        solution = unsolved(self.problem, self.start)
+    def unsolved(self, *learned: Tensor) -> Solution:
+        solution = unsolved(self.problem, self.start, *learned)
         self.tracker.note(solution.summary)
         return solution
 
