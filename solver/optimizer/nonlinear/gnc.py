@@ -132,7 +132,7 @@ class GraduatedNonConvexity(Optimizer):
         parts = [ratio[:, None].flatten(1) for ratio in self._ratios(controls, absent=0).values()]
         ratios = torch.nn.functional.pad(torch.cat(parts, dim=1), (0, 1))  # The graph may be empty.
         mu = (2 * ratios.amax(1)).nan_to_num(1, posinf=1).to("cpu", torch.float64)
-        iterations, params = torch.zeros(len(mu), dtype=torch.long), self.optimizer.params
+        iterations, params = torch.zeros_like(mu, dtype=torch.long), self.optimizer.params
         self.optimizer.params = replace(params, max_iterations=min(self.stage_iterations, params.max_iterations))
         try:
             while (active := mu > 1).any():
