@@ -67,8 +67,6 @@ class Linearization:
         if self.objective.constraints:
             raise ValueError("An objective with constraints has no single linear system; solve it with an optimizer.")
         with access.evaluating(self.objective) as (layout, problem, values):
-            if not layout.plan.groups:
-                raise ValueError("The graph or the batch is empty, so there is no linear system, and no covariance.")
             return System(Model.at(problem, values), layout, self._columns(layout))
 
     @contextmanager

@@ -79,6 +79,8 @@ class Model(NamedTuple):
 
     @staticmethod
     def at(problem: Problem, values: Values) -> Model:
+        if not problem.plan.groups:
+            raise ValueError("The graph or the batch is empty, so there is no linear system, and no covariance.")
         residuals, jacobian = problem.linearize(values)
         gradient, diagonal = jacobian.rmatvec_and_diagonal(residuals)
         active = problem.bounds.active_set(values, gradient) if problem.bounds else None
