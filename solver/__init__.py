@@ -8,6 +8,7 @@ from . import _moved, _pickling, _theseus_modules, constants, core, embodied, ge
 from ._pickling import resolve_stored
 from .core import *  # noqa: F403
 from .embodied import Between, Local
+from .fitting import curve_fit, least_squares
 from .geometry import *  # noqa: F403
 from .global_params import set_global_params
 from .layer import TheseusLayer
@@ -32,7 +33,9 @@ __all__ = [
     "SparseLinearization",
     "TheseusLayer",
     "VariableOrdering",
+    "curve_fit",
     "eb",
+    "least_squares",
     "resolve_stored",
     "set_global_params",
 ]

@@ -31,9 +31,11 @@ def bind(objective: Objective, *, inference: bool) -> tuple[Layout, Problem, Val
     return objective._bind(inference=inference)
 
 
-def evaluating(objective: Objective) -> AbstractContextManager[tuple[Layout, Problem, Values]]:
-    """A context that enters `solving`, and gives the result of `bind`."""
-    return objective._evaluating()
+def evaluating(
+    objective: Objective, inputs: Inputs | None = None
+) -> AbstractContextManager[tuple[Layout, Problem, Values]]:
+    """A context that enters `solving`, and gives the result of `bind`. The inputs hold only while it lasts."""
+    return objective._evaluating(inputs)
 
 
 def store(objective: Objective, layout: Layout, values: Values, data: Iterable[Tensor]) -> None:

@@ -1,0 +1,172 @@
+"""From the arrays, lists and groups that users pass to the rows that an objective holds."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Hashable, Iterable, Mapping
+from numbers import Number
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from solver.core import Array
+from solver.core.array import prototype
+from solver.geometry import Variable
+
+Shape = tuple[int, ...]
+
+
+def is_array(value: Any) -> bool:
+    """Whether it is a tensor, a group, something that NumPy reads as numbers, or a list of those or of numbers."""
+    if isinstance(value, list):
+        return bool(value) and all(isinstance(item, Number) or is_array(item) for item in value)
+    if isinstance(value, (Tensor, Variable)):
+        return True
+    return hasattr(value, "__array__") and not np.isscalar(value) and np.asarray(value).dtype.kind in "biufc"
+
+
+def _typed(values: Iterable[Any]) -> list[Tensor | np.ndarray]:
+    """The arrays among nested values. Python's numbers have no dtype of their own."""
+    found: list[Any] = []
+    for value in values:
+        if isinstance(value, (Tensor, np.ndarray)):
+            found.append(value)
+        elif isinstance(value, (list, tuple)):
+            found += _typed(value)
+        elif isinstance(value, (float, int)) or value is None:
+            continue
+        elif isinstance(value, Mapping):
+            found += _typed(value.values())
+        elif isinstance(value, nn.Module):
+            found += value.parameters()
+        elif is_array(value):
+            found.append(value.tensor if isinstance(value, Variable) else np.asarray(value))
+    return found
+
+
+def _is_double(array: Tensor | np.ndarray) -> bool | None:
+    """None for integers."""
+    if isinstance(array, Tensor):
+        return array.dtype.to_real() is torch.float64 if array.is_floating_point() or array.is_complex() else None
+    return np.finfo(array.dtype).bits >= 64 if array.dtype.kind in "fc" else None
+
+
+class Converter:
+    """Gives all the arguments of a call one device, and one precision: the widest that any has. Without a tensor among
+    them it is float64, as in SciPy."""
+
+    def __init__(self, *arguments: Any) -> None:
+        arrays = _typed(arguments)
+        doubles = set(map(_is_double, arrays)) - {None}
+        tensors = [array for array in arrays if isinstance(array, Tensor)]
+        self.dtype = torch.float32 if tensors and doubles == {False} else torch.float64
+        self.device = next((x.device for x in tensors if not x.is_cpu), torch.device("cpu"))
+        self.has_tensors, self.has_numpy = bool(tensors), len(tensors) < len(arrays)
+
+    def seeing(self, *options: Any) -> Converter:
+        """Tensors among these ask for tensors in return, but do not choose the precision."""
+        self.has_tensors |= any(isinstance(array, Tensor) for array in _typed(options))
+        return self
+
+    def __call__(self, name: str, value: Any, keep_integers: bool = False) -> Tensor:
+        tensor = value.tensor if isinstance(value, Variable) else value
+        if isinstance(tensor, (list, tuple)) and any(isinstance(x, Tensor) for x in _typed(tensor)):
+            tensor = torch.stack([self(name, item, keep_integers) for item in tensor])
+        elif not isinstance(tensor, Tensor):
+            tensor = _from_numpy(name, tensor)
+        if tensor.is_complex():
+            return tensor.to(self.device, self.dtype.to_complex())
+        if keep_integers and not tensor.is_floating_point():
+            return tensor.to(self.device, torch.bool if tensor.dtype is torch.bool else torch.int64)
+        return tensor.to(self.device, self.dtype)
+
+    def vector(self, name: str, value: Any) -> Tensor:
+        """A value for each parameter, on the last axis. A list that holds arrays has an entry for each parameter."""
+        if not (isinstance(value, (list, tuple)) and _typed(value)):
+            return self(name, value)
+        entries = [self(name, entry) for entry in value]
+        shapes = [tuple(entry.shape) for entry in entries]
+        rows = len(entries) > 1 and all(shape[-1:] == (len(entries),) for shape in shapes)
+        if rows or broadcast(*shapes) is None:
+            fault = "could be parameters or batch elements" if rows else "do not broadcast"
+            raise ValueError(
+                f"The entries of {name}, of shapes {shapes}, {fault}. Stack them, with the parameters on the last axis."
+            )
+        return torch.stack(torch.broadcast_tensors(*entries), dim=-1)
+
+
+def _from_numpy(name: str, value: Any) -> Tensor:
+    try:
+        array = np.asarray(value)
+    except ValueError as error:
+        raise ValueError(f"{name} is not rectangular. Pad it with NaN, and pass nan_policy='omit'.") from error
+    if array.dtype.kind not in "biufc":
+        raise TypeError(f"{name} must hold numbers, but is a {type(value).__name__} of {array.dtype}.")
+    # Torch takes neither extended precision, nor another byte order, nor negative strides, nor read-only memory.
+    plain = {"f": np.float64, "c": np.complex128}.get(array.dtype.kind) if _is_double(array) else None
+    array = np.require(array, plain or array.dtype.newbyteorder("="), "CW")
+    if isinstance(value, np.ma.MaskedArray):
+        array = np.where(np.ma.getmaskarray(value), np.nan, array)
+    return torch.from_numpy(array)
+
+
+def broadcast(*shapes: Shape) -> Shape | None:
+    try:
+        return np.broadcast_shapes(*shapes)
+    except ValueError:
+        return None
+
+
+def leading_axes(value: Variable) -> Shape:
+    """The axes before those of one group element. A variable's batch of one is no axis."""
+    shape = tuple(value.shape[: 2 if isinstance(value, Array) else 1])
+    return shape[1:] if shape[0] == 1 else shape
+
+
+class Argument(NamedTuple):
+    """An array, cut into the problems of a batch."""
+
+    name: str
+    rows: Tensor  # (B or 1, n): each problem's values, with a complex number as two real ones.
+    shape: Shape  # Of one problem's value.
+    is_complex: bool = False
+    group: Variable | None = None  # A variable without a value, if the problem's value is to be of its class.
+
+    @staticmethod
+    def cut(name: str, tensor: Tensor, axes: int, batch: Shape, group: Variable | None = None) -> Argument:
+        """The first `axes` of the tensor broadcast to the batch."""
+        shape, is_complex = tuple(tensor.shape[axes:]), tensor.is_complex()
+        tensor = torch.view_as_real(tensor.resolve_conj()) if is_complex else tensor
+        own, count = tensor.shape[axes:], math.prod(batch)
+        if math.prod(tensor.shape[:axes]) == 1:
+            rows = tensor.reshape(1, own.numel())
+        elif count:
+            rows = tensor.expand(*batch, *own).reshape(count, own.numel())
+        else:  # An empty batch is solved as one problem, whose result is dropped.
+            rows = tensor.new_ones(1, own.numel())
+        return Argument(name, rows, shape, is_complex, group)
+
+    @property
+    def form(self) -> Hashable:
+        """All that a trace depends on."""
+        return self.name, self.shape, self.is_complex, self.rows.dtype, type(self.group)
+
+    def values(self, rows: Tensor, batch: Shape = ()) -> Any:
+        """What the rows stand for. Without a batch it takes one row only, which tells the engine that a function
+        written for one problem must be mapped over the batch."""
+        shape = (*batch, *self.shape)
+        if self.is_complex:
+            return torch.view_as_complex(rows.reshape(*shape, 2).contiguous())
+        if self.group is None:
+            return rows.reshape(shape)
+        storage = self.group.shape[1:]
+        return self.group._like(rows.reshape(math.prod(shape) // storage.numel(), *storage))
+
+
+def ungrouped(value: Variable, convert: Converter) -> tuple[Tensor, Variable]:
+    """A variable's tensor with its `leading_axes`, and an empty variable of its elements' class."""
+    storage = value.shape[2 if isinstance(value, Array) else 1 :]
+    tensor = convert(value.name, value).reshape(*leading_axes(value), *storage)
+    return tensor, prototype(value)._like(tensor.new_empty(0, *storage))

@@ -1,0 +1,177 @@
+"""The objective of a fit, which is kept for the next call with the same function."""
+
+from __future__ import annotations
+
+import functools
+import operator
+import threading
+import weakref
+from collections import OrderedDict
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from types import MethodType
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from solver import _engine as engine
+from solver.core import AutoDiffCostFunction, Objective, ScaleCostWeight
+from solver.core import _access as access
+from solver.core._planning.layout import Layout
+from solver.geometry import Variable
+from solver.optimizer.nonlinear import LevenbergMarquardt
+from solver.optimizer.options import Options
+
+from ._arrays import Argument
+from ._losses import Loss, PoissonCost, robustified
+from ._trial import trial
+from ._unknowns import Unknowns
+
+_KEPT = 64  # Entries for functions and shapes. None holds data, nor a function unless that is declared pure.
+
+
+class Memo:
+    """What has been learned about users' functions. An entry is taken out while it is used, so threads share none."""
+
+    def __init__(self) -> None:
+        self._entries: OrderedDict[Hashable, tuple[Callable[[], Any], Any]] = OrderedDict()
+        self._lock = threading.Lock()
+
+    @staticmethod
+    def _identity(function: Any, key: Hashable) -> tuple[Any, Hashable]:
+        """A bound method is a new object at every look-up, and is known by its object and its function."""
+        owner, method = (function.__self__, function.__func__) if type(function) is MethodType else (function, None)
+        return owner, (id(owner), method, key)
+
+    def take(self, function: Any, key: Hashable) -> Any:
+        owner, key = self._identity(function, key)
+        with self._lock:
+            entry = self._entries.pop(key, None)
+        return entry[1] if entry and entry[0]() is owner else None
+
+    def put(self, function: Any, key: Hashable, value: Any) -> None:
+        owner, key = self._identity(function, key)
+        try:
+            reference: Callable[[], Any] = weakref.ref(owner)
+        except TypeError:
+            reference = functools.partial(operator.getitem, (owner,), 0)
+        with self._lock:
+            self._entries[key] = reference, value
+            if len(self._entries) > _KEPT:
+                self._entries.popitem(last=False)
+
+
+MEMO = Memo()
+
+
+@dataclass(frozen=True, eq=False)
+class Task:
+    """A batch of problems as a front states it."""
+
+    name: str  # Of the user's function, in messages.
+    function: Any  # The user's.
+    residual: Callable[[Sequence[Tensor], Sequence[Any]], Tensor]  # Of the unknowns' tensors, and the data's values.
+    constants: Hashable  # All else on which the residual depends.
+    unknowns: Unknowns
+    data: Sequence[Argument]
+    bounds: tuple[Tensor, Tensor] | None
+    loss: Loss
+    f_scale: Tensor | None  # (B or 1, 1), under a robust loss.
+    pure: bool
+
+    def error(self, unknowns: Sequence[Tensor], data: Sequence[Tensor]) -> Tensor:
+        """(1, m) and real, from one row of each tensor."""
+        error = self.residual(unknowns, [argument.values(x) for argument, x in zip(self.data, data)])
+        return (torch.view_as_real(error.resolve_conj()) if error.dtype.is_complex else error).reshape(1, -1)
+
+    def inputs(self) -> list[Tensor]:
+        """In the order of `Fitter.names`."""
+        found = [x for tensors in self.unknowns.tensors() for x in tensors] + [argument.rows for argument in self.data]
+        if self.f_scale is not None:
+            found.append(1 / self.f_scale)
+        if self.bounds is not None:
+            sides = [side.split(self.unknowns.sizes, dim=1) for side in self.bounds]
+            found += [x for part, *pair in zip(self.unknowns.parts, *sides) if part.group is None for x in pair]
+        return found
+
+
+class Fitter(LevenbergMarquardt):
+    """Levenberg-Marquardt on the objective of one cost, for any part of a batch, and without a warning for each."""
+
+    def __init__(self, task: Task) -> None:
+        parts, inputs = task.unknowns.variables(), task.inputs()
+        self.unknowns = [variable for part in parts for variable in part]
+        count, rest = len(self.unknowns), (x[:1].detach().clone() for x in inputs[len(self.unknowns) :])
+        # The cost reaches its task through this list, which is empty between calls, so that it holds no data.
+        current: list[Task] = []
+
+        def err_fn(optim_vars: Sequence[Variable], aux_vars: Sequence[Variable]) -> Tensor:
+            return current[0].error([v.tensor for v in optim_vars], [v.tensor for v in aux_vars])
+
+        def error(*rows: Tensor) -> Tensor:
+            return task.error(rows[:count], rows[count:])
+
+        dim = trial(task.name, error, inputs[: count + len(task.data)], warn=True).shape[1]
+        if not dim:
+            raise ValueError(f"{task.name} returned no residual.")
+        data = [Variable(next(rest), argument.name) for argument in task.data]
+        scales = [] if task.f_scale is None else [Variable(next(rest), "1 / f_scale")]
+        kind = PoissonCost if task.loss is PoissonCost else AutoDiffCostFunction
+        cost = kind(self.unknowns, err_fn, dim, ScaleCostWeight(*scales or [1.0]), data, task.name, pure=task.pure)
+        cost, limits = robustified(cost, task.loss), []
+        cost.pure = task.pure
+        objective = Objective(inputs[0].dtype).to(inputs[0].device)
+        cost.to(objective.device, objective.dtype)
+        objective.add(cost)
+        for part, variables in zip(task.unknowns.parts, parts):
+            if task.bounds is not None and part.group is None:
+                limits += [Variable(next(rest), f"{side} bound of {part.name}") for side in ("lower", "upper")]
+                objective.set_bounds(variables[0], *limits[-2:])
+        super().__init__(objective)
+        self.names, self.current = [v.name for v in (*self.unknowns, *data, *scales, *limits)], current
+
+    def columns(self, layout: Layout) -> Tensor:
+        """Where each coordinate of the unknowns, in their own order, lies in the engine's tangent vector."""
+        return torch.from_numpy(np.concatenate([layout.columns(v)[0] for v in self.unknowns])).to(layout.device)
+
+    def minimize(
+        self, problem: engine.Problem, start: engine.Values, tolerance: float, max_iterations: int
+    ) -> engine.Solution:
+        strategy, damping = self._strategy(Options({}, ""), start[0])
+        options = engine.MinimizerOptions(strategy, engine.Tolerances(0.0, tolerance, True), max_iterations)
+        solver = self.linear_solver._bind(problem.plan.pattern, start[0])
+        backward = engine.Backward(engine.BackwardMode.IMPLICIT)
+        return engine.solve_problem(problem, start, options, engine.Learnable(1.0, damping), solver, backward, None)
+
+
+Bound = tuple[Fitter, Layout, engine.Problem, engine.Values]
+
+
+@contextmanager
+def bound(task: Task) -> Iterator[Bound]:
+    """The task's optimizer, and the engine's view of its objective, which holds while the context lasts."""
+    inputs, unknowns = task.inputs(), task.unknowns
+    forms = [argument.form for argument in (*unknowns.parts, *task.data)]
+    key = (task.constants, task.loss, task.bounds is None, task.pure, inputs[0].device, unknowns.named, *forms)
+
+    def bind(fitter: Fitter) -> Bound:
+        if not (task.pure and fitter.current):  # The guards of a pure function follow the references to its tensors.
+            fitter.current[:] = [task]
+        with access.evaluating(fitter.objective, dict(zip(fitter.names, inputs))) as view:
+            return fitter, *view
+
+    found = None
+    if (fitter := MEMO.take(task.function, key)) is not None:
+        try:
+            found = bind(fitter)
+        except ValueError:  # What the function captures may have changed its size. A real fault will come again.
+            fitter = None
+    found = found or bind(Fitter(task))
+    with engine.solving(inputs[0].device):
+        yield found
+    if not task.pure:
+        found[0].current.clear()
+    MEMO.put(task.function, key, found[0])

@@ -1,0 +1,168 @@
+"""`least_squares`: its kinds of unknowns, its arguments, and several starts."""
+
+import numpy as np
+import pytest
+import scipy.optimize
+import torch
+from numpy.testing import assert_allclose
+from torch import nn
+
+import solver as th
+
+pytestmark = pytest.mark.filterwarnings("error")
+F64 = torch.float64
+
+
+def rosenbrock(x):
+    return [10 * (x[1] - x[0] ** 2), 1 - x[0]]
+
+
+@pytest.mark.parametrize("options", [{}, {"bounds": ([-np.inf, 1.5], np.inf)}, {"bounds": (1.1, 3), "loss": "cauchy"}])
+def test_equals_scipy(options):
+    expected = scipy.optimize.least_squares(rosenbrock, [2, 2], xtol=1e-14, ftol=1e-14, gtol=1e-14, **options)
+    fit = th.least_squares(rosenbrock, [2, 2], **options)
+    assert fit.success and isinstance(fit.x, np.ndarray) and fit.cost == pytest.approx(expected.cost, abs=1e-12)
+    assert_allclose([fit.x, fit.fun], [expected.x, expected.fun], atol=1e-6)
+
+
+def test_a_scalar_start_and_a_root_for_each_element():
+    assert th.least_squares(lambda x: x**2 - 2, 1).x == pytest.approx([2**0.5])
+    squares = torch.tensor([[2.0, 3.0], [5.0, 7.0]], dtype=F64, requires_grad=True)
+    roots = th.least_squares(lambda x, s: x**2 - s, torch.ones(2, 2, 1), (squares,)).x[..., 0]
+    torch.testing.assert_close((roots, *torch.autograd.grad(roots.sum(), squares)), (squares**0.5, 0.5 / roots))
+
+
+def linear(x, A, b, ridge=0.0):
+    return [A @ x - b, ridge * x]
+
+
+@pytest.mark.parametrize("batch", [(1,), (3,), (4,), (2, 4)])
+def test_arguments_are_shared_or_cut_along_the_batch(batch):
+    rng = np.random.default_rng(0)
+    A, b = rng.normal(size=(*batch, 7, 3)), rng.normal(size=(*batch, 7))
+    for matrix in (A, A.reshape(-1, 7, 3)[0]):
+        fit = th.least_squares(linear, np.zeros((*batch, 3)), (matrix, b), kwargs={"ridge": 0.5}, absolute_sigma=True)
+        inverse = np.linalg.inv(matrix.swapaxes(-1, -2) @ matrix + 0.25 * np.eye(3))
+        assert_allclose(fit.x, (inverse @ matrix.swapaxes(-1, -2) @ b[..., None])[..., 0], rtol=1e-6)
+        assert_allclose(fit.covariance, np.broadcast_to(inverse, (*batch, 3, 3)))
+
+
+def test_an_argument_that_fits_the_batch_by_chance_is_refused():
+    t, y, start = torch.arange(5.0), torch.rand(5, 5), torch.zeros(5, 2)
+
+    def line(p, t, y):
+        return p[0] * t + p[1] - y
+
+    for data in (y, y[0]):
+        with pytest.raises(ValueError, match=r"args\[0\] has shape \(5,\) and the batch has shape \(5,\).*\(1, 5\)"):
+            th.least_squares(line, start, (t, data))
+    assert_allclose(th.least_squares(line, start, (t[None], y)).x, np.polyfit(t, y.T, 1).T, atol=1e-5)
+
+
+def test_integer_arguments_can_index():
+    groups, y = np.array([[0, 0, 1, 1, 1], [1, 0, 1, 0, 0]]), np.array([[1, 3, 4, 5, 9], [1, 3, 4, 5, 10]])
+    fit = th.least_squares(lambda means, groups, y: means[groups] - y, np.zeros((2, 2)), (groups, y))
+    assert_allclose(fit.x, [[2, 6], [6, 2.5]], rtol=1e-7)
+
+
+def test_a_function_whose_captured_data_changes_its_length():
+    state = {}
+
+    def spread(x):
+        return x - state["points"]
+
+    for count in (3, 6):
+        state["points"] = torch.arange(count, dtype=F64)
+        assert th.least_squares(spread, [0.0]).x == pytest.approx([(count - 1) / 2])
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, F64])
+def test_lists_with_captured_tensors(dtype):
+    t, rate = torch.linspace(0, 1, 9, dtype=dtype), torch.tensor(0.7, dtype=dtype, requires_grad=True)
+    A = torch.stack([t, t**0], 1)
+    fit = th.least_squares(lambda p: torch.exp(-p[0] * t) - torch.exp(-2 * rate * t), [1.0])
+    assert fit.success and torch.autograd.grad(fit.x[0], rate)[0] == pytest.approx(2, rel=1e-4)
+    if dtype is F64:
+        assert_allclose(th.least_squares(lambda p: A @ p - t.sin(), [0, 0]).x, np.polyfit(t, t.sin(), 1), rtol=1e-7)
+    else:
+        with pytest.raises(TypeError, match="mixes float32 and float64"):
+            th.least_squares(lambda p: A @ p - t.sin(), [0, 0])
+
+
+def alignment(x, points, seen):
+    return x["scale"] * x["pose"].transform_from(points).tensor - seen
+
+
+@pytest.mark.parametrize("count", [1, 4])
+def test_a_dict_of_a_group_and_a_tensor(count):
+    truth, points = th.SE3.exp_map(0.4 * torch.randn(count, 6, dtype=F64)), torch.randn(9, 3, dtype=F64)
+    seen = (1.5 * (points @ truth.tensor[..., :3].mT + truth.tensor[:, None, :, 3])).squeeze(0).requires_grad_()
+    start = {"pose": th.SE3.exp_map(torch.zeros(count, 6, dtype=F64)), "scale": torch.ones(count, 1).squeeze(0)}
+    fit = th.least_squares(alignment, start, (points, seen), bounds=({"scale": 0.1}, None), absolute_sigma=True)
+    assert type(fit.x["pose"]) is th.SE3 and fit.covariance.shape[-2:] == (7, 7) and "scale" in fit.summary()
+    assert fit.standard_errors["pose"].shape == (*fit.cost.shape, 6)
+    torch.testing.assert_close((fit.x["pose"].tensor, fit.x["scale"].mean().item()), (truth.tensor, 1.5))
+    # The scale is homogeneous of degree one in what is seen.
+    torch.testing.assert_close((torch.autograd.grad(fit.x["scale"].sum(), seen)[0] * seen).sum().item(), 1.5 * count)
+    centred = points - points.mean(0)
+    assert_allclose(fit.standard_errors["scale"].detach(), 1 / centred.norm(), rtol=1e-6)
+
+
+def test_a_group_as_the_start_and_as_an_argument():
+    target = th.SO3.rand(5, dtype=F64)
+    fit = th.least_squares(lambda R, target: target.local(R), th.SO3.rand(5, dtype=F64), (target,), starts=3)
+    torch.testing.assert_close(fit.x.tensor, target.tensor)
+
+
+def test_batch_ndim():
+    matrix = torch.rand(3, 2, dtype=F64)
+    torch.testing.assert_close(th.least_squares(lambda X: X.T - matrix.T, 0 * matrix, batch_ndim=0).x, matrix)
+    fit = th.least_squares(lambda x, m: x["a"] - m, {"a": torch.zeros(3)}, (matrix,), batch_ndim=1)
+    torch.testing.assert_close(fit.x["a"], matrix.mean(1))
+
+
+def test_a_module_is_fitted_in_place():
+    layer, x = nn.Linear(3, 2).double(), torch.randn(20, 3, dtype=F64)
+    y, bias = torch.randn(20, 2, dtype=F64, requires_grad=True), layer.bias.requires_grad_(False).clone()
+    fit = th.least_squares(lambda net, x, y: net(x) - y, layer, (x, y))
+    expected = torch.linalg.solve(x.T @ x, x.T @ (y - bias)).T
+    assert fit.x is layer and (layer.bias == bias).all() and fit.standard_errors["weight"].shape == (2, 3)
+    torch.testing.assert_close(layer.weight, expected)
+    torch.testing.assert_close(*(torch.autograd.grad(w.sum(), y) for w in (fit.weights["weight"], expected)))
+
+
+def wave(t, omega, phase):
+    return torch.sin(omega * t + phase)
+
+
+@pytest.mark.parametrize("starts", [32, [[omega, 0] for omega in range(1, 12)]], ids=["drawn", "given"])
+def test_several_starts_find_the_best_minimum_with_its_gradient(starts):
+    t, truth = torch.linspace(0, 3, 40, dtype=F64), torch.tensor([[2.0, 0.3], [6.5, -0.2], [10.0, 0.1]], dtype=F64)
+    y = (wave(t, truth[:, :1], truth[:, 1:]) + 0.05 * torch.randn(3, 40, dtype=F64)).requires_grad_()
+    bounds, near = ([0, -1], [12, 1]), th.curve_fit(wave, t, y, truth)
+    assert (th.curve_fit(wave, t, y, [1.0, 0.0], bounds=bounds).cost > 10 * near.cost).any()
+    fit = th.curve_fit(wave, t, y, [1.0, 0.0], bounds=bounds, starts=starts, chunk_size=2)
+    found, expected = ((f.x, f.covariance, *torch.autograd.grad(f.x.sum(), y)) for f in (fit, near))
+    torch.testing.assert_close(found, expected, rtol=1e-5, atol=1e-6)
+
+
+def test_a_start_at_which_the_function_is_undefined_loses():
+    assert th.least_squares(lambda x: x.log() - 1, [-1.0], starts=[[-2.0], [1.0]]).x == pytest.approx([np.e])
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"fun": lambda x: np.array([x[0], x[1]])}, "torch.stack for np.array"),
+        ({"fun": lambda x: torch.tensor([x[0], x[1]])}, "return the list"),
+        ({"args": np.ones(3)}, r"args=\(data,\)"),
+        ({"x0": {}}, "empty"),
+        ({"x0": th.SO2(), "bounds": (0, 1)}, "no bounds"),
+        ({"x0": {"a": [1.0]}, "bounds": ({"b": 0}, None)}, "'b'"),
+        ({"starts": [1, 2]}, r"\(..., S, 2\)"),
+        ({"loss": "poisson"}, "curve_fit"),
+    ],
+)
+def test_mistakes_are_named(changes, message):
+    with pytest.raises((ValueError, TypeError), match=message):
+        th.least_squares(**{"fun": rosenbrock, "x0": [0, 0], **changes})
