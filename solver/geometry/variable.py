@@ -32,6 +32,11 @@ def _reserve_name(name: str) -> None:
         _ids = itertools.count(max(next(_ids), int(match[1]) + 1))
 
 
+def dtype_in(precision: torch.dtype, dtype: torch.dtype) -> torch.dtype:
+    """What data of `dtype` must be in an objective of this precision. Integers and booleans are the same in any."""
+    return precision if dtype.is_floating_point else precision.to_complex() if dtype.is_complex else dtype
+
+
 class ParameterView(NamedTuple):
     """How a tensor views a leaf that requires a gradient. Copies and conversions use it to keep the two linked."""
 
@@ -44,6 +49,8 @@ class ParameterView(NamedTuple):
     def of(tensor: Tensor) -> ParameterView | None:
         base = base_of(tensor)
         if base is None or not (tensor.requires_grad and base.requires_grad and base.is_leaf):
+            return None
+        if tensor.dtype != base.dtype or tensor.is_neg() or tensor.is_conj():  # Strides do not describe such a view.
             return None
         return ParameterView(base, tuple(tensor.shape), tensor.stride(), int(tensor.storage_offset()))
 

@@ -7,9 +7,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
+import torch
 from torch import Tensor
 
-from solver._program import Program, Trace, Unsupported
+from solver._program import Program, Trace, Unsupported, as_operand
 
 from ..plan import COST, ERROR, SCALE, Operands
 
@@ -38,6 +39,7 @@ class NativeKernel:
     trace: Trace
     captured: tuple[Tensor, ...]
     extras: tuple[Tensor, ...]  # The captured tensors as operands.
+    converts_to: torch.dtype | None = None  # The program's dtype, if some data is integer, boolean or complex.
 
     def __post_init__(self) -> None:
         if (size := self.program("linearize").size) > _LONGEST:
@@ -51,10 +53,13 @@ class NativeKernel:
 
     def arguments(self, operands: Operands) -> Operands:
         """What its programs take."""
-        if not self.extras:
+        tensors, dtype = operands.tensors, self.converts_to
+        if not (self.extras or dtype):
             return operands
+        if dtype:
+            tensors = tuple([x if x.dtype is dtype else as_operand(x, dtype) for x in tensors])
         indices = operands.indices + (None,) * len(self.extras)
-        return Operands(operands.tensors + self.extras, indices, operands.batch, operands.count)
+        return Operands(tensors + self.extras, indices, operands.batch, operands.count)
 
     def _run(self, kind: int | str, operands: Operands) -> tuple[Tensor, ...]:
         return self.program(kind)(*self.arguments(operands))
