@@ -18,6 +18,7 @@ plugins:
             filters: ["!^_"]
 nav:
   - Installing: index.md
+  - Fitting: fitting.md
   - Modelling: modelling.md
   - Geometry: geometry.md
   - Solving: solving.md

@@ -15,6 +15,7 @@ _BUILD_TOOLS = ["-c", str(ROOT / "constraints.txt"), "torch", "setuptools", "whe
 # The arguments of each `pip install` that a module needs. Theseus's build imports torch.
 _INSTALLS = {
     "gtsam": [["gtsam==4.3.0"]],
+    "optimistix": [["jax==0.10.2", "optimistix==0.1.0"]],
     "poselib": [[*_BUILD_TOOLS, "numpy", "poselib==2.0.5"]],
     "sksparse": [["scikit-sparse==0.4.16"]],
     "theseus": [[*_BUILD_TOOLS, "scikit-sparse==0.4.16"], ["--no-build-isolation", "theseus-ai==0.2.3"]],

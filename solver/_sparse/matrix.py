@@ -13,6 +13,8 @@ from solver._program import pointwise
 from . import backend
 from .pattern import Pattern, add_at
 
+_WHOLE_SQUARE = 512  # Columns. Products of narrower halves lose more speed than they save work.
+
 
 @pointwise
 def _flushed(x: Tensor) -> Tensor:
@@ -183,9 +185,17 @@ class BlockJacobian(_BlockMatrix):
     def gram(self) -> Tensor:
         """JᵀJ, (B, N, N)."""
         if self.gram_scratch() < super().gram_scratch():  # Many wide costs with few rows each.
-            dense = self.to_dense()
-            return dense.mT @ dense
+            return _square(self.to_dense())
         return self._sum_squares(self.squares())
+
+
+def _square(x: Tensor) -> Tensor:
+    """xᵀx, by halves, so that what lies above the diagonal is not computed again below it."""
+    if x.shape[-1] <= _WHOLE_SQUARE:
+        return x.mT @ x
+    left, right = x.chunk(2, dim=-1)
+    across = left.mT @ right
+    return torch.cat([torch.cat([_square(left), across], -1), torch.cat([across.mT, _square(right)], -1)], -2)
 
 
 class _RmatvecAndDiagonal(torch.autograd.Function):

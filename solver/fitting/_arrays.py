@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from solver.core import Array
+from solver.core._planning.grouping import kind_of
 from solver.core.array import prototype
 from solver.geometry import Variable
 
@@ -129,7 +130,7 @@ class Argument(NamedTuple):
     """An array, cut into the problems of a batch."""
 
     name: str
-    rows: Tensor  # (B or 1, n): each problem's values, with a complex number as two real ones.
+    rows: Tensor  # (B or 1, n), with a complex number as two real ones. (1, N, n) gives each of N costs its own.
     shape: Shape  # Of one problem's value.
     is_complex: bool = False
     group: Variable | None = None  # A variable without a value, if the problem's value is to be of its class.
@@ -151,7 +152,8 @@ class Argument(NamedTuple):
     @property
     def form(self) -> Hashable:
         """All that a trace depends on."""
-        return self.name, self.shape, self.is_complex, self.rows.dtype, type(self.group)
+        kind = None if self.group is None else kind_of(self.group).key
+        return self.name, self.shape, self.is_complex, self.rows.dtype, self.rows.ndim, kind
 
     def values(self, rows: Tensor, batch: Shape = ()) -> Any:
         """What the rows stand for. Without a batch it takes one row only, which tells the engine that a function

@@ -15,6 +15,7 @@ from torch import Tensor
 from solver.geometry import Variable
 
 from ._arrays import Argument, Converter, Shape, broadcast, is_array, ungrouped
+from ._by_sample import by_sample
 from ._losses import Loss, PoissonCost, poisson_error, resolve_loss
 from ._objective import MEMO, Task
 from ._result import CurveFit, Fit
@@ -36,9 +37,9 @@ def curve_fit(
     p0: Any = None,
     sigma: Any = None,
     absolute_sigma: bool = False,
-    *,
     bounds: Any = None,
     loss: Any = None,
+    *,
     f_scale: Any = 1.0,
     nan_policy: str | None = None,
     check_finite: bool = False,
@@ -63,7 +64,7 @@ def curve_fit(
         nan_policy: With "omit", samples with a NaN are left out. With None their curves fail, and "raise" raises.
         check_finite: Whether to raise an error if the data hold NaN or infinity.
         starts: How many starts to try for each curve, `p0` among them; or (..., S, P) starts to try besides `p0`.
-        **options: `max_iterations`, `ftol`, `chunk_size`, `progress` and `pure`; see the manual's page on fitting.
+        **options: `max_iterations`, `ftol`, `chunk_size`, `progress`, `verbose` and `pure`; see the manual.
 
     Returns:
         The fit, which also unpacks as `popt, pcov`.
@@ -173,7 +174,7 @@ def least_squares(
         absolute_sigma: Whether the residuals have unit variance. Otherwise the covariance is scaled by theirs.
         starts: How many starts to try for each problem, `x0` among them; or (..., S, P) starts to try besides `x0`.
         batch_ndim: How many leading axes of `x0` are the batch, where the usual rule is not what is meant.
-        **options: `max_iterations`, `ftol`, `chunk_size`, `progress` and `pure`; see the manual's page on fitting.
+        **options: `max_iterations`, `ftol`, `chunk_size`, `progress`, `verbose` and `pure`; see the manual.
     """
     settings, kind = Settings.read("least_squares", options), resolve_loss(loss)
     _check_callable("fun", fun)
@@ -196,7 +197,7 @@ def least_squares(
     data = _cut_along_batch("fun", fun, key, residual, unknowns, arrays)
     limits, scale = unknowns.bounds(bounds, convert), _f_scale(f_scale, kind, convert, unknowns.batch)
     task = Task("fun", fun, residual, key, unknowns, data, limits, kind, scale, settings.pure)
-    return _fit(Fit, task, settings, convert, starts, None, not absolute_sigma, ())
+    return _fit(Fit, by_sample(task), settings, convert, starts, None, not absolute_sigma, ())
 
 
 def _fit(
@@ -213,7 +214,10 @@ def _fit(
     with torch.set_grad_enabled(torch.is_grad_enabled() and not numpy):
         solved = solve(task, settings, read_starts(starts, task.unknowns, task.bounds, convert), share, scaled)
     # Lists alone give NumPy arrays, as in SciPy, unless the function has captured something that wants a gradient.
-    return kind(task, solved, not (convert.has_tensors or solved.cost.requires_grad), scaled, names)
+    fit = kind(task, solved, not (convert.has_tensors or solved.cost.requires_grad), scaled, names)
+    if settings.verbose:
+        print(fit.summary())
+    return fit
 
 
 def _check_callable(name: str, function: Any) -> None:

@@ -18,7 +18,7 @@ import torch
 from torch import Tensor
 
 from solver import _engine as engine
-from solver.core import AutoDiffCostFunction, Objective, ScaleCostWeight
+from solver.core import Array, AutoDiffCostFunction, Objective, ScaleCostWeight
 from solver.core import _access as access
 from solver.core._planning.layout import Layout
 from solver.geometry import Variable
@@ -114,17 +114,17 @@ class Fitter(LevenbergMarquardt):
         def error(*rows: Tensor) -> Tensor:
             return task.error(rows[:count], rows[count:])
 
-        dim = trial(task.name, error, inputs[: count + len(task.data)], warn=True).shape[1]
+        one_cost = [argument.rows.flatten(0, -2) for argument in task.data]
+        dim = trial(task.name, error, inputs[:count] + one_cost, warn=True).shape[1]
         if not dim:
             raise ValueError(f"{task.name} returned no residual.")
-        data = [Variable(next(rest), argument.name) for argument in task.data]
+        data = [Variable(x, a.name) if x.ndim == 2 else Array(Variable, x, a.name) for a, x in zip(task.data, rest)]
         scales = [] if task.f_scale is None else [Variable(next(rest), "1 / f_scale")]
         kind = PoissonCost if task.loss is PoissonCost else AutoDiffCostFunction
         cost = kind(self.unknowns, err_fn, dim, ScaleCostWeight(*scales or [1.0]), data, task.name, pure=task.pure)
         cost, limits = robustified(cost, task.loss), []
         cost.pure = task.pure
         objective = Objective(inputs[0].dtype).to(inputs[0].device)
-        cost.to(objective.device, objective.dtype)
         objective.add(cost)
         for part, variables in zip(task.unknowns.parts, parts):
             if task.bounds is not None and part.group is None:

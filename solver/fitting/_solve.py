@@ -37,6 +37,7 @@ class Settings:
     ftol: float = 1e-12  # A cost settles to twice as many digits as the solution.
     chunk_size: int | None = None
     progress: bool = False
+    verbose: bool = False
     pure: bool = False
 
     @staticmethod

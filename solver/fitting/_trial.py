@@ -55,7 +55,7 @@ class _Watch(TorchFunctionMode):
         except RuntimeError as error:
             if not {torch.float32, torch.float64} <= {x.dtype for x in args if isinstance(x, Tensor)}:
                 raise
-            raise TypeError(
+            raise ValueError(  # An operator would take a TypeError for NotImplemented.
                 f"{self.name} mixes float32 and float64 tensors: {error}. Its arguments have the widest dtype of the "
                 "fit's, which for lists and NumPy arrays is float64. Convert what it captures, or pass tensors."
             ) from error

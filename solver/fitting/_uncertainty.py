@@ -50,13 +50,13 @@ class Uncertainty:
         problem, both = self.problem.only(~self.failed | self.failed.all(), both)[:2]
         values, start = both[: len(self.start)], both[len(self.start) :]
         (residuals,), blocks = problem.linearize(values)
-        residuals, jacobian, cost = residuals[:, 0], blocks.blocks[0][:, 0], problem.cost(values)
+        residuals, jacobian, cost = residuals.flatten(1), blocks.blocks[0].flatten(1, 2), problem.cost(values)
         if self.loss is not None:
-            residuals = problem.evaluate(_ERROR, values)[0][:, 0]
+            residuals = problem.evaluate(_ERROR, values)[0].flatten(1)
             counts = problem.data[0][:, 0] if self.loss is PoissonCost else residuals
             jacobian = jacobian * curvature_ratio(self.loss, residuals, counts).sqrt()[..., None]
         if self.loss is PoissonCost:
-            residuals = problem.evaluate(REPORTED, values)[0][:, 0]
+            residuals = problem.evaluate(REPORTED, values)[0].flatten(1)
         sizes = [problem.magnitudes(x)[:, self.columns] for x in (values, start)]
         return Linearized(self._without_failures(residuals), jacobian, cost, *sizes)
 

@@ -85,7 +85,7 @@ def test_lists_with_captured_tensors(dtype):
     if dtype is F64:
         assert_allclose(th.least_squares(lambda p: A @ p - t.sin(), [0, 0]).x, np.polyfit(t, t.sin(), 1), rtol=1e-7)
     else:
-        with pytest.raises(TypeError, match="mixes float32 and float64"):
+        with pytest.raises(ValueError, match="mixes float32 and float64"):
             th.least_squares(lambda p: A @ p - t.sin(), [0, 0])
 
 
@@ -166,3 +166,35 @@ def test_a_start_at_which_the_function_is_undefined_loses():
 def test_mistakes_are_named(changes, message):
     with pytest.raises((ValueError, TypeError), match=message):
         th.least_squares(**{"fun": rosenbrock, "x0": [0, 0], **changes})
+
+
+@pytest.mark.parametrize("captured", [False, True], ids=["args", "captured"])
+@pytest.mark.parametrize(
+    "couple", [lambda r: r, lambda r: r.cumsum(0), lambda r: r + r.mean(0)], ids=["no", "sum", "mean"]
+)
+def test_a_wide_residual_is_cut_into_samples_only_if_that_changes_nothing(captured, couple):
+    layer, x = nn.Linear(20, 2).double(), torch.randn(50, 20, dtype=F64)
+    nn.init.zeros_(layer.weight), nn.init.zeros_(layer.bias)
+
+    def residual(net, *data):
+        inputs, targets = data or (x, y)
+        return couple(net(inputs)) - targets
+
+    for _ in range(2):
+        y = torch.randn(50, 2, dtype=F64, requires_grad=True)
+        fit = th.least_squares(residual, layer, () if captured else (x, y), absolute_sigma=True)
+        design = couple(nn.functional.pad(x, (0, 1), value=1.0))
+        inverse = torch.linalg.inv(design.T @ design)
+        expected = (inverse @ design.T @ y)[-1]
+        torch.testing.assert_close(
+            (fit.weights["bias"], fit.standard_errors["bias"][0]), (expected, inverse[-1, -1].sqrt())
+        )
+        torch.testing.assert_close(*(torch.autograd.grad(b.sum(), y) for b in (fit.weights["bias"], expected)))
+
+
+def test_a_network_learns_a_curve():
+    net = nn.Sequential(nn.Linear(1, 12), nn.Tanh(), nn.Linear(12, 1)).double()
+    x = torch.linspace(-1, 1, 100, dtype=F64)[:, None]
+    with pytest.warns(RuntimeWarning, match="max_iterations"):
+        th.least_squares(lambda net: net(x) - (3 * x).sin(), net, max_iterations=40)
+    assert (net(x) - (3 * x).sin()).abs().max() < 1e-3

@@ -39,7 +39,7 @@ def spoiled_gradient_echo(x, s0, r1):
 def test_mri_voxels(data, name, per_second):
     rows = list(csv.DictReader(data(f"curves/t1_{name}_data.csv").read_text().splitlines()))
     angle, tr, signal, r1 = (np.array([row[key].split() for row in rows], float) for key in ("FA", "TR", "s", "R1"))
-    fit = th.curve_fit(spoiled_gradient_echo, (angle, tr), signal)
+    fit = th.curve_fit(spoiled_gradient_echo, (angle, tr), signal, [signal.max(1), 1.0])
     assert fit.success.all() and np.isfinite(fit.standard_errors).all()
     assert_allclose(fit.x[:, 1], per_second * r1[:, 0], rtol=0.05, atol=0.05)  # OSIPI's tolerance.
 

@@ -3,12 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
 
 from solver._messages import NO_FORWARD_MODE
+
+_VALUES_IN_A_PASS = 1 << 17  # Of its cotangents. What lies between them and the result is often 30 times as large.
+_WORTH_MAPPING = 8  # Cotangents. Entering vmap costs as much as a few narrow passes.
 
 
 class _Seed(torch.autograd.Function):
@@ -43,6 +47,24 @@ def _unit(like: Tensor, i: int) -> Tensor:
     return unit.expand_as(like)
 
 
+def _rows(y: Tensor, x: Tensor, graph: bool) -> Tensor:
+    """(..., m, d): the pull-back of each unit cotangent. A narrow pass is mostly overhead, so many go at once."""
+    size = y.shape[-1]
+    together = min(size, _VALUES_IN_A_PASS // max(1, y.numel(), x.numel()))
+    if together >= _WORTH_MAPPING and y.requires_grad:
+        slot, units = [y], torch.eye(size, dtype=y.dtype, device=y.device)
+        with torch.enable_grad():
+            seed = _Seed.apply(y, slot)
+
+        def pulled(unit: Tensor) -> Tensor:
+            slot[0] = unit.expand_as(y)
+            return torch.autograd.grad(seed, x, retain_graph=True, create_graph=graph)[0]
+
+        with suppress(RuntimeError):  # A custom backward pass may not run under vmap.
+            return torch.cat([torch.vmap(pulled, out_dims=x.ndim - 1)(part) for part in units.split(together)], dim=-2)
+    return torch.stack([_pull_back(y, x, _unit(y, i), graph) for i in range(size)], dim=-2)
+
+
 def jacobian(y: Tensor, x: Tensor, *, graph: bool, twice: bool) -> Tensor:
     """∂y/∂x, (..., m, d), of y (..., m) whose instances each depend on their own row of x (..., d).
 
@@ -52,11 +74,12 @@ def jacobian(y: Tensor, x: Tensor, *, graph: bool, twice: bool) -> Tensor:
     """
     rows, columns = y.shape[-1], x.shape[-1]
     if not twice or rows <= 2 * columns:
-        return torch.stack([_pull_back(y, x, _unit(y, i), graph) for i in range(rows)], dim=-2)
+        return _rows(y, x, graph)
     cotangent = torch.zeros_like(y, requires_grad=True)
     pulled = _pull_back(y, x, cotangent, True)
-    matrix = torch.stack([_pull_back(pulled, cotangent, _unit(x, j), graph) for j in range(columns)], dim=-1)
-    return matrix + pulled.detach()[..., None, :]  # Zero, or NaN in a column that does not exist.
+    return (
+        _rows(pulled, cotangent, graph).mT + pulled.detach()[..., None, :]
+    )  # Zero, or NaN in a column that does not exist.
 
 
 def couples_rows(y: Tensor, x: Tensor) -> bool:

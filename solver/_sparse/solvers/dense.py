@@ -121,9 +121,10 @@ def pinned_cholesky(system: Tensor, threshold: Tensor, fixed: Tensor | None) -> 
 
 def _factor(system: Tensor, threshold: Tensor) -> tuple[Tensor, Tensor]:
     """Halves the troubled elements until each bad pivot stands alone, so that LAPACK still does the arithmetic."""
-    if system.shape[1] == 1:
-        pinned = ~(system[:, 0] > threshold)
-        return system.masked_fill(pinned[..., None], 1).sqrt(), pinned
+    diagonal = system.diagonal(0, 1, 2)
+    pinned = ~(diagonal > threshold)
+    if system.shape[1] == 1 or pinned.all():  # No pivot is above its diagonal entry.
+        return diagonal.masked_fill(pinned, 1).sqrt().diag_embed(), pinned
     lower, info = torch.linalg.cholesky_ex(system)
     pinned = torch.zeros_like(threshold, dtype=torch.bool)
     troubled = ((info != 0) | ~(lower.diagonal(0, 1, 2).square() > threshold).all(1)).nonzero()[:, 0]

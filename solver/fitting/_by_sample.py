@@ -1,0 +1,97 @@
+"""States a wide residual over many samples as one cost for each sample, where that is the same function.
+
+A backward pass gives one row of each cost's Jacobian. So a network's Jacobian on N samples takes N passes as one cost,
+and one pass as N costs.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from solver._program import map_tensors
+
+from ._arrays import Argument
+from ._objective import Task
+
+_WIDE = 32  # Unknowns. With fewer, a pass for each column costs less than finding the samples.
+
+
+class _Captures(TorchFunctionMode):
+    """Finds the tensors that a function neither received nor made, and gives it others in the place of some."""
+
+    def __init__(self, given: Sequence[Tensor] = (), replaced: Sequence[tuple[Tensor, Tensor]] = ()) -> None:
+        super().__init__()
+        self.found: list[Tensor] = []
+        self._met = {id(x): x for x in given}  # Holding them keeps their ids from being reused.
+        self._replaced = {id(old): new for old, new in replaced}
+
+    def _operand(self, x: Tensor) -> Tensor:
+        if id(x) not in self._met:
+            self.found.append(self._met.setdefault(id(x), x))
+        return self._replaced.get(id(x), x)
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        args, kwargs = map_tensors(self._operand, (args, kwargs or {}))
+        result = func(*args, **kwargs)
+        map_tensors(lambda x: self._met.setdefault(id(x), x), (result,))
+        return result
+
+
+def by_sample(task: Task) -> Task:
+    """The task with its arguments and captured tensors cut along their first axis, if they have one of samples.
+
+    That is taken to be so if the residuals are then the same, at the start and at a point far from it.
+    """
+    unknowns = task.unknowns
+    if unknowns.batch or sum(unknowns.sizes) < _WIDE or any(part.group is not None for part in unknowns.parts):
+        return task
+    start, data = [part.rows for part in unknowns.parts], [argument.rows for argument in task.data]
+    try:
+        with torch.no_grad(), _Captures(start + data) as captures:
+            size = task.error(start, data).shape[1]
+        lengths = [shape[0] for shape in (*(a.shape for a in task.data), *(x.shape for x in captures.found)) if shape]
+        samples = max([n for n in lengths if n and size % n == 0], default=1)
+        cut = _cut(task, [x for x in captures.found if x.shape[:1] == (samples,)], samples)
+        generator = torch.Generator().manual_seed(0)
+        far = [x + torch.randn(x.shape, generator=generator).to(x) * (x.std(correction=0) + 0.1) for x in start]
+        return cut if samples > 1 and _agree(task, cut, start) and _agree(task, cut, far) else task
+    except Exception:  # It needs all its samples. A fault of its own will come again.
+        return task
+
+
+def _cut(task: Task, captured: list[Tensor], samples: int) -> Task:
+    def one_each(argument: Argument) -> Argument:
+        if argument.shape[:1] != (samples,):
+            return argument
+        return argument._replace(rows=argument.rows.unflatten(1, (samples, -1)), shape=(1, *argument.shape[1:]))
+
+    count, whole = len(task.data), task.residual
+    extra = [Argument.cut(f"captured tensor {i}", x, 0, ()) for i, x in enumerate(captured)]
+
+    def residual(unknowns: Sequence[Tensor], values: Sequence[Any]) -> Tensor:
+        if not captured:
+            return whole(unknowns, values)
+        with _Captures(replaced=list(zip(captured, values[count:]))):
+            return whole(unknowns, values[:count])
+
+    # The captured tensors are looked for at every call, which a pure function's first closure would not follow.
+    data = [one_each(argument) for argument in (*task.data, *extra)]
+    return replace(task, residual=residual, constants=(task.constants, "by sample"), data=data, pure=False)
+
+
+@torch.no_grad()
+def _agree(whole: Task, cut: Task, unknowns: list[Tensor]) -> bool:
+    rows = [argument.rows for argument in cut.data]
+    if any(x.is_floating_point() and x.dtype != unknowns[0].dtype for x in rows):
+        return False
+    axes = tuple(1 if x.ndim == 3 else None for x in rows)
+    found = torch.vmap(lambda *data: cut.error(unknowns, data), axes)(*rows).reshape(1, -1)
+    expected = whole.error(unknowns, [argument.rows for argument in whole.data])
+    slack = torch.finfo(expected.dtype).eps ** (2 / 3) * expected.abs().max()
+    return found.shape == expected.shape and bool(((found - expected).abs() <= slack).all())
