@@ -107,7 +107,7 @@ def _from_numpy(name: str, value: Any) -> Tensor:
         raise TypeError(f"{name} must hold numbers, but is a {type(value).__name__} of {array.dtype}.")
     # Torch takes neither extended precision, nor another byte order, nor negative strides, nor read-only memory.
     plain = {"f": np.float64, "c": np.complex128}.get(array.dtype.kind) if _is_double(array) else None
-    array = np.require(array, plain or array.dtype.newbyteorder("="), "CW")
+    array = np.require(array, plain or array.dtype.newbyteorder("="), ["C", "W"])
     if isinstance(value, np.ma.MaskedArray):
         array = np.where(np.ma.getmaskarray(value), np.nan, array)
     return torch.from_numpy(array)
@@ -133,7 +133,7 @@ class Argument(NamedTuple):
     rows: Tensor  # (B or 1, n), with a complex number as two real ones. (1, N, n) gives each of N costs its own.
     shape: Shape  # Of one problem's value.
     is_complex: bool = False
-    group: Variable | None = None  # A variable without a value, if the problem's value is to be of its class.
+    group: Any = None  # A variable without a value, if the problem's value is to be of its class.
 
     @staticmethod
     def cut(name: str, tensor: Tensor, axes: int, batch: Shape, group: Variable | None = None) -> Argument:

@@ -16,17 +16,16 @@ from solver.geometry import Variable
 
 from ._arrays import Argument, Converter, Shape, broadcast, is_array, ungrouped
 from ._by_sample import by_sample
-from ._losses import Loss, PoissonCost, poisson_error, resolve_loss
-from ._objective import MEMO, Task
+from ._losses import Loss, PoissonCost, resolve_loss
+from ._objective import MEMO, Residual, Task
 from ._result import CurveFit, Fit
-from ._samples import read_sigma, whitener, without_missing
+from ._samples import curve_residual, read_sigma
 from ._solve import Settings, solve
 from ._starts import read_starts
 from ._trial import Array, as_residuals, batch_axes, cut
 from ._unknowns import Unknowns
 
 F = TypeVar("F", bound=Fit)
-Residual = Callable[[Sequence[Tensor], Sequence[Any]], Tensor]
 _PREDICTORS = range(2, 65)  # How many rows of x a model might take, which a batch of that length could be mistaken for.
 
 
@@ -78,71 +77,15 @@ def curve_fit(
     if kind is PoissonCost and (sigma is not None or y.is_complex()):
         raise ValueError("loss='poisson' takes real counts, which give their own noise, and so no sigma.")
     names = _parameter_names(f)
-    if p0 is None and not names:
-        raise ValueError("The number of f's parameters cannot be read from its signature; give p0.")
-    start = torch.atleast_1d(convert.vector("p0", [1.0] * len(names) if p0 is None else p0))
-    _check_count(f, names, start)
-    if not y.ndim or not y.shape[-1] or (batch := broadcast(y.shape[:-1], start.shape[:-1])) is None:
-        raise ValueError(
-            f"y has shape {tuple(y.shape)} and p0 has shape {tuple(start.shape)}. They must be (..., samples) and "
-            "(..., parameters), with leading axes that broadcast."
-        )
-    unknowns = Unknowns("p0", start, convert, batch, None)
-    limits, shape = unknowns.bounds(bounds, convert), (*batch, y.shape[-1])
-    if p0 is None and limits is not None:
-        unknowns.parts[0] = unknowns.parts[0]._replace(rows=_inside(*limits))
-
-    several = isinstance(xdata, tuple) and any(map(is_array, xdata))
-    named = (
-        {f"x[{i}]": x for i, x in enumerate(xdata)}
-        if several
-        else {"x": list(xdata) if isinstance(xdata, (tuple, range)) else xdata}
-    )
-    arrays, fill = _arrays(named, convert, keep_integers=False)
-
-    def model(p: Sequence[Tensor], values: Sequence[Any]) -> Tensor:
-        x = tuple(fill(values)) if several else fill(values)[0]
-        result = as_residuals("f", f(x, *unknowns.values(p).unbind()))
-        if result.shape != shape[-1:]:
-            given = ", ".join(f"{key} of shape {tuple(v.shape)}" for (key, _, _), v in zip(arrays, values))
-            raise ValueError(
-                f"f returned shape {tuple(result.shape)} for {given or 'x'}, but y has shape {own}, and so needs "
-                f"{shape[-1:]}. The samples lie along the last axis of y, and any axes before that are a batch; transpose y if "
-                "its samples come first."
-            )
-        return result
-
-    own, constants = tuple(y.shape), _constants(named, arrays)
-    predictors = _cut_along_batch("f", f, (constants, shape), model, unknowns, arrays, _PREDICTORS)
-    counts, present = Argument.cut("y", y, y.ndim - 1, batch), None
+    unknowns, limits = _parameters(f, names, p0, bounds, tuple(y.shape), convert)
+    model, predictors, constants = _model(f, xdata, tuple(y.shape), unknowns, convert)
+    samples = Argument.cut("y", y, y.ndim - 1, unknowns.batch)
     if nan_policy == "raise" or (check_finite and nan_policy is None):
-        _refuse_missing([counts, *predictors], infinite=nan_policy is None)
-    noise = None if sigma is None else read_sigma(convert("sigma", sigma), shape)
-    if nan_policy == "omit":
-        present, counts, predictors = without_missing(counts, predictors)
-    data = [counts, *predictors]
-    if noise is not None:
-        data.append(whitener(noise, present))
-    if present is not None:
-        data.append(Argument("present", present.to(convert.dtype), shape[-1:]))
-    count, weighted, masked = len(predictors), noise is not None, present is not None
-
-    def residual(p: Sequence[Tensor], values: Sequence[Any]) -> Tensor:
-        mean = model(p, values[1 : 1 + count])
-        if masked:
-            mean = torch.where(values[-1] > 0, mean, values[0])
-        error = poisson_error(mean, values[0]) if kind is PoissonCost else mean - values[0]
-        if not weighted:
-            return error
-        scale = values[1 + count]
-        return error / scale if scale.ndim == 1 else (scale * error).sum(1)
-
-    if masked and kind is PoissonCost:  # A zero count has an error even where the mean equals it.
-        data[0] = counts._replace(rows=torch.where(data[-1].rows > 0, counts.rows, 1))
-    scale = _f_scale(f_scale, kind, convert, batch)
-    key = ("curve_fit", several, constants, weighted, masked)
+        _refuse_missing([samples, *predictors], infinite=nan_policy is None)
+    noise = None if sigma is None else read_sigma(convert("sigma", sigma), (*unknowns.batch, y.shape[-1]))
+    residual, data, share = curve_residual(model, samples, predictors, noise, nan_policy == "omit", kind is PoissonCost)
+    key, scale = ("curve_fit", constants), _f_scale(f_scale, kind, convert, unknowns.batch)
     task = Task("f", f, residual, key, unknowns, data, limits, kind, scale, settings.pure)
-    share = None if present is None else present.to(convert.dtype).mean(1)
     return _fit(CurveFit, task, settings, convert, starts, share, not (absolute_sigma or kind is PoissonCost), names)
 
 
@@ -223,6 +166,54 @@ def _fit(
 def _check_callable(name: str, function: Any) -> None:
     if not callable(function):
         raise TypeError(f"The first argument, {name}, must be a function, but is a {type(function).__name__}.")
+
+
+def _parameters(
+    f: Any, names: Sequence[str], p0: Any, bounds: Any, y: Shape, convert: Converter
+) -> tuple[Unknowns, tuple[Tensor, Tensor] | None]:
+    """The unknowns of a curve whose data have the shape `y`, and their bounds."""
+    if p0 is None and not names:
+        raise ValueError("The number of f's parameters cannot be read from its signature; give p0.")
+    start = torch.atleast_1d(convert.vector("p0", [1.0] * len(names) if p0 is None else p0))
+    _check_count(f, names, start)
+    if not y or not y[-1] or (batch := broadcast(y[:-1], start.shape[:-1])) is None:
+        raise ValueError(
+            f"y has shape {y} and p0 has shape {tuple(start.shape)}. They must be (..., samples) and "
+            "(..., parameters), with leading axes that broadcast."
+        )
+    unknowns = Unknowns("p0", start, convert, batch, None)
+    limits = unknowns.bounds(bounds, convert)
+    if p0 is None and limits is not None:
+        unknowns.parts[0] = unknowns.parts[0]._replace(rows=_inside(*limits))
+    return unknowns, limits
+
+
+def _model(
+    f: Any, xdata: Any, y: Shape, unknowns: Unknowns, convert: Converter
+) -> tuple[Residual, list[Argument], Hashable]:
+    """`f` as a function of the unknowns' tensors and the predictors' values; the predictors; and its constants."""
+    if several := isinstance(xdata, tuple) and any(map(is_array, xdata)):
+        named = {f"x[{i}]": x for i, x in enumerate(xdata)}
+    else:
+        named = {"x": list(xdata) if isinstance(xdata, (tuple, range)) else xdata}
+    arrays, fill = _arrays(named, convert, keep_integers=False)
+    keys, constants = [key for key, _, _ in arrays], _constants(named, arrays)
+    plain = all(x.shape == y[-1:] for _, x, _ in arrays)  # Then one value is a constant model, and no misread x.
+
+    def model(p: Sequence[Tensor], values: Sequence[Any]) -> Tensor:
+        result = as_residuals("f", f(tuple(fill(values)) if several else fill(values)[0], *unknowns.values(p).unbind()))
+        if not result.ndim and plain and all(x.ndim for x in values):
+            return result.expand(y[-1])
+        if result.shape != y[-1:]:
+            given = ", ".join(f"{key} of shape {tuple(x.shape)}" for key, x in zip(keys, values))
+            raise ValueError(
+                f"f returned shape {tuple(result.shape)} for {given or 'x'}, but y has shape {y}, and so needs "
+                f"{y[-1:]}. The samples lie along the last axis of y, and any axes before that are a batch; transpose "
+                "y if its samples come first."
+            )
+        return result
+
+    return model, _cut_along_batch("f", f, (constants, y[-1]), model, unknowns, arrays, _PREDICTORS), constants
 
 
 def _parameter_names(f: Any) -> list[str]:

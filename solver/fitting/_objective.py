@@ -65,6 +65,8 @@ class Memo:
 
 
 MEMO = Memo()
+Residual = Callable[[Sequence[Tensor], Sequence[Any]], Tensor]
+"""A function of one problem: of its unknowns' tensors, and of its data's values."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -73,7 +75,7 @@ class Task:
 
     name: str  # Of the user's function, in messages.
     function: Any  # The user's.
-    residual: Callable[[Sequence[Tensor], Sequence[Any]], Tensor]  # Of the unknowns' tensors, and the data's values.
+    residual: Residual
     constants: Hashable  # All else on which the residual depends.
     unknowns: Unknowns
     data: Sequence[Argument]
@@ -121,10 +123,10 @@ class Fitter(LevenbergMarquardt):
         data = [Variable(x, a.name) if x.ndim == 2 else Array(Variable, x, a.name) for a, x in zip(task.data, rest)]
         scales = [] if task.f_scale is None else [Variable(next(rest), "1 / f_scale")]
         kind = PoissonCost if task.loss is PoissonCost else AutoDiffCostFunction
-        cost = kind(self.unknowns, err_fn, dim, ScaleCostWeight(*scales or [1.0]), data, task.name, pure=task.pure)
-        cost, limits = robustified(cost, task.loss), []
+        weight = ScaleCostWeight(scales[0] if scales else 1.0)
+        cost = robustified(kind(self.unknowns, err_fn, dim, weight, data, task.name, pure=task.pure), task.loss)
         cost.pure = task.pure
-        objective = Objective(inputs[0].dtype).to(inputs[0].device)
+        objective, limits = Objective(inputs[0].dtype).to(inputs[0].device), list[Variable]()
         objective.add(cost)
         for part, variables in zip(task.unknowns.parts, parts):
             if task.bounds is not None and part.group is None:

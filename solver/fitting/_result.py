@@ -41,7 +41,9 @@ class Fit:
         unknowns, summary = task.unknowns, solved.summary
         self._batch, self._numpy, self._chunks, self._path = unknowns.batch, numpy, solved.chunks, solved.path
         self._count, self._tangents = math.prod(self._batch), unknowns.emptied()
-        self._names = list(names) if len(names) == sum(unknowns.sizes) else unknowns.coordinate_names()
+        self._names = unknowns.coordinate_names()
+        if len(names) >= len(self._names) and not unknowns.parts[0].is_complex:
+            self._names = list(names[: len(self._names)])
         self._f_scale, self._scaled, self._converged = task.f_scale, scaled, summary.converged[: self._count]
         self.x = self._out(unknowns.values([x[: self._count] for x in solved.tensors], self._batch))
         self.weights: dict[str, Tensor] | None = None

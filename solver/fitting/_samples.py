@@ -1,13 +1,42 @@
-"""The noise of a curve's samples, and which of them are missing."""
+"""The residuals of a curve: the noise of its samples, and which of them are missing."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from ._arrays import Argument, Shape, broadcast
+from ._losses import poisson_error
+from ._objective import Residual
+
+
+def curve_residual(
+    model: Residual, y: Argument, predictors: list[Argument], sigma: Argument | None, omit: bool, poisson: bool
+) -> tuple[Residual, list[Argument], Tensor | None]:
+    """The residual, the data that it takes, and with `omit` the share of each curve's samples that is present."""
+    present = None
+    if omit:
+        present, y, predictors = _without_missing(y, predictors)
+    data, count, weighted = [y, *predictors], len(predictors), sigma is not None
+    if sigma is not None:
+        data.append(_whitener(sigma, present))
+    if present is not None:
+        data.append(Argument("present", present.to(y.rows.dtype), y.shape))
+
+    def residual(p: Sequence[Tensor], values: Sequence[Any]) -> Tensor:
+        mean = model(p, values[1 : 1 + count])
+        if omit:
+            mean = torch.where(values[-1] > 0, mean, values[0])
+        error = poisson_error(mean, values[0]) if poisson else mean - values[0]
+        if not weighted:
+            return error
+        scale = values[1 + count]
+        return error / scale if scale.ndim == 1 else (scale * error).sum(1)
+
+    return residual, data, data[-1].rows.mean(1) if omit else None
 
 
 def read_sigma(sigma: Tensor, shape: Shape) -> Argument:
@@ -19,9 +48,9 @@ def read_sigma(sigma: Tensor, shape: Shape) -> Argument:
         return Argument.cut("sigma", sigma, len(own) - 2, batch)
     if matrix and samples > 1:
         raise ValueError(
-            f"sigma has shape {own} and y has shape {shape}, so it is ambiguous whether sigma is a covariance matrix or "
-            f"has a deviation for each sample. Give a covariance matrix {len(shape) + 1} axes, as with sigma[None]. "
-            "For deviations, pass y[..., None, :] and sigma[..., None, :]."
+            f"sigma has shape {own} and y has shape {shape}, so it is ambiguous whether sigma is a covariance matrix "
+            f"or has a deviation for each sample. Give a covariance matrix {len(shape) + 1} axes, by adding ones "
+            "in front. For deviations, pass y[..., None, :] and sigma[..., None, :]."
         )
     if not deviations:
         raise ValueError(
@@ -31,7 +60,7 @@ def read_sigma(sigma: Tensor, shape: Shape) -> Argument:
     return Argument.cut("sigma", sigma.expand(*own[:-1], samples), max(0, len(own) - 1), batch)
 
 
-def whitener(sigma: Argument, present: Tensor | None) -> Argument:
+def _whitener(sigma: Argument, present: Tensor | None) -> Argument:
     """The deviations, or the inverse of the covariance's Cholesky factor, which is NaN if there is none."""
     if len(sigma.shape) == 1:
         return sigma if present is None else sigma._replace(rows=torch.where(present, sigma.rows, 1))
@@ -47,24 +76,24 @@ def whitener(sigma: Argument, present: Tensor | None) -> Argument:
     return Argument.cut("sigma", inverse, 1, (len(inverse),))
 
 
-def without_missing(y: Argument, predictors: Sequence[Argument]) -> tuple[Tensor, Argument, list[Argument]]:
+def _without_missing(y: Argument, predictors: Sequence[Argument]) -> tuple[Tensor, Argument, list[Argument]]:
     """Which samples have no NaN, (B or 1, M), and the arguments with numbers in the place of each NaN.
 
     A zero weight does not stop a NaN in a derivative. A predictor gets another of its values, at which the model is
-    defined.
+    defined. A missing sample becomes one, since a zero count has an error even where the mean equals it.
     """
-    present, filled = torch.ones((), dtype=torch.bool, device=y.rows.device), []
-    for argument in (y, *predictors):
+    samples = y.values(y.rows, (len(y.rows),))
+    present, filled = ~samples.isnan(), []
+    for argument in predictors:
         values = argument.values(argument.rows, (len(argument.rows),))
-        missing = values.isnan()
-        if argument is y or missing.any():
+        if (missing := values.isnan()).any():
             if argument.shape[-1:] != y.shape:
                 raise ValueError(
                     f"{argument.name} holds NaN, but its shape {argument.shape} does not end with the {y.shape[0]} "
                     "samples of y, so nan_policy='omit' cannot tell which to leave out."
                 )
             present = present & ~missing.reshape(len(values), -1, y.shape[0]).any(1)
-            other = 1 if argument is y else values.detach().gather(-1, missing.byte().argmin(-1, keepdim=True))
+            other = values.detach().gather(-1, missing.byte().argmin(-1, keepdim=True))
             argument = Argument.cut(argument.name, torch.where(missing, other, values), 1, (len(values),))
         filled.append(argument)
-    return present, filled[0], filled[1:]
+    return present, Argument.cut(y.name, torch.where(present, samples, 1), 1, (len(present),)), filled

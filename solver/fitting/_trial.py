@@ -13,12 +13,12 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from solver._messages import caller
-from solver._program import map_tensors
+from solver._program.captures import tensors_in
 
 from ._arrays import Argument, Shape, broadcast
 from ._unknowns import Unknowns
 
-_LONG = 5000  # Torch calls. Tracing so many takes some seconds.
+_LONG = 4000  # Torch calls. Tracing so many takes some seconds.
 _TO_NUMPY = (
     "passes a tensor to NumPy, through which no derivative can be taken. Write it in torch (torch.exp for np.exp, "
     "torch.stack for np.array), and convert the arrays that it captures with torch.as_tensor"
@@ -30,7 +30,7 @@ _TO_PYTHON = (
 _FROM_LIST = (
     "builds a tensor from a list of tensors, which drops their derivatives. Use torch.stack, or return the list"
 )
-_LEAKS = {
+_LEAKS: dict[Any, str] = {
     **dict.fromkeys([Tensor.__array__, Tensor.numpy], _TO_NUMPY),
     **dict.fromkeys([Tensor.__float__, Tensor.__complex__, Tensor.item, Tensor.tolist], _TO_PYTHON),
 }
@@ -46,9 +46,7 @@ class _Watch(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         read = args[:1] if func in _LEAKS else [x for x in args if func in _BUILDERS and isinstance(x, (list, tuple))]
-        lost: list[bool] = []
-        map_tensors(lambda x: lost.append(x.requires_grad), read)
-        if any(lost):
+        if any(x.requires_grad for x in tensors_in(read)):
             raise TypeError(f"{self.name} {_LEAKS.get(func, _FROM_LIST)}.")
         try:
             result = func(*args, **(kwargs or {}))
@@ -67,8 +65,13 @@ def trial(name: str, function: Callable[..., Tensor], rows: Sequence[Tensor], wa
     """`function` of the first row of each tensor."""
     with torch.inference_mode(False), torch.enable_grad():
         inputs = [x[:1].detach().clone().requires_grad_(x.is_floating_point()).clone() for x in rows]
-        with _Watch(name) as watch:
-            result = function(*inputs)
+        try:
+            with _Watch(name) as watch:
+                result = function(*inputs)
+        except TypeError as error:
+            if "numpy.ndarray" not in str(error):  # Torch refuses an array before any mode sees the call.
+                raise
+            raise TypeError(f"{name} {_TO_NUMPY}.") from error
     if warn and watch.calls > _LONG:
         warnings.warn(
             f"{name} makes {watch.calls:,} torch calls, so tracing it will take some seconds, and it runs once more "

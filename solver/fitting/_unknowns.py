@@ -86,7 +86,7 @@ class Unknowns:
         """What the variables' tensors stand for, in the form of the start. For a module, that is a dict."""
         rest, found = iter(tensors), {}
         for part, size in zip(self.parts, self.sizes):
-            own = list(itertools.islice(rest, 1 if part.group is None else size // _element_dof(part.group)))
+            own = list(itertools.islice(rest, 1 if part.group is None else size // part.group.dof()))
             rows = own[0] if len(own) == 1 else torch.stack(own, dim=1)
             if part.group is not None and math.prod(batch) > 1 and len(own) > 1:
                 found[part.name] = Array(part.group, rows)
@@ -107,7 +107,7 @@ class Unknowns:
         found = {}
         for part, own in zip(self.parts, rows.split(self.sizes, dim=1)):
             if part.group is not None:
-                shape = (*part.shape[: 1 - part.group.ndim], _element_dof(part.group))
+                shape = (*part.shape[: 1 - part.group.ndim], part.group.dof())
                 part = part._replace(shape=shape, group=None)
             found[part.name] = part.values(own, batch)
         return found if self.named else found[self.name]
@@ -116,7 +116,7 @@ class Unknowns:
         """(B, dof): the variables' tensors, with NaN for the tangents of groups."""
         own = [part for part, tensors in zip(self.parts, self.tensors()) for _ in tensors]
         return _side_by_side(
-            [x if p.group is None else x.new_full((1, _element_dof(p.group)), torch.nan) for p, x in zip(own, tensors)]
+            [x if p.group is None else x.new_full((1, p.group.dof()), torch.nan) for p, x in zip(own, tensors)]
         )
 
     def coordinate_names(self) -> list[str]:
@@ -182,13 +182,9 @@ def _shared_axes(shapes: Sequence[Shape]) -> Shape:
     return tuple(sizes[0] for sizes in itertools.takewhile(lambda sizes: len(set(sizes)) == 1, zip(*shapes)))
 
 
-def _element_dof(group: Any) -> int:
-    return group.dof()
-
-
 def _dof(part: Argument) -> int:
     size = part.rows.shape[1]
-    return size if part.group is None else size // part.group.shape[1:].numel() * _element_dof(part.group)
+    return size if part.group is None else size // part.group.shape[1:].numel() * part.group.dof()
 
 
 def _side_by_side(parts: Sequence[Tensor]) -> Tensor:

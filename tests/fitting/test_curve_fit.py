@@ -4,7 +4,6 @@ import functools
 import gc
 import math
 import pickle
-import warnings
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
@@ -176,6 +175,10 @@ def test_units_do_not_matter(unit):
     assert_allclose(fit.standard_errors, expected.standard_errors * [unit, 1, unit], rtol=1e-4)
 
 
+def test_a_constant_model():
+    assert_allclose(th.curve_fit(lambda t, c: c, T, curves(12)).x[:, 0], curves(12).mean(1))
+
+
 def test_equal_bounds_fix_a_parameter():
     fit = th.curve_fit(decay, T, curves(), START, bounds=([0, 0, 0.5], [9, 9, 0.5]))
     popt, pcov = scipy.optimize.curve_fit(lambda t, a, k: decay(t, a, k, 0.5), T, curves())
@@ -312,7 +315,7 @@ def test_a_long_loop_warns_before_it_is_traced():
             t = t - 1e-3 * k * t
         return t
 
-    with pytest.raises(UserWarning, match="9,0.. torch calls.*pure=True"), warnings.catch_warnings():
+    with pytest.raises(UserWarning, match="9,0.. torch calls.*pure=True"):
         th.curve_fit(stepped, T, curves())
 
 
@@ -320,6 +323,7 @@ MISTAKES = {
     "numpy": ({"f": lambda t, a, k: a * np.exp(-k * t)}, "NumPy.*torch.exp"),
     "numpy of x": ({"f": lambda t, a, k: a * np.sin(t) + k}, "NumPy.*torch.exp"),
     "captured array": ({"f": lambda t, a, k: a * T + k}, "torch.as_tensor"),
+    "array first": ({"f": lambda t, a, k: T * a + k}, "torch.as_tensor"),
     "math": ({"f": lambda t, a, k: a * t * math.exp(k)}, "Python number"),
     "list": ({"f": lambda t, a, k: t * torch.tensor([a, k]).sum()}, "torch.stack"),
     "no return": ({"f": lambda t, a, k: None}, "not a NoneType"),
