@@ -51,6 +51,7 @@ def _tables(results: Result) -> list[Table]:
     for runs in results["networks"]:
         theirs, mine = runs["plain"]["best"], runs["solver"]["best"]
         label = f"{runs['solver']['weights']:,} weights, {runs['samples']:,} samples"
+        require_same(f"{label}, cost on solver and in plain torch", runs["solver"]["cost"], runs["plain"]["cost"], 1e-4)
         networks.append(Row([label, seconds(theirs), seconds(mine)], Target(theirs / mine, 1)))
     return [
         Table("Parameters and covariances", ["Work", "SciPy", "solver", "Times faster"], scipy),

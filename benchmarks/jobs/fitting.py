@@ -109,19 +109,21 @@ def network(ours: bool, width: int, samples: int) -> Result:
         parts = zip(shapes.items(), p.split([shape.numel() for shape in shapes.values()]))
         return (func.functional_call(net, {name: w.view(shape) for (name, shape), w in parts}, (x,)) - y).flatten()
 
-    def plain() -> None:
+    def plain() -> float:
         p, damping = start, 1e-2
         for _ in range(5):
             J, r = func.vmap(func.jacrev(residual), (None, 0, 0))(p, x, y)[:, 0], residual(p, x, y)
             new = p - torch.linalg.solve(J.T @ J + damping * torch.eye(len(p)), J.T @ r)
             p, damping = (new, damping / 3) if residual(new, x, y).norm() < r.norm() else (p, damping * 4)
+        return residual(p, x, y).square().sum().item() / 2
 
     def error(net: Any) -> Any:
         return net(x) - y
 
-    def fitted() -> None:
+    def fitted() -> float:
         nn.utils.vector_to_parameters(start.clone(), net.parameters())
-        th.least_squares(error, net, max_iterations=5)
+        return th.least_squares(error, net, max_iterations=5).cost.item()
 
     warnings.simplefilter("ignore", RuntimeWarning)  # Five iterations do not converge.
-    return {"best": best(fitted if ours else plain), "weights": len(start)}
+    run = fitted if ours else plain
+    return {"best": best(run), "cost": run(), "weights": len(start)}

@@ -31,6 +31,9 @@ from ._trial import trial
 from ._unknowns import Unknowns
 
 _KEPT = 64  # Entries for functions and shapes. None holds data, nor a function unless that is declared pure.
+# A network's weights share one unit, and a damping scaled by JᵀJ's diagonal lets those with little effect run off. So
+# it gets Levenberg's, in small factors since its valleys are long. The second value is the starting damping.
+_NETWORK_RULE = engine.AdaptiveDamping(False, 0.0, down=3.0, up=4.0, accept=1e-3, smallest=1e-30, largest=1e30), 0.01
 
 
 class Memo:
@@ -133,6 +136,7 @@ class Fitter(LevenbergMarquardt):
                 limits += [Variable(next(rest), f"{side} bound of {part.name}") for side in ("lower", "upper")]
                 objective.set_bounds(variables[0], *limits[-2:])
         super().__init__(objective)
+        self.is_network = task.unknowns.module is not None
         self.names, self.current = [v.name for v in (*self.unknowns, *data, *scales, *limits)], current
 
     def columns(self, layout: Layout) -> Tensor:
@@ -142,7 +146,7 @@ class Fitter(LevenbergMarquardt):
     def minimize(
         self, problem: engine.Problem, start: engine.Values, tolerance: float, max_iterations: int
     ) -> engine.Solution:
-        strategy, damping = self._strategy(Options({}, ""), start[0])
+        strategy, damping = _NETWORK_RULE if self.is_network else self._strategy(Options({}, ""), start[0])
         options = engine.MinimizerOptions(strategy, engine.Tolerances(0.0, tolerance, True), max_iterations)
         solver = self.linear_solver._bind(problem.plan.pattern, start[0])
         backward = engine.Backward(engine.BackwardMode.IMPLICIT)

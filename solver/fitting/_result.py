@@ -146,7 +146,7 @@ class Fit:
         if (unfinished := ~self._converged & ~failed).any():
             reason = _TABLE[self._termination[unfinished][0], 1].partition(". ")[0]
             text += f"There is no convergence for {self._which(unfinished)}: {reason}. "
-            text += "Try a better start, or several with starts=. "
+            text += "Allow more iterations, or try a better start, or several with starts=. "
         if self._converged.any():
             text += self._undetermined()
         self._warned = True

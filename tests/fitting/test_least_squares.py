@@ -196,5 +196,5 @@ def test_a_network_learns_a_curve():
     net = nn.Sequential(nn.Linear(1, 12), nn.Tanh(), nn.Linear(12, 1)).double()
     x = torch.linspace(-1, 1, 100, dtype=F64)[:, None]
     with pytest.warns(RuntimeWarning, match="max_iterations"):
-        th.least_squares(lambda net: net(x) - (3 * x).sin(), net, max_iterations=40)
+        th.least_squares(lambda net: net(x) - (3 * x).sin(), net, max_iterations=100)
     assert (net(x) - (3 * x).sin()).abs().max() < 1e-3
