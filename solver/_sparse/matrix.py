@@ -170,6 +170,10 @@ class BlockJacobian(_BlockMatrix):
         """J, (B, M, N), with rows group by group and then cost by cost."""
         parts = []
         for g, block in enumerate(self.blocks):
+            touched, count = self.pattern.groups[g], len(self.pattern.block_sizes)
+            if touched.shape[-1] == count and block.shape[1] and (touched == range(count)).all():
+                parts.append(block)  # Its costs have all the unknowns, in order.
+                continue
             columns = self.pattern.columns(g, self.device)[..., None, :].expand(block.shape)
             parts.append(block.new_zeros(*block.shape[:3], self.pattern.size).scatter_add(3, columns, block))
         return torch.cat([part.flatten(1, 2) for part in parts], 1)

@@ -22,6 +22,7 @@ from solver.core import Array, AutoDiffCostFunction, Objective, ScaleCostWeight
 from solver.core import _access as access
 from solver.core._planning.layout import Layout
 from solver.geometry import Variable
+from solver.optimizer.linear import CholeskyDenseSolver
 from solver.optimizer.nonlinear import LevenbergMarquardt
 from solver.optimizer.options import Options
 
@@ -135,8 +136,9 @@ class Fitter(LevenbergMarquardt):
             if task.bounds is not None and part.group is None:
                 limits += [Variable(next(rest), f"{side} bound of {part.name}") for side in ("lower", "upper")]
                 objective.set_bounds(variables[0], *limits[-2:])
-        super().__init__(objective)
         self.is_network = task.unknowns.module is not None
+        # Torch squares the long, dense Jacobian of a network faster than the native assembly does.
+        super().__init__(objective, CholeskyDenseSolver if self.is_network else None)
         self.names, self.current = [v.name for v in (*self.unknowns, *data, *scales, *limits)], current
 
     def columns(self, layout: Layout) -> Tensor:
