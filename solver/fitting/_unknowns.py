@@ -168,7 +168,7 @@ class Unknowns:
             if broadcast(bound.shape, shape) != shape:
                 raise ValueError(f"A bound of shape {tuple(bound.shape)} does not fit {part.name}, of shape {shape}.")
             axes = max(0, bound.ndim - len(part.shape))
-            columns.append(Argument.cut("", bound.expand(*bound.shape[:axes], *part.shape), axes, self.batch).rows)
+            columns.append(Argument.cut("", bound.expand((*bound.shape[:axes], *part.shape)), axes, self.batch).rows)
         return _side_by_side(columns)
 
 
