@@ -11,12 +11,18 @@
 #define __device__
 #define __host__
 #define __shared__
+#define __grid_constant__
+#define __ldg(address) (*(address))
 #define __align__(bytes) __attribute__((aligned(bytes)))
 #define __launch_bounds__(threads)
 #define __popc __builtin_popcount
 #define __syncthreads() shim::barrier(__FILE__, __LINE__)
 #define __CUDA_ARCH_LIST__
 #define CUDART_VERSION 0
+
+struct alignas(16) int4 {
+  int x, y, z, w;
+};
 
 struct dim3 {
   unsigned x;
@@ -47,10 +53,7 @@ cudaError_t cudaFuncGetAttributes(cudaFuncAttributes*, Kernel*) {
   return cudaSuccess;
 }
 
-inline cudaError_t cudaMemsetAsync(void* to, int byte, size_t bytes, cudaStream_t) {
-  std::memset(to, byte, bytes);
-  return cudaSuccess;
-}
+cudaError_t cudaMemsetAsync(void* to, int byte, size_t bytes, cudaStream_t);
 
 template <class... Parameters, class... Arguments>
 cudaError_t cudaLaunchKernelEx(const cudaLaunchConfig_t* config, void (*kernel)(Parameters...),
