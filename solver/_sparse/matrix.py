@@ -13,6 +13,8 @@ from solver._program import pointwise
 from . import backend
 from .pattern import Pattern, add_at
 
+_WHOLE_SQUARE = 512  # Columns. Products of narrower halves lose more speed than they save work.
+
 
 @pointwise
 def _flushed(x: Tensor) -> Tensor:
@@ -168,6 +170,10 @@ class BlockJacobian(_BlockMatrix):
         """J, (B, M, N), with rows group by group and then cost by cost."""
         parts = []
         for g, block in enumerate(self.blocks):
+            touched, count = self.pattern.groups[g], len(self.pattern.block_sizes)
+            if touched.shape[-1] == count and block.shape[1] and (touched == range(count)).all():
+                parts.append(block)  # Its costs have all the unknowns, in order.
+                continue
             columns = self.pattern.columns(g, self.device)[..., None, :].expand(block.shape)
             parts.append(block.new_zeros(*block.shape[:3], self.pattern.size).scatter_add(3, columns, block))
         return torch.cat([part.flatten(1, 2) for part in parts], 1)
@@ -183,9 +189,17 @@ class BlockJacobian(_BlockMatrix):
     def gram(self) -> Tensor:
         """JᵀJ, (B, N, N)."""
         if self.gram_scratch() < super().gram_scratch():  # Many wide costs with few rows each.
-            dense = self.to_dense()
-            return dense.mT @ dense
+            return _square(self.to_dense())
         return self._sum_squares(self.squares())
+
+
+def _square(x: Tensor) -> Tensor:
+    """xᵀx, by halves, so that what lies above the diagonal is not computed again below it."""
+    if x.shape[-1] <= _WHOLE_SQUARE:
+        return x.mT @ x
+    left, right = x.chunk(2, dim=-1)
+    across = left.mT @ right
+    return torch.cat([torch.cat([_square(left), across], -1), torch.cat([across.mT, _square(right)], -1)], -2)
 
 
 class _RmatvecAndDiagonal(torch.autograd.Function):
