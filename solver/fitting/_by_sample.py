@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from solver._program import map_tensors
+from solver._program import CallLog, dependence, map_tensors
 
 from ._arrays import Argument
 from ._objective import Task
@@ -46,7 +46,7 @@ class _Captures(TorchFunctionMode):
 def by_sample(task: Task) -> Task:
     """The task with its arguments and captured tensors cut along their first axis, if they have one of samples.
 
-    That is taken to be so if the residuals are then the same, at the start and at a point far from it.
+    Its torch calls must show that it treats each sample by itself, and its residuals must keep their values.
     """
     unknowns = task.unknowns
     if unknowns.batch or sum(unknowns.sizes) < _WIDE or any(part.group is not None for part in unknowns.parts):
@@ -58,9 +58,7 @@ def by_sample(task: Task) -> Task:
         lengths = [shape[0] for shape in (*(a.shape for a in task.data), *(x.shape for x in captures.found)) if shape]
         samples = max([n for n in lengths if n and size % n == 0], default=1)
         cut = _cut(task, [x for x in captures.found if x.shape[:1] == (samples,)], samples)
-        generator = torch.Generator().manual_seed(0)
-        far = [x + torch.randn(x.shape, generator=generator).to(x) * (x.std(correction=0) + 0.1) for x in start]
-        return cut if samples > 1 and _agree(task, cut, start) and _agree(task, cut, far) else task
+        return cut if samples > 1 and _independent(cut, start, samples) and _agree(task, cut, start) else task
     except Exception:  # It needs all its samples. A fault of its own will come again.
         return task
 
@@ -83,6 +81,25 @@ def _cut(task: Task, captured: list[Tensor], samples: int) -> Task:
     # The captured tensors are looked for at every call, which a pure function's first closure would not follow.
     data = [one_each(argument) for argument in (*task.data, *extra)]
     return replace(task, residual=residual, constants=(task.constants, "by sample"), data=data, pure=False)
+
+
+def _independent(cut: Task, unknowns: list[Tensor], samples: int) -> bool:
+    def calls(count: int) -> CallLog:
+        def values(argument: Argument) -> Any:
+            if argument.rows.ndim == 2:
+                return argument.values(argument.rows)
+            return argument._replace(shape=(count, *argument.shape[1:])).values(argument.rows[:, :count])
+
+        given = [values(argument) for argument in cut.data]
+        places = [i for i, x in enumerate(given) if isinstance(x, Tensor)]
+
+        def residual(*tensors: Tensor) -> tuple[Tensor]:
+            replaced = dict(zip(places, tensors))
+            return (cut.residual(unknowns, [replaced.get(i, x) for i, x in enumerate(given)]).reshape(count, -1),)
+
+        return CallLog(residual, [given[i] for i in places])
+
+    return dependence(calls(1), calls(samples), samples) is None
 
 
 @torch.no_grad()

@@ -61,17 +61,17 @@ def test_a_second_objective_from_a_file_runs_nothing_in_python(runs, tmp_path, d
 def test_a_users_residual_is_recorded_again_only_if_it_computes_something_else(monkeypatch):
     def solution(points, power):
         def residual(optim_vars, aux_vars):
-            return optim_vars[0].tensor - aux_vars[0].tensor ** power
+            return optim_vars[0].tensor - aux_vars[0].tensor ** power[0]
 
         x, data = vector(0.0), th.Array(th.Variable, tensor([points])[..., None])
         th.GaussNewton(objective_of(th.AutoDiffCostFunction([x], residual, 1, aux_vars=[data]))).optimize()
         return x.tensor.item()
 
-    assert solution([1.0, 3.0], 2) == pytest.approx(5)
+    assert solution([1.0, 3.0], [2]) == pytest.approx(5)
     recordings, finish = [], recording._Recorder.finish
     monkeypatch.setattr(recording._Recorder, "finish", lambda *args: recordings.append(1) or finish(*args))
-    assert solution([1.0, 2.0, 4.0], 2) == pytest.approx(7) and not recordings
-    assert solution([1.0, 3.0], 3) == pytest.approx(14) and len(recordings) == 1
+    assert solution([1.0, 2.0, 4.0], [2]) == pytest.approx(7) and not recordings
+    assert solution([1.0, 3.0], [3]) == pytest.approx(14) and len(recordings) == 1
 
 
 class Doubled(th.Difference):

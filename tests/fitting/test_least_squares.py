@@ -192,6 +192,17 @@ def test_a_wide_residual_is_cut_into_samples_only_if_that_changes_nothing(captur
         torch.testing.assert_close(*(torch.autograd.grad(b.sum(), y) for b in (fit.weights["bias"], expected)))
 
 
+def test_samples_that_are_coupled_only_far_from_the_start_are_not_cut_apart():
+    layer, x = nn.Linear(40, 1).double(), torch.randn(60, 40, dtype=F64)
+    y = 1000 + x[:, :1]
+
+    def residual(net):
+        return net(x) + (net(x).mean() - 500).relu() - y
+
+    th.least_squares(residual, layer)
+    assert residual(layer).abs().max() < 1e-6
+
+
 def test_a_network_learns_a_curve():
     net = nn.Sequential(nn.Linear(1, 12), nn.Tanh(), nn.Linear(12, 1)).double()
     x = torch.linspace(-1, 1, 100, dtype=F64)[:, None]

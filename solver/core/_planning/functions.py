@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import warnings
 from collections.abc import Hashable
+from types import CellType, FunctionType
 from typing import Any
 
 from solver._engine import ResidualFunction
@@ -16,6 +17,7 @@ from .captures import guard
 from .grouping import Kind, Members
 from .residual import Residual, Retraction
 
+_EMPTY = CellType()
 _KEPT = 256  # Functions: as many as the traces that lowering keeps.
 
 
@@ -28,12 +30,19 @@ def _shared(key: Hashable) -> dict[str, Any]:
     return {"cache": {}}
 
 
+def _outline(value: Any, depth: int = 3) -> Any:
+    """A number, or a function's code and the outlines of what it closes over, or else a type. It keeps no tensor."""
+    if type(value) is FunctionType and depth:
+        cells = [cell.cell_contents for cell in value.__closure__ or () if cell != _EMPTY]
+        return value.__code__, *[_outline(x, depth - 1) for x in (*cells, *(value.__defaults__ or ()))]
+    return value if isinstance(value, (int, float)) else type(value)
+
+
 def _last_guards(members: Members) -> dict[int, Any]:
-    """Are shared by the costs that run the same code on inputs of the same shapes, in any objective."""
+    """Are shared by the costs that seem to compute the same, in any objective. The guards tell whether they do."""
     cost = members.costs[0]._innermost()
-    function = vars(cost).get("_err_fn")
-    code = getattr(function, "__code__", type(function))
-    key: Any = type(members.costs[0]), type(cost), code, *[specimen(v).shape[1:] for v in members.slots[0]]
+    shapes = [specimen(v).shape[1:] for v in members.slots[0]]
+    key: Any = type(members.costs[0]), type(cost), *map(_outline, vars(cost).values()), *shapes
     return _shared(key)["cache"]
 
 
