@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Hashable, Iterable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from numbers import Number
 from typing import Any, NamedTuple
 
@@ -17,15 +17,45 @@ from solver.core.array import prototype
 from solver.geometry import Variable
 
 Shape = tuple[int, ...]
+_EXACT_IN_FLOAT32 = 2**24  # Larger integers, such as time stamps, are rounded.
+_RAGGED = "is not rectangular. Pad it with NaN, and pass nan_policy='omit'."
 
 
 def is_array(value: Any) -> bool:
-    """Whether it is a tensor, a group, something that NumPy reads as numbers, or a list of those or of numbers."""
+    """Whether it is a tensor, a group, something that NumPy reads as numbers, or a list that stacks to an array."""
     if isinstance(value, list):
-        return bool(value) and all(isinstance(item, Number) or is_array(item) for item in value)
+        return _stacked_shape(value) is not None
     if isinstance(value, (Tensor, Variable)):
         return True
     return hasattr(value, "__array__") and not np.isscalar(value) and np.asarray(value).dtype.kind in "biufc"
+
+
+def _stacked_shape(value: Any) -> Shape | None:
+    if isinstance(value, Number):
+        return ()
+    if not isinstance(value, list):
+        return tuple(np.shape(value)) if is_array(value) and not isinstance(value, Variable) else None
+    shapes = set(map(_stacked_shape, value))
+    return (len(value), *shape) if len(shapes) == 1 and (shape := shapes.pop()) is not None else None
+
+
+def leaves(name: str, value: Any) -> tuple[dict[str, Any], Callable[[Iterator[Any]], Any]]:
+    """The entries of nested dicts, tuples and lists that hold arrays, by name, and a function that nests others in
+    the same way. Any other value is its own leaf."""
+    kind = type(value)
+    named_tuple = isinstance(value, tuple) and hasattr(kind, "_make")
+    if (named_tuple or kind in (dict, tuple, list)) and not is_array(value):
+        keys = list(value) if kind is dict else range(len(value))
+        entries = [leaves(f"{name}[{key!r}]", value[key]) for key in keys]
+        found, nests = {key: x for own, _ in entries for key, x in own.items()}, [nest for _, nest in entries]
+
+        def nested(rest: Iterator[Any]) -> Any:
+            items = [nest(rest) for nest in nests]
+            return dict(zip(keys, items)) if kind is dict else kind._make(items) if named_tuple else kind(items)
+
+        if any(map(is_array, found.values())):
+            return found, nested
+    return {name: value}, next
 
 
 def _typed(values: Iterable[Any]) -> list[Tensor | np.ndarray]:
@@ -48,9 +78,13 @@ def _typed(values: Iterable[Any]) -> list[Tensor | np.ndarray]:
 
 
 def _is_double(array: Tensor | np.ndarray) -> bool | None:
-    """None for integers."""
+    """None for integers that float32 can hold."""
     if isinstance(array, Tensor):
-        return array.dtype.to_real() is torch.float64 if array.is_floating_point() or array.is_complex() else None
+        if array.is_floating_point() or array.is_complex():
+            return array.dtype.to_real() is torch.float64
+        return bool((array.float().abs() >= _EXACT_IN_FLOAT32).any()) or None
+    if array.dtype.kind in "iu":
+        return bool((np.abs(array) >= np.int64(_EXACT_IN_FLOAT32)).any()) or None
     return np.finfo(array.dtype).bits >= 64 if array.dtype.kind in "fc" else None
 
 
@@ -73,8 +107,11 @@ class Converter:
 
     def __call__(self, name: str, value: Any, keep_integers: bool = False) -> Tensor:
         tensor = value.tensor if isinstance(value, Variable) else value
-        if isinstance(tensor, (list, tuple)) and any(isinstance(x, Tensor) for x in _typed(tensor)):
-            tensor = torch.stack([self(name, item, keep_integers) for item in tensor])
+        if isinstance(tensor, (list, tuple)) and _typed(tensor):  # NumPy would drop its entries' graphs and masks.
+            items = [self(name, item, keep_integers) for item in tensor]
+            if len({item.shape for item in items}) > 1:
+                raise ValueError(f"{name} {_RAGGED}")
+            tensor = torch.stack(items)
         elif not isinstance(tensor, Tensor):
             tensor = _from_numpy(name, tensor)
         if tensor.is_complex():
@@ -102,7 +139,7 @@ def _from_numpy(name: str, value: Any) -> Tensor:
     try:
         array = np.asarray(value)
     except ValueError as error:
-        raise ValueError(f"{name} is not rectangular. Pad it with NaN, and pass nan_policy='omit'.") from error
+        raise ValueError(f"{name} {_RAGGED}") from error
     if array.dtype.kind not in "biufc":
         raise TypeError(f"{name} must hold numbers, but is a {type(value).__name__} of {array.dtype}.")
     # Torch takes neither extended precision, nor another byte order, nor negative strides, nor read-only memory.

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 import math
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Any, TypeVar
 
@@ -14,7 +14,7 @@ from torch import Tensor
 
 from solver.geometry import Variable
 
-from ._arrays import Argument, Converter, Shape, broadcast, is_array, ungrouped
+from ._arrays import Argument, Converter, Shape, broadcast, is_array, leaves, ungrouped
 from ._by_sample import by_sample
 from ._losses import Loss, PoissonCost, resolve_loss
 from ._objective import MEMO, Residual, Task
@@ -51,7 +51,7 @@ def curve_fit(
 
     Args:
         f: The model of one curve, written in torch. It gets each parameter as a 0-d tensor, and returns (M,) values.
-        xdata: The predictors, or a tuple of arrays of them. Leading axes that fit the batch are cut along it.
+        xdata: The predictors, or a tuple or dict of arrays of them. Leading axes that fit the batch are cut along it.
         ydata: (..., M) samples, real or complex.
         p0: (..., P) starting values, or a list with an array or a number for each parameter. By default, ones.
         sigma: Standard deviations that broadcast to `ydata`, or (..., M, M) covariance matrices.
@@ -109,7 +109,8 @@ def least_squares(
         fun: The residuals of one problem, written in torch: a tensor of any shape, or a list of tensors.
         x0: (..., P) starting values, whose leading axes are the batch; a group such as `SE3`; a dict of those, whose
             batch is the leading axes that all its entries share; or an `nn.Module`, whose weights are fitted in place.
-        args: Further arguments of `fun`. An array or a group whose leading axes fit the batch is cut along it.
+        args: Further arguments of `fun`. An array or a group whose leading axes fit the batch is cut along it, also
+            inside a dict, a tuple or a list.
         bounds: `(lower, upper)`, each of which broadcasts to `x0`, or is a dict for some of its entries.
         loss: As for `curve_fit`, apart from "poisson".
         f_scale: The size of residual at which a robust loss sets in: a number, or one for each problem.
@@ -125,14 +126,18 @@ def least_squares(
         raise ValueError("loss='poisson' needs the counts apart from the model; use curve_fit.")
     if not isinstance(args, (tuple, list)):
         raise TypeError(f"args must be a tuple, but is a {type(args).__name__}. For one argument, write args=(data,).")
-    keywords, positions = list(kwargs or {}), len(args)
-    named = {f"args[{i}]": x for i, x in enumerate(args)} | {f"kwargs[{k!r}]": x for k, x in (kwargs or {}).items()}
+    keywords = list(kwargs or {})
+    given = [leaves(f"args[{i}]", x) for i, x in enumerate(args)]
+    given += [leaves(f"kwargs[{key!r}]", x) for key, x in (kwargs or {}).items()]
+    named, nests = {name: x for own, _ in given for name, x in own.items()}, [nest for _, nest in given]
+    positions = len(args)
     convert = Converter(x0, *[x for x in named.values() if is_array(x)]).seeing(bounds, f_scale, starts)
     unknowns = Unknowns("x0", x0, convert, None, batch_ndim)
     arrays, fill = _arrays(named, convert, keep_integers=True)
 
     def residual(x: Sequence[Tensor], values: Sequence[Any]) -> Tensor:
-        given = fill(values)
+        entries = fill(values)
+        given = [nest(entries) for nest in nests]
         rest = dict(zip(keywords, given[positions:]))
         return as_residuals("fun", unknowns.call(lambda x: fun(x, *given[:positions], **rest), x))
 
@@ -192,16 +197,13 @@ def _model(
     f: Any, xdata: Any, y: Shape, unknowns: Unknowns, convert: Converter
 ) -> tuple[Residual, list[Argument], Hashable]:
     """`f` as a function of the unknowns' tensors and the predictors' values; the predictors; and its constants."""
-    if several := isinstance(xdata, tuple) and any(map(is_array, xdata)):
-        named = {f"x[{i}]": x for i, x in enumerate(xdata)}
-    else:
-        named = {"x": list(xdata) if isinstance(xdata, (tuple, range)) else xdata}
+    named, nest = leaves("x", _listed(xdata))
     arrays, fill = _arrays(named, convert, keep_integers=False)
     keys, constants = [key for key, _, _ in arrays], _constants(named, arrays)
     plain = all(x.shape == y[-1:] for _, x, _ in arrays)  # Then one value is a constant model, and no misread x.
 
     def model(p: Sequence[Tensor], values: Sequence[Any]) -> Tensor:
-        result = as_residuals("f", f(tuple(fill(values)) if several else fill(values)[0], *unknowns.values(p).unbind()))
+        result = as_residuals("f", f(nest(fill(values)), *unknowns.values(p).unbind()))
         if not result.ndim and plain and all(x.ndim for x in values):
             return result.expand(y[-1])
         if result.shape != y[-1:]:
@@ -214,6 +216,13 @@ def _model(
         return result
 
     return model, _cut_along_batch("f", f, (constants, y[-1]), model, unknowns, arrays, _PREDICTORS), constants
+
+
+def _listed(x: Any) -> Any:
+    """Nested sequences of numbers as lists, since SciPy reads them all as arrays."""
+    if type(x) not in (list, tuple, range) or any(map(is_array, x)):
+        return x
+    return listed if is_array(listed := [_listed(item) for item in x]) else x
 
 
 def _parameter_names(f: Any) -> list[str]:
@@ -248,7 +257,7 @@ def _inside(lower: Tensor, upper: Tensor) -> Tensor:
 
 def _arrays(
     named: Mapping[str, Any], convert: Converter, keep_integers: bool
-) -> tuple[list[Array], Callable[[Sequence[Any]], list[Any]]]:
+) -> tuple[list[Array], Callable[[Sequence[Any]], Iterator[Any]]]:
     """The arrays among the values, and a function that gives all the values, with others in the arrays' places."""
     arrays: list[Array] = [
         (name, *ungrouped(x, convert)) if isinstance(x, Variable) else (name, convert(name, x, keep_integers), None)
@@ -257,7 +266,7 @@ def _arrays(
     ]
     places = {name: i for i, (name, _, _) in enumerate(arrays)}
     template = [(places.get(name), None if name in places else x) for name, x in named.items()]
-    return arrays, lambda values: [x if place is None else values[place] for place, x in template]
+    return arrays, lambda values: (x if place is None else values[place] for place, x in template)
 
 
 def _constants(named: Mapping[str, Any], arrays: Sequence[Array]) -> Hashable:

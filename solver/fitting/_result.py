@@ -16,6 +16,7 @@ from torch import Tensor
 from solver._messages import caller, counted
 from solver.optimizer.nonlinear.info import _TABLE
 
+from ._losses import PoissonCost
 from ._objective import Task
 from ._solve import Solved
 
@@ -58,7 +59,7 @@ class Fit:
         self.iterations = self._shaped(torch.from_numpy(summary.iterations))
         self._termination, self._warned = summary.termination[: self._count], False
         if not self._converged.all():
-            self._warn(solved.failure, summary.failed[: self._count])
+            self._warn(self._explained(solved.failure, task), summary.failed[: self._count])
 
     def _out(self, value: Any) -> Any:
         if isinstance(value, dict):
@@ -141,8 +142,6 @@ class Fit:
     def _warn(self, failure: str, failed: np.ndarray) -> None:
         """The one warning of a batch, which therefore speaks for the covariance too."""
         text = f"There is no solution for {self._which(failed)}: {failure} " if failed.any() else ""
-        if "NaN" in failure:
-            text += self._HINT_FOR_NAN
         if (unfinished := ~self._converged & ~failed).any():
             reason = _TABLE[self._termination[unfinished][0], 1].partition(". ")[0]
             text += f"There is no convergence for {self._which(unfinished)}: {reason}. "
@@ -152,7 +151,10 @@ class Fit:
         self._warned = True
         warnings.warn(f"{text.strip()} See `success` in the result.", RuntimeWarning, stacklevel=caller())
 
-    _HINT_FOR_NAN = ""
+    @staticmethod
+    def _explained(failure: str, task: Task) -> str:
+        """The engine's account of a failure, with what only the front knows of its data."""
+        return failure
 
     def summary(self) -> str:
         """A short report: the outcomes, and each parameter with its standard error, or their medians in a batch."""
@@ -189,7 +191,17 @@ class Fit:
 class CurveFit(Fit):
     """The result of `curve_fit`: a `Fit` that also unpacks as `popt, pcov`."""
 
-    _HINT_FOR_NAN = "To leave out missing samples, pass nan_policy='omit'. "
+    @staticmethod
+    def _explained(failure: str, task: Task) -> str:
+        for name, rows, shape, *_ in task.data:
+            if name == "sigma":
+                if len(shape) == 1 and (rows == 0).any():
+                    failure += " sigma holds a zero, and must be positive. For counts, use loss='poisson' instead."
+            elif rows.isnan().any():
+                return f"{failure} To leave out missing samples, pass nan_policy='omit'."
+            elif name == "y" and task.loss is PoissonCost and (rows < 0).any():
+                failure += " y holds a negative count. Put a background in the model, and do not subtract it."
+        return failure
 
     def __iter__(self) -> Iterator[Any]:
         return iter((self.x, self.covariance))

@@ -7,7 +7,7 @@ import math
 import sys
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
-from numbers import Integral
+from numbers import Real
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -48,10 +48,12 @@ class Settings:
             nearest = difflib.get_close_matches(name, [*known, "bounds", "loss", "f_scale", "starts"], n=1)
             hint = f"the nearest is {nearest[0]!r}" if nearest else f"its options are {list(known)}"
             raise TypeError(f"{front} has no option {name!r}; {hint}.")
-        settings = Settings(**{name: value for name, value in given.items() if value is not None})
-        for name, value in (("max_iterations", settings.max_iterations), ("chunk_size", settings.chunk_size)):
-            if value is not None and not (isinstance(value, Integral) and value > 0):
+        given = {name: value for name, value in given.items() if value is not None}
+        for name in given.keys() & {"max_iterations", "chunk_size"}:
+            if not (isinstance(value := given[name], Real) and float(value).is_integer() and float(value) > 0):
                 raise ValueError(f"{name} must be a whole number, 1 or more, not {value!r}.")
+            given[name] = int(given[name])
+        settings = Settings(**given)
         if not settings.ftol >= 0:
             raise ValueError(f"ftol must be zero or more, not {settings.ftol!r}.")
         return settings

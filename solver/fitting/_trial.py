@@ -48,6 +48,11 @@ class _Watch(TorchFunctionMode):
         read = args[:1] if func in _LEAKS else [x for x in args if func in _BUILDERS and isinstance(x, (list, tuple))]
         if any(x.requires_grad for x in tensors_in(read)):
             raise TypeError(f"{self.name} {_LEAKS.get(func, _FROM_LIST)}.")
+        if func is Tensor.__getitem__ and isinstance(args[1], str):
+            raise TypeError(
+                f"{self.name} looks up {args[1]!r} in a tensor. A table reaches it as one tensor; to keep the names "
+                "of its columns, pass dict(table)."
+            )
         try:
             result = func(*args, **(kwargs or {}))
         except RuntimeError as error:
@@ -86,8 +91,8 @@ def as_residuals(name: str, result: Any) -> Tensor:
     """What a user's function returned, as one tensor."""
     if isinstance(result, Tensor):
         return result
-    if isinstance(result, (list, tuple)) and result and all(isinstance(part, Tensor) for part in result):
-        return torch.cat([part.reshape(-1) for part in result])
+    if isinstance(result, (list, tuple)) and result:
+        return torch.cat([as_residuals(name, part).reshape(-1) for part in result])
     remedy = "Write it in torch." if isinstance(result, (np.ndarray, np.number)) else ""
     raise TypeError(f"{name} must return a tensor, or a list of them, not a {type(result).__name__}. {remedy}".strip())
 

@@ -175,6 +175,8 @@ class Unknowns:
 def _entry(name: str, value: Any, convert: Converter) -> tuple[Tensor, Variable | None]:
     if isinstance(value._prototype if isinstance(value, Array) else value, Manifold):
         return ungrouped(value, convert)
+    if isinstance(value, (list, tuple)) and any(isinstance(entry, Manifold) for entry in value):
+        raise TypeError(f"{name} is a list of groups. Give them as a dict, with a name for each.")
     return convert.vector(name, value), None
 
 

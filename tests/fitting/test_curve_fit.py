@@ -319,7 +319,51 @@ def test_a_long_loop_warns_before_it_is_traced():
         th.curve_fit(stepped, T, curves())
 
 
+def test_masks_hold_in_a_list_of_curves():
+    y, kept = curves(2), np.arange(12) != 3
+    y[:, 3] = 99
+    fit = th.curve_fit(decay, T, [np.ma.masked_greater(row, 50) for row in y], START, nan_policy="omit", maxfev=1e3)
+    assert_like_scipy(fit, 1, T[kept], y[1, kept], START)
+
+
+@pytest.mark.parametrize("convert", [np.asarray, torch.tensor])
+def test_time_stamps_are_not_rounded(convert):
+    stamps = convert(1_700_000_000 + 10 * np.arange(9))
+    fit = th.curve_fit(lambda t, a, b: a * (t - 1_700_000_000) + b, stamps, torch.arange(9.0))
+    assert_allclose(fit.x, [0.1, 0], atol=1e-7)
+
+
+@pytest.mark.parametrize(
+    ("x", "first", "second"),
+    [
+        ({"t": T, "u": np.stack([T**2] * 3)}, "t", "u"),
+        ((tuple(T), tuple(T**2)), 0, 1),
+        (list(zip(T, T**2)), np.s_[:, 0], np.s_[:, 1]),
+    ],
+)
+def test_predictors_in_a_dict_or_in_nested_sequences(x, first, second):
+    y = curves(3)
+    fit = th.curve_fit(lambda x, a, b: a * x[first] + b * x[second], x, y)
+    assert_allclose(fit.x, np.linalg.lstsq(np.c_[T, T**2], y.T, rcond=None)[0].T, rtol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"sigma": T}, "sigma holds a zero"),
+        ({"ydata": curves() - 1, "loss": "poisson"}, "negative count"),
+        ({"ydata": curves() * np.nan}, "nan_policy"),
+        ({"p0": [np.nan, 1, 1]}, "'p0' holds NaN(?!.*nan_policy)"),
+    ],
+)
+def test_a_failure_names_its_cause(changes, message):
+    with pytest.warns(RuntimeWarning, match=message):
+        assert not th.curve_fit(**{"f": decay, "xdata": T, "ydata": curves(), **changes}).success
+
+
 MISTAKES = {
+    "column by name": ({"f": lambda t, a: a * t["time"]}, r"'time'.*dict\(table\)"),
+    "ragged tensors": ({"ydata": [torch.ones(2), torch.ones(3)]}, "rectangular"),
     "numpy": ({"f": lambda t, a, k: a * np.exp(-k * t)}, "NumPy.*torch.exp"),
     "numpy of x": ({"f": lambda t, a, k: a * np.sin(t) + k}, "NumPy.*torch.exp"),
     "captured array": ({"f": lambda t, a, k: a * T + k}, "torch.as_tensor"),

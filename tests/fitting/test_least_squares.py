@@ -59,6 +59,27 @@ def test_an_argument_that_fits_the_batch_by_chance_is_refused():
     assert_allclose(th.least_squares(line, start, (t[None], y)).x, np.polyfit(t, y.T, 1).T, atol=1e-5)
 
 
+@pytest.mark.parametrize("pure", [False, True])
+def test_arrays_inside_an_argument_are_converted_and_cut_along_the_batch(pure):
+    def offsets(x, data):
+        return [data["gain"] * x - y for y in data["runs"]]
+
+    for gain, shift in [(1, 0), (1, 5), (2, 5)]:
+        own = torch.tensor([[1.0] * 3, [6.0] * 3], dtype=F64, requires_grad=True)
+        data = {"gain": gain, "runs": [own, np.full(5, shift)]}
+        fit = th.least_squares(offsets, np.zeros((2, 1)), (data,), pure=pure)
+        assert_allclose(fit.x.detach()[:, 0], (3 * np.array([1, 6]) + 5 * shift) / 8 / gain, rtol=1e-6)
+        assert_allclose(torch.autograd.grad(fit.x.sum(), own)[0], 1 / 8 / gain, rtol=1e-6)
+
+
+def test_a_list_of_groups_is_an_argument_and_no_start():
+    poses = [th.SE3.exp_map(torch.tensor([[shift, 0, 0, 0, 0, 0]], dtype=F64)) for shift in (1.0, 3.0)]
+    fit = th.least_squares(lambda x, poses: [g.transform_from(x[None]).tensor for g in poses], np.ones(3), (poses,))
+    assert_allclose(fit.x, [-2, 0, 0], atol=1e-6)
+    with pytest.raises(TypeError, match="list of groups.*dict"):
+        th.least_squares(lambda x: x[0].log_map(), poses)
+
+
 def test_integer_arguments_can_index():
     groups, y = np.array([[0, 0, 1, 1, 1], [1, 0, 1, 0, 0]]), np.array([[1, 3, 4, 5, 9], [1, 3, 4, 5, 10]])
     fit = th.least_squares(lambda means, groups, y: means[groups] - y, np.zeros((2, 2)), (groups, y))
