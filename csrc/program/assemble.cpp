@@ -80,6 +80,7 @@ class Selector {
       } else {
         Step step{node.op, arity(node.op)};
         for (int k = 0; k < step.count; ++k) step.args[k] = exactly(node.args[k]);
+        if (is_lookup(node.op)) step.offset = add_access(ref, operands);
         step_[ref] = push(step);
       }
     }
@@ -112,6 +113,18 @@ class Selector {
     if (graph_.node(ref).op == Op::kAdd)
       return step_[ref] = push({Op::kSub, 2, {exactly(kZero), step_[ref ^ 1]}});
     return step_[ref] = push({Op::kNeg, 1, {step_[ref ^ 1]}});
+  }
+
+  int add_access(Ref lookup, const std::vector<Refs>& operands) {
+    Access access = graph_.access(lookup);
+    if (graph_.node(lookup).op != Op::kLocate) {
+      const auto table = std::find(operands.begin(), operands.end(), Refs{access.table});
+      if (table == operands.end())
+        throw std::invalid_argument("an output reads a table that is not an operand");
+      access.table = int(table - operands.begin());
+    }
+    code_.accesses.push_back(access);
+    return int(code_.accesses.size()) - 1;
   }
 
   int add(Ref first, Ref second) {
@@ -163,7 +176,10 @@ size_t count_instructions(const Graph& graph, const Refs& roots) { return Fusion
 
 Code assemble(const Graph& graph, const std::vector<Refs>& operands, const std::vector<Refs>& outputs) {
   Code code;
-  for (const Refs& operand : operands) code.operand_sizes.push_back(operand.size());
+  for (const Refs& operand : operands) {
+    const int table = operand.size() == 1 ? graph.table_size(operand[0]) : 0;
+    code.operand_sizes.push_back(table ? table : operand.size());
+  }
   for (const Refs& output : outputs) code.output_sizes.push_back(output.size());
   schedule(Selector(graph, code).run(operands, outputs), code);
   return code;

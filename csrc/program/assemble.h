@@ -13,7 +13,8 @@ struct Step {
   int count = 0;
   int args[kTile] = {};
   int array = 0,
-      offset = 0;  // The operand or output and the scalar in it; for a constant, its place in the pool.
+      offset = 0;  // The operand or output and the scalar in it; for a constant or a look-up, its place in
+                   // the pool.
   int tile = -1;   // For a load in a tile, the tile's first step.
 };
 

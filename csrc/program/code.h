@@ -3,13 +3,14 @@
 
 #include <vector>
 
-#include "program/instruction.h"
+#include "program/lookup.h"
 
 namespace solver::program {
 
 struct Code {
   std::vector<Instruction> instructions;
   std::vector<double> constants;
+  std::vector<Access> accesses;
   std::vector<int64_t> operand_sizes, output_sizes;  // Scalars per instance.
   int registers = 1;
 };

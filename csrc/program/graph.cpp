@@ -18,34 +18,37 @@ Ref Graph::append(const Node& node) {
   return 2 * (size() - 1);
 }
 
-size_t Graph::bucket(Op op, const Ref* args) const {
-  uint64_t hash = static_cast<uint64_t>(op);
+size_t Graph::bucket(const Node& node) const {
+  const Ref* args = node.args;
+  uint64_t hash = static_cast<uint64_t>(node.op) + (uint64_t(node.detail) << 8);
   for (int k = 0; k < 3; ++k) hash = ((hash ^ (hash >> 29)) + uint32_t(args[k])) * 0x9E3779B97F4A7C15ull;
   for (size_t at = hash >> 32;; ++at) {
     at &= table_.size() - 1;
     if (table_[at] < 0) return at;
     const Node& other = nodes_[table_[at]];
-    if (other.op == op && std::equal(args, args + 3, other.args)) return at;
+    if (other.op == node.op && other.detail == node.detail && std::equal(args, args + 3, other.args))
+      return at;
   }
 }
 
-Ref Graph::intern(Op op, Ref a, Ref b, Ref c) {
+Ref Graph::intern(Op op, Ref a, Ref b, Ref c, int detail) {
   Node fresh{op, {a, b, c}};
+  fresh.detail = detail;
   if (2 * nodes_.size() >= table_.size()) {
     size_t buckets = table_.size();
     while (buckets < 4 * nodes_.size()) buckets *= 2;
     table_.assign(buckets, -1);
     for (int i = 0; i < size(); ++i)
-      if (nodes_[i].op != Op::kLoad && nodes_[i].op != Op::kDerivative)
-        table_[bucket(nodes_[i].op, nodes_[i].args)] = i;
+      if (nodes_[i].op != Op::kLoad && nodes_[i].op != Op::kDerivative) table_[bucket(nodes_[i])] = i;
   }
-  const size_t at = bucket(op, fresh.args);
+  const size_t at = bucket(fresh);
   if (table_[at] >= 0) return 2 * table_[at];
 
   const auto masked = [&](Ref ref) { return ref == kZero || node(ref).masked; };
   const auto boolean = [&](Ref ref) { return !is_negated(ref) && node(ref).boolean; };
   const bool compares = op == Op::kLess || op == Op::kLessEqual || op == Op::kEqual || op == Op::kNotEqual;
-  if (!compares && op != Op::kStop && op != Op::kFloor && op != Op::kRound)
+  fresh.differentiable = op == Op::kRead;
+  if (!compares && !is_lookup(op) && op != Op::kStop && op != Op::kFloor && op != Op::kRound)
     for (int k = op == Op::kSelect; k < arity(op); ++k)
       fresh.differentiable |= node(fresh.args[k]).differentiable;
   fresh.boolean = compares || (op == Op::kConstant && size() < 2);
@@ -58,6 +61,19 @@ Ref Graph::intern(Op op, Ref a, Ref b, Ref c) {
 }
 
 Ref Graph::input() { return append({Op::kLoad, {}, true}); }
+
+Ref Graph::table(int size) {
+  const Ref ref = input();
+  nodes_.back().detail = size;
+  return ref;
+}
+
+Ref Graph::look_up(Op op, const Access& access, Ref a, Ref b, Ref c) {
+  const auto key = same_bits<std::array<int32_t, 8>>(access);
+  const auto [place, fresh] = access_numbers_.try_emplace(key, int(accesses_.size()));
+  if (fresh) accesses_.push_back(access);
+  return intern(op, a, b, c, place->second);
+}
 
 Ref Graph::constant(double value) {
   const double magnitude = std::fabs(value);

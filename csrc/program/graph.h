@@ -1,11 +1,13 @@
 // A graph of scalar operations in which equal subexpressions are one node and constants are folded on entry.
 #pragma once
 
+#include <array>
 #include <cstddef>
+#include <map>
 #include <stdexcept>
 #include <vector>
 
-#include "program/instruction.h"
+#include "program/lookup.h"
 
 namespace solver::program {
 
@@ -31,7 +33,12 @@ struct Node {
   bool masked = false;          // A branch that was not taken can make this exactly zero.
   bool boolean = false;         // The value is 0 or 1.
   bool rounded = false;         // A product that no addition may absorb.
+  int detail = 0;  // Of a look-up, the number of its access. Of an input that is a table, its size.
 };
+
+// Whether nothing in a graph determines the node's value, so that derivatives can be taken with respect to
+// it.
+inline bool is_source(Op op) { return op == Op::kLoad || op == Op::kRead; }
 
 // The derivatives of y with respect to the inputs x, row by row.
 struct Jacobian {
@@ -49,6 +56,12 @@ class Graph {
   Ref multiply(Ref a, Ref b, Op op = Op::kMul);
   Ref select(Ref condition, Ref a, Ref b);
   Ref sum(const Ref* terms, size_t count);
+
+  // An input that stands for a whole operand of `size` scalars. Only look-ups may use it.
+  Ref table(int size);
+  int table_size(Ref ref) const { return node(ref).op == Op::kLoad ? node(ref).detail : 0; }
+  Ref look_up(Op op, const Access& access, Ref a, Ref b = kZero, Ref c = kZero);
+  Access access(Ref lookup) const { return accesses_[node(lookup).detail]; }
 
   // Keeps a product out of fused multiply-adds, and does nothing to any other node.
   void keep_rounded(Ref ref);
@@ -70,8 +83,8 @@ class Graph {
 
  private:
   Ref append(const Node& node);
-  Ref intern(Op op, Ref a, Ref b, Ref c);
-  size_t bucket(Op op, const Ref* args) const;
+  Ref intern(Op op, Ref a, Ref b, Ref c, int detail = 0);
+  size_t bucket(const Node& node) const;
   Ref divide(Ref a, Ref b);
   Ref power(Ref a, Ref b);
   bool is_power_of_two(Ref ref) const;
@@ -79,6 +92,8 @@ class Graph {
   std::vector<Node> nodes_;
   std::vector<int> table_;  // Open addressing; -1 is free.
   std::vector<Jacobian> jacobians_;
+  std::vector<Access> accesses_;
+  std::map<std::array<int32_t, 8>, int> access_numbers_;
 };
 
 }  // namespace solver::program

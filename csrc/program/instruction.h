@@ -71,6 +71,10 @@ enum class Op : int32_t {
   k##name,  // register[target] = evaluate(op, register[a], register[b], register[c])
   SOLVER_ARITHMETIC(X)
 #undef X
+  // Look-ups, whose fixed part is accesses[c]: see lookup.h.
+  kLocate,   // register[target] = the address register[a], moved along an axis by the index register[b]
+  kRead,     // register[target] = a table's scalar at the address register[a]
+  kNearest,  // register[target] = the number of a table's row nearest to (register[a], register[b], a third)
   // These two occur in graphs only, never in a program.
   kStop,
   kDerivative,
@@ -93,10 +97,16 @@ SOLVER_HOST_DEVICE constexpr int arity(Op op) {
     return arity;
     SOLVER_ARITHMETIC(X)
 #undef X
+    case Op::kLocate:
+      return 2;
+    case Op::kNearest:
+      return 3;
     default:
-      return op == Op::kStop || op == Op::kStore;
+      return op == Op::kStop || op == Op::kStore || op == Op::kRead;
   }
 }
+
+SOLVER_HOST_DEVICE constexpr bool is_lookup(Op op) { return op >= Op::kLocate && op <= Op::kNearest; }
 
 template <class T>
 SOLVER_HOST_DEVICE T evaluate(Op op, T a, T b, T c) {

@@ -120,8 +120,9 @@ template <class T>
 void interpret(const Code& code, const Call<T>& call, int threads) {
   const int64_t total = call.batch * call.count * sizeof(T);
   if (total == 0) return;
-  threads =
-      int(std::clamp<int64_t>(total * code.instructions.size() / kWorkPerThread, 1, std::max(threads, 1)));
+  int64_t length = code.instructions.size();
+  for (const Access& access : code.accesses) length += int64_t(access.width) * access.size;  // Searches loop.
+  threads = int(std::clamp<int64_t>(total * length / kWorkPerThread, 1, std::max(threads, 1)));
   const int narrow = SOLVER_DISPATCH(narrow_bytes<T>());
   const int64_t share = total / threads;
   const int bytes = share <= narrow                                                      ? narrow

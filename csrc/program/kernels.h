@@ -1,6 +1,8 @@
 // Executes a program on one block of instances, one lane each. Included once for each instruction set.
 
 #include "program/vector_math.h"
+// The look-ups use that.
+#include "program/lookup_kernels.h"
 
 template <class T, int kVectors>
 struct Block {
@@ -104,6 +106,11 @@ struct Block {
             for (int lane = 0; lane < space.active; ++lane) rows[lane][at->b] = source[lane];
           }
         } break;
+        case Op::kLocate:
+        case Op::kRead:
+        case Op::kNearest:
+          Lookups<T, kVectors>::run(*at, code.accesses[at->c], space);
+          break;
         default:
           M::apply(at->op, SOLVER_REGISTER(at->target), SOLVER_REGISTER(at->a), SOLVER_REGISTER(at->b),
                    kVectors);

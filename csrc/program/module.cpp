@@ -8,6 +8,7 @@
 #include "common/launch.h"
 #include "common/pages.h"
 #include "program/assemble.h"
+#include "program/bind_lookups.h"
 #include "program/bind_rows.h"
 #include "program/bind_runner.h"
 #include "program/rewrite.h"
@@ -17,44 +18,18 @@ namespace py = pybind11;
 namespace solver::program {
 namespace {
 
-template <class T>
-using Numbers = py::array_t<T, py::array::c_style | py::array::forcecast>;
-using Nodes = Numbers<int64_t>;
-using Shape = std::vector<py::ssize_t>;
-
-Shape shape_of(const py::array& array) { return {array.shape(), array.shape() + array.ndim()}; }
-
-Ref checked(const Graph& graph, int64_t ref) {
-  if (ref < 0 || ref == 1 || ref >= 2 * int64_t(graph.size()))
-    throw std::invalid_argument(std::to_string(ref) + " is not a node of this trace");
-  return static_cast<Ref>(ref);
-}
-
-Refs checked(const Graph& graph, const Nodes& nodes) {
-  for (py::ssize_t i = 0; i < nodes.size(); ++i) checked(graph, nodes.data()[i]);
-  return {nodes.data(), nodes.data() + nodes.size()};
-}
-
 Refs checked_inputs(const Graph& graph, const Nodes& nodes) {
   const Refs refs = checked(graph, nodes);
   for (Ref ref : refs)
-    if (is_negated(ref) || graph.node(ref).op != Op::kLoad)
+    if (is_negated(ref) || !is_source(graph.node(ref).op))
       throw std::invalid_argument("a node is not an input");
   return refs;
-}
-
-template <class T = int64_t, class Entry>
-Numbers<T> tabulate(const Shape& shape, Entry entry) {
-  Numbers<T> result(shape);
-  T* data = result.mutable_data();
-  for (py::ssize_t i = 0, size = result.size(); i < size; ++i) data[i] = entry(i);
-  return result;
 }
 
 Op graph_operation(int opcode, size_t operands) {
   const Op op = static_cast<Op>(opcode);
   const bool fused = op == Op::kNegAdd || (op >= Op::kNegMul && op <= Op::kNegMulSub);
-  if (op < Op::kAdd || op > Op::kStop || fused || int(operands) != arity(op))
+  if (op < Op::kAdd || op > Op::kStop || fused || is_lookup(op) || int(operands) != arity(op))
     throw std::invalid_argument("not an operation of a graph, or the wrong number of operands");
   return op;
 }
@@ -112,6 +87,7 @@ Ref unfused(Graph& graph, Op op, Ref a, Ref b, Ref c) {
 std::vector<Nodes> splice(Graph& graph, const Code& code, const std::vector<Nodes>& operands,
                           py::ssize_t count) {
   require(operands.size() == code.operand_sizes.size(), "the program takes another number of operands");
+  require(code.accesses.empty(), "a program with look-ups cannot be spliced");
   std::vector<Refs> from;
   for (const Nodes& operand : operands) {
     require(operand.size() == count * code.operand_sizes[from.size()], "an operand has the wrong size");
@@ -252,14 +228,21 @@ PYBIND11_MODULE(_native, module) {
       .def_property_readonly(
           "constants",
           [](const Code& code) { return Numbers<double>(code.constants.size(), code.constants.data()); })
+      .def_property_readonly("accesses",
+                             [](const Code& code) {
+                               return Numbers<int32_t>(
+                                   Shape{py::ssize_t(code.accesses.size()), sizeof(Access) / sizeof(int32_t)},
+                                   reinterpret_cast<const int32_t*>(code.accesses.data()));
+                             })
       .def_property_readonly("instructions", [](const Code& code) {
         static_assert(sizeof(Instruction) == 5 * sizeof(int32_t));
         return Numbers<int32_t>(Shape{py::ssize_t(code.instructions.size()), 5},
                                 reinterpret_cast<const int32_t*>(code.instructions.data()));
       });
 
-  py::class_<Graph>(module, "Graph")
-      .def(py::init<>())
+  py::class_<Graph> graphs(module, "Graph");
+  bind_lookups(graphs);
+  graphs.def(py::init<>())
       .def("copy", [](const Graph& graph) { return graph; })
       .def("inputs",
            [](Graph& graph, const Shape& shape) {

@@ -1,5 +1,7 @@
 #include "program/rewrite.h"
 
+#include <algorithm>
+
 #include "program/differentiate.h"
 
 namespace solver::program {
@@ -20,7 +22,10 @@ Ref& Rewriter::image(Ref ref) {
 Ref Rewriter::derivative(int number, int entry) {
   if (!jacobians_.count(number)) {
     Jacobian jacobian = graph_.deferred(number);
-    jacobian.y = (symbolic_ ? *symbolic_ : *this)(jacobian.y);
+    // Rebuilding y could replace a read by an equal one, so whoever names reads in x has resolved y already.
+    const auto is_read = [&](Ref x) { return graph_.node(x).op == Op::kRead; };
+    if (std::none_of(jacobian.x.begin(), jacobian.x.end(), is_read))
+      jacobian.y = (symbolic_ ? *symbolic_ : *this)(jacobian.y);
     jacobians_[number] = differentiate(graph_, jacobian, *this);
   }
   return jacobians_[number][entry];
@@ -43,6 +48,8 @@ Ref Rewriter::operator()(Ref root) {
     }
     const Ref result = node.op == Op::kDerivative ? derivative(node.args[0], node.args[1])
                        : ready == 0               ? ref
+                       : is_lookup(node.op)       ? graph_.look_up(node.op, graph_.access(ref), node.args[0],
+                                                                   node.args[1], node.args[2])
                        : node.op == Op::kStop && drop_stops_
                            ? node.args[0]
                            : graph_.make(node.op, node.args[0], node.args[1], node.args[2]);

@@ -135,7 +135,10 @@ void allocate_registers(const Steps& steps, const Readers& readers, const Order&
     if (free.empty()) free.push_back(code.registers++);
     place[s] = free.back();
     if (reads[s] > 0) free.pop_back();  // Otherwise it is a load that only fills up a tile.
-    if (step.op == Op::kLoad)
+    if (step.op == Op::kNearest) code.accesses[step.offset].third = args[2];
+    if (is_lookup(step.op))
+      code.instructions.push_back({step.op, place[s], args[0], args[1], step.offset});
+    else if (step.op == Op::kLoad)
       code.instructions.push_back({step.op, place[s], step.array, step.offset, step.tile == s ? kTile : 1});
     else
       code.instructions.push_back(

@@ -35,7 +35,8 @@ Singularities::Singularities(Graph& graph, const Refs& order, const std::vector<
       return std::count_if(first, last, [&](Ref x) { return flags[index_of(x)] && !graph.is_constant(x); });
     };
     if (varies[i] && under_root_[i]) held_[i] = hold(node);
-    holdable[i] = !varies[i] || (count(holdable) && (node.op != Op::kAdd || count(holdable) == 2));
+    holdable[i] = !varies[i] ||
+                  (!is_source(node.op) && count(holdable) && (node.op != Op::kAdd || count(holdable) == 2));
 
     // A pole in an unknown itself, as in 1 / (1 + c / x), hides a slope that is not zero, so it must not be
     // masked.
@@ -47,7 +48,7 @@ Singularities::Singularities(Graph& graph, const Refs& order, const std::vector<
                          Op::kSelect, Op::kHypot, Op::kNarrow, Op::kStop});
     unbounded_[i] = pole || is_any(node.op, {Op::kExp, Op::kExpm1, Op::kSinh, Op::kCosh, Op::kPow}) ||
                     (grows && count(unbounded_));
-    reads_input_[i] = node.op == Op::kLoad ? !varies[i] : grows && count(reads_input_);
+    reads_input_[i] = is_source(node.op) ? !varies[i] : grows && count(reads_input_);
   }
 }
 
@@ -73,7 +74,7 @@ bool Singularities::is_steep(const Node& node, int k) const {
 
 Ref Singularities::hold(const Node& node) {
   Graph& g = graph_;
-  if (node.op == Op::kLoad) return kZero;
+  if (is_source(node.op)) return kZero;
   const Ref a = held(node.args[0]), b = held(node.args[1]), both = g.select(a, b, kZero);
   // Held at zero, a factor, a numerator or a base holds the result whatever the other operand does.
   const auto or_zero = [&](int k, Ref otherwise) {

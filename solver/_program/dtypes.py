@@ -47,12 +47,17 @@ class Precision:
         if dtype not in (torch.float32, torch.float64):
             raise Unsupported(f"it computes in {dtype}")
         self.dtype = dtype
-        self._exact = 2 / torch.finfo(dtype).eps  # Smaller integers are held exactly.
+        self.exact = 2 / torch.finfo(dtype).eps  # Smaller integers are held exactly.
         self._integer_inputs = np.zeros(0, np.int64)
 
     def add_input(self, nodes: np.ndarray, dtype: torch.dtype) -> None:
         if is_integer(dtype) and dtype.itemsize > 2:  # Its products may be inexact here, or overflow in torch.
             self._integer_inputs = np.append(self._integer_inputs, nodes)
+
+    def add_choice(self, chosen: Scalars, options: Scalars, dtype: torch.dtype) -> None:
+        """What is chosen among integers is only as exact as they are."""
+        if is_integer(dtype) and not self._is_exact(options):
+            self.add_input(chosen.nodes, dtype)
 
     def check(self, dtype: torch.dtype, operands: Sequence[Any], compares: bool = False) -> None:
         """Raises Unsupported unless an operation in `dtype` on these values or numbers is torch's."""
@@ -67,11 +72,11 @@ class Precision:
 
     def _is_exact(self, x: Any) -> bool:
         if not isinstance(x, Scalars):
-            return not isinstance(x, int) or abs(x) < self._exact
+            return not isinstance(x, int) or abs(x) < self.exact
         values = x.graph.values(x.nodes)
         if values is None:
             return not np.isin(x.nodes, self._integer_inputs).any()
-        return bool((abs(values) < self._exact).all())
+        return bool((abs(values) < self.exact).all())
 
     def rounded(self, value: Any, dtype: torch.dtype) -> Any:
         """The result of arithmetic as a tensor of `dtype` would hold it."""

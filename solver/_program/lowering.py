@@ -21,13 +21,15 @@ from torch import Tensor
 
 from solver import _torch
 from solver._program import complex as complex_rules
-from solver._program import elementwise
+from solver._program import elementwise, lookups
 from solver._program.complex import Complex
 from solver._program.dtypes import Precision, Value, common_dtype
 from solver._program.extension import BUILT, native
+from solver._program.nearest import Search
 from solver._program.operations import (
     ACCUMULATES,
     COMPARISONS,
+    LOOKUPS,
     MASKS,
     MOVES,
     POSITIONS,
@@ -39,6 +41,7 @@ from solver._program.operations import (
 )
 from solver._program.recording import Recording
 from solver._program.scalars import Scalars, stack
+from solver._program.tables import Reader, Table, survey, table_of
 from solver._program.tape import Leaf, Operation, Tape, TensorMeta, Unsupported, decode, reads_only_shape
 from solver._program.trace import Trace
 
@@ -79,7 +82,6 @@ def lower(recording: Recording) -> Trace:
 def _build(tape: Tape) -> Trace:
     if not BUILT:
         raise Unsupported("the native extension solver._program._native is not built")
-    check_width(tape)
     with torch.inference_mode(False), torch.no_grad(), _torch.no_autocast(), _torch.no_function_modes():
         return _Lowering(tape).trace()
 
@@ -164,16 +166,21 @@ _REINTERPRETATIONS: dict[str, Callable[[Any], Value]] = {
 
 class _Lowering:
     def __init__(self, tape: Tape) -> None:
-        self._tape = tape
         self._graph = native.Graph()
         self._shadows: dict[int, _Shadow] = {}
         self._has_garbage = False  # Uninitialised memory is a set of inputs that no output may depend on.
         dtypes = [leaf.meta[2] for leaf in tape.leaves if leaf.data is None and leaf.meta[2].is_floating_point]
         self._precision = Precision(dtypes[0] if dtypes else torch.float64)
+        self._tape, self._views, self._searches = survey(tape, self._precision.dtype)
+        check_width(self._tape, {slot: meta[0] for slot, (_, meta) in self._views.items()})
+        self._reader = Reader(self._graph, self._precision)
 
     def trace(self) -> Trace:
         inputs = []
         for leaf in self._tape.leaves:
+            if leaf.slot in self._views:
+                inputs.append(self._reader.add_operand(leaf.slot, leaf.meta))
+                continue
             value = self._input(leaf.meta) if leaf.data is None else self._constant(leaf)
             self._allocate(leaf.slot, leaf.meta, value)
             self._shadows[leaf.slot].memory.exact = leaf.slot < self._tape.inputs
@@ -185,7 +192,9 @@ class _Lowering:
                 self._lower(operation)
             except (RuntimeError, TypeError, ValueError, IndexError, native.TooLarge) as error:
                 raise Unsupported(f"it calls {name_of(operation)} in a way that programs do not support") from error
-        outputs = [_as_real(self._scalars(self._read(slot))).nodes.copy() for slot in self._tape.outputs]
+        outputs = [
+            self._reader.unless_refused(_as_real(self._scalars(self._read(slot)))) for slot in self._tape.outputs
+        ]
         for first in outputs[:1]:
             self._graph.round_before_decisions(first)
         if self._has_garbage:
@@ -220,7 +229,24 @@ class _Lowering:
         shadow = self._shadows[slot] = _Shadow(tensor, meta[2], _Memory(exact=tensor.stride() == meta[1]))
         shadow.array[...] = value.nodes
 
+    def _table(self, slot: int) -> Table:
+        if slot in self._views:
+            view, (shape, _, dtype) = self._views[slot]
+            return Table(shape, dtype, view)
+        shadow = self._read(slot)
+        return Table(shadow.array.shape, shadow.dtype, self._scalars(shadow))
+
+    def _read_shape(self, slot: int) -> _Shadow:
+        """For an operation that ignores values, so that a table is not read for it."""
+        if slot not in self._views:
+            return self._read(slot)
+        shape, _, dtype = self._views[slot][1]
+        return _Shadow(torch.zeros((), dtype=torch.int64, device=_CPU).expand(shape), dtype, _Memory())
+
     def _read(self, slot: int) -> _Shadow:
+        if slot in self._views and slot not in self._shadows:
+            self._allocate(slot, self._views[slot][1], self._reader.entries(self._table(slot)))
+            self._shadows[slot].memory.exact = False
         if slot not in self._shadows:
             raise Unsupported("it uses a by-product of an operation, such as pivots or an error code")
         if self._shadows[slot].memory.stale:
@@ -251,8 +277,16 @@ class _Lowering:
         name = name_of(operation)
         if name == "_linalg_check_errors":
             return
-        args = [decode(arg, self._read) for arg in operation.args]
-        kwargs = {key: decode(arg, self._read) for key, arg in operation.kwargs}
+        if operation.results and (search := self._searches.get(operation.results[0][0])):
+            found = self._search(search)[-len(operation.results) :]
+            self._store(operation, [x.moved(np.reshape, operation.results[0][1][0]) for x in found])
+            return
+        if name in LOOKUPS and (entries := self._look_up(operation, name)) is not None:
+            self._store(operation, [entries])
+            return
+        read = self._read_shape if reads_only_shape(name) else self._read
+        args = [decode(arg, read) for arg in operation.args]
+        kwargs = {key: decode(arg, read) for key, arg in operation.kwargs}
         if is_view(operation):
             self._view(operation, name, args, kwargs)
             return
@@ -265,6 +299,41 @@ class _Lowering:
         else:
             kwargs.pop("out", None)
             results = self._compute(operation, name, args, kwargs)
+        self._store(operation, results)
+
+    def _search(self, search: Search) -> list[Scalars]:
+        """The least distances, and their rows."""
+        points = self._cast(self._read(search.point), self._precision.dtype).moved(np.take, search.coordinates)
+        return self._reader.nearest(search, self._views[search.table][0], points)
+
+    def _look_up(self, operation: Operation, name: str) -> Scalars | None:
+        """None for an operation that only moves nodes to fixed places, or that has only constants."""
+        table, place = self._table(table_of(operation)), LOOKUPS[name]
+        args = [decode(arg, self._read) for k, arg in enumerate(operation.args) if k != place]
+        fixed = all(self._values(shadow) is not None for shadow in _shadows_in(args))
+        if table.dtype.is_complex or not table.shape:
+            return None
+        if isinstance(table.source, Scalars) and fixed:
+            if name in MOVES or self._graph.values(table.source.nodes) is not None:
+                return None
+        if name == "index":
+            args[0] = [index for item in args[0] for index in self._subscripts(item)]
+        elif name not in MOVES:
+            for dtype in (table.dtype, *(shadow.dtype for shadow in _shadows_in(args))):
+                self._precision.check(dtype, ())
+        args = _map(self._scalars, args)
+        args.insert(place, table)
+        kwargs = {key: decode(arg, self._read) for key, arg in operation.kwargs if key != "out"}
+        found = lookups.RULES[name](self._reader, *args, **kwargs)
+        return found if name in MOVES else self._precision.rounded(found, operation.results[0][1][2])
+
+    def _subscripts(self, index: _Shadow | None) -> Sequence[_Shadow | Scalars | None]:
+        """An index for each axis that this one covers. A mask is a constant here, or the shape would vary."""
+        if index is None or index.dtype not in (torch.bool, torch.uint8):
+            return [index]
+        return [self._reader.lift(positions) for positions in np.nonzero(self._values(index))]  # type: ignore[arg-type]
+
+    def _store(self, operation: Operation, results: Sequence[Value | None]) -> None:
         for (slot, meta), result in zip(operation.results, results):
             if result is None:
                 continue

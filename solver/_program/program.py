@@ -16,6 +16,7 @@ from solver._program.extension import BUILT, native
 from solver._program.placeholder import Placeholder
 from solver._program.rows import device_index, sum_rows
 from solver._program.scalars import ZERO, Scalars
+from solver._program.table_gradients import Reads
 from solver._program.tape import Unsupported
 from solver._torch import may_be_in_forward_mode
 
@@ -36,6 +37,10 @@ def within_limits() -> Iterator[None]:
         raise Unsupported(str(error)) from None
 
 
+def tables_among(graph: native.Graph, operands: Sequence[np.ndarray]) -> tuple[int, ...]:
+    return tuple([i for i, nodes in enumerate(operands) if nodes.size == 1 and graph.is_table(nodes.item())])
+
+
 class Program:
     """Straight-line scalar code that runs on many instances at once. `Trace.compile` makes it.
 
@@ -49,7 +54,7 @@ class Program:
         self._operands = tuple(operands)
         self._outputs = tuple(outputs)
         self._shapes = [output.shape for output in outputs]
-        self._adjoints: dict[tuple[tuple[int, ...], tuple[int, ...]], Program] = {}
+        self._adjoints: dict[tuple[tuple[int, ...], tuple[int, ...]], tuple[Program, dict[int, Reads]]] = {}
         self._on_device: dict[torch.device, Code] = {}
         self.code = graph.copy().assemble(operands, outputs)
         self.size = self.code.size
@@ -98,17 +103,23 @@ class Program:
             self._on_device[device].run(queue, operands, tables, outputs, batch, count)
         return outputs
 
-    def _adjoint(self, wanted: tuple[int, ...], given: tuple[int, ...]) -> Program:
-        """The program from the operands and the cotangents of the `given` outputs to the `wanted` gradients."""
+    def _adjoint(self, wanted: tuple[int, ...], given: tuple[int, ...]) -> tuple[Program, dict[int, Reads]]:
+        """The program from the operands and the cotangents of the `given` outputs to the `wanted` gradients, and the
+        reads of each wanted table. For a table it gives their cotangents and, after all gradients, their addresses."""
         if (wanted, given) not in self._adjoints:
             graph = self._graph.copy()
             cotangents = [graph.inputs(self._shapes[j]) for j in given]
             pairing = Scalars(graph, _join(cotangents)) * Scalars(graph, _join([self._outputs[j] for j in given]))
+            total, tables = pairing.sum().nodes, tables_among(graph, self._operands)
+            found = {i: graph.reads_of(self._operands[i].item(), total) for i in wanted if i in tables}
+            sources = [found[i][0] if i in found else self._operands[i] for i in wanted]
             with within_limits():
-                gradient = graph.jacobian(pairing.sum().nodes, _join([self._operands[i] for i in wanted]))[0]
-                parts = np.split(gradient, np.cumsum([self._operands[i].size for i in wanted])[:-1])
-                program = Program(graph, [*self._operands, *cotangents], graph.resolve(parts, gradient[:0]))
-            self._adjoints[wanted, given] = program
+                gradient = graph.jacobian(total, _join(sources))[0]
+                parts = graph.resolve(np.split(gradient, np.cumsum([x.size for x in sources])[:-1]), gradient[:0])
+                reads = {i: Reads(part, *found[i][1:]) for i, part in zip(wanted, parts) if i in found}
+                outputs = [reads[i].cotangents if i in reads else part for i, part in zip(wanted, parts)]
+                outputs += [table.addresses for table in reads.values()]
+                self._adjoints[wanted, given] = Program(graph, [*self._operands, *cotangents], outputs), reads
         return self._adjoints[wanted, given]
 
 
@@ -142,10 +153,14 @@ class _Run(torch.autograd.Function):
             saved = ctx.saved_tensors
             operands, indices = saved[: len(needed)], saved[len(needed) :]
             wanted = tuple(i for i, need in enumerate(needed) if need)
-            adjoint = program._adjoint(wanted, tuple(given))
+            adjoint, reads = program._adjoint(wanted, tuple(given))
             parts = adjoint([*operands, *given.values()], [*indices, *[None] * len(given)], batch, count)
+            addresses = dict(zip(reads, parts[len(wanted) :]))
             for i, part in zip(wanted, parts):
-                gradients[i] = _gather_gradient(part, operands[i].shape, indices[i])
+                if i in reads:
+                    gradients[i] = reads[i].gradient(part, addresses[i], operands[i].shape, indices[i])
+                else:
+                    gradients[i] = _gather_gradient(part, operands[i].shape, indices[i])
         return None, None, None, None, *gradients
 
     @staticmethod

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from solver._program.extension import native
-from solver._program.program import Program, within_limits
+from solver._program.program import Program, tables_among, within_limits
 from solver._program.scalars import Scalars
 
 
@@ -15,7 +15,9 @@ class Trace:
     """A graph of scalars. Its nodes are passed around as integer arrays, which may be sliced, reshaped and joined.
 
     Attributes:
-        inputs: The nodes of each input and then of each captured tensor, in that tensor's shape.
+        inputs: The nodes of each input and then of each captured tensor, in that tensor's shape. A table has
+            just one, which only stands for it.
+        tables: The numbers of the inputs that are read in place.
         outputs: The nodes of each output.
     """
 
@@ -23,6 +25,7 @@ class Trace:
         self._graph = graph
         self.inputs = tuple(inputs)
         self.outputs = tuple(outputs)
+        self.tables = tables_among(graph, inputs)
         for nodes in self.inputs + self.outputs:
             nodes.flags.writeable = False  # A trace is shared by everyone who records the same function.
 

@@ -99,6 +99,8 @@ def _fuses(problem: Problem, solver: sparse.Solver) -> bool:
         return False
     plan, size = problem.plan, problem.plan.pattern.size
     kernels = cast(list[NativeKernel], problem.kernels)
+    if any(isinstance(k, NativeKernel) and k.trace.tables for k in problem.kernels + problem.retractions):
+        return False  # A fused program has a node for each entry of its operands.
     evaluation = sum([group.count * kernel.program("linearize").size for group, kernel in zip(plan.groups, kernels)])
     return evaluation + (plan.residuals + size) * size**2 <= _FUSED_INSTRUCTIONS
 

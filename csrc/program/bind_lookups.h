@@ -1,0 +1,79 @@
+// The Python interface of look-ups in a graph: see solver/_program/tables.py.
+#pragma once
+
+#include "program/bind_nodes.h"
+
+namespace solver::program {
+
+inline int64_t checked_table_size(const Graph& graph, int64_t table) {
+  const int size = graph.table_size(checked(graph, table));
+  if (!size) throw std::invalid_argument("a node is not a table");
+  return size;
+}
+
+inline Ref checked_address(const Graph& graph, int64_t address) {
+  const Ref ref = checked(graph, address);
+  if (ref != kZero && (is_negated(ref) || graph.node(ref).op != Op::kLocate))
+    throw std::invalid_argument("a node is not an address");
+  return ref;
+}
+
+inline Nodes locate_nodes(Graph& graph, const Nodes& addresses, const Nodes& indices, int size, int stride) {
+  if (shape_of(addresses) != shape_of(indices)) throw std::invalid_argument("operands differ in shape");
+  return tabulate(shape_of(indices), [&](size_t i) {
+    return graph.look_up(Op::kLocate, {0, 0, size, stride}, checked_address(graph, addresses.data()[i]),
+                         checked(graph, indices.data()[i]));
+  });
+}
+
+inline Nodes read_nodes(Graph& graph, int table, const Nodes& addresses, const Nodes& offsets, bool pads) {
+  if (shape_of(addresses) != shape_of(offsets)) throw std::invalid_argument("operands differ in shape");
+  const int64_t size = checked_table_size(graph, table);
+  return tabulate(shape_of(offsets), [&](size_t i) {
+    const int64_t offset = offsets.data()[i];
+    if (offset < 0 || offset >= size) throw std::invalid_argument("an offset is outside its table");
+    return graph.look_up(Op::kRead, {table, int(offset), int(size - offset), 0, 0, 0, 0, pads},
+                         checked_address(graph, addresses.data()[i]));
+  });
+}
+
+// `points` has one more axis than `offsets`, for the coordinates.
+inline Nodes nearest_nodes(Graph& graph, int table, const Nodes& points, const Nodes& offsets, int rows,
+                           int stride, int step) {
+  const int width = points.ndim() ? int(points.shape(points.ndim() - 1)) : 0;
+  if (width < 1 || width > 3 || points.size() != offsets.size() * width || rows < 1 || stride < 0 || step < 0)
+    throw std::invalid_argument("the points or the rows have the wrong shape");
+  const int64_t end =
+      checked_table_size(graph, table) - int64_t(rows - 1) * stride - int64_t(width - 1) * step;
+  return tabulate(shape_of(offsets), [&](size_t i) {
+    const int64_t offset = offsets.data()[i];
+    if (offset < 0 || offset >= end) throw std::invalid_argument("a row is outside its table");
+    Ref x[3] = {kZero, kZero, kZero};
+    for (int k = 0; k < width; ++k) x[k] = checked(graph, points.data()[i * width + k]);
+    return graph.look_up(Op::kNearest, {table, int(offset), rows, stride, width, step}, x[0], x[1], x[2]);
+  });
+}
+
+// (3, n): the node, the address and the offset of each read of a table that the roots are computed from.
+inline Nodes reads_of(const Graph& graph, int table, const Nodes& roots) {
+  Refs reads;
+  for (Ref ref : graph.reachable(checked(graph, roots)))
+    if (graph.node(ref).op == Op::kRead && graph.access(ref).table == table) reads.push_back(ref);
+  return tabulate({3, py::ssize_t(reads.size())}, [&](size_t i) {
+    const Ref read = reads[i % reads.size()];
+    const Ref fields[] = {read, graph.node(read).args[0], graph.access(read).offset};
+    return fields[i / reads.size()];
+  });
+}
+
+inline void bind_lookups(py::class_<Graph>& graph) {
+  graph.def("table", &Graph::table)
+      .def("is_table",
+           [](const Graph& graph, int64_t node) { return graph.table_size(checked(graph, node)) > 0; })
+      .def("locate", locate_nodes)
+      .def("read", read_nodes)
+      .def("nearest", nearest_nodes)
+      .def("reads_of", reads_of);
+}
+
+}  // namespace solver::program
