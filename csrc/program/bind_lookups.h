@@ -1,6 +1,8 @@
-// The Python interface of look-ups in a graph: see solver/_program/tables.py.
+// The Python interface of look-ups and of their adjoint: see tables.py and table_gradients.py in
+// solver/_program.
 #pragma once
 
+#include "common/launch.h"
 #include "program/bind_nodes.h"
 
 namespace solver::program {
@@ -66,7 +68,38 @@ inline Nodes reads_of(const Graph& graph, int table, const Nodes& roots) {
   });
 }
 
-inline void bind_lookups(py::class_<Graph>& graph) {
+// total[firsts[i] + addresses[i, which[r]] + offsets[r]] += cotangents[i, r], for each instance i and each
+// read r that was inside its table. One thread adds them, so their order is fixed.
+inline void add_reads(py::handle cotangents, py::handle addresses, py::handle firsts, py::handle which,
+                      py::handle offsets, py::handle total) {
+  const Buffer terms(cotangents, "cotangents"), starts(addresses, "addresses"), sums(total, "total");
+  const Buffer tables(firsts, "firsts"), choices(which, "which");
+  const int64_t instances = tables.size(), reads = choices.size(), size = sums.size();
+  if (!instances || !reads) return;
+  const int64_t width = starts.size() / instances;
+  const int64_t *first = tables.as<const int64_t>(instances), *column = choices.as<const int64_t>(reads);
+  const int64_t* offset = Buffer(offsets, "offsets").as<const int64_t>(reads);
+  if (std::any_of(column, column + reads, [&](int64_t k) { return k < 0 || k >= width; }))
+    throw std::invalid_argument("a read has no address");
+  with_dtype(Argument(total, "total"), [&](auto zero) {
+    using T = decltype(zero);
+    // A cache line of cotangents at a time. Those reads are of a few channels, which then stay in the cache.
+    constexpr int64_t kReads = 64 / sizeof(T);
+    const T *term = terms.as<const T>(instances * reads), *start = starts.as<const T>(instances * width);
+    T* const sum = sums.as<T>(size);
+    py::gil_scoped_release released;
+    for (int64_t begin = 0; begin < reads; begin += kReads)
+      for (int64_t i = 0; i < instances; ++i)
+        for (int64_t r = begin; r < std::min(begin + kReads, reads); ++r) {
+          const int64_t address = same_bits<Address<T>>(start[i * width + column[r]]);
+          const uint64_t place = first[i] + address + offset[r];
+          if (address >= 0 && place < uint64_t(size)) sum[place] += term[i * reads + r];
+        }
+  });
+}
+
+inline void bind_lookups(py::module_& module, py::class_<Graph>& graph) {
+  module.def("add_reads", add_reads);
   graph.def("table", &Graph::table)
       .def("is_table",
            [](const Graph& graph, int64_t node) { return graph.table_size(checked(graph, node)) > 0; })

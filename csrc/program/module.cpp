@@ -241,7 +241,7 @@ PYBIND11_MODULE(_native, module) {
       });
 
   py::class_<Graph> graphs(module, "Graph");
-  bind_lookups(graphs);
+  bind_lookups(module, graphs);
   graphs.def(py::init<>())
       .def("copy", [](const Graph& graph) { return graph; })
       .def("inputs",

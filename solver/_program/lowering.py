@@ -311,11 +311,11 @@ class _Lowering:
         table, place = self._table(table_of(operation)), LOOKUPS[name]
         args = [decode(arg, self._read) for k, arg in enumerate(operation.args) if k != place]
         fixed = all(self._values(shadow) is not None for shadow in _shadows_in(args))
-        if table.dtype.is_complex or not table.shape:
+        plain = isinstance(table.source, Scalars) and (
+            name in MOVES or self._graph.values(table.source.nodes) is not None
+        )
+        if (fixed and plain) or table.dtype.is_complex or not table.shape:
             return None
-        if isinstance(table.source, Scalars) and fixed:
-            if name in MOVES or self._graph.values(table.source.nodes) is not None:
-                return None
         if name == "index":
             args[0] = [index for item in args[0] for index in self._subscripts(item)]
         elif name not in MOVES:

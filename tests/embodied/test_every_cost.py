@@ -73,9 +73,8 @@ def test_the_engine_linearizes_as_the_costs_do(case, native):
 
 def test_like_costs_form_one_group_on_the_fastest_path(case):
     explanation = th.GaussNewton(objective_of(case.plain())).explain()
-    path = "eager, under vmap" if hasattr(case.cls, "sdf") else "native"
     assert f"{COUNT} x {case.cls.__name__}" in explanation
-    assert path in explanation
+    assert "native" in explanation
 
 
 def test_arrays_equal_plain_variables(case):

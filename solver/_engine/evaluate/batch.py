@@ -66,6 +66,9 @@ def check_packed(function: ResidualFunction, operands: Operands) -> None:
     if function.pure or operands.count < 2 or function.cache.get("packed"):
         return
     function.cache["packed"] = True
+    pairs = list(zip(operands.tensors, operands.indices))  # Two instances show it, and each may read a large table.
+    tensors = tuple(t[:, :2] if i is None else t for t, i in pairs)
+    operands = Operands(tensors, tuple(i if i is None else i[:2] for _, i in pairs), operands.batch, 2)
     # An input with one value is one that all share.
     inputs = [x[:1] if t.shape[1] == 1 else x for x, t in zip(_rows(function, operands)[1:], operands.tensors)]
     inputs.insert(0, operands.zeros(function.dof)[0])

@@ -21,7 +21,7 @@ from .eager import EagerKernel
 from .kernels import Kernel, bind
 from .mapping import by_cost
 from .native import NativeKernel
-from .padding import cleared, filled, padding_mask
+from .padding import cleared, filled, of_donors, padding_mask, redirected
 from .presence import Presence
 
 
@@ -40,7 +40,11 @@ def _operands(group: CostGroup, tensors: Sequence[Tensor], batch: int) -> Operan
 
 def _finished(presence: Presence | None, padding: Tensor | None, result: Tensor) -> Tensor:
     """A kernel's result as (B, count, ...), with zeros for the instances that are absent or padding."""
-    return cleared(padding, result if presence is None else presence.spread(result))
+    if presence is not None:
+        result = presence.spread(result)
+    elif padding is not None and result.shape[:2] != padding.shape:  # It was redirected.
+        result = result.reshape(*padding.shape, *result.shape[2:])
+    return cleared(padding, result)
 
 
 def moving(block: VariableBlock, x: Tensor, step: Tensor | None) -> Operands:
@@ -67,7 +71,7 @@ class Problem:
             operands = _operands(group, values + data, batch)
             padding = padding_mask(group.weightless(operands), operands.batch, operands.count)
             if padding is not None and not padding.all():
-                operands = filled(padding, operands)
+                operands = of_donors(padding, operands)
             kernels.append(bind(group.function, operands, native=native, inference=inference))
             if group.presence and batch > 1:
                 check_packed(group.function, operands)
@@ -127,7 +131,8 @@ class Problem:
             operands = _operands(group, tensors, self.batch)
             # Torch may refuse a NaN, as in an index. A program only passes it on, which matters only to gradients.
             if padding is not None and (torch.is_grad_enabled() or not isinstance(kernel, NativeKernel)):
-                operands = filled(group.presence.packed(padding) if group.presence else padding, operands)
+                fill = redirected if isinstance(kernel, NativeKernel) and kernel.trace.tables else filled
+                operands = fill(group.presence.packed(padding) if group.presence else padding, operands)
             yield kernel, operands, partial(_finished, group.presence, padding)
 
     def evaluate(self, term: int, values: Values) -> list[Tensor]:

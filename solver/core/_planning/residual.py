@@ -165,8 +165,8 @@ class Residual:
         learned = torch.is_grad_enabled() and any(operands.tensors[i].requires_grad for i in self.weight_slots)
         if weight._is_information and learned and zero.any():
             # Zero information has a gradient, so it is left out only where its cost's inputs are missing.
-            missing = (~x.reshape(*x.shape[:2], -1).isfinite().all(2) for x in operands.gathered())
-            zero = zero & functools.reduce(torch.logical_or, missing)
+            missing = tuple(~x.reshape(*x.shape[:2], -1).isfinite().all(2) for x in operands.tensors)
+            zero = zero & functools.reduce(torch.logical_or, operands._replace(tensors=missing).gathered())
         return zero
 
 
