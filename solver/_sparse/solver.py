@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from solver import _cuda
 from solver._missing import warn_not_built
 
 from . import backend, memory, symbolic
@@ -15,7 +17,7 @@ from .factor import Factor, Factoriser
 from .matrix import BlockHessian, BlockJacobian, Matrix
 from .pattern import Pattern
 from .per_element import PatternPerElement
-from .precision import PIVOTS, SINGULAR_IN_HESSIAN
+from .precision import PIVOTS, SINGULAR_IN_HESSIAN, SINGULAR_IN_KKT
 from .solvers.dense import DENSE_COPIES, dense_cholesky, dense_qr
 from .solvers.iterative import conjugate_gradient
 from .solvers.libraries import scipy_lu
@@ -39,7 +41,8 @@ def choose(pattern: Pattern, batch: int, dtype: torch.dtype, device: torch.devic
         warn_not_built()
         return scipy_lu
     home = device if backend.serves(device) else torch.device("cpu")
-    if batch * symbolic.ordering(pattern).nonzeros * dtype.itemsize > _FACTOR_SHARE * memory.capacity(home):
+    nonzeros = symbolic.ordering(pattern, _cuda.serves(device)).nonzeros
+    if batch * nonzeros * dtype.itemsize > _FACTOR_SHARE * memory.capacity(home):
         return conjugate_gradient
     return block_cholesky
 
@@ -113,6 +116,18 @@ class Solver:
         """Of a float64 Hessian. Until the gauge is known to be fixed, a doubtful pivot may be one of its modes."""
         tolerance = SINGULAR_IN_HESSIAN if gauge_fixed else PIVOTS[self.dtype].doubtful
         return self.method(hessian, fixed=fixed, tolerance=tolerance)
+
+    def factor_sum(self, jacobian: BlockJacobian, hessians: Sequence[Tensor], damping: Tensor, fixed: Tensor) -> Factor:
+        """Of JᵀJ + H + diag(damping), in float64: a KKT matrix from which the multipliers have been eliminated.
+
+        H has (B, K, d, d) blocks for each group, or (B, K, 0, d) where it is zero.
+        """
+        if self.is_native and backend.serves(jacobian.device):
+            return block_cholesky(jacobian, damping, fixed=fixed, tolerance=SINGULAR_IN_KKT, hessians=hessians)
+        summed = BlockHessian(
+            jacobian.pattern, [a + b if b.numel() else a for a, b in zip(jacobian.squares(), hessians)]
+        )
+        return self.method(summed, damping, fixed=fixed, tolerance=SINGULAR_IN_KKT)
 
 
 class _Converted(Factor):
