@@ -38,7 +38,7 @@ def extension(name: str) -> Pybind11Extension:
     depends = glob(f"csrc/{name}/*") + glob("csrc/common/*.h")
     if name == "cuda":
         flags = ["-O2", "-Wall", *["-Werror"] * STRICT]
-        depends += ["csrc/cholesky/layout.h", "csrc/program/instruction.h"]
+        depends += ["csrc/cholesky/layout.h", "csrc/program/instruction.h", "csrc/program/lookup.h"]
     return Pybind11Extension(
         MODULES[name],
         sorted(glob(f"csrc/{name}/*.cpp")),

@@ -46,16 +46,23 @@ class DeviceCode : Resident {
       : Resident(queue),
         registers_(code.attr("registers").cast<int64_t>()),
         operand_sizes_(code.attr("operand_sizes").cast<std::vector<int64_t>>()),
-        output_sizes_(code.attr("output_sizes").cast<std::vector<int64_t>>()) {
+        output_sizes_(code.attr("output_sizes").cast<std::vector<int64_t>>()),
+        is_table_(operand_sizes_.size()) {
     const auto instructions = records<program::Instruction, int32_t>(code.attr("instructions"));
     const auto constants = records<double>(code.attr("constants"));
+    const auto accesses = records<program::Access, int32_t>(code.attr("accesses"));
     require(registers_ > 0 && registers_ < 1 << 24, "the program has too many registers");
     for (const program::Instruction& instruction : instructions)
-      require(valid(instruction, constants.size()), "the program has an invalid instruction");
+      require(valid(instruction, constants.size(), accesses), "the program has an invalid instruction");
     std::vector<OpcodeRun> runs;
     std::vector<Fields> fields;
     for (const auto [op, target, a, b, c] : instructions) {
-      const int32_t array = op == program::Op::kLoad ? a : op == program::Op::kStore ? target : 0;
+      const bool reads_table = op == program::Op::kRead || op == program::Op::kNearest;
+      if (reads_table) is_table_[accesses[c].table] = true;
+      const int32_t array = op == program::Op::kLoad    ? a
+                            : op == program::Op::kStore ? target
+                            : reads_table               ? accesses[c].table
+                                                        : 0;
       if (runs.empty() || runs.back().op != op || runs.back().array != array)
         runs.push_back({op, array, narrowed(fields.size()), narrowed(fields.size())});
       ++runs.back().end;
@@ -65,6 +72,7 @@ class DeviceCode : Resident {
     runs_ = keep(runs);
     fields_ = keep(fields);
     constants_ = keep(constants);
+    accesses_ = keep(accesses);
   }
 
   // Operands and outputs are bool, or of one floating dtype.
@@ -91,7 +99,7 @@ class DeviceCode : Resident {
         destinations.push_back({boolean ? static_cast<void*>(output.as<bool>(total)) : output.as<T>(total),
                                 narrowed(size), boolean});
       }
-      Interpretation<T> job{runs_, run_count_, fields_, constants_, registers_,
+      Interpretation<T> job{runs_, run_count_, fields_, constants_, accesses_, registers_,
                             batch, count,      {},      {},         nullptr};
       queue.fill(job.operands, sources);
       queue.fill(job.outputs, destinations);
@@ -108,7 +116,8 @@ class DeviceCode : Resident {
     throw std::invalid_argument("an operand must be float32 or float64");
   }
 
-  bool valid(const program::Instruction& instruction, size_t constants) const {
+  bool valid(const program::Instruction& instruction, size_t constants,
+             const std::vector<program::Access>& accesses) const {
     using program::Op;
     const auto [op, target, a, b, c] = instruction;
     const auto below = [](int32_t number, uint64_t end) { return number >= 0 && uint64_t(number) < end; };
@@ -117,8 +126,21 @@ class DeviceCode : Resident {
     if (!below(target, registers_)) return false;
     if (op == Op::kConstant) return below(a, constants);
     if (op == Op::kLoad) return below(a, operand_sizes_.size()) && below(b, operand_sizes_[a]);
+    if (program::is_lookup(op))
+      return below(a, registers_) && below(b, registers_) && below(c, accesses.size()) &&
+             (op == Op::kLocate || valid(op, accesses[c]));
     return op > Op::kStore && op < Op::kStop && below(a, registers_) && below(b, registers_) &&
            below(c, registers_);
+  }
+
+  // Whether all that a read or a search can reach is within its table.
+  bool valid(program::Op op, const program::Access& x) const {
+    const bool searches = op == program::Op::kNearest;
+    if (std::min({x.table, x.offset, x.size - 1, x.stride, searches ? x.step : 0, x.third}) < 0) return false;
+    const int64_t reach =
+        searches ? int64_t(x.size - 1) * x.stride + int64_t(x.width - 1) * x.step : x.size - 1;
+    return size_t(x.table) < operand_sizes_.size() && x.offset + reach < operand_sizes_[x.table] &&
+           x.third < registers_;
   }
 
   template <class T>
@@ -135,7 +157,8 @@ class DeviceCode : Resident {
     if (elements != batch && elements != 1)
       fail("has batch size " + std::to_string(elements) + ", not 1 or " + std::to_string(batch));
     const bool boolean = buffer.dtype() == Dtype::kBool;
-    if (!boolean && buffer.dtype() != dtype_of<T>()) fail("differs from the others in dtype");
+    if ((!boolean || is_table_[number]) && buffer.dtype() != dtype_of<T>())
+      fail("differs from the others in dtype");
     if (buffer.size() != elements * rows * size)
       fail("must hold " + std::to_string(size) + " values in each row");
     if (index) {
@@ -151,9 +174,11 @@ class DeviceCode : Resident {
   int64_t registers_;
   int run_count_;
   std::vector<int64_t> operand_sizes_, output_sizes_;
+  std::vector<bool> is_table_;
   const OpcodeRun* runs_;
   const Fields* fields_;
   const double* constants_;
+  const program::Access* accesses_;
 };
 
 }  // namespace solver::cuda

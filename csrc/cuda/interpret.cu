@@ -55,6 +55,22 @@ __global__ void __launch_bounds__(kWarp) interpret(const __grid_constant__ Inter
           to.boolean ? store(static_cast<bool*>(to.data) + instance * to.size)
                      : store(static_cast<T*>(to.data) + instance * to.size);
         } break;
+        case Op::kLocate:
+          for_each([&](Fields f) { reg(f.target) = program::locate(job.accesses[f.c], reg(f.a), reg(f.b)); });
+          break;
+        case Op::kRead:
+        case Op::kNearest: {
+          const Source from = job.operands[run.array];
+          const int64_t row = from.index ? from.index[member] : member;
+          const T* table =
+              static_cast<const T*>(from.data) + element * from.batch_stride + row * from.row_stride;
+          for_each([&](Fields f) {
+            const program::Access& access = job.accesses[f.c];
+            reg(f.target) = run.op == Op::kRead
+                                ? program::read(access, table, reg(f.a))
+                                : program::nearest(access, table, reg(f.a), reg(f.b), reg(access.third));
+          });
+        } break;
 #define X(name, arity, value)                                                                  \
   case Op::k##name:                                                                            \
     for_each([&](Fields f) {                                                                   \

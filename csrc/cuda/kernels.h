@@ -8,7 +8,7 @@
 
 #include "cholesky/layout.h"
 #include "cuda/records.h"
-#include "program/instruction.h"
+#include "program/lookup.h"
 
 namespace solver::cuda {
 
@@ -87,6 +87,7 @@ struct Interpretation {
   int run_count;
   const Fields* fields;
   const double* constants;
+  const program::Access* accesses;
   int64_t registers, batch, count;
   Table<Source, 40> operands;
   Table<Destination, 24> outputs;

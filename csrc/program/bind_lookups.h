@@ -83,18 +83,24 @@ inline void add_reads(py::handle cotangents, py::handle addresses, py::handle fi
     throw std::invalid_argument("a read has no address");
   with_dtype(Argument(total, "total"), [&](auto zero) {
     using T = decltype(zero);
-    // A cache line of cotangents at a time. Those reads are of a few channels, which then stay in the cache.
-    constexpr int64_t kReads = 64 / sizeof(T);
+    // Several instances go together, or each addition would wait for memory.
+    constexpr int64_t kInstances = 8, kReadsAhead = 8;
     const T *term = terms.as<const T>(instances * reads), *start = starts.as<const T>(instances * width);
     T* const sum = sums.as<T>(size);
+    const auto address = [&](int64_t i, int64_t r) {
+      return same_bits<Address<T>>(start[i * width + column[r]]);
+    };
     py::gil_scoped_release released;
-    for (int64_t begin = 0; begin < reads; begin += kReads)
-      for (int64_t i = 0; i < instances; ++i)
-        for (int64_t r = begin; r < std::min(begin + kReads, reads); ++r) {
-          const int64_t address = same_bits<Address<T>>(start[i * width + column[r]]);
-          const uint64_t place = first[i] + address + offset[r];
-          if (address >= 0 && place < uint64_t(size)) sum[place] += term[i * reads + r];
+    for (int64_t begin = 0; begin < instances; begin += kInstances)
+      for (int64_t r = 0; r < reads; ++r) {
+        const int64_t later = std::min(r + kReadsAhead, reads - 1);
+        for (int64_t i = begin; i < std::min(begin + kInstances, instances); ++i) {
+          const uint64_t place = first[i] + address(i, r) + offset[r],
+                         next = first[i] + address(i, later) + offset[later];
+          __builtin_prefetch(reinterpret_cast<void*>(uintptr_t(sum) + next * sizeof(T)), 1);
+          if (address(i, r) >= 0 && place < uint64_t(size)) sum[place] += term[i * reads + r];
         }
+      }
   });
 }
 

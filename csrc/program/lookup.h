@@ -20,7 +20,7 @@ struct Access {
   int32_t size;    // kLocate, kNearest: the length of the axis. kRead: the bound on the address.
   int32_t stride;  // kLocate, kNearest: the distance between neighbours along the axis.
   int32_t width;   // kNearest: the coordinates in a row, from 1 to 3.
-  int32_t step;    // kNearest: the distance between them.
+  int32_t step;    // kNearest: the distance between them. kRead: the distance to a later read, to prefetch.
   int32_t third;   // kNearest: the register of the point's third coordinate.
   int32_t pads;    // kRead: outside the table it gives 0, and not NaN.
 };

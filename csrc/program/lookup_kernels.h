@@ -17,27 +17,22 @@ struct Lookups {
     }
     const T* const* tables = space.operand_rows + access.table * kLanes;
     const bool shared = space.operand_spreads[access.table] == Spread::kUniform;
-    if (at.op == Op::kRead && shared) {
-      read_in_one_table(access, tables[0], (const V*)a, (V*)target);
-    } else if (at.op == Op::kRead) {
-      for (int lane = 0; lane < kLanes; ++lane) target[lane] = read(access, tables[lane], a[lane]);
+    if (at.op == Op::kRead) {
+      const auto read_all = [&](auto table_of) {
+        for (int lane = 0; lane < kLanes; ++lane) {
+          const int64_t later = same_bits<Address<T>>(a[lane]) + int64_t(access.offset) + access.step;
+          __builtin_prefetch(reinterpret_cast<void*>(uintptr_t(table_of(lane)) + later * sizeof(T)));
+          target[lane] = read(access, table_of(lane), a[lane]);
+        }
+      };
+      shared ? read_all([table = tables[0]](int) { return table; })
+             : read_all([&](int lane) { return tables[lane]; });
     } else if (shared) {
       nearest_in_one_table(access, tables[0], {(const V*)a, (const V*)b, (const V*)c}, (V*)target);
     } else {
       for (int lane = 0; lane < space.active; ++lane)
         target[lane] = nearest(access, tables[lane], a[lane], b[lane], c[lane]);
       std::fill(target + space.active, target + kLanes, target[space.active - 1]);
-    }
-  }
-
-  static void read_in_one_table(const Access& access, const T* table, const V* addresses, V* target) {
-    using I = typename M::I;
-    const V outside = M::all(access.pads ? 0 : NAN);
-    for (int u = 0; u < kVectors; ++u) {
-      const I inside = (typename M::U)addresses[u] < uint32_t(access.size), at = (I)addresses[u] & inside;
-      V entries;
-      for (int lane = 0; lane < M::kLanes; ++lane) entries[lane] = table[access.offset + at[lane]];
-      target[u] = inside ? entries : outside;
     }
   }
 

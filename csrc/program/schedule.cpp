@@ -2,6 +2,7 @@
 // cache. It also mispredicts a branch at most changes of opcode, which costs as much as an instruction on a
 // whole block.
 #include <algorithm>
+#include <map>
 #include <queue>
 #include <tuple>
 
@@ -146,6 +147,23 @@ void allocate_registers(const Steps& steps, const Readers& readers, const Order&
   }
 }
 
+// An image's channels are far apart, so each read of a pixel would wait for memory. It prefetches a later
+// one.
+void plan_prefetches(const Steps& steps, const Order& order, Code& code) {
+  constexpr size_t kReadsAhead = 2;
+  std::map<std::pair<int, int>, std::vector<Access*>> reads;  // By table and address.
+  for (int s : order) {
+    if (steps[s].op != Op::kRead) continue;
+    Access& access = code.accesses[steps[s].offset];
+    auto& earlier = reads[{access.table, steps[s].args[0]}];
+    if (earlier.size() >= kReadsAhead) {
+      Access& leader = **(earlier.end() - kReadsAhead);
+      leader.step = access.offset - leader.offset;
+    }
+    earlier.push_back(&access);
+  }
+}
+
 }  // namespace
 
 void schedule(const Steps& steps, Code& code) {
@@ -160,7 +178,9 @@ void schedule(const Steps& steps, Code& code) {
     if (best.empty() || scheduler.peak < best_peak)
       best = std::move(scheduler.order), best_peak = scheduler.peak;
   }
-  allocate_registers(steps, readers, group_by_opcode(steps, best, kWindow), code);
+  best = group_by_opcode(steps, best, kWindow);
+  allocate_registers(steps, readers, best, code);
+  plan_prefetches(steps, best, code);
 }
 
 }  // namespace solver::program

@@ -232,7 +232,8 @@ class _Lowering:
     def _table(self, slot: int) -> Table:
         if slot in self._views:
             view, (shape, _, dtype) = self._views[slot]
-            return Table(shape, dtype, view)
+            indices = [self._scalars(self._read(shift.slot)) for shift in view.shifts]
+            return Table(shape, dtype, view, self._reader.start(view, indices))
         shadow = self._read(slot)
         return Table(shadow.array.shape, shadow.dtype, self._scalars(shadow))
 

@@ -12,6 +12,7 @@ from solver._program.origins import Origins
 from solver._program.tape import Operation
 
 _MAX_WIDTH = 3  # An instruction has three operands.
+_MAX_DISTANCES = 2**23  # Of one instance. Recognising a search takes a few integers for each.
 
 
 class Search(NamedTuple):
@@ -111,17 +112,17 @@ def search_of(origins: Origins, operation: Operation) -> Search | None:
     if name not in ("argmin", "min") or any(origins.producers.get(x) is not operation for x, _ in operation.results):
         return None
     args = arguments_of(operation, int)
-    distances, axis = _numbered(origins.metas[args["self"]][0]), args.get("dim")
+    shape, axis = origins.metas[args["self"]][0], args.get("dim")
     # Without an axis, `min` shares its gradient among ties.
-    if not distances.size or not distances.ndim or (name == "min" and axis is None):
+    if not shape or not 0 < math.prod(shape) <= _MAX_DISTANCES or (name == "min" and axis is None):
         return None
-    distances = distances.reshape(-1) if axis is None else np.moveaxis(distances, axis, -1)
+    distances = _numbered(shape).reshape(-1) if axis is None else np.moveaxis(_numbered(shape), axis, -1)
     walk = _Walk(origins, args["self"], distances.reshape(-1, distances.shape[-1]))
     if (found := _pairs(origins, walk)) is None:
         return None
     rooted, ends = found
     for (table, entries), (point, coordinates) in (ends, ends[::-1]):
-        if not origins.is_readable(table) or origins.is_written(point, after=walk.slot):
+        if not origins.is_readable(table) or origins.view(table).shifts or origins.is_written(point, after=walk.slot):
             continue
         places = origins.view(table).positions().reshape(-1)[entries]
         _, rows, width = places.shape

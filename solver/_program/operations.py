@@ -81,6 +81,8 @@ def check_width(tape: Tape, tables: dict[int, tuple[int, ...]]) -> None:
             for rows, columns in (shape[-2:] for shape in operands[-2:]):
                 if min(rows, columns) >= 16 and rows * columns > _MAX_LAYER:
                     raise too_wide(f"it has a {rows} x {columns} matrix")
+        elif "grid_sampler" in name:
+            arithmetic += 16 * size
         elif name in _SORTS:
             arithmetic += 2 * math.prod(operands[0]) * max(operands[0], default=1)
         elif name in linalg.FACTORISATIONS:

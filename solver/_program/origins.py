@@ -2,18 +2,28 @@
 
 from __future__ import annotations
 
+import math
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from solver._program.operations import is_view, name_of
+from solver._program.operations import arguments_of, is_view, name_of
 from solver._program.tape import Operation, Tape, decode, reads_only_shape, slots_in
 
 _VIEW_NAMES = """alias detach view _unsafe_view expand permute transpose t squeeze unsqueeze select slice diagonal
     unfold unbind split split_with_sizes"""
-_VIEWS = set(_VIEW_NAMES.split())
+_VIEWS, _PICKS = set(_VIEW_NAMES.split()), {"index", "index_select"}
+
+
+class Shift(NamedTuple):
+    """One index, which picks a view's place along an axis that it no longer has."""
+
+    slot: int
+    size: int
+    stride: int
+    wraps: bool  # A negative index counts from the end.
 
 
 class View(NamedTuple):
@@ -22,6 +32,7 @@ class View(NamedTuple):
     root: int
     layout: Tensor  # It has the shape, strides and offset. Its memory is never touched.
     stopped: bool  # No gradient flows from it to the root.
+    shifts: tuple[Shift, ...] = ()
 
     def positions(self) -> np.ndarray:
         """The number of each entry."""
@@ -83,14 +94,16 @@ class Origins:
 
     def _followed(self, slot: int) -> View | None:
         operation = self.producers.get(slot)
-        if operation is None or (name := name_of(operation)) not in _VIEWS | {"clone", "_to_copy"}:
+        if operation is None or (name := name_of(operation)) not in _VIEWS | _PICKS | {"clone", "_to_copy"}:
             return None
         source, dtype = operands_of(operation)[0], self.metas[slot][2]
         # An operand is converted to the program's dtype anyway.
         converts = name == "_to_copy" and dtype is self.dtype and not self.metas[source][2].is_complex
         if self.is_written(slot) or self.is_written(source) or not (converts or dtype is self.metas[source][2]):
             return None
-        root, layout, stopped = self.view(source)
+        if name in _PICKS:
+            return self._picked(operation, source)
+        root, layout, stopped, shifts = self.view(source)
         if name in _VIEWS:
             args = [decode(arg, int) for arg in operation.args[1:]]
             try:
@@ -99,4 +112,20 @@ class Origins:
                 return None
             number = [result for result, _ in operation.results].index(slot)
             layout = layouts if isinstance(layouts, Tensor) else layouts[number]
-        return View(root, layout, stopped or name == "detach" or not operation.grad_enabled)
+        return View(root, layout, stopped or name == "detach" or not operation.grad_enabled, shifts)
+
+    def _picked(self, operation: Operation, source: int) -> View | None:
+        """Indexing an operand by single numbers, as in `images[j]`, is a view at a computed place."""
+        args, wraps = arguments_of(operation, int), name_of(operation) == "index"
+        indices = dict(enumerate(args["indices"])) if wraps else {args["dim"]: args["index"]}
+        root, layout, stopped, shifts = self.view(source)
+        if not (self.is_readable(source) and layout.ndim and layout.numel()):
+            return None
+        for axis, slot in indices.items():
+            if slot is not None:
+                shape, _, dtype = self.metas[slot]
+                if math.prod(shape) != 1 or dtype not in (torch.int32, torch.int64) or self.is_written(slot):
+                    return None
+                shifts += (Shift(slot, layout.shape[axis], layout.stride(axis), wraps),)
+                layout = layout.narrow(axis, 0, 1)
+        return View(root, layout.view(operation.results[0][1][0]), stopped or not operation.grad_enabled, shifts)

@@ -51,8 +51,10 @@ def survey(tape: Tape, dtype: torch.dtype) -> Survey:
     if tables and dtype is torch.float32:
         _refuse_hashes(tape, origins)
     roots = {origins.view(slot).root for slot in tables if origins.is_readable(slot)}
+    if not roots:
+        return Survey(tape, {}, {})
     views = {slot: (view, meta) for slot, meta in origins.metas.items() if (view := origins.view(slot)).root in roots}
-    kept, needed = [], set(tape.outputs)
+    kept, needed = [], {*tape.outputs, *(shift.slot for view, _ in views.values() for shift in view.shifts)}
     for operation in reversed(tape.operations):
         results = [slot for slot, _ in operation.results]
         unused = searches and not any(slot in needed or origins.is_written(slot) for slot in results)
@@ -83,6 +85,7 @@ class Table(NamedTuple):
     shape: tuple[int, ...]
     dtype: torch.dtype
     source: View | Scalars
+    start: Any = ZERO  # The address that a view's shifts lead to.
 
 
 class Reader:
@@ -112,6 +115,14 @@ class Reader:
         self.refused = self.refused | wrong.moved(np.reshape, -1).fold(Scalars.__or__, 0)
         return (index < 0).select(index + size, index) if wraps else index
 
+    def start(self, view: View, indices: Sequence[Scalars]) -> np.ndarray:
+        """The address of a view, given the index of each of its shifts."""
+        address = np.asarray(ZERO)
+        for (_, size, stride, wraps), index in zip(view.shifts, indices):
+            self._check_length(size)
+            address = self.graph.locate(address, self.checked(index, size, wraps).nodes.reshape(()), size, stride)
+        return address
+
     def unless_refused(self, output: Scalars) -> np.ndarray:
         """An output's nodes, with NaN wherever torch would have raised, even if the entry was only compared."""
         constant = self.graph.values(output.nodes) is not None
@@ -135,16 +146,22 @@ class Reader:
                 fixed[axis], inside = np.where(fits, values, 0).astype(np.int64), inside & fits
         outside = 0 if pads else math.nan
         if isinstance(table.source, View):
-            found = self._in_place(table.source, fixed, computed, shape, pads)
+            found = self._in_place(table.source, table.start, fixed, computed, shape, pads)
         else:
             found = self._among_nodes(table.source, fixed, computed, shape, outside)
             self.precision.add_choice(found, table.source, table.dtype)
         return self.lift(inside).select(found, outside)
 
     def _in_place(
-        self, view: View, fixed: dict[int, np.ndarray], computed: dict[int, Scalars], shape: tuple[int, ...], pads: bool
+        self,
+        view: View,
+        start: Any,
+        fixed: dict[int, np.ndarray],
+        computed: dict[int, Scalars],
+        shape: tuple[int, ...],
+        pads: bool,
     ) -> Scalars:
-        layout, addresses = view.layout, np.asarray(ZERO)
+        layout, addresses = view.layout, np.asarray(start)
         for axis, index in computed.items():
             pair = np.broadcast_arrays(addresses, index.nodes)
             addresses = self.graph.locate(*pair, layout.shape[axis], layout.stride(axis))

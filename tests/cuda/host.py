@@ -27,7 +27,8 @@ SANITIZERS = ["-fsanitize=address,undefined", "-fno-sanitize-recover=all", "-g1"
 def build(sanitize):
     import pybind11
 
-    shared = [ROOT / "csrc" / name for name in ("common/buffer.h", "cholesky/layout.h", "program/instruction.h")]
+    headers = ("common/buffer.h", "cholesky/layout.h", "program/instruction.h", "program/lookup.h")
+    shared = [ROOT / "csrc" / name for name in headers]
     inputs = sorted([*KERNELS.iterdir(), *SHIM.iterdir(), *shared])
     flags = "-std=c++17 -fPIC -fvisibility=hidden -fno-strict-aliasing -Wall -Wno-unknown-pragmas"
     flags = [*flags.split(), "-DSOLVER_CUDA_MEMORY=kCpu", f"-I{SHIM}", f"-I{KERNELS.parent}"]

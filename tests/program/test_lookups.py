@@ -76,6 +76,9 @@ INDEXING = {
     "detached": lambda x, t: t.detach()[cell(x, 4)] * t[cell(x, 2)],
     "also used whole": lambda x, t: t[cell(x, 4)] * t.sum() + t[0, 1] + t.new_ones(1),
     "twice": lambda x, t: t[1, cell(t[cell(x, 4), 0, 0], 5)],
+    "a picked image": lambda x, t: sampler(align_corners=True)(x, t[None, -1 - cell(x[:1], 4)]),
+    "picked twice": lambda x, t: t.index_select(2, cell(x[:1], 3))[cell(x[1:], 4), :, torch.tensor([0])][0, cell(x, 5)],
+    "a picked lane": lambda x, t: (t[cell(x[:1], 4), :, :2][0] - x).norm(dim=1).min(0).values,
     "index_select": lambda x, t: t.index_select(-2, cell(x, 5)),
     "gather": lambda x, t: t.gather(1, cell(x, 5).expand(3, 4, 2)),
     "take_along_dim": lambda x, t: t[0].take_along_dim(cell(x, 5)[:, None], 0),
@@ -157,6 +160,14 @@ def test_a_point_that_is_overwritten_after_its_distances_is_searched_as_it_was()
         return distances.argmin()
 
     assert_equals_torch(function, random(5, 2), random(30, 2, seed=1), in_place=False)
+
+
+def test_an_image_that_is_picked_from_a_stack_is_not_copied():
+    def function(x, images):
+        return sampler(align_corners=True)(x, images[cell(x[:1], 3)])
+
+    x, images = random(9, 2), random(3, 1, 300, 300, seed=1)
+    assert_equals_torch(function, x, images)
 
 
 def test_second_derivatives_match_finite_differences():
