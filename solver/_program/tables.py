@@ -163,14 +163,15 @@ class Reader:
     ) -> Scalars:
         layout, addresses = view.layout, np.asarray(start)
         for axis, index in computed.items():
-            pair = np.broadcast_arrays(addresses, index.nodes)
-            addresses = self.graph.locate(*pair, layout.shape[axis], layout.stride(axis))
+            addresses, nodes = np.broadcast_arrays(addresses, index.nodes)
+            addresses = self.graph.locate(addresses, nodes, layout.shape[axis], layout.stride(axis))
         offsets = layout.storage_offset() + sum(index * layout.stride(axis) for axis, index in fixed.items())
         return self._read(view, np.broadcast_to(addresses, shape), offsets, pads)
 
     def _read(self, view: View, addresses: np.ndarray, offsets: Any, pads: bool = False) -> Scalars:
         node, dtype = self._operands[view.root]
-        found = Scalars(self.graph, self.graph.read(node, *np.broadcast_arrays(addresses, offsets), pads))
+        addresses, offsets = np.broadcast_arrays(addresses, offsets)
+        found = Scalars(self.graph, self.graph.read(node, addresses, offsets, pads))
         found = found.stop() if view.stopped else found
         self.precision.add_input(found.nodes, dtype)
         return found

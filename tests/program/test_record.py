@@ -240,7 +240,7 @@ def write_behind_detach(x):
     ("function", "reason"),
     [
         (torch.lgamma, "lgamma"),
-        (lambda x: x[x.argmax()[None]], "depend on tensor values"),
+        (lambda x: x.index_fill(0, x.argmax()[None], 1), "depend on tensor values"),
         (lambda x: x.half().double(), "float16"),
         (lambda x: x.view(torch.int64), "reinterprets"),
         (lambda x: (x[0] * torch.ones(256, 256)).sin(), "too wide"),
