@@ -3,6 +3,7 @@
 #pragma once
 
 #include "common/launch.h"
+#include "common/pages.h"
 #include "program/bind_nodes.h"
 
 namespace solver::program {
@@ -68,18 +69,17 @@ inline Nodes reads_of(const Graph& graph, int table, const Nodes& roots) {
   });
 }
 
-// total[firsts[i] + addresses[i, which[r]] + offsets[r]] += cotangents[i, r], for each instance i and each
-// read r that was inside its table. One thread adds them, so their order is fixed.
+// From zero, total[firsts[i] + addresses[i, which[r]] + offsets[r]] += cotangents[i, r], for each instance i
+// and each read r that was inside its table. One thread adds them, so their order is fixed.
 inline void add_reads(py::handle cotangents, py::handle addresses, py::handle firsts, py::handle which,
                       py::handle offsets, py::handle total) {
   const Buffer terms(cotangents, "cotangents"), starts(addresses, "addresses"), sums(total, "total");
   const Buffer tables(firsts, "firsts"), choices(which, "which");
   const int64_t instances = tables.size(), reads = choices.size(), size = sums.size();
-  if (!instances || !reads) return;
-  const int64_t width = starts.size() / instances;
+  const int64_t width = instances ? starts.size() / instances : 0;
   const int64_t *first = tables.as<const int64_t>(instances), *column = choices.as<const int64_t>(reads);
   const int64_t* offset = Buffer(offsets, "offsets").as<const int64_t>(reads);
-  if (std::any_of(column, column + reads, [&](int64_t k) { return k < 0 || k >= width; }))
+  if (std::any_of(column, column + reads, [&](int64_t k) { return k < 0 || (instances && k >= width); }))
     throw std::invalid_argument("a read has no address");
   with_dtype(Argument(total, "total"), [&](auto zero) {
     using T = decltype(zero);
@@ -91,6 +91,8 @@ inline void add_reads(py::handle cotangents, py::handle addresses, py::handle fi
       return same_bits<Address<T>>(start[i * width + column[r]]);
     };
     py::gil_scoped_release released;
+    prefer_huge_pages(sum, size * sizeof(T));
+    std::fill_n(sum, size, zero);
     for (int64_t begin = 0; begin < instances; begin += kInstances)
       for (int64_t r = 0; r < reads; ++r) {
         const int64_t later = std::min(r + kReadsAhead, reads - 1);

@@ -60,10 +60,10 @@ class _Places(NamedTuple):
 class _Add(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, cotangents: Tensor, places: _Places, shape: torch.Size) -> Tensor:
-        ctx.places, total = places, cotangents.new_zeros(shape)
+        ctx.places, total = places, cotangents.new_empty(shape)
         if _cuda.serves(total.device):  # Unlike index_add, this sorts its terms, and uses no atomics.
             flat, outside = places.flat()
-            total.view(-1).index_put_((flat,), cotangents.masked_fill(outside, 0), accumulate=True)
+            total.zero_().view(-1).index_put_((flat,), cotangents.masked_fill(outside, 0), accumulate=True)
         else:
             native.add_reads(cotangents, *places, total)
         return total
