@@ -361,3 +361,14 @@ def test_damping_gets_a_zero_gradient_from_an_empty_graph():
     damping, layer = torch.ones(1, 3, 1, requires_grad=True), th.TheseusLayer(th.GaussNewton(targets_problem([])))
     layer({}, {"variable_damping": {"x": damping}})[0]["x"].sum().backward()
     assert not damping.grad.any()
+
+
+@pytest.mark.parametrize("index", [[[0, 1], [1, -1]], [[-1, -1], [1, -1]]], ids=["more costs", "fewer costs"])
+def test_a_closure_that_is_sliced_by_the_batch_is_named(index):
+    targets, objective = torch.tensor([[1.0], [2.0]]), th.Objective()
+    chosen = th.Array(th.Vector, torch.zeros(2, 2, 1))[th.Index(index)]
+    objective.add(
+        th.AutoDiffCostFunction([chosen], lambda x, _: x[0].tensor - targets[: len(x[0].tensor)], 1, name="c")
+    )
+    with pytest.warns(UserWarning, match="Cost 'c' is evaluated on each batch element alone"):
+        objective.error()

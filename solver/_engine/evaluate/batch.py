@@ -45,35 +45,40 @@ def _dependence(
     return error or next((found._replace(mixes=False) for found in jacobians if found), None)
 
 
-def _rows(function: ResidualFunction, operands: Operands) -> list[Tensor]:
-    """The tangent and the inputs, with a row for each instance or one for all."""
-    return as_rows([operands.zeros(function.dof), *operands.gathered()], operands.batch, operands.count)
-
-
 def is_independent(function: ResidualFunction, operands: Operands) -> bool:
     """Whether each instance gets the result that it would get alone, when all are given as one batch."""
     size = operands.batch * operands.count
     if function.pure or size == 1:
         return True
-    inputs = [x.expand(size, *x.shape[1:]) for x in _rows(function, operands)]
+    rows = as_rows([operands.zeros(function.dof), *operands.gathered()], operands.batch, operands.count)
+    inputs = [x.expand(size, *x.shape[1:]) for x in rows]
     whole = _logs(function, inputs, 1)
     return whole is not None and _dependence(function, inputs, whole, 1) is None
 
 
-def check_packed(function: ResidualFunction, operands: Operands) -> None:
-    """Warns, once, of a function that depends on the batch, where each element has its own graph and so no cost has
-    a batch."""
-    if function.pure or operands.count < 2 or function.cache.get("packed"):
+def _on_batch(
+    function: ResidualFunction, given: list[Tensor], order: int
+) -> tuple[list[Tensor], list[program.CallLog], bool] | None:
+    """The inputs of a run on the whole batch, its logs, and whether shared inputs were expanded. None if it fails."""
+    for expands in (False, True):
+        inputs = [x.expand(len(given[0]), *x.shape[1:]) for x in given] if expands else given
+        if whole := _logs(function, inputs, order):
+            return inputs, whole, expands
+    return None
+
+
+def check_packed(function: ResidualFunction, operands: Operands, batches: Sequence[int]) -> None:
+    """Warns of a function that depends on the batch, where each element has its own graph and so no cost has a batch.
+
+    `batches` holds each input's batch size. One cost is repeated to those sizes, which the function may rely on.
+    """
+    if function.pure or function.cache.get("packed") == batches:
         return
-    function.cache["packed"] = True
-    pairs = list(zip(operands.tensors, operands.indices))  # Two instances show it, and each may read a large table.
-    tensors = tuple(t[:, :2] if i is None else t for t, i in pairs)
-    operands = Operands(tensors, tuple(i if i is None else i[:2] for _, i in pairs), operands.batch, 2)
-    # An input with one value is one that all share.
-    inputs = [x[:1] if t.shape[1] == 1 else x for x, t in zip(_rows(function, operands)[1:], operands.tensors)]
-    inputs.insert(0, operands.zeros(function.dof)[0])
+    function.cache["packed"] = batches
+    given = [x.expand(batch, *x.shape[1:]) for x, batch in zip(operands.first(), batches)]
     # Only the error is judged, since numeric Jacobians go on while any element needs a smaller step.
-    if (whole := _logs(function, inputs, 0)) and (found := _dependence(function, inputs, whole, 0)):
+    ran = _on_batch(function, [given[0].new_zeros(batches[0], function.dof), *given], 0)
+    if ran and (found := _dependence(function, ran[0], ran[1], 0)):
         function.warn(
             f"is evaluated on each batch element alone, since each has its own graph. But {found.reason}, so that "
             "differs from calling it on the whole batch. Pass what it needs of the batch as an auxiliary variable."
@@ -100,14 +105,11 @@ def _decide(
 ) -> tuple[WholeBatch | None, str]:
     """The answer, and a warning if one is due."""
     given = [operands.tensors[0].new_zeros(operands.batch, function.dof), *operands.first_cost()]
-    for expands in (False, True):
-        inputs = [x.expand(operands.batch, *x.shape[1:]) for x in given] if expands else given
-        if whole := _logs(function, inputs, order):
-            break
-    else:
+    if (ran := _on_batch(function, given, order)) is None:
         if run is None or any(y.shape[0] != 1 for y in run.outputs):
             return WholeBatch("it only works on the whole batch", True), ""  # The user will see its error.
         return None, ""  # It only works on one element.
+    inputs, whole, expands = ran
     found = _dependence(function, inputs, whole, order)
     if found is None:
         # What a function does after it has read values may change with them, so its structure proves nothing.

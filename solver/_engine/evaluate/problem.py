@@ -79,9 +79,9 @@ class Problem:
             padding = padding_mask(group.weightless(operands), operands.batch, operands.count)
             if padding is not None and not padding.all():
                 operands = of_donors(padding, operands)
-            kernels.append(bind(group.function, operands, native=native, inference=inference))
             if group.presence and batch > 1:
-                check_packed(group.function, operands)
+                check_packed(group.function, operands, [len((values + data)[i]) for i in group.sources])
+            kernels.append(bind(group.function, operands, native=native, inference=inference))
             paddings.append(padding if padding is None or not group.presence else group.presence.spread(padding))
         retractions = tuple(
             None
