@@ -2,6 +2,7 @@
 // cache. It also mispredicts a branch at most changes of opcode, which costs as much as an instruction on a
 // whole block.
 #include <algorithm>
+#include <map>
 #include <queue>
 #include <tuple>
 
@@ -135,11 +136,31 @@ void allocate_registers(const Steps& steps, const Readers& readers, const Order&
     if (free.empty()) free.push_back(code.registers++);
     place[s] = free.back();
     if (reads[s] > 0) free.pop_back();  // Otherwise it is a load that only fills up a tile.
-    if (step.op == Op::kLoad)
+    if (step.op == Op::kNearest) code.accesses[step.offset].third = args[2];
+    if (is_lookup(step.op))
+      code.instructions.push_back({step.op, place[s], args[0], args[1], step.offset});
+    else if (step.op == Op::kLoad)
       code.instructions.push_back({step.op, place[s], step.array, step.offset, step.tile == s ? kTile : 1});
     else
       code.instructions.push_back(
           {step.op, place[s], step.op == Op::kConstant ? step.offset : args[0], args[1], args[2]});
+  }
+}
+
+// An image's channels are far apart, so each read of a pixel would wait for memory. It prefetches a later
+// one.
+void plan_prefetches(const Steps& steps, const Order& order, Code& code) {
+  constexpr size_t kReadsAhead = 2;
+  std::map<std::pair<int, int>, std::vector<Access*>> reads;  // By table and address.
+  for (int s : order) {
+    if (steps[s].op != Op::kRead) continue;
+    Access& access = code.accesses[steps[s].offset];
+    auto& earlier = reads[{access.table, steps[s].args[0]}];
+    if (earlier.size() >= kReadsAhead) {
+      Access& leader = **(earlier.end() - kReadsAhead);
+      leader.step = access.offset - leader.offset;
+    }
+    earlier.push_back(&access);
   }
 }
 
@@ -157,7 +178,9 @@ void schedule(const Steps& steps, Code& code) {
     if (best.empty() || scheduler.peak < best_peak)
       best = std::move(scheduler.order), best_peak = scheduler.peak;
   }
-  allocate_registers(steps, readers, group_by_opcode(steps, best, kWindow), code);
+  best = group_by_opcode(steps, best, kWindow);
+  allocate_registers(steps, readers, best, code);
+  plan_prefetches(steps, best, code);
 }
 
 }  // namespace solver::program
