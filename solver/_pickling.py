@@ -29,7 +29,10 @@ _UNEXPORTED = {
     "solver:sparse structure": "solver.optimizer.linearization:SparseStructure",
     "solver.embodied:field of a cost": "solver.embodied.collision:_FieldView",
     "solver.embodied:link mount": "solver.embodied.kinematics:_Mount",
-    "solver.io:sighting error": "solver.io._pose_graph:_sighting_error",
+    "solver.io:bearing range error": "solver.io._factors:bearing_range_error",
+    "solver.io:position error": "solver.io._factors:position_error",
+    "solver.io:prior error": "solver.io._factors:prior_error",
+    "solver.io:sighting error": "solver.io._factors:sighting_error",
 }
 
 

@@ -11,6 +11,7 @@ from solver.io._building import LOSSES
 from solver.io._bundle import HELD
 from solver.io._files import FORMATS
 from solver.io._pose_graph import STARTS
+from solver.io._records import NOISES
 from solver.optimizer.nonlinear import Dogleg, GaussNewton, LevenbergMarquardt
 
 OPTIMIZERS = {"lm": LevenbergMarquardt, "gn": GaussNewton, "dogleg": Dogleg}
@@ -38,7 +39,9 @@ def parse(arguments: Sequence[str] | None) -> argparse.Namespace:
     commands.add_parser("info", help="show versions, native extensions and GPUs")
     purpose = "optimise a pose graph or a bundle adjustment problem"
     solve = commands.add_parser("solve", help=purpose, description=f"{purpose.capitalize()}.")
-    solve.add_argument("file", metavar="FILE", help="a g2o, TORO or BAL file, perhaps compressed, or a COLMAP folder")
+    solve.add_argument(
+        "file", metavar="FILE", help="a g2o, TORO, iSAM, BAL or Bundler file, perhaps compressed, or a COLMAP folder"
+    )
 
     add = solve.add_argument_group("output").add_argument
     add("-o", "--output", metavar="OUT", help="write the solution, whole or not at all; .gz and .bz2 compress it")
@@ -48,7 +51,12 @@ def parse(arguments: Sequence[str] | None) -> argparse.Namespace:
     add("-q", "--quiet", action="store_true", help="show no progress and no summary")
 
     add = solve.add_argument_group("problem").add_argument
-    add("--init", choices=STARTS, default="file", help="a pose graph's starting values (default: file)")
+    add(
+        "--init",
+        choices=STARTS,
+        default="auto",
+        help="a pose graph's start (default: auto, the cheaper of file and chordal)",
+    )
     add("--loss", choices=["none", *LOSSES], type=str.lower, default="none", help="a robust loss; gnc rejects outliers")
     add(
         "--loss-scale",
@@ -62,6 +70,7 @@ def parse(arguments: Sequence[str] | None) -> argparse.Namespace:
         help="spare the edges between consecutive poses from the loss (default: only with gnc)",
     )
     add("--hold", choices=HELD, default="nothing", help="camera parameters to keep as they are (default: nothing)")
+    add("--hold-rigs", action="store_true", help="keep the cameras' poses in their rigs as they are")
 
     add = solve.add_argument_group("solver").add_argument
     add(
@@ -77,6 +86,7 @@ def parse(arguments: Sequence[str] | None) -> argparse.Namespace:
     add("--dtype", choices=["float32", "float64"], default="float64", help="the precision (default: float64)")
 
     add = solve.add_argument_group("input").add_argument
+    add("--noise", choices=NOISES, help="what the matrices of ODOMETRY, LANDMARK and TORO's edges are")
     add("--skip-unknown", action="store_true", help="leave out records of unknown kinds, with a warning")
     add(
         "--max-bytes",

@@ -15,7 +15,7 @@ import numpy as np
 import torch
 
 from solver import io
-from solver.core import Objective
+from solver.core import GNCRobustCostFunction, Objective
 from solver.io._files import Data, choose_format
 from solver.io._output import check_target, write_file
 from solver.optimizer.nonlinear import GraduatedNonConvexity, NonlinearOptimizerStatus
@@ -26,22 +26,28 @@ from ._progress import Progress
 
 def solve(options: Namespace) -> None:
     _check_device(options.device, getattr(torch, options.dtype))
-    data = io.read(options.file, skip_unknown=options.skip_unknown, max_bytes=options.max_bytes)
+    data = io.read(options.file, skip_unknown=options.skip_unknown, max_bytes=options.max_bytes, noise=options.noise)
     _check_options(options, data)
     with closing(Progress(None if options.loss == "gnc" else options.iterations, options.quiet)) as progress:
         began = time.perf_counter()
         objective = _objective(options, data)
+        start, file_cost = "file" if options.init == "auto" else options.init, None
+        # False edges bend a chordal start, and without iterations the file is only being measured or converted.
+        if isinstance(data, io.PoseGraph) and options.init == "auto" and not options.loss and options.iterations:
+            start, file_cost = data._improve_start(objective)
         info = _optimize(options, objective, progress)
         seconds = time.perf_counter() - began
 
     status, rejected = info.status[0], _rejected(data, objective, info)
     result = {
-        "initial_cost": float(info.initial_err),
+        "initial_cost": float(info.initial_err) if file_cost is None else file_cost,
         "final_cost": float(info.last_err),
         "iterations": int(info.iterations),
         "status": status.name,
         "solve_seconds": seconds,
     }
+    if isinstance(data, io.PoseGraph):
+        result["init"] = start
     if status is not NonlinearOptimizerStatus.FAIL:
         _save(options, data, objective, rejected, progress.costs)
     if options.json:
@@ -63,9 +69,9 @@ def _check_device(name: str, dtype: torch.dtype) -> None:
 def _check_options(options: Namespace, data: Data) -> None:
     """Finds before the solve what would go wrong after it."""
     if isinstance(data, io.PoseGraph):
-        if options.hold != "nothing":
+        if options.hold != "nothing" or options.hold_rigs:
             raise ValueError(f"--hold is for cameras, but {options.file} is a pose graph; use FIX lines.")
-    elif options.init != "file" or options.trust_odometry is not None:
+    elif options.init not in ("auto", "file") or options.trust_odometry is not None:
         raise ValueError(f"--init and --trust-odometry are for pose graphs, which {options.file} is not.")
     if options.output is not None:
         choose_format(options.output, data, options.format)
@@ -91,9 +97,11 @@ def _objective(options: Namespace, data: Data) -> Objective:
     shared = {"loss": options.loss, "loss_scale": options.loss_scale, "dtype": dtype, "device": options.device}
     try:
         if not isinstance(data, io.PoseGraph):
-            return data.objective(hold=options.hold, anchor=options.optimizer != "lm", **shared)
+            return data.objective(
+                hold=options.hold, hold_rigs=options.hold_rigs, anchor=options.optimizer != "lm", **shared
+            )
         trust = options.loss == "gnc" if options.trust_odometry is None else options.trust_odometry
-        return data.objective(init=options.init, trust_odometry=trust, **shared)
+        return data.objective(init="file" if options.init == "auto" else options.init, trust_odometry=trust, **shared)
     except ValueError as error:
         raise ValueError(f"{options.file}: {error}") from None
 
@@ -102,7 +110,7 @@ def _optimize(options: Namespace, objective: Objective, progress: Progress) -> A
     optimizer: Any = OPTIMIZERS[options.optimizer](objective, max_iterations=options.iterations)
     if options.tolerance is not None:
         optimizer.set_params(abs_err_tolerance=options.tolerance, rel_err_tolerance=options.tolerance)
-    if options.loss == "gnc" and set(objective.cost_functions) != {"odometry"}:
+    if any(isinstance(cost, GNCRobustCostFunction) for cost in objective.cost_functions.values()):
         optimizer = GraduatedNonConvexity(optimizer)
     with torch.no_grad(), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "The solve failed", RuntimeWarning)  # It is reported as an error.
@@ -146,6 +154,7 @@ def _summary(options: Namespace, data: Data, result: dict[str, Any], reason: str
         reason = "raise --iterations to go on"
     rows = {
         "problem": repr(data),
+        "start": result.get("init"),
         "cost": f"{result['initial_cost']:.9g} -> {result['final_cost']:.9g}",
         "status": f"{result['status']} ({reason})",
         "iterations": f"{result['iterations']} in {result['solve_seconds']:.3g} s",

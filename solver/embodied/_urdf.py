@@ -4,16 +4,23 @@ from __future__ import annotations
 
 import math
 import os
+import re
+import warnings
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 from xml.etree import ElementTree
 
 import numpy as np
 import torch
 
+from solver._messages import caller
 from solver.lie import so3
 
-_KINDS = ("revolute", "continuous", "prismatic", "fixed")
+_KINDS = ("revolute", "continuous", "prismatic", "fixed", "planar", "floating")
+_UNLIMITED = (-math.inf, math.inf)
+_FLOATING = dict(zip(("x", "y", "z", "yaw", "pitch", "roll"), np.eye(6)[[0, 1, 2, 5, 4, 3]]))
+_DECLARATION = re.compile(rb"\A(?:\xef\xbb\xbf)?(.*?)(<\?xml\s.*?\?>)", re.DOTALL)
 # The parser rejects or complains about the vendor extensions that stock files are full of, so it sees only these.
 _JOINT_TAGS = {
     "parent": ("link",),
@@ -37,21 +44,46 @@ class Joint:
 
 
 def read(path: str | os.PathLike[str]) -> tuple[str, list[Joint]]:
-    """The root link, and the joints breadth first from it, with siblings in the file's order."""
+    """The root link, and the joints breadth first from it, with siblings in the file's order.
+
+    A planar or floating joint becomes a chain of joints with one coordinate each, which all name its child.
+    """
     try:
         from urdf_parser_py import urdf, xml_reflection
     except ImportError as error:
         raise ImportError("Reading URDF needs a parser: `pip install urdfdom-py`, the extra [urdf].") from error
     try:
-        robot = urdf.Robot.from_xml_string(_kinematics_only(ElementTree.parse(path).getroot()))
-        return _tree([link.name for link in robot.links], [_joint(joint) for joint in robot.joints])
+        # XML wants its declaration first, but urdfdom reads files with blank lines or a licence before it.
+        source = ElementTree.fromstring(_DECLARATION.sub(rb"\2\1", Path(path).read_bytes()))
+        robot = urdf.Robot.from_xml_string(_kinematics_only(source))
+        root, ordered = _tree([link.name for link in robot.links], robot.joints)
+        joints = [part for joint in ordered for part in _parts(joint)]
     except (ElementTree.ParseError, xml_reflection.ParseError, ValueError) as error:
         raise ValueError(f"Cannot read the robot in {os.fspath(path)!r}: {error}") from error
+    _warn_of_limits(os.fspath(path), source, joints)
+    return root, joints
+
+
+def _warn_of_limits(path: str, source: ElementTree.Element, joints: list[Joint]) -> None:
+    kinds = ("revolute", "prismatic")
+    limited = {node.get("name") for node in source.findall("joint[limit]") if node.get("type") in kinds}
+    free = [joint for joint in joints if joint.name in limited and joint.mimic is None]
+    for names, fault in (
+        ([j.name for j in free if j.limits == _UNLIMITED], "missing or reversed limits, and are taken to have none"),
+        (
+            [j.name for j in free if j.limits[0] == j.limits[1]],
+            "equal limits, so bounds from joint_limits hold them still",
+        ),
+    ):
+        if names:
+            warnings.warn(f"In {path!r}, the joints {names} have {fault}.", stacklevel=caller())
 
 
 def _kinematics_only(source: ElementTree.Element) -> bytes:
     def attach(parent: ElementTree.Element, node: ElementTree.Element, keys: tuple[str, ...]) -> ElementTree.Element:
-        return ElementTree.SubElement(parent, node.tag, {key: node.attrib[key] for key in keys if key in node.attrib})
+        return ElementTree.SubElement(
+            parent, node.tag, {key: node.attrib[key] for key in keys if node.get(key, "").strip()}
+        )
 
     if source.tag != "robot":
         raise ValueError(f"its top element is <{source.tag}>, and a URDF file's is <robot>.")
@@ -63,37 +95,63 @@ def _kinematics_only(source: ElementTree.Element) -> bytes:
     for node in source.findall("joint"):
         joint = attach(robot, node, ("name", "type"))
         for tag, keys in _JOINT_TAGS.items():
-            if (part := node.find(tag)) is not None:
+            # An axis or a limit without its numbers says nothing, where the parser would fail or make up zeros.
+            if (part := node.find(tag)) is not None and (
+                tag not in ("axis", "limit") or any(part.get(key, "").strip() for key in keys)
+            ):
                 attach(joint, part, keys).attrib.update({"effort": "0", "velocity": "0"} if tag == "limit" else {})
     return ElementTree.tostring(robot)
 
 
-def _joint(joint: Any) -> Joint:
+def _parts(joint: Any) -> list[Joint]:
     if joint.type not in _KINDS:
-        raise ValueError(
-            f"joint {joint.name!r} is {joint.type}, and only {', '.join(_KINDS)} joints are supported. For a free "
-            "base, make the joint fixed and compose an SE3 variable with the link poses."
-        )
+        raise ValueError(f"joint {joint.name!r} is {joint.type}, which is not one of {', '.join(_KINDS)}.")
     origin = np.eye(4)
     if joint.origin is not None:
         roll, pitch, yaw = so3.exp(torch.tensor(np.diag(joint.origin.rpy), dtype=torch.float64, device="cpu")).numpy()
         origin[:3, :3], origin[:3, 3] = yaw @ pitch @ roll, joint.origin.xyz
     if not np.isfinite(origin).all():
         raise ValueError(f"the origin of joint {joint.name!r} is not finite.")
-    twist, limits, mimic = None, (-math.inf, math.inf), None
-    if joint.type != "fixed":
-        axis = np.array(joint.axis or [1.0, 0.0, 0.0])
-        if not 0 < (length := np.linalg.norm(axis)) < math.inf:
-            raise ValueError(f"the axis of joint {joint.name!r} is {axis.tolist()}, which is not a direction.")
-        twist = np.pad(axis / length, (0, 3) if joint.type == "prismatic" else (3, 0))
-        if joint.type != "continuous" and joint.limit is not None:
-            limits = (joint.limit.lower, joint.limit.upper)
-        if (rule := joint.mimic) is not None:
-            mimic = (rule.joint, 1.0 if rule.multiplier is None else rule.multiplier, rule.offset or 0.0)
-    return Joint(joint.name, joint.parent, joint.child, origin, twist, limits, mimic)
+    if joint.type == "fixed":
+        return [Joint(joint.name, joint.parent, joint.child, origin, None, _UNLIMITED, None)]
+    if joint.type in ("planar", "floating"):
+        twists = _planar(_axis(joint)) if joint.type == "planar" else _FLOATING
+        return [
+            Joint(
+                f"{joint.name}/{name}",
+                joint.child if k else joint.parent,
+                joint.child,
+                np.eye(4) if k else origin,
+                twist,
+                _UNLIMITED,
+                None,
+            )
+            for k, (name, twist) in enumerate(twists.items())
+        ]
+    twist, limits, mimic = np.pad(_axis(joint), (0, 3) if joint.type == "prismatic" else (3, 0)), _UNLIMITED, None
+    # Bullet writes a lower limit above the upper for a joint that has none.
+    if joint.type != "continuous" and joint.limit is not None and joint.limit.lower <= joint.limit.upper:
+        limits = (joint.limit.lower, joint.limit.upper)
+    if (rule := joint.mimic) is not None:
+        mimic = (rule.joint, 1.0 if rule.multiplier is None else rule.multiplier, rule.offset or 0.0)
+    return [Joint(joint.name, joint.parent, joint.child, origin, twist, limits, mimic)]
 
 
-def _tree(links: list[str], joints: list[Joint]) -> tuple[str, list[Joint]]:
+def _axis(joint: Any) -> np.ndarray:
+    axis = np.array(joint.axis or [1.0, 0.0, 0.0])
+    if not 0 < (length := np.linalg.norm(axis)) < math.inf:
+        raise ValueError(f"the axis of joint {joint.name!r} is {axis.tolist()}, which is not a direction.")
+    return axis / length
+
+
+def _planar(normal: np.ndarray) -> dict[str, np.ndarray]:
+    """Two shifts across the normal, which for the z axis are along x and y, and then a turn about it."""
+    second = np.cross(normal, np.roll(np.eye(3)[np.abs(normal).argmax()], 1))
+    second /= np.linalg.norm(second)
+    return {"x": np.pad(np.cross(second, normal), (0, 3)), "y": np.pad(second, (0, 3)), "angle": np.pad(normal, (3, 0))}
+
+
+def _tree(links: list[str], joints: list[Any]) -> tuple[str, list[Any]]:
     for names, fault in (
         (links, "two links are named {!r}."),
         ([joint.name for joint in joints], "two joints are named {!r}."),
@@ -101,7 +159,7 @@ def _tree(links: list[str], joints: list[Joint]) -> tuple[str, list[Joint]]:
     ):
         if len(set(names)) < len(names):
             raise ValueError(fault.format(max(names, key=names.count)))
-    below: dict[str, list[Joint]] = {link: [] for link in links}
+    below: dict[str, list[Any]] = {link: [] for link in links}
     for joint in joints:
         for link in (joint.parent, joint.child):
             if link not in below:

@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
-import torch
 from torch import Tensor
 
 from solver.core import CostFunction, CostWeight, ScaleCostWeight
@@ -14,72 +12,43 @@ from solver.geometry import SE3, Variable, Vector
 from solver.lie import se3
 
 from ._arguments import hold
+from ._camera_models import MODELS
 
-
-def _radial(p: Tensor, coefficients: Tensor) -> Tensor:
-    """(1 + k₁r² + k₂r⁴ + ...)·p, with r = ‖p‖."""
-    r2, series = p.square().sum(-1, keepdim=True), 0
-    for k in reversed(coefficients.split(1, -1)):
-        series = (series + k) * r2
-    return (1 + series) * p
-
-
-def _bal(p: Tensor, c: Tensor) -> Tensor:
-    return -c[..., :1] * _radial(p, c[..., 1:])
-
-
-def _simple_pinhole(p: Tensor, c: Tensor) -> Tensor:
-    return c[..., :1] * p + c[..., 1:]
-
-
-def _pinhole(p: Tensor, c: Tensor) -> Tensor:
-    return c[..., :2] * p + c[..., 2:]
-
-
-def _radial_pinhole(p: Tensor, c: Tensor) -> Tensor:
-    return _simple_pinhole(_radial(p, c[..., 3:]), c[..., :3])
-
-
-def _opencv(p: Tensor, c: Tensor) -> Tensor:
-    t = c[..., 6:]
-    tangential = 2 * t * p[..., :1] * p[..., 1:] + t.flip(-1) * (p.square().sum(-1, keepdim=True) + 2 * p.square())
-    return _pinhole(_radial(p, c[..., 4:6]) + tangential, c[..., :4])
-
-
-class CameraModel(NamedTuple):
-    parameters: tuple[str, ...]
-    pixel: Callable[[Tensor, Tensor], Tensor]  # From the point on the plane z = 1, and the parameters.
-
-
-MODELS = {
-    "BAL": CameraModel(("f", "k1", "k2"), _bal),
-    "SIMPLE_PINHOLE": CameraModel(("f", "cx", "cy"), _simple_pinhole),
-    "PINHOLE": CameraModel(("fx", "fy", "cx", "cy"), _pinhole),
-    "SIMPLE_RADIAL": CameraModel(("f", "cx", "cy", "k"), _radial_pinhole),
-    "RADIAL": CameraModel(("f", "cx", "cy", "k1", "k2"), _radial_pinhole),
-    "OPENCV": CameraModel(("fx", "fy", "cx", "cy", "k1", "k2", "p1", "p2"), _opencv),
-}
+__all__ = ["MODELS", "CameraReprojection"]
 
 
 class CameraReprojection(CostFunction):
     """project(pose·point; intrinsics) − pixel. `pose` maps the world to the camera; `pixel` is the only datum.
 
-    With P = pose·point, p = (Px, Py)/Pz, r = ‖p‖ and d = 1 + k₁r² + k₂r⁴, the models' intrinsics and projections are:
+    With a `sensor_pose`, the camera is part of a rig: `pose` maps the world to the rig, and `sensor_pose` the rig to
+    the camera. The models are BAL's and COLMAP's, with the intrinsics in the files' order. With P the point in the
+    camera's frame, p = (Px, Py)/Pz, r = ‖p‖, q = p·atan(r)/r and d(p) = 1 + k₁r² + k₂r⁴ + ..., the projections are:
 
-        BAL             f, k1, k2                        −f·d·p (the camera looks along −z)
-        SIMPLE_PINHOLE  f, cx, cy                        f·p + c
-        PINHOLE         fx, fy, cx, cy                   f ⊙ p + c
-        SIMPLE_RADIAL   f, cx, cy, k                     f·d·p + c, with k₂ = 0
-        RADIAL          f, cx, cy, k1, k2                f·d·p + c
-        OPENCV          fx, fy, cx, cy, k1, k2, p1, p2   f ⊙ (d·p + t) + c
+        BAL                         f k1 k2                          −f·d(p)·p (the camera looks along −z)
+        SIMPLE_PINHOLE, PINHOLE     f cx cy; fx fy cx cy             f·p + c
+        SIMPLE_RADIAL, RADIAL       f cx cy k; f cx cy k1 k2         f·d(p)·p + c
+        OPENCV                      fx fy cx cy k1 k2 p1 p2          f·(d(p)·p + t(p)) + c
+        FULL_OPENCV                 the same, k3 k4 k5 k6            the same, with d over 1 + k₄r² + k₅r⁴ + k₆r⁶
+        SIMPLE_FISHEYE, FISHEYE     f cx cy; fx fy cx cy             f·q + c
+        SIMPLE_RADIAL_FISHEYE       f cx cy k                        f·d(q)·q + c
+        RADIAL_FISHEYE              f cx cy k1 k2                    the same
+        OPENCV_FISHEYE              fx fy cx cy k1 k2 k3 k4          the same
+        THIN_PRISM_FISHEYE          as OPENCV, k3 k4 sx1 sy1         f·(d(q)·q + t(q) + s‖q‖²) + c
+        RAD_TAN_THIN_PRISM_FISHEYE  fx fy cx cy k0-k5 p0 p1 s0-s3    f·(u + t(u) + s‖u‖² + s′‖u‖⁴) + c, u = d(q)·q
+        FOV                         fx fy cx cy omega                f·p·atan(2r·tan(ω/2))/(rω) + c
+        SIMPLE_DIVISION, DIVISION   f cx cy k; fx fy cx cy k         f·2p/(1 + √(1 − 4kr²)) + c
+        EUCM                        fx fy cx cy alpha beta           f·p/(α·√(βr² + 1) + 1 − α) + c
+        EQUIRECTANGULAR             w h                              (w·(longitude/2π + ½), h·(latitude/π + ½))
 
-    where t = (2p₁xy + p₂(r² + 2x²), 2p₂xy + p₁(r² + 2y²)). A point behind the camera is projected like any other.
+    where t(x, y) = (2p₁xy + p₂(3x² + y²), 2p₂xy + p₁(x² + 3y²)). A point behind the camera is projected like any other.
+    An equirectangular error is taken the short way round the image's seam.
     """
 
     pose: Any
     intrinsics: Any
     point: Any
     pixel: Any
+    sensor_pose: Any = None
 
     def __init__(
         self,
@@ -90,15 +59,19 @@ class CameraReprojection(CostFunction):
         model: str,
         cost_weight: CostWeight | None = None,
         name: str | None = None,
+        *,
+        sensor_pose: Variable | None = None,
     ) -> None:
         super().__init__(ScaleCostWeight(1.0) if cost_weight is None else cost_weight, name)
         if model not in MODELS:
             raise ValueError(f"The camera model of {self._name!r} is one of {list(MODELS)}, not {model!r}.")
+        mount = {} if sensor_pose is None else {"sensor_pose": sensor_pose}
         for role, value, kind, shape in (
             ("pose", pose, SE3, (3, 4)),
             ("intrinsics", intrinsics, Vector, (len(MODELS[model].parameters),)),
             ("point", point, Vector, (3,)),
             ("pixel", pixel, Variable, (2,)),
+            *((role, value, SE3, (3, 4)) for role, value in mount.items()),
         ):
             element = specimen(value)
             if not isinstance(element, kind) or element.shape[1:] != shape:
@@ -107,12 +80,13 @@ class CameraReprojection(CostFunction):
                     f"{('B', *shape)}, not a {type(element).__name__} of shape {tuple(getattr(element, 'shape', ()))}."
                 )
         self.model = model
-        hold(self, {"pose": pose, "intrinsics": intrinsics, "point": point}, {"pixel": pixel})
+        hold(self, {"pose": pose, "intrinsics": intrinsics, "point": point, **mount}, {"pixel": pixel})
 
     def dim(self) -> int:
         return 2
 
     def error(self) -> Tensor:
         seen = se3.act(self.pose.tensor, self.point.tensor)
-        plane = seen[:, :2] * torch.reciprocal(seen[:, 2:])
-        return MODELS[self.model].pixel(plane, self.intrinsics.tensor) - self.pixel.tensor
+        if self.sensor_pose is not None:
+            seen = se3.act(self.sensor_pose.tensor, seen)
+        return MODELS[self.model].error(seen, self.intrinsics.tensor, self.pixel.tensor)

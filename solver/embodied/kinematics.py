@@ -46,13 +46,17 @@ class _Mount(NamedTuple):
 
 
 class UrdfRobotModel(KinematicsModel, Opaque):
-    """A tree of revolute, continuous, prismatic, fixed and mimic joints, read from a URDF file. Meshes are not read.
+    """A tree of joints, read from a URDF file. Meshes are not read.
+
+    A planar joint "j" counts as the joints "j/x", "j/y" and "j/angle", and a floating one as "j/x", "j/y", "j/z",
+    "j/yaw", "j/pitch" and "j/roll", with R = Rz(yaw)·Ry(pitch)·Rx(roll).
 
     Attributes:
         link_names: The links whose poses are computed; all of them by default.
         joint_names: The `dof` independent joints, breadth first from the root, with siblings in the file's order.
         all_joint_names: Every moving joint in that order, the mimic joints too.
-        joint_limits: The lower and upper limits, each (1, dof), of `dtype` on `device`. Infinite if continuous.
+        joint_limits: The lower and upper limits, each (1, dof), of `dtype` on `device`. Infinite for a joint
+            whose limits are missing or reversed.
 
     The geometry is kept as float64 constants, so poses have the dtype and device of the joint states.
     """

@@ -2,11 +2,25 @@
 
 from solver import _pickling
 
-from ._bundle import BALProblem, Reconstruction
+from ._bundle import BALProblem, BundlerProblem, Reconstruction
+from ._factors import Factors
 from ._files import read, write
 from ._pose_graph import PoseGraph
+from ._rigs import Rigs
 from ._source import MAX_BYTES, DataWarning, FormatError
 
-__all__ = ["MAX_BYTES", "BALProblem", "DataWarning", "FormatError", "PoseGraph", "Reconstruction", "read", "write"]
+__all__ = [
+    "MAX_BYTES",
+    "BALProblem",
+    "BundlerProblem",
+    "DataWarning",
+    "Factors",
+    "FormatError",
+    "PoseGraph",
+    "Reconstruction",
+    "Rigs",
+    "read",
+    "write",
+]
 
 _pickling.register(__name__)

@@ -86,8 +86,6 @@ def _largest(vectors: np.ndarray) -> np.ndarray:
 
 def information_roots(information: np.ndarray) -> tuple[np.ndarray, int]:
     """W with WᵀW the semidefinite matrix nearest to each of (K, d, d), and how many were indefinite."""
-    if not len(information):
-        return information, 0
     matrices = torch.from_numpy(np.array(information, dtype=float))
     lower, failed = torch.linalg.cholesky_ex(matrices)
     roots, rest = lower.mT.contiguous(), failed.numpy() > 0

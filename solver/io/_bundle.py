@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 import numpy as np
 import torch
@@ -18,6 +18,7 @@ from solver.lie import se3, so3
 
 from ._building import Builder, Device, Solution, solved
 from ._poses import from_group, to_group
+from ._rigs import IDENTITY, Rigging, Rigs, frame_poses, image_poses, mounts
 from ._source import warn
 from ._starts import components
 
@@ -49,10 +50,15 @@ class Bundle(ABC):
     @abstractmethod
     def _pixels(self) -> np.ndarray: ...
 
+    def _rigging(self) -> Rigging | None:
+        """None if every image has a pose of its own."""
+        return None
+
     def objective(
         self,
         *,
         hold: str = "nothing",
+        hold_rigs: bool = False,
         anchor: bool = False,
         loss: str | None = None,
         loss_scale: float | None = None,
@@ -63,10 +69,12 @@ class Bundle(ABC):
 
         The unknowns are the arrays "poses" (world to camera), "points" and "intrinsics". The data are "pixels" and
         "weights" (w, all 1). The cost is "reprojections". With several camera models in a scene, each has its own
-        intrinsics and cost, named like "intrinsics_OPENCV".
+        intrinsics and cost, named like "intrinsics_OPENCV". Where rigs tie images together, "poses" are the frames'
+        (world to rig), and "sensor_poses" (rig to camera) are unknowns too.
 
         Args:
             hold: Keeps the "intrinsics", or only the "principal-point", at the file's values.
+            hold_rigs: Keeps the cameras' poses in their rigs at the file's values.
             anchor: Removes the freedom to move, turn and scale each connected part of the scene. Covariances and
                 undamped optimizers need that; Levenberg-Marquardt does not.
             loss: "huber", "cauchy", "welsch", "tukey", or "gnc" for `th.GraduatedNonConvexity`.
@@ -75,40 +83,49 @@ class Bundle(ABC):
         build = Builder(dtype, device, loss, loss_scale)
         if hold not in HELD:
             raise ValueError(f"hold is one of {HELD}, not {hold!r}.")
-        objective, used = self._objective(build, hold)
+        rigging = self._rigging()
+        objective, used = self._objective(build, hold, rigging)
         if not used.all():
             warn(f"{counted(int((~used).sum()), 'observation')} by cameras of unsupported models left out.")
         image, point = self.observations[used].T
         some = slice(None, None, len(image) // 1000 + 1)
         places = torch.tensor(self.points[point[some]], dtype=torch.float64)
         build.check_precision(places.numpy(), se3.act(self.camera_from_world()[image[some]], places).numpy())
-        _fix_unused(objective, objective.optim_vars["poses"], image)
+        frame = image if rigging is None else rigging.at.frame[image]
+        _fix_unused(objective, objective.optim_vars["poses"], frame)
         _fix_unused(objective, objective.optim_vars["points"], point)
+        if rigging is not None:
+            sensor = rigging.at.sensor[image]
+            _fix_unused(
+                objective, objective.optim_vars["sensor_poses"], sensor[~(rigging.references[sensor] | hold_rigs)]
+            )
         if anchor:
-            self._anchor(objective, image, point)
+            self._anchor(objective, image, point, rigging, hold_rigs)
         return objective
 
-    def _objective(self, build: Builder, hold: str) -> tuple[Objective, np.ndarray]:
+    def _objective(self, build: Builder, hold: str, rigging: Rigging | None) -> tuple[Objective, np.ndarray]:
         """The costs, and a mask of the observations in them."""
         groups = [(cameras, rows) for cameras, rows in self._groups() if rows.any()]
         if not groups:
             raise ValueError("The scene has no observations that can be projected, so there is nothing to solve.")
         objective, (image, point) = build.objective(), self.observations.T
-        poses, points = build.array(SE3, self.camera_from_world(), "poses"), build.array(Point3, self.points, "points")
+        poses = build.array(SE3, self.camera_from_world() if rigging is None else rigging.poses, "poses")
+        points = build.array(Point3, self.points, "points")
+        frame = image if rigging is None else rigging.at.frame[image]
+        sensors = rigging and build.array(SE3, rigging.sensor_poses, "sensor_poses")
         pixels = build.array(Point2, self._pixels(), "pixels")
         weights = build.array(Variable, np.ones((len(image), 1)), "weights")
         for cameras, rows in groups:
             intrinsics = build.array(Vector, cameras.parameters, "intrinsics" + cameras.suffix)
             camera = cameras.of_image[image[rows]]
             pixel, weight = (array if rows.all() else array[rows] for array in (pixels, weights))
-            unknowns = poses[image[rows]], intrinsics[camera], points[point[rows]]
-            name = "reprojections" + cameras.suffix
-            objective.add(
-                build.robust(CameraReprojection(*unknowns, pixel, cameras.model, ScaleCostWeight(weight), name))
-            )
+            unknowns = poses[frame[rows]], intrinsics[camera], points[point[rows]]
+            name, mount = "reprojections" + cameras.suffix, rigging and sensors[rigging.at.sensor[image[rows]]]
+            cost = CameraReprojection(*unknowns, pixel, cameras.model, ScaleCostWeight(weight), name, sensor_pose=mount)
+            objective.add(build.robust(cost))
             _fix_unused(objective, intrinsics, camera)
             names = MODELS[cameras.model].parameters
-            if hold == "intrinsics":
+            if hold == "intrinsics" or cameras.model == "EQUIRECTANGULAR":  # Its parameters are the image's size.
                 objective.fix(intrinsics)
             elif hold == "principal-point" and "cx" in names:
                 objective.fix(intrinsics, [names.index("cx"), names.index("cy")])
@@ -118,16 +135,24 @@ class Bundle(ABC):
         """Each model's cameras, and a mask of their observations."""
         return [(cameras, cameras.of_image[self.observations[:, 0]] >= 0) for cameras in self._cameras()]
 
-    def _anchor(self, objective: Objective, image: np.ndarray, point: np.ndarray) -> None:
+    def _anchor(
+        self, objective: Objective, image: np.ndarray, point: np.ndarray, rigging: Rigging | None, hold_rigs: bool
+    ) -> None:
         """Holds each part's first pose, and for the scale one coordinate of the point that is seen most often."""
         poses, points = objective.optim_vars["poses"], objective.optim_vars["points"]
         centres = se3.inverse(self.camera_from_world())[:, :, 3].numpy()
-        labels = components(len(poses) + len(points), np.column_stack([image, len(poses) + point]))
-        views = np.bincount(point, minlength=len(points))
-        for label in np.unique(labels[image]):
-            first, best = int((labels == label).argmax()), int((views * (labels[len(poses) :] == label)).argmax())
-            objective.fix(poses[[first]])
-            objective.fix(points[[best]], [int(np.abs(self.points[best] - centres[first]).argmax())])
+        frame = image if rigging is None else rigging.at.frame[image]
+        labels = components(len(poses) + len(points), np.column_stack([frame, len(poses) + point]))
+        views, scaled = np.bincount(point, minlength=len(points)), set[int]()
+        for label in np.unique(labels[frame]):
+            objective.fix(poses[[label]])
+            # A rig's baselines have one length, in whichever parts they are used.
+            rigs = set() if rigging is None else rigging.with_baseline(np.unique(image[labels[frame] == label]))
+            if not (rigs and (hold_rigs or rigs & scaled)):
+                best = int((views * (labels[len(poses) :] == label)).argmax())
+                away = self.points[best] - centres[image[frame == label].min()]
+                objective.fix(points[[best]], [int(np.abs(away).argmax())])
+            scaled |= rigs
 
     def reprojection_errors(self) -> np.ndarray:
         """(K,) each observation's distance from its projection in pixels; NaN for a camera of an unsupported model."""
@@ -135,8 +160,8 @@ class Bundle(ABC):
         seen = se3.act(self.camera_from_world()[image], torch.from_numpy(self.points[point]))
         for cameras, rows in self._groups():
             parameters = torch.from_numpy(cameras.parameters[cameras.of_image[image[rows]]])
-            projected = MODELS[cameras.model].pixel(seen[rows, :2] / seen[rows, 2:], parameters)
-            errors[rows] = np.hypot(*(projected.numpy() - self._pixels()[rows]).T)
+            misses = MODELS[cameras.model].error(seen[rows], parameters, torch.from_numpy(self._pixels()[rows]))
+            errors[rows] = np.hypot(*misses.numpy().T)
         return errors
 
 
@@ -160,6 +185,7 @@ class BALProblem(Bundle):
     points: np.ndarray
     observations: np.ndarray
     pixels: np.ndarray
+    format: ClassVar[str] = "bal"
 
     def __repr__(self) -> str:
         sizes = zip(map(len, (self.cameras, self.points, self.observations)), ("camera", "point", "observation"))
@@ -184,6 +210,23 @@ class BALProblem(Bundle):
 
 
 @dataclass(eq=False, repr=False)
+class BundlerProblem(BALProblem):
+    """A scene in Bundler's format, which has BAL's cameras. One that was not registered is all zeros.
+
+    Attributes:
+        colors: (P, 3) uint8.
+        keys: (K,) each observation's number among its image's keypoints.
+    """
+
+    colors: np.ndarray
+    keys: np.ndarray
+    format: ClassVar[str] = "bundler"
+
+    def __repr__(self) -> str:
+        return super().__repr__().replace("BAL", "Bundler")
+
+
+@dataclass(eq=False, repr=False)
 class Reconstruction(Bundle):
     """A COLMAP model of C cameras, I images with T keypoints in all, P points and K observations, in the files' order.
 
@@ -205,6 +248,7 @@ class Reconstruction(Bundle):
         observations: (K, 2) a row of the images and a row of the points.
         observed_keypoints: (K,) rows of `keypoints`.
         format: "colmap-text" or "colmap-binary".
+        rigs: The rigs and frames, if the model has them. Set it to None to give every image a pose of its own.
     """
 
     camera_ids: np.ndarray
@@ -224,11 +268,28 @@ class Reconstruction(Bundle):
     observations: np.ndarray
     observed_keypoints: np.ndarray
     format: str = "colmap-text"
+    rigs: Rigs | None = None
 
     def __repr__(self) -> str:
         arrays = (self.camera_ids, self.image_ids, self.points, self.observations)
         sizes = zip(map(len, arrays), ("camera", "image", "point", "observation"))
-        return f"COLMAP model: {', '.join(counted(*size) for size in sizes)}"
+        tied = (
+            [(len(self.rigs.ids), "rig"), (len(self.rigs.frames), "frame")]
+            if self.rigs and self.rigs.ties_images
+            else []
+        )
+        return f"COLMAP model: {', '.join(counted(*size) for size in [*sizes, *tied])}"
+
+    def _rigging(self) -> Rigging | None:
+        if (rigs := self.rigs) is None or not rigs.ties_images:
+            return None
+        try:
+            at = mounts(rigs, self.image_ids, self.camera_ids[self.image_cameras])
+            poses = frame_poses(rigs, at, self.poses)
+        except ValueError as error:
+            raise ValueError(f"In this model {error}; to untie the images, set rigs to None.") from None
+        sensor_poses = np.where(np.isnan(rigs.sensor_poses), IDENTITY, rigs.sensor_poses)
+        return Rigging(to_group(poses), at, to_group(sensor_poses), rigs.references, rigs.sensors[:, 0])
 
     def camera_from_world(self) -> Tensor:
         return to_group(self.poses)
@@ -263,9 +324,16 @@ class Reconstruction(Bundle):
                 rows = members[cameras.model]
                 for row, values in zip(rows, solved(solution, "intrinsics" + cameras.suffix, len(rows), element)):
                     parameters[row] = values.numpy()
-        poses = from_group(solved(solution, "poses", len(self.poses), element), 7)
+        rigs, rigging = self.rigs, self._rigging()
+        poses = from_group(solved(solution, "poses", len(self.poses if rigging is None else rigging.poses), element), 7)
+        if rigs is not None and rigging is not None:
+            mounted = solved(solution, "sensor_poses", len(rigs.sensors), element)
+            moved = (mounted != rigging.sensor_poses).flatten(1).any(1).numpy() & ~rigs.references
+            moved &= ~np.isnan(rigs.sensor_poses).any(1)
+            rigs = replace(rigs, sensor_poses=np.where(moved[:, None], from_group(mounted, 7), rigs.sensor_poses))
+            poses = image_poses(rigs, rigging.at, poses)
         points = solved(solution, "points", len(self.points), element).numpy()
-        result = replace(self, camera_parameters=parameters, poses=poses, points=points)
+        result = replace(self, camera_parameters=parameters, poses=poses, points=points, rigs=rigs)
         errors = result.reprojection_errors()
         point, errors = self.observations[np.isfinite(errors), 1], errors[np.isfinite(errors)]
         totals, counts = (np.bincount(point, weights, len(points)) for weights in (errors, None))

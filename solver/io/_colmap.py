@@ -1,7 +1,9 @@
-"""What COLMAP's text and binary files both hold, and the checks that tie the three files together."""
+"""What COLMAP's text and binary files both hold, and the checks that tie the files together."""
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,26 +11,17 @@ import numpy as np
 from solver.embodied.cameras import MODELS
 
 from ._bundle import Reconstruction
-from ._source import Source
+from ._rigs import CAMERA, Rigs, frame_poses, image_poses, mounts
+from ._source import FormatError, Source, warn
 from ._text import require, require_rotations, shown
 
 # The names and parameter counts of COLMAP's models, in the order of their numbers.
-CAMERA_MODELS = {
-    "SIMPLE_PINHOLE": 3,
-    "PINHOLE": 4,
-    "SIMPLE_RADIAL": 4,
-    "RADIAL": 5,
-    "OPENCV": 8,
-    "OPENCV_FISHEYE": 8,
-    "FULL_OPENCV": 12,
-    "FOV": 5,
-    "SIMPLE_RADIAL_FISHEYE": 4,
-    "RADIAL_FISHEYE": 5,
-    "THIN_PRISM_FISHEYE": 12,
-    "RAD_TAN_THIN_PRISM_FISHEYE": 16,
-}
-_SUPPORTED = [model for model in CAMERA_MODELS if model in MODELS]
+CAMERA_MODELS = {name: len(model.parameters) for name, model in MODELS.items() if name != "BAL"}
 _LARGEST_ID = 2**32 - 2
+_FROM_FILE, _TO_FILE = (
+    [4, 5, 6, 1, 2, 3, 0],
+    [6, 3, 4, 5, 0, 1, 2],
+)  # The files have the quaternion first, scalar first.
 
 
 class Cameras(NamedTuple):
@@ -55,6 +48,22 @@ class Points(NamedTuple):
     errors: np.ndarray
     lengths: np.ndarray
     tracks: np.ndarray  # Image id and keypoint number, point after point.
+
+
+Sensor = tuple[int, int]  # Its type and its id.
+
+
+class Rig(NamedTuple):
+    id: int
+    sensors: list[Sensor]
+    poses: list[Sequence[float] | None]  # qw qx qy qz x y z, for each sensor after the first.
+
+
+class Frame(NamedTuple):
+    id: int
+    rig: int
+    pose: Sequence[float]
+    data: list[tuple[int, ...]]  # A sensor, and the id of its datum.
 
 
 class Place(NamedTuple):
@@ -86,9 +95,9 @@ def _check_cameras(cameras: Cameras, place: Place, skip_unknown: bool) -> None:
     place.require((cameras.sizes >= 0).all(1), "the size of camera {} is out of range.", cameras.ids)
     for row, (model, parameters) in enumerate(zip(cameras.models, cameras.parameters)):
         line = None if place.lines is None else place.lines[row]
-        if model not in _SUPPORTED and not skip_unknown:
+        if model not in CAMERA_MODELS and not skip_unknown:
             raise place.source.error(
-                f"camera model {shown(model)} is not one of {', '.join(_SUPPORTED)}; to leave its images out of the "
+                f"camera model {shown(model)} is not one of {', '.join(CAMERA_MODELS)}; to leave its images out of the "
                 "objective, pass skip_unknown=True (--skip-unknown).",
                 line,
             )
@@ -134,7 +143,7 @@ def assemble(
         image_ids=images.ids,
         image_names=images.names,
         image_cameras=_rows(cameras.ids, images.camera_ids, at_image, "camera"),
-        poses=images.poses[:, [4, 5, 6, 1, 2, 3, 0]],
+        poses=images.poses[:, _FROM_FILE],
         keypoints=images.keypoints,
         keypoint_starts=starts,
         point_ids=points.ids,
@@ -152,7 +161,7 @@ def disassemble(model: Reconstruction) -> tuple[Cameras, Images, Points]:
     (image, point), keypoint = model.observations[order].T, model.observed_keypoints[order]
     point_ids = np.full(len(model.keypoints), -1)
     point_ids[keypoint] = model.point_ids[point]
-    poses, counts = model.poses[:, [6, 3, 4, 5, 0, 1, 2]], np.diff(model.keypoint_starts)
+    poses, counts = model.poses[:, _TO_FILE], np.diff(model.keypoint_starts)
     camera_ids, lengths = model.camera_ids[model.image_cameras], np.bincount(point, minlength=len(model.points))
     tracks = np.column_stack([model.image_ids[image], keypoint - model.keypoint_starts[image]])
     return (
@@ -160,3 +169,82 @@ def disassemble(model: Reconstruction) -> tuple[Cameras, Images, Points]:
         Images(model.image_ids, poses, camera_ids, model.image_names, counts, model.keypoints, point_ids),
         Points(model.point_ids, model.points, model.colors, model.errors, lengths, tracks),
     )
+
+
+def _rig_arrays(rigs: list[Rig], frames: list[Frame]) -> Rigs:
+    def table(rows: list[Any], width: int) -> np.ndarray:
+        return np.array(rows, np.int64).reshape(-1, width)
+
+    poses = [pose or [np.nan] * 7 for rig in rigs if rig.sensors for pose in [[1.0] + [0.0] * 6, *rig.poses]]
+    return Rigs(
+        ids=np.array([rig.id for rig in rigs], np.int64),
+        sensors=table([(rig.id, *sensor) for rig in rigs for sensor in rig.sensors], 3),
+        sensor_poses=np.array(poses).reshape(-1, 7)[:, _FROM_FILE],
+        frames=table([frame[:2] for frame in frames], 2),
+        data=table([(frame.id, *datum) for frame in frames for datum in frame.data], 4),
+    )
+
+
+def attach_rigs(
+    model: Reconstruction,
+    rig_file: tuple[list[Rig], Place],
+    frame_file: tuple[list[Frame], Place] | None,
+    skip_unknown: bool,
+) -> Reconstruction:
+    """The model with its rigs. As in COLMAP, the poses are then those of the frames."""
+    (rig_rows, at_rig), (frame_rows, at_frame) = rig_file, frame_file or ([], rig_file[1])
+    rigs = _rig_arrays(rig_rows, frame_rows)
+    if frame_file is None:
+        lengths = np.array([len(rig.sensors) for rig in rig_rows], np.int64)
+        if not skip_unknown:
+            remedy = "to treat the images as independent, pass skip_unknown=True (--skip-unknown)"
+            at_rig.require(
+                lengths < 2, f"rig {{}} has several sensors, but the frames file is missing; {remedy}.", rigs.ids
+            )
+        elif (lengths > 1).any():
+            warn(f"{at_rig.source.path}: skipped the rigs, which have no frames; their images are independent.")
+        return model
+    for ids, place in ((rigs.ids, at_rig), (rigs.frames[:, 0], at_frame)):
+        place.require((ids >= 0) & (ids <= _LARGEST_ID), "id {} is out of range.", ids)
+        place.require(_firsts(ids), "id {} is used twice.", ids)
+    _rows(rigs.ids, rigs.frames[:, 1], at_frame, "rig")
+    poses = np.array([frame.pose for frame in frame_rows]).reshape(-1, 7)
+    require_rotations(poses[:, :4], *at_frame)
+    at_sensor = at_rig.repeat(np.array([len(rig.sensors) for rig in rig_rows], np.int64))
+    require_rotations(np.nan_to_num(rigs.sensor_poses[:, 3:], nan=1), *at_sensor)
+    try:
+        at = mounts(rigs, model.image_ids, model.camera_ids[model.image_cameras])
+    except ValueError as error:
+        cause = f"{error}. If the images were edited, remove the rigs and frames files, which COLMAP would prefer."
+        raise FormatError(at_frame.source.path, None, cause) from None
+    return replace(model, rigs=rigs, poses=image_poses(rigs, at, poses[:, _FROM_FILE]))
+
+
+def rig_tables(model: Reconstruction) -> tuple[list[Rig], list[Frame]] | None:
+    """The rigs, and the frames that have an image; None if the images can do without."""
+    if (rigs := model.rigs) is None:
+        return None
+    cameras = rigs.sensors[rigs.sensors[:, 1] == CAMERA, 2]
+    try:
+        if len(lost := np.setdiff1d(cameras, model.camera_ids)):
+            raise ValueError(f"a rig holds camera {lost[0]}, which the model lacks")
+        at = mounts(rigs, model.image_ids, model.camera_ids[model.image_cameras])
+        poses = frame_poses(rigs, at, model.poses)[:, _TO_FILE]
+    except ValueError as error:
+        if rigs.ties_images:
+            raise ValueError(f"Nothing was written, because {error}; to untie the images, set rigs to None.") from None
+        return None  # COLMAP makes a rig for each camera and a frame for each image by itself.
+    rig_rows = {rig: Rig(rig, [], []) for rig in rigs.ids.tolist()}
+    for (rig, kind, sensor), pose in zip(rigs.sensors.tolist(), rigs.sensor_poses[:, _TO_FILE]):
+        if rig_rows[rig].sensors:
+            rig_rows[rig].poses.append(pose.tolist() if np.isfinite(pose).all() else None)
+        rig_rows[rig].sensors.append((kind, sensor))
+    used = np.unique(at.frame)
+    frames = {
+        frame: Frame(frame, rig, pose, [])
+        for (frame, rig), pose in zip(rigs.frames[used].tolist(), poses[used].tolist())
+    }
+    for frame, *datum in rigs.data[(rigs.data[:, 1] != CAMERA) | np.isin(rigs.data[:, 3], model.image_ids)].tolist():
+        if frame in frames:
+            frames[frame].data.append(tuple(datum))
+    return list(rig_rows.values()), list(frames.values())

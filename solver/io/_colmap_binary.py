@@ -8,11 +8,14 @@ from typing import Any
 
 import numpy as np
 
-from ._colmap import CAMERA_MODELS, Cameras, Images, Place, Points
+from ._colmap import CAMERA_MODELS, Cameras, Frame, Images, Place, Points, Rig
+from ._rigs import SENSOR_TYPES
 from ._source import FormatError, Source
 
 # Unsigned 64-bit fields are read as signed, which turns COLMAP's "no point" into -1.
 _COUNT, _CAMERA, _IMAGE = struct.Struct("<Q"), struct.Struct("<Iiqq"), struct.Struct("<I7dI")
+_PAIR, _SENSOR, _DATUM = struct.Struct("<II"), struct.Struct("<iI"), struct.Struct("<iIq")
+_FLAG, _POSE, _FRAME = struct.Struct("<?"), struct.Struct("<7d"), struct.Struct("<II7dI")
 _KEYPOINT = np.dtype([("pixel", "<f8", 2), ("point", "<i8")])
 _POINT = np.dtype([("id", "<i8"), ("position", "<f8", 3), ("color", "u1", 3), ("error", "<f8"), ("length", "<i8")])
 
@@ -45,6 +48,12 @@ class _Cursor:
 
     def array(self, dtype: np.dtype, count: int) -> np.ndarray:
         return np.frombuffer(self.data, dtype, count, self.skip(count * dtype.itemsize))
+
+    def sensor(self, layout: struct.Struct) -> Any:
+        fields = self.unpack(layout)
+        if not 0 <= fields[0] < len(SENSOR_TYPES):
+            raise self.source.error(f"the sensor before byte {self.at:,} has the unknown type {fields[0]}.")
+        return fields
 
     def name(self) -> str:
         start = self.skip(self.data.find(b"\0", self.at) - self.at)
@@ -109,15 +118,40 @@ def read_points(source: Source) -> tuple[Points, Place]:
     return Points(ids, positions, heads["color"].astype(np.int64), errors, lengths, tracks), place
 
 
-def read_rig_sizes(source: Source) -> Iterator[tuple[int, int | None]]:
-    """Each rig's number of sensors, as far as the first with several."""
-    cursor = _Cursor(source, "rigs")
-    for _ in cursor.records(8):
-        sensors = cursor.unpack(struct.Struct("<II"))[1]
-        yield sensors, None
-        if sensors > 1:
-            return
-        cursor.skip(8 * sensors)
+def read_rigs(source: Source) -> tuple[list[Rig], Place]:
+    cursor, rigs = _Cursor(source, "rigs"), []
+    for _ in cursor.records(_PAIR.size):
+        number, count = cursor.unpack(_PAIR)
+        rigs.append(rig := Rig(number, [], []))
+        for index in range(count):
+            rig.sensors.append(cursor.sensor(_SENSOR))
+            if index:
+                rig.poses.append(cursor.unpack(_POSE) if cursor.unpack(_FLAG)[0] else None)
+    finite = [all(np.isfinite(pose).all() for pose in rig.poses if pose) for rig in rigs]
+    return rigs, cursor.finish(np.array([rig.id for rig in rigs]), np.array(finite, bool))
+
+
+def read_frames(source: Source) -> tuple[list[Frame], Place]:
+    cursor, frames = _Cursor(source, "frames"), []
+    for _ in cursor.records(_FRAME.size):
+        frame, rig, *pose, count = cursor.unpack(_FRAME)
+        frames.append(Frame(frame, rig, pose, [cursor.sensor(_DATUM) for _ in range(count)]))
+    finite = [np.isfinite(frame.pose).all() for frame in frames]
+    return frames, cursor.finish(np.array([frame.id for frame in frames]), np.array(finite, bool))
+
+
+def write_rigs(rigs: list[Rig]) -> Iterator[bytes]:
+    yield _COUNT.pack(len(rigs))
+    for rig in rigs:
+        yield _PAIR.pack(rig.id, len(rig.sensors)) + b"".join(_SENSOR.pack(*sensor) for sensor in rig.sensors[:1])
+        for sensor, pose in zip(rig.sensors[1:], rig.poses):
+            yield _SENSOR.pack(*sensor) + _FLAG.pack(pose is not None) + (_POSE.pack(*pose) if pose else b"")
+
+
+def write_frames(frames: list[Frame]) -> Iterator[bytes]:
+    yield _COUNT.pack(len(frames))
+    for frame, rig, pose, data in frames:
+        yield _FRAME.pack(frame, rig, *pose, len(data)) + b"".join(_DATUM.pack(*datum) for datum in data)
 
 
 def write_cameras(cameras: Cameras) -> Iterator[bytes]:

@@ -3,13 +3,18 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import Any
 
 import numpy as np
 
-from ._colmap import Cameras, Images, Place, Points
+from ._colmap import Cameras, Frame, Images, Place, Points, Rig, Sensor
+from ._rigs import SENSOR_TYPES
 from ._source import Source
-from ._text import Lines, read_lines, require
+from ._text import Lines, read_lines, require, shown
+
+_FIELDS_BEFORE_NAME = 9
+_EXTENSION = re.compile(rb"\.[A-Za-z]\w{1,4}$")
 
 
 def _each_line(source: Source, *, names: bool = False) -> Iterator[Lines]:
@@ -28,6 +33,18 @@ def read_cameras(source: Source) -> tuple[Cameras, Place]:
         numbers.append(line.numbers[0])
     whole = np.array(heads, np.int64).reshape(-1, 3)
     return Cameras(whole[:, 0], models, whole[:, 1:], parameters), Place(source, np.array(numbers))
+
+
+def _uncommented(line: Lines) -> Lines:
+    """A # begins a comment after keypoints or after a file extension, and is otherwise part of an image's name."""
+    if b"#" not in (text := line.texts()[0]):
+        return line
+    words, numeric = text.split(), np.isfinite(line.reals[line.firsts[0] :][: line.counts[0]]).cumprod().sum()
+    for count, word in enumerate(words):
+        begins_name = count in (_FIELDS_BEFORE_NAME, _FIELDS_BEFORE_NAME + 1) and _EXTENSION.search(text)
+        if word.startswith(b"#") and (not begins_name if count == numeric else _EXTENSION.search(words[count - 1])):
+            return line.words(0, count)
+    return line
 
 
 def _is_image(line: Lines) -> bool:
@@ -53,7 +70,7 @@ def read_images(source: Source) -> tuple[Images, Place]:
     heads, poses, names, numbers = [], [], [], []
     counts: list[int] = []
     keypoints, point_ids = [np.empty((0, 2))], [np.empty(0, np.int64)]
-    for line in _each_line(source, names=True):
+    for line in map(_uncommented, _each_line(source, names=True)):
         if counts and not counts[-1] and not _is_image(line):
             pixels, ids = _keypoints(line)
             keypoints.append(pixels)
@@ -86,10 +103,59 @@ def read_points(source: Source) -> tuple[Points, Place]:
     return Points(*columns), Place(source, numbers)
 
 
-def read_rig_sizes(source: Source) -> Iterator[tuple[int, int | None]]:
-    """Each rig's number of sensors, and its line."""
-    for piece in read_lines(source):
-        yield from zip(piece.words(0, 2).table("ii", "a rig")[0][:, 1].tolist(), piece.numbers.tolist())
+class _Fields:
+    """Reads the words of one line in turn."""
+
+    def __init__(self, line: Lines, noun: str) -> None:
+        self.line, self.noun, self.at = line, noun, 0
+
+    def _next(self, count: int) -> Lines:
+        self.at += count
+        if self.at > self.line.counts[0]:
+            raise self.line.error(f"the line ends within the {self.noun} that it promises.")
+        return self.line.words(self.at - count, self.at)
+
+    def numbers(self, kind: str, count: int = 1) -> list[Any]:
+        return self._next(count).values(kind).tolist()
+
+    def sensor(self) -> Sensor:
+        if (kind := self._next(1).text().upper()) not in SENSOR_TYPES:
+            raise self.line.error(f"the sensor type {shown(kind)} is not one of {', '.join(SENSOR_TYPES)}.")
+        if not 0 <= (number := self.numbers("i")[0]) < 2**32:
+            raise self.line.error(f"id {number} is out of range.")
+        return SENSOR_TYPES.index(kind), number
+
+
+def _read_records(source: Source, noun: str, parse: Callable[[_Fields], Any]) -> tuple[list[Any], Place]:
+    records, numbers = [], []
+    for line in _each_line(source):
+        records.append(parse(fields := _Fields(line, noun)))
+        if fields.at < line.counts[0]:
+            raise line.error(f"the line goes on after the {noun} that it promises.")
+        numbers.append(line.numbers[0])
+    return records, Place(source, np.array(numbers, np.int64))
+
+
+def _rig(fields: _Fields) -> Rig:
+    rig = Rig(fields.numbers("i")[0], [], [])
+    for index in range(*fields.numbers("i")):
+        rig.sensors.append(fields.sensor())
+        if index:
+            rig.poses.append(fields.numbers("f", 7) if fields.numbers("i")[0] else None)
+    return rig
+
+
+def _frame(fields: _Fields) -> Frame:
+    (frame, rig), pose = fields.numbers("i", 2), fields.numbers("f", 7)
+    return Frame(frame, rig, pose, [(*fields.sensor(), *fields.numbers("i")) for _ in range(*fields.numbers("i"))])
+
+
+def read_rigs(source: Source) -> tuple[list[Rig], Place]:
+    return _read_records(source, "sensors", _rig)
+
+
+def read_frames(source: Source) -> tuple[list[Frame], Place]:
+    return _read_records(source, "pose and data", _frame)
 
 
 def _line(*fields: object) -> bytes:
@@ -106,8 +172,8 @@ def write_images(images: Images) -> Iterator[bytes]:
     yield b"# IMAGE_ID QW QX QY QZ TX TY TZ CAMERA_ID NAME\n# POINTS2D[] as (X Y POINT3D_ID)\n"
     for image, pose, camera, name, count, end in zip(*images[:5], images.counts.cumsum()):
         head = _line(image, *pose.tolist(), camera, name)
-        line = Lines.of(Source("", 0), head)
-        if re.search(r"[\r\n\0\ufeff]|(^|\s)#", name) or not _is_image(line) or line.words(9).text() != name:
+        line = _uncommented(Lines.of(Source("", 0), head))
+        if re.search(r"[\r\n\0\ufeff]", name) or not _is_image(line) or line.words(9).text() != name:
             raise ValueError(f"The image name {name!r} cannot be kept in a text file; use format='colmap-binary'.")
         yield head
         x, y = images.keypoints[end - count : end].T.tolist()
@@ -119,3 +185,18 @@ def write_points(points: Points) -> Iterator[bytes]:
     for point, position, color, error, length, end in zip(*points[:5], points.lengths.cumsum()):
         track = points.tracks[end - length : end].ravel().tolist()
         yield _line(point, *position.tolist(), *color.tolist(), float(error), *track)
+
+
+def write_rigs(rigs: list[Rig]) -> Iterator[bytes]:
+    yield b"# RIG_ID NUM_SENSORS REF_SENSOR_TYPE REF_SENSOR_ID SENSORS[] as (TYPE ID HAS_POSE [QW QX QY QZ TX TY TZ])\n"
+    for rig, sensors, poses in rigs:
+        mounts: list[list[float]] = [[], *([1, *pose] if pose else [0] for pose in poses)]
+        yield _line(
+            rig, len(sensors), *(x for (kind, n), at in zip(sensors, mounts) for x in (SENSOR_TYPES[kind], n, *at))
+        )
+
+
+def write_frames(frames: list[Frame]) -> Iterator[bytes]:
+    yield b"# FRAME_ID RIG_ID QW QX QY QZ TX TY TZ NUM_DATA_IDS DATA_IDS[] as (SENSOR_TYPE SENSOR_ID DATA_ID)\n"
+    for frame, rig, pose, data in frames:
+        yield _line(frame, rig, *pose, len(data), *(x for kind, *ids in data for x in (SENSOR_TYPES[kind], *ids)))

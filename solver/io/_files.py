@@ -13,12 +13,15 @@ import numpy as np
 
 from . import _colmap_binary, _colmap_text
 from ._bal import bal_text, read_bal
-from ._bundle import BALProblem, Reconstruction
-from ._colmap import assemble, disassemble
+from ._bundle import BALProblem, BundlerProblem, Reconstruction
+from ._bundler import bundler_text, read_bundler
+from ._colmap import assemble, attach_rigs, disassemble, rig_tables
+from ._foreign import foreign_table
 from ._g2o import graph_text, read_graph
 from ._output import SUFFIXES, write_file, write_folder
 from ._pose_graph import PoseGraph
-from ._source import MAX_BYTES, FormatError, PathLike, Source, warn
+from ._records import NOISES
+from ._source import MAX_BYTES, FormatError, PathLike, Source
 from ._text import read_lines
 
 Data = PoseGraph | BALProblem | Reconstruction
@@ -27,6 +30,7 @@ FORMATS = {
     "g2o": PoseGraph,
     "toro": PoseGraph,
     "bal": BALProblem,
+    "bundler": BundlerProblem,
     "colmap-binary": Reconstruction,
     "colmap-text": Reconstruction,
 }
@@ -45,6 +49,7 @@ _TABLES: dict[type, tuple[tuple[str, ...], ...]] = {
         ("sightings", "sighting_measurements", "sighting_information"),
         ("offset_ids", "offsets"),
     ),
+    BundlerProblem: (("observations", "pixels", "keys"), ("points", "colors")),
     BALProblem: (("observations", "pixels"),),
     Reconstruction: (
         ("camera_ids", "camera_models", "camera_sizes", "camera_parameters"),
@@ -55,17 +60,21 @@ _TABLES: dict[type, tuple[tuple[str, ...], ...]] = {
 }
 
 
-def read(path: PathLike, *, skip_unknown: bool = False, max_bytes: int = MAX_BYTES) -> Data:
-    """Reads a g2o, TORO or BAL file, or a COLMAP folder. Format and compression are told by content.
+def read(path: PathLike, *, skip_unknown: bool = False, max_bytes: int = MAX_BYTES, noise: str | None = None) -> Data:
+    """Reads a g2o, TORO, iSAM, BAL or Bundler file, or a COLMAP folder. Format and compression are told by content.
 
     Args:
         skip_unknown: Leaves out records of unknown kinds, with a warning, where by default they are refused.
         max_bytes: The most that one file may hold once decompressed.
+        noise: What the matrices of `ODOMETRY`, `LANDMARK` and TORO's edges are: "information", "covariance" or
+            "sqrt-information". The first two records need it, and for TORO's the default is the information.
 
     Raises:
         FormatError: With the file, the line and the cause.
         OSError: If the file cannot be opened.
     """
+    if noise not in (None, *NOISES):
+        raise ValueError(f"noise is None or one of {NOISES}, not {noise!r}.")
     if os.path.isdir(path):
         return _read_folder(Path(path), skip_unknown, max_bytes)
     source = Source(os.fspath(path), max_bytes)
@@ -77,8 +86,10 @@ def read(path: PathLike, *, skip_unknown: bool = False, max_bytes: int = MAX_BYT
         if (first := next(pieces, None)) is None:
             raise source.error("the file is empty, or holds only comments.")
         if first.text()[0] in "+-0123456789":
-            return read_bal(source, first, pieces)
-        return read_graph(source, itertools.chain([first], pieces), skip_unknown)
+            if cause := foreign_table(int(first.counts[0])):
+                raise first.error(cause)
+            return (read_bundler if first.counts[0] == 2 else read_bal)(source, first, pieces)
+        return read_graph(source, itertools.chain([first], pieces), skip_unknown, noise)
     finally:
         pieces.close()
 
@@ -95,16 +106,13 @@ def _read_folder(folder: Path, skip_unknown: bool, max_bytes: int, formats: Iter
         missing[format] = [part + suffix for part, source in zip(_PARTS, sources) if source is None]
         if missing[format]:
             continue
-        # The images hold their own poses, so rigs and frames add nothing unless a rig ties cameras together.
-        rigs = find("rigs" + suffix)
-        if rigs and (tied := [line for sensors, line in form.read_rig_sizes(rigs) if sensors > 1]):
-            if not skip_unknown:
-                remedy = "to treat the images as independent, pass skip_unknown=True (--skip-unknown)"
-                raise rigs.error(f"rigs of several cameras are not supported; {remedy}.", tied[0])
-            warn(f"{rigs.path}: skipped the rigs; their images are independent.")
         readers = (form.read_cameras, form.read_images, form.read_points)
         (cameras, images, points), places = zip(*(reader(source) for reader, source in zip(readers, sources)))
-        return assemble(cameras, images, points, list(places), skip_unknown, format)
+        model = assemble(cameras, images, points, list(places), skip_unknown, format)
+        if (rigs := find("rigs" + suffix)) is None:
+            return model
+        frames = find("frames" + suffix)
+        return attach_rigs(model, form.read_rigs(rigs), frames and form.read_frames(frames), skip_unknown)
     inner = next((name for name in ("0", "sparse/0") if (folder / name).is_dir()), None)
     absent = min(reversed(missing.values()), key=len)
     hint = f"; try {folder / inner}" if inner else ""
@@ -121,7 +129,7 @@ def choose_format(path: PathLike, data: Data, format: str | None) -> str:
         raise ValueError(f"{name} would not be the {name.suffix} archive that its name promises; use .gz or .bz2.")
     if format is None:
         named = (name.with_suffix("") if name.suffix.lower() in SUFFIXES.values() else name).suffix.lower()[1:]
-        format = named if named in FORMATS else "bal" if isinstance(data, BALProblem) else data.format
+        format = named if named in FORMATS else data.format
     if not isinstance(data, FORMATS.get(format, ())):
         choices = " or ".join(name for name, kind in FORMATS.items() if isinstance(data, kind))
         raise ValueError(f"A {type(data).__name__} is written as {choices}, not as {format!r}.")
@@ -141,6 +149,9 @@ def _check_fields(data: Data) -> None:
     for names in tables:
         if len(set((lengths := {name: len(getattr(data, name)) for name in names}).values())) > 1:
             raise ValueError(f"Nothing was written, because these fields must be equally long: {lengths}.")
+    for name, factors in data._all_factors().items() if isinstance(data, PoseGraph) else ():
+        if not len(factors.vertices) == len(factors.measurements) == len(factors.information):
+            raise ValueError(f"Nothing was written, because the fields of factors[{name!r}] must be equally long.")
     if isinstance(data, BALProblem):
         sizes = [len(data.cameras), len(data.points)]
         if ((data.observations < 0) | (data.observations >= sizes)).any():
@@ -148,7 +159,8 @@ def _check_fields(data: Data) -> None:
 
 
 def _check_finite(data: Data) -> None:
-    for name, value in vars(data).items():
+    factors = {name: list(vars(table).values()) for name, table in getattr(data, "factors", {}).items()}
+    for name, value in (vars(data) | factors).items():
         for array in value if isinstance(value, list) else [value]:
             if isinstance(array, np.ndarray):
                 absent = isinstance(data, PoseGraph) and name in ("poses", "landmarks")
@@ -160,8 +172,8 @@ def write(path: PathLike, data: Data, *, format: str | None = None, compression:
     """Writes a file, or for a `Reconstruction` a folder, whole or not at all. Numbers keep every digit.
 
     Args:
-        format: "g2o", "toro", "bal", "colmap-text" or "colmap-binary". By default a name ending in .g2o or .toro
-            decides, and otherwise the format that the data was read from.
+        format: "g2o", "toro", "bal", "bundler", "colmap-text" or "colmap-binary". By default a name ending in .g2o,
+            .toro or .bal decides, and otherwise the format that the data was read from.
         compression: "gzip" or "bzip2". By default a file's name decides, by ending in .gz or .bz2.
     """
     format = choose_format(path, data, format)
@@ -174,12 +186,16 @@ def write(path: PathLike, data: Data, *, format: str | None = None, compression:
         suffix += SUFFIXES[compression] if compression else ""
         writers = (form.write_cameras, form.write_images, form.write_points)
         files = {part + suffix: writer(table) for part, writer, table in zip(_PARTS, writers, disassemble(data))}
+        if (tables := rig_tables(data)) is not None:
+            files |= {"rigs" + suffix: form.write_rigs(tables[0]), "frames" + suffix: form.write_frames(tables[1])}
         # COLMAP would prefer the poses in an older model's frames, or its binary files, to the new ones.
         write_folder(path, files, _MODEL_FILES, compression)
         return
     compression = compression or next(
         (c for c, ending in SUFFIXES.items() if Path(path).suffix.lower() == ending), None
     )
-    write_file(
-        path, bal_text(data) if isinstance(data, BALProblem) else graph_text(data, format == "toro"), compression
-    )
+    if isinstance(data, PoseGraph):
+        text = graph_text(data, format)
+    else:
+        text = bundler_text(data) if isinstance(data, BundlerProblem) and format == "bundler" else bal_text(data)
+    write_file(path, text, compression)

@@ -1,4 +1,4 @@
-"""The g2o and TORO formats. They differ only in their tags, so one file may mix them."""
+"""The g2o, TORO and iSAM formats. They differ only in their tags, so one file may mix them."""
 
 from __future__ import annotations
 
@@ -10,49 +10,31 @@ import numpy as np
 
 from solver._messages import counted
 
+from ._factors import KINDS, Factors
 from ._pose_graph import PoseGraph
 from ._poses import widened
+from ._records import (
+    NOISES,
+    RECORDS,
+    TORO_ORDER,
+    information_order,
+    symmetric,
+    tag_of,
+    to_information,
+    to_sigmas,
+    upper_triangles,
+)
 from ._source import Source, warn
 from ._text import Lines, format_rows, require, require_rotations, shown
 
-
-class Record(NamedTuple):
-    """What follows a tag: ids, a value, and the upper triangle of an information matrix of `dof` rows."""
-
-    role: str
-    dim: int | None
-    ids: int
-    width: int = 0
-    dof: int = 0
-    toro: bool = False
-
-
-RECORDS = {
-    "VERTEX_SE2": Record("pose", 2, 1, 3),
-    "EDGE_SE2": Record("edge", 2, 2, 3, 3),
-    "VERTEX_SE3:QUAT": Record("pose", 3, 1, 7),
-    "EDGE_SE3:QUAT": Record("edge", 3, 2, 7, 6),
-    "VERTEX_XY": Record("landmark", 2, 1, 2),
-    "EDGE_SE2_XY": Record("sighting", 2, 2, 2, 2),
-    "VERTEX_TRACKXYZ": Record("landmark", 3, 1, 3),
-    "EDGE_SE3_TRACKXYZ": Record("sighting", 3, 3, 3, 3),
-    "PARAMS_SE3OFFSET": Record("offset", 3, 1, 7),
-    "FIX": Record("fix", None, 1),
-    "VERTEX2": Record("pose", 2, 1, 3, toro=True),
-    "EDGE2": Record("edge", 2, 2, 3, 3, toro=True),
-    "VERTEX3": Record("pose", 3, 1, 6, toro=True),
-    "EDGE3": Record("edge", 3, 2, 6, 6, toro=True),
-    "EQUIV": Record("equivalent", None, 2),
-}
-_TORO_ORDER = [0, 1, 4, 2, 5, 3]  # Where xx xy xθ yy yθ θθ stand in TORO's xx xy yy θθ xθ yθ.
-_IDENTITY = np.eye(6)[np.triu_indices(6)]
+_LISTED_KINDS = 30  # Of skipped records. A file that is no graph at all would have one for each line.
 
 
 class Rows(NamedTuple):
     lines: np.ndarray
     ids: np.ndarray
     values: np.ndarray
-    triangles: np.ndarray
+    noise: np.ndarray  # NaN where a line states none.
 
     def take(self, rows: np.ndarray) -> Rows:
         return Rows(*(column[rows] for column in self))
@@ -69,10 +51,13 @@ def _parse(tag: str, lines: Lines) -> Rows:
         require(lines.counts > 0, lines.source, numbers, "FIX needs at least one id.")
         ids = lines.values("i")[:, None]
         return Rows(numbers.repeat(lines.counts), ids, np.empty((len(ids), 0)), np.empty((len(ids), 0)))
-    if tag == "EDGE3" and (bare := lines.counts == 8).any():
-        ids, reals = lines[bare].table("iiffffff", tag)
-        return _joined([Rows(numbers[bare], ids, reals, np.tile(_IDENTITY, (len(ids), 1))), _parse(tag, lines[~bare])])
-    ids, reals = lines.table("i" * record.ids + "f" * (record.width + record.dof * (record.dof + 1) // 2), tag)
+    columns = "i" * record.ids + "f" * record.width
+    bare = (lines.counts == len(columns)) & (record.dof > 0)
+    if bare.any() and not bare.all():
+        return _joined([_parse(tag, lines[bare]), _parse(tag, lines[~bare])])
+    ids, reals = lines.table(columns + "f" * (0 if bare.any() else record.noise_width), tag)
+    if bare.any():
+        reals = np.pad(reals, ((0, 0), (0, record.noise_width)), constant_values=np.nan)
     if record.width == 7:
         require_rotations(reals[:, 3:7], lines.source, numbers)
     return Rows(numbers, ids, reals[:, : record.width], reals[:, record.width :])
@@ -90,7 +75,7 @@ def _scan(source: Source, pieces: Iterable[Lines], skip_unknown: bool) -> dict[s
             if (tag := spelling.upper()) in RECORDS:
                 found[tag].append(_parse(tag, piece[np.array(rows)].words(1)))
             elif skip_unknown:
-                skipped[shown(tag) if len(skipped) < 10 or shown(tag) in skipped else "others"] += len(rows)
+                skipped[shown(tag) if len(skipped) < _LISTED_KINDS or shown(tag) in skipped else "others"] += len(rows)
             else:
                 remedy = "to leave such records out, pass skip_unknown=True (--skip-unknown)"
                 if {",", ";"} & set(spelling):
@@ -114,32 +99,61 @@ def _dimension(source: Source, records: dict[str, Rows]) -> int:
     return dim
 
 
-def _symmetric(triangles: np.ndarray) -> np.ndarray:
-    size = int((2 * triangles.shape[1]) ** 0.5)
-    place = np.empty((size, size), int)
-    i, j = np.triu_indices(size)
-    place[i, j] = place[j, i] = np.arange(len(i))
-    return triangles.take(place, axis=1)
+def _read_noise(source: Source, records: dict[str, Rows], noise: str | None) -> str | None:
+    """Turns every record's noise into information, by rows. Returns the order in which TORO's 2D edges held it."""
+    stated = {tag: ~np.isnan(rows.noise[:, 0]) for tag, rows in records.items() if RECORDS[tag].dof}
+    open_tags = [tag for tag in stated if RECORDS[tag].dialect != "g2o" and not RECORDS[tag].sigmas]
+    if noise not in (None, "information") and not open_tags:
+        warn(f"{source.path}: noise={noise!r} changes nothing, since the file's records define their own.")
+    order, planar = None, [tag for tag in ("EDGE2", "EDGE") if tag in records]
+    if planar and noise == "sqrt-information":  # Only iSAM writes roots, and it does so by rows.
+        order = "g2o"
+    elif planar and (order := information_order(np.concatenate([records[tag].noise for tag in planar]))) == "g2o":
+        warn(f"{source.path}: {planar[0]}'s information is read in g2o's order; in TORO's it is not positive definite.")
+    for tag, given in stated.items():
+        record, rows = RECORDS[tag], records[tag]
+        numbers, lines = rows.noise[given], rows.lines[given]
+        if tag in open_tags and record.dialect == "isam" and noise is None and len(lines):
+            raise source.error(
+                f"nothing tells what the last {record.noise_width} numbers of {tag} are; pass noise= (--noise) with "
+                f"one of {', '.join(NOISES)}. GTSAM's files hold a covariance, and iSAM's a square root.",
+                lines[0],
+            )
+        meaning = "sigmas" if record.sigmas else noise if noise and tag in open_tags else "information"
+        information = np.tile(upper_triangles(np.eye(record.dof)[None]), (len(given), 1))
+        information[given] = to_information(
+            numbers[:, TORO_ORDER] if tag in planar and order == "toro" else numbers, meaning
+        )
+        cause = f"the {meaning} of {tag} must be positive{'' if record.sigmas else ' definite'}, and within range."
+        require(np.isfinite(information).all(1), source, rows.lines, cause)
+        if not given.all():
+            bare = counted(int((~given).sum()), f"{tag} record has", f"{tag} records have")
+            warn(f"{source.path}: {bare} no information (first: line {rows.lines[~given][0]}); the identity is used.")
+        records[tag] = rows._replace(noise=information)
+    return order
 
 
-def _information_order(triangles: np.ndarray) -> str:
-    """The order of EDGE2's six numbers under which more matrices are positive definite; in a tie, TORO's."""
-
-    def definite(numbers: np.ndarray) -> int:
-        a, b, c, d, e, f = numbers.T
-        with np.errstate(all="ignore"):
-            minor = a * d - b * b
-            return int(((a > 0) & (minor > 0) & (f * minor - a * e * e - d * c * c + 2 * b * c * e > 0)).sum())
-
-    return "g2o" if definite(triangles) > definite(triangles[:, _TORO_ORDER]) else "toro"
+def _separate_landmarks(source: Source, records: dict[str, Rows]) -> None:
+    """iSAM and GTSAM number landmarks apart from poses. Where the two clash, the landmarks get new ids."""
+    apart = [tag for tag in records if RECORDS[tag].dialect == "isam" and KINDS[RECORDS[tag].role].locate]
+    if not apart or "VERTEX_XY" in records:
+        return
+    poses = [rows.ids.ravel() for tag, rows in records.items() if RECORDS[tag].role in ("poses", "edges")]
+    taken = np.concatenate(poses + [records[tag].ids[:, 0] for tag in apart])
+    seen = np.concatenate([records[tag].ids[:, 1] for tag in apart])
+    shift = 10 ** len(str(int(taken.max()) - min(int(seen.min()), 0)))
+    if np.isin(seen, taken).any() and shift + max(int(seen.max()), 0) < 2**63:
+        for tag in apart:
+            records[tag].ids[:, 1] += shift
+        warn(f"{source.path}: landmarks and poses share ids, so {shift} is added to every landmark's.")
 
 
 def _role(records: dict[str, Rows], role: str, dim: int) -> Rows:
     """All records of a role in the file's order, with 3D poses in one form."""
     tags = [tag for tag in records if RECORDS[tag].role == role]
     if not tags:
-        usual = next(r for r in RECORDS.values() if r.role == role and (r.dim in (dim, None) or role == "offset"))
-        reals = (np.empty((0, size)) for size in (usual.width, usual.dof * (usual.dof + 1) // 2))
+        usual = RECORDS[tag_of(role, 3 if role == "offsets" else dim, "g2o")]
+        reals = (np.empty((0, size)) for size in (usual.width, usual.noise_width))
         return Rows(np.empty(0, np.int64), np.empty((0, usual.ids), np.int64), *reals)
     width = max(RECORDS[tag].width for tag in tags)
     return _joined([records[tag]._replace(values=widened(records[tag].values, width)) for tag in tags])
@@ -156,78 +170,82 @@ def _vertices(source: Source, rows: Rows, *mentioned: np.ndarray) -> tuple[np.nd
     return ids, values
 
 
-def read_graph(source: Source, pieces: Iterable[Lines], skip_unknown: bool) -> PoseGraph:
+def read_graph(source: Source, pieces: Iterable[Lines], skip_unknown: bool, noise: str | None) -> PoseGraph:
     records = _scan(source, pieces, skip_unknown)
-    dim, order = _dimension(source, records), None
-    if (planar := records.get("EDGE2")) is not None:
-        order = _information_order(planar.triangles)
-        if order == "toro":
-            records["EDGE2"] = planar._replace(triangles=planar.triangles[:, _TORO_ORDER])
-        else:
-            warn(f"{source.path}: EDGE2's information is read in g2o's order; in TORO's it is not positive definite.")
-    vertices, edges, points, sightings, sensors, fixed, equivalent = (
-        _role(records, role, dim) for role in ("pose", "edge", "landmark", "sighting", "offset", "fix", "equivalent")
-    )
-    ids, poses = _vertices(source, vertices, edges.ids, sightings.ids[:, 0])
-    landmark_ids, landmarks = _vertices(source, points, sightings.ids[:, 1])
-    offset_ids, offsets = _vertices(source, sensors)
+    dim, order = _dimension(source, records), _read_noise(source, records, noise)
+    _separate_landmarks(source, records)
+    present = {"edges", "sightings", *(RECORDS[tag].role for tag in records)}
+    measured = {name: _role(records, name, dim) for name in KINDS if name in present}
+    ends = [(rows, column, end) for name, rows in measured.items() for column, end in enumerate(KINDS[name].ends)]
+    declared = {role: _role(records, role, dim) for role in ("poses", "landmarks", "offsets")}
+    ids, values = {}, {}
+    for role, rows in declared.items():
+        ids[role], values[role] = _vertices(source, rows, *(r.ids[:, column] for r, column, end in ends if end == role))
 
     def check(rows: Rows, column: int, among: np.ndarray, present: bool, cause: str) -> None:
         require(np.isin(rows.ids[:, column], among) == present, source, rows.lines, cause, rows.ids[:, column])
 
-    for rows, column in ((edges, 0), (edges, 1), (sightings, 0)):
-        check(rows, column, points.ids, False, "id {} is a landmark, but a pose is needed here.")
-    for rows, column in ((points, 0), (sightings, 1)):
-        check(rows, column, ids, False, "id {} is a pose, so it cannot be a landmark too.")
+    for rows, column, end in ends:
+        if end == "poses":
+            check(rows, column, declared["landmarks"].ids, False, "id {} is a landmark, but a pose is needed here.")
+    for rows, column, end in [(declared["landmarks"], 0, "landmarks"), *ends]:
+        if end == "landmarks":
+            check(rows, column, ids["poses"], False, "id {} is a pose, so it cannot be a landmark too.")
+    fixed, equivalent = _role(records, "fixed", dim), _role(records, "equivalent", dim)
     for rows, column in ((fixed, 0), (equivalent, 0), (equivalent, 1)):
-        check(rows, column, np.concatenate([ids, landmark_ids]), True, "no vertex or edge has id {}.")
-    if dim == 3:
-        check(sightings, 2, offset_ids, True, "no PARAMS_SE3OFFSET has id {}.")
+        check(rows, column, np.concatenate([ids["poses"], ids["landmarks"]]), True, "no vertex or edge has id {}.")
+    factors = {}
+    for name, rows in measured.items():
+        vertices = np.column_stack([np.searchsorted(ids[end], at) for end, at in zip(KINDS[name].ends, rows.ids.T)])
+        if (sensors := rows.ids[:, vertices.shape[1] :].ravel()).size:
+            check(rows, -1, ids["offsets"], True, "no PARAMS_SE3OFFSET has id {}.")
+        factors[name] = Factors(vertices, rows.values, symmetric(rows.noise), np.searchsorted(ids["offsets"], sensors))
+    edges, sightings = factors.pop("edges"), factors.pop("sightings")
+    # Converted noise is written as g2o, whose records cannot be converted a second time.
+    toro = any(RECORDS[tag].dialect == "toro" for tag in records) and noise in (None, "information")
     return PoseGraph(
-        ids=ids,
-        poses=poses,
-        edges=np.searchsorted(ids, edges.ids),
-        measurements=edges.values,
-        information=_symmetric(edges.triangles),
-        landmark_ids=landmark_ids,
-        landmarks=landmarks,
-        sightings=np.column_stack([np.searchsorted(a, b) for a, b in zip((ids, landmark_ids), sightings.ids.T)]),
-        sighting_measurements=sightings.values,
-        sighting_information=_symmetric(sightings.triangles),
-        sighting_offsets=np.searchsorted(offset_ids, sightings.ids[:, 2:].ravel()),
-        offset_ids=offset_ids,
-        offsets=offsets,
+        ids=ids["poses"],
+        poses=values["poses"],
+        edges=edges.vertices,
+        measurements=edges.measurements,
+        information=edges.information,
+        landmark_ids=ids["landmarks"],
+        landmarks=values["landmarks"],
+        sightings=sightings.vertices,
+        sighting_measurements=sightings.measurements,
+        sighting_information=sightings.information,
+        sighting_offsets=sightings.offsets,
+        offset_ids=ids["offsets"],
+        offsets=values["offsets"],
         fixed=np.unique(fixed.ids),
         equivalent=equivalent.ids,
-        format="toro" if any(RECORDS[tag].toro for tag in records) else "g2o",
+        format="toro" if toro else "g2o",
         information_order=order,
+        factors=factors,
     )
 
 
-def _triangles(matrices: np.ndarray) -> np.ndarray:
-    i, j = np.triu_indices(matrices.shape[1])
-    return matrices[:, i, j]
-
-
-def graph_text(graph: PoseGraph, toro: bool) -> Iterator[bytes]:
-    """Records that only one of the two formats has are written in both, so that nothing is lost."""
-    tags = {r.role: tag for tag, r in RECORDS.items() if r.dim in (graph.dim, None) and r.toro <= toro}
-    width, triangles = RECORDS[tags["pose"]].width, _triangles(graph.information)
-    if tags["edge"] == "EDGE2":
-        triangles = triangles[:, np.argsort(_TORO_ORDER)]
-        if _information_order(triangles) != "toro":
-            raise ValueError("These indefinite information matrices would be misread in a TORO file; write g2o.")
-    if len(graph.offsets):
-        yield from format_rows(tags["offset"], graph.offset_ids, graph.offsets)
-    for role, ids, values in (
-        ("pose", graph.ids, widened(graph.poses, width)),
-        ("landmark", graph.landmark_ids, graph.landmarks),
-    ):
-        known = ~np.isnan(values).all(1)
-        yield from format_rows(tags[role], ids[known], values[known])
-    yield from format_rows(tags["edge"], graph.ids[graph.edges], widened(graph.measurements, width), triangles)
-    ends = [graph.ids[graph.sightings[:, 0]], graph.landmark_ids[graph.sightings[:, 1]]]
-    ends += [graph.offset_ids[graph.sighting_offsets]] if graph.dim == 3 else []
-    yield from format_rows(tags["sighting"], *ends, graph.sighting_measurements, _triangles(graph.sighting_information))
+def graph_text(graph: PoseGraph, dialect: str) -> Iterator[bytes]:
+    ids = {"offsets": graph.offset_ids, "poses": graph.ids, "landmarks": graph.landmark_ids}
+    for role in ids:
+        tag, values = tag_of(role, graph.dim, dialect), getattr(graph, role)
+        if (known := ~np.isnan(values).all(1)).any():
+            values = widened(values, RECORDS[tag].width) if role == "poses" else values
+            yield from format_rows(tag, ids[role][known], values[known])
+    for name, factors in graph._all_factors().items():
+        tag = tag_of(name, graph.dim, dialect)
+        record, kind = RECORDS[tag], KINDS[name]
+        ends = [ids[end][rows] for end, rows in zip(kind.ends, factors.vertices.T)]
+        if record.ids > len(ends):
+            if len(factors.offsets) != len(factors.vertices):
+                raise ValueError(f"Nothing was written, because each of the {name} needs a row of the offsets.")
+            ends.append(graph.offset_ids[factors.offsets])
+        noise = (to_sigmas if record.sigmas else upper_triangles)(factors.information)
+        if tag == "EDGE2":
+            noise = noise[:, np.argsort(TORO_ORDER)]
+            if information_order(noise) != "toro":
+                raise ValueError("These indefinite information matrices would be misread in a TORO file; write g2o.")
+        values = widened(factors.measurements, record.width) if kind.measures_pose else factors.measurements
+        yield from format_rows(tag, *ends, values, noise)
     yield from format_rows("FIX", graph.fixed)
     yield from format_rows("EQUIV", graph.equivalent)

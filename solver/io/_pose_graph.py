@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -10,27 +11,24 @@ import torch
 from torch import Tensor
 
 from solver._messages import counted
-from solver.core import AutoDiffCostFunction, MatrixCostWeight, Objective
+from solver.core import Array, AutoDiffCostFunction, CostFunction, MatrixCostWeight, Objective
 from solver.embodied import Between
 from solver.geometry import SE2, SE3, Point2, Point3, Variable
 from solver.lie import se2, se3
 
 from ._building import Builder, Device, Solution, information_roots, solved
+from ._factors import KINDS, Factors
+from ._factors import sighting_error as _sighting_error  # noqa: F401  Pickles without a version look for it here.
+from ._gauge import hold_gauge
 from ._poses import from_group, to_group
 from ._source import warn
 from ._starts import anchored, chordal, spanning_tree
 
-STARTS = ("file", "tree", "chordal")
+STARTS = ("auto", "file", "tree", "chordal")
 
 
 def _empty(*shape: int, dtype: type = np.int64) -> Any:
     return field(default_factory=lambda: np.empty((0, *shape), dtype))
-
-
-def _sighting_error(optim_vars: Any, aux_vars: Any) -> Tensor:
-    (pose, landmark), (measured, *offset) = optim_vars, aux_vars
-    seen = pose.transform_to(landmark)
-    return (offset[0].transform_to(seen) if offset else seen).tensor - measured.tensor
 
 
 @dataclass(eq=False, repr=False)
@@ -53,11 +51,13 @@ class PoseGraph:
         sighting_information: (L, dim, dim).
         sighting_offsets: (L,) rows of `offsets`, in 3D.
         offset_ids: (P,) ascending.
-        offsets: (P, 7) each sensor's pose in the frame of the robot.
+        offsets: (P, 7), or (P, 3) in 2D: each sensor's pose in the frame of the robot.
         fixed: The ids that `FIX` names.
         equivalent: (E, 2) the ids that `EQUIV` pairs.
         format: "g2o" or "toro".
         information_order: "toro" or "g2o": the order in which `EDGE2` lines were read, if there were any.
+        factors: The other measurements that the file has, by kind: "priors", "positions", "horizontal_positions",
+            "landmark_priors" and "bearing_ranges".
     """
 
     ids: np.ndarray
@@ -77,6 +77,10 @@ class PoseGraph:
     equivalent: np.ndarray = _empty(2)
     format: str = "g2o"
     information_order: str | None = None
+    factors: dict[str, Factors] = field(default_factory=dict)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update({"factors": {}} | state)
 
     @property
     def dim(self) -> int:
@@ -91,7 +95,9 @@ class PoseGraph:
     def __repr__(self) -> str:
         sizes = [counted(len(self.ids), "pose"), counted(len(self.edges), "edge")]
         if len(self.landmarks):
-            sizes += [counted(len(self.landmarks), "landmark"), counted(len(self.sightings), "sighting")]
+            sizes.append(counted(len(self.landmarks), "landmark"))
+        others = {name: len(factors.vertices) for name, factors in self._all_factors().items() if name != "edges"}
+        sizes += [counted(count, name[:-1].replace("_", " ")) for name, count in others.items()]
         order = f", information in {self.information_order} order" if self.information_order else ""
         return f"{self.dim}D pose graph ({self.format}{order}): {', '.join(sizes)}"
 
@@ -109,10 +115,13 @@ class PoseGraph:
 
         The unknowns are the arrays "poses" and "landmarks". The data are "measurements", "weights" (W with WᵀW = Ω),
         "sighting_measurements", "sighting_weights" and "offsets". The costs are "edges" and "sightings".
+        Each kind in `factors` is named likewise: the cost "priors" has "prior_measurements" and "prior_weights".
 
         Args:
             init: "file" keeps the file's values and fills gaps along a spanning tree; "tree" and "chordal" replace all
-                that are not held. Held are those in `fixed`, and the first pose of any component without one.
+                that are not held. Held are those in `fixed`, and the first pose of any component that has
+                neither one of those nor a prior. "auto" takes the cheaper of "file" and "chordal"; with a loss,
+                "file".
             loss: "huber", "cauchy", "welsch", "tukey", or "gnc" for `th.GraduatedNonConvexity`.
             loss_scale: The norm of a weighted residual at which the loss sets in; by default that of χ² at 99%.
             trust_odometry: Moves the edges in `odometry` to a cost of that name, which has no loss.
@@ -120,96 +129,139 @@ class PoseGraph:
         build = Builder(dtype, device, loss, loss_scale)
         if init not in STARTS:
             raise ValueError(f"init is one of {STARTS}, not {init!r}.")
-        if not len(self.edges) + len(self.sightings):
+        if not (factors := self._all_factors()):
             raise ValueError("The graph has no edges, so there is nothing to solve.")
-        roots, sighting_roots = self._roots()
+        roots = _roots(factors)
         if len(self.equivalent):
             warn(f"{counted(len(self.equivalent), 'EQUIV record')} kept, but no part of the cost, as in GTSAM.")
-        count, (group, point) = len(self.ids), (SE2, Point2) if self.dim == 2 else (SE3, Point3)
-        ids = np.concatenate([self.ids, self.landmark_ids])
-        named = np.isin(ids, self.fixed)
-        if absent := set(np.ravel(self.fixed).tolist()).difference(ids[named].tolist()):
-            raise ValueError(f"fixed holds ids, not rows, and no pose or landmark has id {min(absent)}.")
-        held = anchored(named, np.concatenate([self.edges, self.sightings + [0, count]]))
-        measured = to_group(self.measurements)
-        start = self._pose_start(init, held[:count], measured, roots)
-
-        objective, poses = build.objective(), build.array(group, start, "poses")
-        ranges = self.measurements[:, : self.dim] if len(self.edges) else self.sighting_measurements
-        build.check_precision(start.numpy()[:, :2] if self.dim == 2 else start.numpy()[:, :, 3], ranges)
-        if len(self.edges):
-            z, weights = build.array(group, measured, "measurements"), build.array(Variable, roots, "weights")
-            trusted = self.odometry & trust_odometry
-            for name, rows in (("odometry", trusted), ("edges", ~trusted)):
-                if rows.any():
-                    (i, j), (z_rows, w_rows) = self.edges[rows].T, (a if rows.all() else a[rows] for a in (z, weights))
-                    cost = Between(poses[i], poses[j], z_rows, MatrixCostWeight(w_rows), name=name)
-                    objective.add(cost if name == "odometry" else build.robust(cost))
-        if len(self.sightings):
-            landmarks = build.array(point, self._landmark_start(init, held[count:], start), "landmarks")
-            data = [build.array(point, self.sighting_measurements, "sighting_measurements")]
-            if len(self.sighting_offsets):
-                data.append(build.array(SE3, to_group(self.offsets), "offsets")[self.sighting_offsets])
-            weight = MatrixCostWeight(build.array(Variable, sighting_roots, "sighting_weights"))
-            ends = [poses[self.sightings[:, 0]], landmarks[self.sightings[:, 1]]]
-            seen = AutoDiffCostFunction(ends, _sighting_error, self.dim, weight, data, name="sightings")
-            objective.add(build.robust(seen))
-            if held[count:].any():
-                objective.fix(landmarks[held[count:]])
-        if held[:count].any():
-            objective.fix(poses[held[:count]])
-        return objective
-
-    def with_solution(self, solution: Solution, element: int = 0) -> PoseGraph:
-        """A graph with the poses and landmarks of one batch element of an objective, or of a layer's output."""
-        poses = from_group(solved(solution, "poses", len(self.ids), element), self.poses.shape[1])
-        if not len(self.sightings):
-            return replace(self, poses=poses)
-        return replace(self, poses=poses, landmarks=solved(solution, "landmarks", len(self.landmarks), element).numpy())
-
-    def _roots(self) -> tuple[np.ndarray, np.ndarray]:
-        (roots, bad), (sighting_roots, more) = map(information_roots, (self.information, self.sighting_information))
-        if bad + more:
-            warn(
-                f"{counted(bad + more, 'information matrix is', 'information matrices are')} indefinite; the "
-                "objective uses the nearest semidefinite ones."
-            )
-        return roots, sighting_roots
-
-    def _start(self) -> tuple[Tensor, Tensor]:
-        """The file's poses and landmarks, with the gaps filled."""
-        poses = self._filled_poses(to_group(self.measurements))
-        if not len(self.sightings):
-            return poses, torch.tensor(self.landmarks)
-        return poses, self._landmark_start("file", np.zeros(len(self.landmarks), bool), poses)
-
-    def _filled_poses(self, measured: Tensor) -> Tensor:
-        poses, known = to_group(self.poses), ~np.isnan(self.poses).any(1)
-        return poses if known.all() else spanning_tree(poses, known, self.edges, measured)
-
-    def _pose_start(self, init: str, held: np.ndarray, measured: Tensor, roots: np.ndarray) -> Tensor:
-        poses, missing = self._filled_poses(measured), self.ids[np.isnan(self.poses).any(1)]
-        if 0 < len(missing) < len(self.ids):  # A mistyped id looks just like this.
+        if 0 < len(missing := self.ids[np.isnan(self.poses).any(1)]) < len(self.ids):  # As a mistyped id would.
             warn(
                 f"{counted(len(missing), 'pose has', 'poses have')} no vertex line (first: id {missing[0]}); the "
                 "starting values come from the edges."
             )
-        if init == "file" or not len(self.edges):
-            return poses
-        held = anchored(held, self.edges)
-        if init == "tree":
-            return spanning_tree(poses, held, self.edges, measured)
-        return chordal(poses, held, self.edges, measured, roots)
+        (group, point), (poses, landmarks) = self._classes(), self._start("file" if init == "auto" else init)
+        ranges = (self.measurements if len(self.edges) else self.sighting_measurements)[:, : self.dim]
+        build.check_precision(poses.numpy()[:, :2] if self.dim == 2 else poses.numpy()[:, :, 3], ranges)
 
-    def _landmark_start(self, init: str, held: np.ndarray, poses: Tensor) -> Tensor:
-        """Where no value is to be kept, the place of the first sighting."""
+        objective, arrays = build.objective(), {"poses": build.array(group, poses, "poses")}
+        if len(landmarks):
+            arrays["landmarks"] = build.array(point, landmarks, "landmarks")
+        if any(len(table.offsets) for table in factors.values()):
+            arrays["offsets"] = build.array(group, to_group(self.offsets), "offsets")
+        for name, table in factors.items():
+            for cost in self._costs(build, name, table, roots[name], arrays, trust_odometry):
+                objective.add(build.robust(cost) if KINDS[name].robust and cost.name != "odometry" else cost)
+        hold_gauge(objective, self, roots, poses, landmarks)
+        if init == "auto" and loss is None:
+            self._improve_start(objective)
+        return objective
+
+    def with_solution(self, solution: Solution, element: int = 0) -> PoseGraph:
+        """A graph with the poses and landmarks of one batch element of an objective, or of a layer's output."""
+        used, found = {end for name in self._all_factors() for end in KINDS[name].ends}, {}
+        for name in sorted(used, reverse=True):
+            values = solved(solution, name, len(getattr(self, name)), element)
+            found[name] = from_group(values, self.poses.shape[1]) if name == "poses" else values.numpy()
+        return replace(self, **found)  # type: ignore[arg-type]
+
+    def _all_factors(self) -> dict[str, Factors]:
+        """Each kind of measurement that the graph has any of."""
+        if unknown := set(self.factors) - (set(KINDS) - {"edges", "sightings"}):
+            raise ValueError(f"The keys of factors are among {list(KINDS)[2:]}, but one is {min(unknown)!r}.")
+        sightings = Factors(
+            self.sightings, self.sighting_measurements, self.sighting_information, self.sighting_offsets
+        )
+        every = {"edges": Factors(self.edges, self.measurements, self.information), "sightings": sightings}
+        return {name: factors for name, factors in (every | self.factors).items() if len(factors.vertices)}
+
+    def _classes(self) -> tuple[Any, Any]:
+        return (SE2, Point2) if self.dim == 2 else (SE3, Point3)
+
+    def _measured(self, name: str, factors: Factors) -> tuple[Any, Tensor]:
+        """The class of a kind's measurements, and their values in its storage."""
+        if KINDS[name].measures_pose:
+            return self._classes()[0], to_group(factors.measurements)
+        values = torch.tensor(factors.measurements, dtype=torch.float64, device="cpu")
+        return Point2 if values.shape[1] == 2 else Point3, values
+
+    def _costs(
+        self, build: Builder, name: str, factors: Factors, roots: np.ndarray, arrays: dict[str, Array], trust: bool
+    ) -> Iterator[CostFunction]:
+        kind, prefix = KINDS[name], "" if name == "edges" else name[:-1] + "_"
+        z = build.array(*self._measured(name, factors), prefix + "measurements")
+        weights = build.array(Variable, roots, prefix + "weights")
+        if kind.error is not None:
+            ends = [arrays[end][rows] for end, rows in zip(kind.ends, factors.vertices.T)]
+            data = [z, arrays["offsets"][factors.offsets]] if len(factors.offsets) else [z]
+            yield AutoDiffCostFunction(ends, kind.error, roots.shape[1], MatrixCostWeight(weights), data, name=name)
+            return
+        trusted, poses = self.odometry & trust, arrays["poses"]
+        for part, rows in (("odometry", trusted), ("edges", ~trusted)):
+            if rows.any():
+                (i, j), (z_rows, w_rows) = self.edges[rows].T, (a if rows.all() else a[rows] for a in (z, weights))
+                yield Between(poses[i], poses[j], z_rows, MatrixCostWeight(w_rows), name=part)
+
+    def _improve_start(self, objective: Objective) -> tuple[str, float]:
+        """Moves an objective from the file's start to the chordal one, if that costs less.
+
+        Returns the start that it is left at, and the cost of the file's.
+        """
+        with torch.no_grad():
+            cost = objective.error_metric().item()
+            starts = zip(("poses", "landmarks"), self._start("chordal"))
+            held = objective.optim_vars
+            values = {name: start.to(held[name].tensor)[None] for name, start in starts if name in held}
+            if not objective.error_metric(values).item() < cost:
+                return "file", cost
+        objective.update(values)
+        return "chordal", cost
+
+    def _fixed_vertices(self) -> np.ndarray:
+        """A mask over the poses, followed by the landmarks."""
+        ids = np.concatenate([self.ids, self.landmark_ids])
+        named = np.isin(ids, self.fixed)
+        if absent := set(np.ravel(self.fixed).tolist()).difference(ids[named].tolist()):
+            raise ValueError(f"fixed holds ids, not rows, and no pose or landmark has id {min(absent)}.")
+        return named
+
+    def _start(self, init: str = "file") -> tuple[Tensor, Tensor]:
+        """The poses and landmarks to start from."""
+        poses, known = to_group(self.poses), ~np.isnan(self.poses).any(1)
+        if not known.all():
+            poses = spanning_tree(poses, known, self.edges, to_group(self.measurements))
+        if init == "file":
+            return poses, self._landmark_start(np.ones(len(self.landmarks), bool), poses)
+        fixed, fixed_landmarks = np.split(self._fixed_vertices(), [len(poses)])
+        if len(self.edges):
+            given = poses, anchored(fixed, self.edges), self.edges, to_group(self.measurements)
+            poses = spanning_tree(*given) if init == "tree" else chordal(*given, self.information)
+        return poses, self._landmark_start(fixed_landmarks, poses)
+
+    def _landmark_start(self, keep: np.ndarray, poses: Tensor) -> Tensor:
+        """Where no value is to be kept, the place of the first sighting, or else of a prior."""
         group: Any = se2 if self.dim == 2 else se3
-        start = torch.tensor(self.landmarks, dtype=torch.float64)
-        seen, first = np.unique(self.sightings[:, 1], return_index=True)
-        wanted = np.isnan(self.landmarks[seen]).any(1) | (~held[seen] & (init != "file"))
-        seen, first = seen[wanted], first[wanted]
-        points = torch.tensor(self.sighting_measurements[first], dtype=torch.float64)
-        if len(self.sighting_offsets):
-            points = se3.act(to_group(self.offsets)[self.sighting_offsets[first]], points)
-        start[seen] = group.act(poses[self.sightings[first, 0]], points)
-        return start
+        start = self.landmarks.astype(float)
+        placed = keep & ~np.isnan(start).any(1)
+        for name, factors in self._all_factors().items():
+            if KINDS[name].ends[-1] != "landmarks":
+                continue
+            seen, first = np.unique(factors.vertices[:, -1], return_index=True)
+            seen, first = seen[~placed[seen]], first[~placed[seen]]
+            points = factors.measurements[first].astype(float)
+            if (locate := KINDS[name].locate) is not None:
+                local = torch.from_numpy(locate(points))
+                if len(factors.offsets):
+                    local = group.act(to_group(self.offsets)[factors.offsets[first]], local)
+                points = group.act(poses[factors.vertices[first, 0]], local).numpy()
+            start[seen], placed[seen] = points, True
+        return torch.from_numpy(start)
+
+
+def _roots(factors: dict[str, Factors]) -> dict[str, np.ndarray]:
+    found = {name: information_roots(table.information) for name, table in factors.items()}
+    if bad := sum(count for _, count in found.values()):
+        warn(
+            f"{counted(bad, 'information matrix is', 'information matrices are')} indefinite; the objective uses the "
+            "nearest semidefinite ones."
+        )
+    return {name: roots for name, (roots, _) in found.items()}

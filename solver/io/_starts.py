@@ -9,10 +9,8 @@ import torch
 from scipy.sparse import csgraph, csr_matrix
 from torch import Tensor
 
-from solver.core import Array, AutoDiffCostFunction, Objective, ScaleCostWeight
-from solver.geometry import Variable, Vector
+from solver._sparse import BlockJacobian, Pattern, choose
 from solver.lie import se2, se3, so3
-from solver.optimizer.nonlinear import GaussNewton
 
 
 def components(count: int, pairs: np.ndarray) -> np.ndarray:
@@ -66,42 +64,35 @@ def parts(poses: Tensor) -> tuple[Tensor, Tensor]:
     return matrices[:, :, :-1], matrices[:, :, -1]
 
 
-def _rotation_error(optim_vars: Any, aux_vars: Any) -> Tensor:
-    return optim_vars[1].tensor - (optim_vars[0].tensor[:, :, None] * aux_vars[0].tensor).sum(1)
-
-
-def _translation_error(optim_vars: Any, aux_vars: Any) -> Tensor:
-    return optim_vars[1].tensor - optim_vars[0].tensor - aux_vars[0].tensor
-
-
-def _linear_fit(error: Any, start: Tensor, held: np.ndarray, edges: np.ndarray, data: Tensor, trust: Tensor) -> Tensor:
+def _linear_fit(
+    pattern: Pattern, start: Tensor, held: np.ndarray, turns: Tensor, steps: Tensor, trust: np.ndarray
+) -> Tensor:
+    """The (N, d, R) x that minimises Σ trust·‖xⱼ − turn·xᵢ − step‖² over the edges, and equals `start` where held."""
     # The floor keeps a pose attached whose only edge has no information.
-    weight = (trust / trust.max().clamp(min=1e-300)).clamp(min=1e-8).sqrt()
-    unknowns, objective = Array(Vector, start.contiguous()), Objective(dtype=start.dtype)
-    ends, scale = [unknowns[edges[:, 0]], unknowns[edges[:, 1]]], Array(Variable, weight[None, :, None])
-    objective.add(
-        AutoDiffCostFunction(ends, error, start.shape[2], ScaleCostWeight(scale), [Array(Variable, data[None])])
-    )
-    objective.fix(unknowns[held])
-    with torch.no_grad():
-        GaussNewton(objective, max_iterations=1).optimize()
-    return unknowns.tensor
+    weight = torch.from_numpy(np.sqrt(np.maximum(trust / max(trust.max(), 1e-300), 1e-8)))[:, None, None]
+    identity = torch.eye(start.shape[1], dtype=start.dtype, device=start.device).expand_as(turns)
+    jacobian = BlockJacobian(pattern, [(weight * torch.cat([-turns, identity], 2))[None]])
+    i, j = pattern.groups[0].T.copy()
+    residuals = weight * (start[j] - turns @ start[i] - steps)
+    gradient = torch.stack([jacobian.rmatvec([column[None]]) for column in residuals.unbind(2)], 2)
+    fixed = torch.from_numpy(held.repeat(start.shape[1]))[None]
+    factor = choose(pattern, 1, start.dtype, start.device)(jacobian, fixed=fixed)
+    return start - factor.solve(gradient).reshape(start.shape)
 
 
-def chordal(poses: Tensor, held: np.ndarray, edges: np.ndarray, measured: Tensor, roots: np.ndarray) -> Tensor:
+def chordal(poses: Tensor, held: np.ndarray, edges: np.ndarray, measured: Tensor, information: np.ndarray) -> Tensor:
     """Fits Rⱼ = Rᵢ·Z over all matrices, projects onto rotations, and then fits the translations: two linear solves."""
     (rotations, translations), (turns, steps) = parts(poses), parts(measured)
-    dim, trust = steps.shape[1], torch.from_numpy(roots).square().sum(1)
-    # The rows of the matrices are independent problems, hence a batch.
-    rows = _linear_fit(_rotation_error, rotations.transpose(0, 1), held, edges, turns, trust[:, dim:].mean(1))
-    fitted = rows.transpose(0, 1)
+    dim, trust = steps.shape[1], np.abs(information.diagonal(0, 1, 2))
+    pattern = Pattern(np.full(len(poses), dim), [edges])
+    fitted = _linear_fit(pattern, rotations.mT, held, turns.mT, torch.zeros_like(turns), trust[:, dim:].mean(1)).mT
     if dim == 3:
         rotations = so3.normalize(fitted)
     else:
         angle = torch.atan2(fitted[:, 1, 0] - fitted[:, 0, 1], fitted[:, 0, 0] + fitted[:, 1, 1])
         rotations = torch.stack([angle.cos(), -angle.sin(), angle.sin(), angle.cos()], 1).view(-1, 2, 2)
-    steps = (rotations[edges[:, 0]] * steps[:, None]).sum(2)
-    translations = _linear_fit(_translation_error, translations[None], held, edges, steps, trust[:, :dim].mean(1))[0]
+    steps, same = rotations[edges[:, 0]] @ steps[:, :, None], torch.diag_embed(torch.ones_like(steps))
+    translations = _linear_fit(pattern, translations[:, :, None], held, same, steps, trust[:, :dim].mean(1))[:, :, 0]
     result = se3.from_parts(rotations, translations) if dim == 3 else se2.from_parts(rotations[:, :, 0], translations)
     result[held] = poses[held]
     return result

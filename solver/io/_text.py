@@ -14,11 +14,12 @@ from typing import Any
 
 import numpy as np
 
+from ._foreign import foreign_format
 from ._scan import scan
 from ._source import Source
 
 MAX_LINE = 64 << 20
-_COMMENT, _SPACED_COMMENT = re.compile(r"#.*"), re.compile(r"#(?<![^ \t\n\r\f\v]#).*")
+_COMMENT, _COMMENT_LINE = re.compile(r"#.*"), re.compile(r"^[ \t]*#.*", re.MULTILINE)
 _NUMBER = re.compile(r"[-+]?(\d+(\.\d*)?|\.\d+)([eE][-+]?\d+)?", re.ASCII)
 
 
@@ -124,6 +125,8 @@ class Lines:
 def _decoded(source: Source) -> Iterator[str]:
     blocks = source.blocks()
     first = next(blocks, b"")
+    if cause := foreign_format(first):
+        raise source.error(cause)
     encoding = "utf-16" if first[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE) else "utf-8"
     # Bytes that are not UTF-8 are harmless in a comment, and are kept in a name.
     inner = codecs.getincrementaldecoder(encoding)("surrogateescape" if encoding == "utf-8" else "replace")
@@ -136,7 +139,8 @@ def _decoded(source: Source) -> Iterator[str]:
 def read_lines(source: Source, *, names: bool = False) -> Generator[Lines, None, None]:
     """The file in pieces, none of them empty. Afterwards `source.line` is the last line that held anything.
 
-    With `names`, the file holds file names, in which a # or a no-break space is an ordinary character.
+    With `names`, the file holds file names, so a no-break space is an ordinary character, and so is a # that does
+    not begin its line.
     """
     source.line = last = 1
     unfinished: list[str] = []
@@ -155,7 +159,7 @@ def read_lines(source: Source, *, names: bool = False) -> Generator[Lines, None,
         source.line += body.count("\n") + 1
         body = body.replace("\ufeff", "")  # Joined files have byte-order marks in the middle.
         body = body if names else body.replace("\xa0", " ")
-        body = (_SPACED_COMMENT if names else _COMMENT).sub("", body) if "#" in body else body
+        body = (_COMMENT_LINE if names else _COMMENT).sub("", body) if "#" in body else body
         if lines := Lines.of(source, body.encode(errors="surrogateescape"), first):
             last = int(lines.numbers[-1])
             yield lines

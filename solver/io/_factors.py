@@ -1,0 +1,76 @@
+"""The kinds of measurement in a pose graph. A new kind is a residual and a row of `KINDS`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+
+@dataclass(eq=False)
+class Factors:
+    """K measurements of one kind in a `PoseGraph`, in the file's order.
+
+    Attributes:
+        vertices: (K, 1) or (K, 2) rows of the graph's `poses` or `landmarks`.
+        measurements: (K, n) as the file has them.
+        information: (K, d, d).
+        offsets: (K,) rows of the graph's `offsets`, or empty for a kind that names no sensor.
+    """
+
+    vertices: np.ndarray
+    measurements: np.ndarray
+    information: np.ndarray
+    offsets: np.ndarray = field(default_factory=lambda: np.empty(0, np.int64))
+
+
+def sighting_error(optim_vars: Any, aux_vars: Any) -> Tensor:
+    (pose, landmark), (measured, *offset) = optim_vars, aux_vars
+    seen = pose.transform_to(landmark)
+    return (offset[0].transform_to(seen) if offset else seen).tensor - measured.tensor
+
+
+def bearing_range_error(optim_vars: Any, aux_vars: Any) -> Tensor:
+    (pose, landmark), (bearing, distance) = optim_vars, aux_vars[0].tensor.unbind(1)
+    (x, y), cos, sin = pose.transform_to(landmark).tensor.unbind(1), bearing.cos(), bearing.sin()
+    return torch.stack([torch.atan2(cos * y - sin * x, cos * x + sin * y), (x * x + y * y).sqrt() - distance], 1)
+
+
+def prior_error(optim_vars: Any, aux_vars: Any) -> Tensor:
+    (pose,), (measured, *offset) = optim_vars, aux_vars
+    return measured.local(pose.compose(offset[0]) if offset else pose)
+
+
+def position_error(optim_vars: Any, aux_vars: Any) -> Tensor:
+    """The leading coordinates of a pose's or a landmark's position, less the measured ones."""
+    vertex, measured = optim_vars[0].tensor, aux_vars[0].tensor
+    return (vertex[:, :, 3] if vertex.ndim == 3 else vertex)[:, : measured.shape[1]] - measured
+
+
+def _from_polar(values: np.ndarray) -> np.ndarray:
+    return values[:, 1:] * np.column_stack([np.cos(values[:, 0]), np.sin(values[:, 0])])
+
+
+class Kind(NamedTuple):
+    """A kind with one end is a prior: it ties a vertex to the world."""
+
+    ends: tuple[str, ...]
+    error: Callable[[Any, Any], Tensor] | None  # None for `Between`.
+    measures_pose: bool = False
+    robust: bool = True
+    locate: Callable[[np.ndarray], np.ndarray] | None = None  # From measurements to landmarks in the sensor's frame.
+
+
+KINDS = {
+    "edges": Kind(("poses", "poses"), None, measures_pose=True),
+    "sightings": Kind(("poses", "landmarks"), sighting_error, locate=np.asarray),
+    "bearing_ranges": Kind(("poses", "landmarks"), bearing_range_error, locate=_from_polar),
+    "priors": Kind(("poses",), prior_error, measures_pose=True, robust=False),
+    "positions": Kind(("poses",), position_error),
+    "horizontal_positions": Kind(("poses",), position_error),
+    "landmark_priors": Kind(("landmarks",), position_error, robust=False),
+}

@@ -1,0 +1,95 @@
+"""Holds as much of a pose graph as keeps it from moving as a whole, and no more."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from solver.core import Objective
+from solver.lie import se2, se3
+
+from ._factors import KINDS
+from ._poses import to_group
+from ._starts import components
+
+if TYPE_CHECKING:
+    from ._pose_graph import PoseGraph
+
+# Vertices are moved by this much before the priors' rank is taken. A start is often straight or flat by accident, and
+# would hide what the priors determine at the solution.
+_JITTER = 1e-2
+_NO_INFORMATION = 1e-7  # Of the largest singular value. The root of a singular information matrix is this inexact.
+
+
+def hold_gauge(
+    objective: Objective, graph: PoseGraph, roots: dict[str, np.ndarray], poses: Tensor, landmarks: Tensor
+) -> None:
+    """Holds the ids in `FIX`. In each connected component without one, holds what its priors leave free of one pose."""
+    count, factors, held = len(poses), graph._all_factors(), graph._fixed_vertices()
+    ends = {
+        name: table.vertices + [count * (e == "landmarks") for e in KINDS[name].ends] for name, table in factors.items()
+    }
+    pairs = [vertices for vertices in ends.values() if vertices.shape[1] == 2]
+    first = components(len(held), np.concatenate([np.empty((0, 2), np.int64), *pairs]))
+    loose = first == np.arange(len(held))
+    loose[first[held]] = False
+    priors = {name: vertices[:, 0] for name, vertices in ends.items() if vertices.shape[1] == 1}
+    for root in {int(root) for vertices in priors.values() for root in first[vertices] if loose[root]}:
+        loose[root] = False
+        if root < count:  # A component with a pose begins with one.
+            rows = {name: np.flatnonzero(first[at] == root) for name, at in priors.items()}
+            pivot = min(
+                (priors[name][r[0]] for name, r in rows.items() if len(r) and priors[name][r[0]] < count), default=root
+            )
+            jacobians = [
+                _motion_jacobian(graph, n, r, roots[n], poses, landmarks, pivot) for n, r in rows.items() if len(r)
+            ]
+            if (free := _free_coordinates(np.concatenate(jacobians), graph.dim)) and "poses" in objective.optim_vars:
+                objective.fix(objective.optim_vars["poses"][[int(pivot)]], free)
+    for name, mask in zip(("poses", "landmarks"), np.split(held | loose, [count])):
+        if mask.any() and name in objective.optim_vars:
+            objective.fix(objective.optim_vars[name][mask])
+
+
+@torch.inference_mode(False)
+@torch.enable_grad()
+def _motion_jacobian(
+    graph: PoseGraph, name: str, rows: np.ndarray, roots: np.ndarray, poses: Tensor, landmarks: Tensor, pivot: int
+) -> np.ndarray:
+    """(n, dof): the slopes of those weighted priors as the whole graph moves along the tangent of pose `pivot`."""
+    lie: Any = se2 if graph.dim == 2 else se3
+    (group, point), kind, factors = graph._classes(), KINDS[name], graph.factors[name]
+    noise = _JITTER * np.random.default_rng(0).normal(size=(len(poses) + len(landmarks), 3 * graph.dim - 3))
+    at, jitter = factors.vertices[rows, 0], torch.from_numpy(noise)
+    motion = torch.zeros_like(jitter[at], requires_grad=True)
+    frame = lie.compose(poses[[pivot]], lie.exp(jitter[[pivot]]))
+    moved = lie.compose(lie.compose(frame, lie.exp(motion)), lie.inverse(frame))
+    if kind.ends == ("poses",):
+        vertex = group._wrap(lie.compose(moved, lie.compose(poses[at], lie.exp(jitter[at]))))
+    else:
+        vertex = point._wrap(lie.act(moved, landmarks[at] + jitter[len(poses) + at, : graph.dim]))
+    measured_class, measured = graph._measured(name, factors)
+    data = [measured_class._wrap(measured[rows])]
+    if len(factors.offsets):
+        data.append(group._wrap(to_group(graph.offsets)[factors.offsets[rows]]))
+    assert kind.error is not None
+    slopes = [torch.autograd.grad(e.sum(), motion, retain_graph=True)[0] for e in kind.error([vertex], data).T]
+    return (roots[rows] @ torch.stack(slopes, 1).numpy()).reshape(-1, motion.shape[1])
+
+
+def _free_coordinates(jacobian: np.ndarray, dim: int) -> list[int]:
+    """As many coordinates as the Jacobian has null directions, chosen to stop all of them."""
+    # A long lever arm would make the turns about the pivot look as if they were all that is measured.
+    shifts, turns = np.abs(jacobian[:, :dim]).max(), np.abs(jacobian[:, dim:]).max()
+    if turns > shifts > _NO_INFORMATION**2 * turns:
+        jacobian = np.column_stack([jacobian[:, :dim], jacobian[:, dim:] * shifts / turns])
+    _, values, directions = np.linalg.svd(np.linalg.qr(np.nan_to_num(jacobian), mode="r"))
+    null, free = directions[(values > _NO_INFORMATION * values[0]).sum() :], []
+    for _ in range(len(null)):  # QR with column pivoting.
+        free.append(int(np.square(null).sum(0).argmax()))
+        column = null[:, free[-1]]
+        null = null - np.outer(column, column @ null) / (column @ column)
+    return sorted(free)
