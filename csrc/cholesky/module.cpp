@@ -252,6 +252,8 @@ void invert(const Analysis& analysis, py::handle values, const Integers& blocks,
 }  // namespace
 }  // namespace solver
 
+#include "cholesky/bind_schur.h"
+
 PYBIND11_MODULE(_native, m) {
   using namespace solver;
   m.def("isa", &isa_name);
@@ -305,4 +307,6 @@ PYBIND11_MODULE(_native, m) {
       .def_readonly("storage", &Qr::storage)
       .def("factor", &factor<Qr>)
       .def("solve", &solve<Qr>);
+
+  bind_schur(m);
 }

@@ -22,6 +22,30 @@ class Structure:
         threads: int,
     ) -> None: ...
 
+class Schur:
+    """Products with the landmarks' Schur complement: see csrc/cholesky/schur.h. `values` is (B, storage) float64."""
+
+    size: int
+    storage: int
+    unknowns: np.ndarray  # int32 (size,): the unknown behind each reduced one.
+    def __init__(self, graph: Graph, landmarks: np.ndarray) -> None: ...
+    def prepare(
+        self,
+        blocks: list[Tensor],
+        hessian: bool,
+        damping: Tensor,
+        fixed: Tensor,
+        tolerance: float,
+        values: Tensor,
+        singular: Tensor,
+        batch: int,
+        threads: int,
+    ) -> None: ...
+    def multiply(self, values: Tensor, x: Tensor, y: Tensor, batch: int, threads: int) -> None: ...
+    def precondition(self, values: Tensor, x: Tensor, y: Tensor, batch: int) -> None: ...
+    def reduce(self, values: Tensor, rhs: Tensor, reduced: Tensor, half: Tensor, batch: int, threads: int) -> None: ...
+    def expand(self, values: Tensor, reduced: Tensor, half: Tensor, batch: int, threads: int) -> None: ...
+
 class Graph:
     """Fused block i (see csrc/cholesky/structure.h) shares a cost with neighbours[starts[i] : starts[i + 1]]."""
 

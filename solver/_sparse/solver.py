@@ -16,6 +16,7 @@ from .matrix import BlockHessian, BlockJacobian, Matrix
 from .pattern import Pattern
 from .per_element import PatternPerElement
 from .precision import PIVOTS, SINGULAR_IN_HESSIAN
+from .solvers.budgeted import DECREMENT_LIMITS, STEP_LIMITS, iterating_is_faster, iterative_schur
 from .solvers.dense import DENSE_COPIES, dense_cholesky, dense_qr
 from .solvers.iterative import conjugate_gradient
 from .solvers.libraries import scipy_lu
@@ -41,7 +42,7 @@ def choose(pattern: Pattern, batch: int, dtype: torch.dtype, device: torch.devic
     home = device if backend.serves(device) else torch.device("cpu")
     if batch * symbolic.ordering(pattern).nonzeros * dtype.itemsize > _FACTOR_SHARE * memory.capacity(home):
         return conjugate_gradient
-    return block_cholesky
+    return iterative_schur if iterating_is_faster(pattern, device) else block_cholesky
 
 
 @dataclass(frozen=True)
@@ -62,10 +63,15 @@ class Solver:
     def __post_init__(self) -> None:
         if isinstance(self.pattern, PatternPerElement):  # No other factoriser keeps the graphs of their union apart.
             vars(self).update(method=block_cholesky, step_limits=())
+        elif self.method is iterative_schur and not (self.step_limits or self.is_precise):
+            vars(self).update(step_limits=STEP_LIMITS)
 
     @property
     def exact(self) -> Solver:
-        return replace(self, step_limits=())
+        """The solver for the test of convergence."""
+        return replace(
+            self, step_limits=DECREMENT_LIMITS if self.method is iterative_schur and not self.is_precise else ()
+        )
 
     @property
     def precise(self) -> Solver:
@@ -82,7 +88,8 @@ class Solver:
     @property
     def falls_back(self) -> bool:
         """Whether a batch element whose factor is not `ok` should be given to `precise`, and not called singular."""
-        return not self.is_precise and self._fallback is not None and self.method is not conjugate_gradient
+        iterative = self.method in (conjugate_gradient, iterative_schur)
+        return not self.is_precise and self._fallback is not None and not iterative
 
     @property
     def singular_pivot(self) -> float:

@@ -73,7 +73,7 @@ class CameraReprojection(CostFunction):
             ("pixel", pixel, Variable, (2,)),
             *((role, value, SE3, (3, 4)) for role, value in mount.items()),
         ):
-            element = specimen(value)
+            element: Any = specimen(value)
             if not isinstance(element, kind) or element.shape[1:] != shape:
                 raise ValueError(
                     f"The {role} of {model} camera cost {self._name!r} must be a th.{kind.__name__} of shape "

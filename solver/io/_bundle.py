@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, replace
-from typing import ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 import torch
@@ -112,7 +112,7 @@ class Bundle(ABC):
         poses = build.array(SE3, self.camera_from_world() if rigging is None else rigging.poses, "poses")
         points = build.array(Point3, self.points, "points")
         frame = image if rigging is None else rigging.at.frame[image]
-        sensors = rigging and build.array(SE3, rigging.sensor_poses, "sensor_poses")
+        sensors: Any = rigging and build.array(SE3, rigging.sensor_poses, "sensor_poses")
         pixels = build.array(Point2, self._pixels(), "pixels")
         weights = build.array(Variable, np.ones((len(image), 1)), "weights")
         for cameras, rows in groups:

@@ -20,7 +20,7 @@ _ROUNDING = 1e-2  # How far RᵀR may be from the identity, for a rotation that 
 
 def _cameras(source: Source, numbers: np.ndarray, lines: np.ndarray) -> np.ndarray:
     """(I, 9) as in BAL, from (I, 5, 3) as in the file."""
-    matrices, absent = numbers[:, 1:4], ~numbers[:, 1:4].any((1, 2))
+    matrices, absent = numbers[:, 1:4], np.count_nonzero(numbers[:, 1:4], (1, 2)) == 0
     matrices[absent] = np.eye(3)
     with np.errstate(all="ignore"):
         proper = (np.abs(matrices @ matrices.swapaxes(1, 2) - np.eye(3)).max((1, 2)) < _ROUNDING) & (
@@ -68,7 +68,7 @@ def read_bundler(source: Source, first: Lines, pieces: Iterator[Lines]) -> Bundl
             rest[role == 1].table("iii", "a colour")[0],
         )
         cause = "a colour is out of the range 0 to 255."
-        require(((colors >= 0) & (colors < 256)).all(1), source, rest[role == 1].numbers, cause)
+        require(np.all((colors >= 0) & (colors < 256), axis=1), source, rest[role == 1].numbers, cause)
         parts.append((places, colors, *_views(rest[role == 2], cameras)))
         done += len(piece)
     if done < total:

@@ -190,7 +190,7 @@ def write_points(points: Points) -> Iterator[bytes]:
 def write_rigs(rigs: list[Rig]) -> Iterator[bytes]:
     yield b"# RIG_ID NUM_SENSORS REF_SENSOR_TYPE REF_SENSOR_ID SENSORS[] as (TYPE ID HAS_POSE [QW QX QY QZ TX TY TZ])\n"
     for rig, sensors, poses in rigs:
-        mounts: list[list[float]] = [[], *([1, *pose] if pose else [0] for pose in poses)]
+        mounts: list[Any] = [[]] + [[1, *pose] if pose else [0] for pose in poses]
         yield _line(
             rig, len(sensors), *(x for (kind, n), at in zip(sensors, mounts) for x in (SENSOR_TYPES[kind], n, *at))
         )

@@ -59,7 +59,7 @@ class Kind(NamedTuple):
     """A kind with one end is a prior: it ties a vertex to the world."""
 
     ends: tuple[str, ...]
-    error: Callable[[Any, Any], Tensor] | None  # None for `Between`.
+    error: Callable[..., Tensor] | None  # None for `Between`.
     measures_pose: bool = False
     robust: bool = True
     locate: Callable[[np.ndarray], np.ndarray] | None = None  # From measurements to landmarks in the sensor's frame.

@@ -112,7 +112,7 @@ def _read_folder(folder: Path, skip_unknown: bool, max_bytes: int, formats: Iter
         if (rigs := find("rigs" + suffix)) is None:
             return model
         frames = find("frames" + suffix)
-        return attach_rigs(model, form.read_rigs(rigs), frames and form.read_frames(frames), skip_unknown)
+        return attach_rigs(model, form.read_rigs(rigs), form.read_frames(frames) if frames else None, skip_unknown)
     inner = next((name for name in ("0", "sparse/0") if (folder / name).is_dir()), None)
     absent = min(reversed(missing.values()), key=len)
     hint = f"; try {folder / inner}" if inner else ""

@@ -81,7 +81,10 @@ def _motion_jacobian(
 
 
 def _free_coordinates(jacobian: np.ndarray, dim: int) -> list[int]:
-    """As many coordinates as the Jacobian has null directions, chosen to stop all of them."""
+    """As many coordinates as the Jacobian has null directions, chosen to stop all of them.
+
+    Only a whole translation or a whole rotation can be held, so a part of either is left free.
+    """
     # A long lever arm would make the turns about the pivot look as if they were all that is measured.
     shifts, turns = np.abs(jacobian[:, :dim]).max(), np.abs(jacobian[:, dim:]).max()
     if turns > shifts > _NO_INFORMATION**2 * turns:
@@ -92,4 +95,4 @@ def _free_coordinates(jacobian: np.ndarray, dim: int) -> list[int]:
         free.append(int(np.square(null).sum(0).argmax()))
         column = null[:, free[-1]]
         null = null - np.outer(column, column @ null) / (column @ column)
-    return sorted(free)
+    return [i for part in (range(dim), range(dim, null.shape[1])) if set(part) <= set(free) for i in part]

@@ -24,7 +24,7 @@ def test_json_and_output_agree(tmp_path, run, name):
     path = save(tmp_path, SAMPLES[name])
     status, out, err = run(path, "--json", "-o", tmp_path / "out", "--iterations", 10, "--tolerance", 0)
     result = json.loads(out)
-    assert status == 0 and list(result) == ["initial_cost", "final_cost", "iterations", "status", "solve_seconds"]
+    assert status == 0 and list(result)[:5] == ["initial_cost", "final_cost", "iterations", "status", "solve_seconds"]
     assert (result["iterations"], result["status"], err.count("\n")) == (10, "MAX_ITERATIONS", 11)
     assert result["initial_cost"] == pytest.approx(cost(th.io.read(path)))
     assert result["initial_cost"] > result["final_cost"] == pytest.approx(cost(th.io.read(tmp_path / "out")))
@@ -34,6 +34,28 @@ def test_json_and_output_agree(tmp_path, run, name):
 def test_every_way_reaches_the_optimum(data, run, options):
     out = run(data("posegraph/smallGrid3D.g2o"), "--json", *options.split())[1]
     assert json.loads(out)["final_cost"] == pytest.approx(517.92533, rel=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "start", "first", "last"),
+    [
+        ("MIT.g2o", "", "chordal", 3.5487e9, 20.603474),
+        ("MIT.g2o", "--init file", "file", 3.5487e9, 385.11949),
+        ("MIT.g2o", "--iterations 0", "file", 3.5487e9, 3.5487e9),
+        ("torus3D.g2o", "", "chordal", 2400615.17, 12117.637),
+    ],
+)
+def test_the_default_start_unfolds_public_graphs(data, run, name, options, start, first, last):
+    result = json.loads(run(data(f"posegraph/{name}"), "--json", "-q", *options.split())[1])
+    assert [result["initial_cost"], result["final_cost"]] == pytest.approx([first, last], rel=2e-5)
+    assert result["init"] == start
+
+
+def test_a_solved_or_robust_start_is_kept(tmp_path, run):
+    path = save(tmp_path, graph_text(3, landmarks=True))
+    assert "start      file" in run(path, "--loss", "huber")[1]
+    run(path, "-o", path)
+    assert "start      file" in run(path)[1]
 
 
 def test_undamped_bundle_adjustment_is_anchored(tmp_path, run):
@@ -88,7 +110,7 @@ def test_bad_options(run, capsys, options):
 
 def test_a_failed_solve_harms_no_file(tmp_path, run):
     path = save(tmp_path, text := "VERTEX_SE2 0 0 0 0\nVERTEX_SE2 1 1e200 0 0\nEDGE_SE2 0 1 0 0 0 1 0 0 1 0 1\n")
-    status, out, err = run(path, "-o", path, "--json", "-q")
+    status, out, err = run(path, "-o", path, "--json", "-q", "--init", "file")
     assert (status, json.loads(out)["status"], json.loads(out)["final_cost"]) == (1, "FAIL", None)
     assert "nothing was written" in err and err.count("\n") == 1 and path.read_text() == text
 
@@ -144,7 +166,7 @@ def test_info(capsys):
 
 
 def test_skipped_records_are_not_erased_from_the_input(tmp_path, run):
-    content = graph_text(2) + "EDGE_PRIOR_SE2 0 0 0 0 1 0 0 1 0 1\n"
+    content = graph_text(2) + "EDGE_SE2_SEGMENT2D 0 9 0 0 1 1\n"
     path = save(tmp_path, content)
     status, _, err = run(path, "--skip-unknown", "-o", path)
     assert status == 1 and "write a copy" in err and path.read_text() == content

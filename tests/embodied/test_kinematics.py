@@ -188,7 +188,7 @@ def test_stock_robots_match_pinocchio(data, name, mimic):
         ("a b", [], r"without one are \['a', 'b'\]"),
         ("a a", [], "two links are named 'a'"),
         ("a", [joint("j", "fixed", "a", "b")], "names the link 'b'"),
-        ("a b", [joint("j", "floating", "a", "b")], "'j' is floating"),
+        ("a b", [joint("j", "screw", "a", "b")], "screw"),
         ("a b", [joint("j", "revolute", "a", "b", '<axis xyz="0 0 0"/>')], "axis of joint 'j'"),
         ("a b", [joint("j", "fixed", "a", "b", '<origin xyz="nan 0 0"/>')], "origin of joint 'j'"),
         ("a b", [joint("j", "fixed", "a", "b", '<origin xyz="${x} 0 0"/>')], r"joint\[@name='j'\]"),
@@ -203,6 +203,46 @@ def test_stock_robots_match_pinocchio(data, name, mimic):
 def test_faulty_files_are_explained(tmp_path, links, joints, message):
     with pytest.raises(ValueError, match=message):
         th.eb.UrdfRobotModel(write(tmp_path, links, *joints))
+
+
+@pytest.mark.parametrize("before", ["\n", "\ufeff\r\n  ", "<!-- A licence. -->\n"])
+def test_text_before_the_declaration_and_an_empty_axis(tmp_path, before):
+    path = write(tmp_path, "a b", joint("j", "prismatic", "a", "b", "<axis/>"))
+    path.write_text(before + path.read_text(), encoding="utf-8")
+    pose = th.eb.UrdfRobotModel(path).forward_kinematics(torch.tensor([[2.0]]))["b"]
+    assert pose.translation().tensor.tolist() == [[2, 0, 0]]
+
+
+def test_floating_and_planar_joints(tmp_path):
+    lift = '<origin xyz="0 0 1"/>'
+    joints = (
+        joint("j", "floating", "a", "b", lift),
+        joint("k", "planar", "a", "c", Z + lift),
+        joint("m", "planar", "a", "d"),
+    )
+    robot, q = th.eb.UrdfRobotModel(write(tmp_path, "a b c d", *joints)), torch.randn(1, 12, dtype=F64)
+    assert robot.joint_names[2:9] == ["j/z", "j/yaw", "j/pitch", "j/roll", "k/x", "k/y", "k/angle"]
+    poses, v = robot.forward_kinematics(q), q[0].numpy()
+    for link, turn, place in (
+        ("b", Rotation.from_euler("ZYX", v[3:6]), v[:3] + [0, 0, 1]),
+        ("c", Rotation.from_rotvec([0, 0, v[8]]), [*v[6:8], 1]),
+        ("d", Rotation.from_rotvec([v[11], 0, 0]), [0, *v[9:11]]),
+    ):
+        assert_close(poses[link].tensor[0], torch.tensor(np.column_stack([turn.as_matrix(), place])), **EXACT)
+
+
+@pytest.mark.parametrize(
+    ("limit", "upper", "message"),
+    [
+        ('effort="1"', math.inf, "missing"),
+        ('lower="0" upper="-1"', math.inf, "reversed"),
+        ('lower="0" upper="0"', 0, "equal"),
+    ],
+)
+def test_no_joint_is_frozen_silently(tmp_path, limit, upper, message):
+    with pytest.warns(UserWarning, match=rf"\['j'\] have .*{message}"):
+        robot = th.eb.UrdfRobotModel(write(tmp_path, "a b", joint("j", "revolute", "a", "b", f"<limit {limit}/>")))
+    assert [bound.item() for bound in robot.joint_limits] == [-upper, upper]
 
 
 def test_faulty_arguments_are_explained(arm, robot):

@@ -101,6 +101,40 @@ def colmap_texts(models=("SIMPLE_RADIAL",), noise=0.5, points=10, each=3, seed=0
     }
 
 
+def bundler_text():
+    """The scene of `bal_text`, and one more camera that is not registered."""
+    lines = [np.array(row.split(), float) for row in bal_text().splitlines()]
+    seen, (cameras, places) = np.array(lines[1:37]), np.split(np.ravel(lines[37:]), [27])
+    text = "# Bundle file v0.3\n4 12\n"
+    for c in cameras.reshape(3, 9):
+        text += "".join(map(line, [c[6:], *Rotation.from_rotvec(c[:3]).as_matrix(), c[3:6]]))
+    text += "0 0 0\n" * 5
+    for j, place in enumerate(places.reshape(12, 3)):
+        text += line(place) + line(j, 2, 255) + line(3, *(x for i in range(3) for x in (i, 7 * j, seen[3 * j + i, 2:])))
+    return text
+
+
+PRIORS = {
+    2: "PARAMS_SE2OFFSET 0 0 0 0\nEDGE_PRIOR_SE2 1 1 2 0.3 4 1 0 5 0 6\nEDGE_PRIOR_SE2_XY 2 1 2 3 1 4\n"
+    "EDGE_PRIOR_XY 100 1 2 3 1 4\nBR 1 101 0.3 2 0.0349 0.1\n",
+    3: f"EDGE_SE3_PRIOR 1 7 1 2 3 0 0.6 0 0.8 {line(np.eye(6)[np.triu_indices(6)])}"
+    "EDGE_SE3_PRIORXYZ 2 1 2 3 4 1 0 5 0 6\nEDGE_SE3_PRIORXY 3 1 2 3 1 4\n",
+}
+
+
+def rig_texts():
+    """Two frames of a rig whose second camera is beside the first, and a frame that sees nothing."""
+    texts = colmap_texts(["PINHOLE", "RADIAL"], each=2)
+    rows = [row.split() for row in texts["images.txt"].splitlines() if row.endswith("jpg")]
+    pose = {int(row[0]): row[1:8] for row in rows}
+    frames = [(1, 10, 12), (2, 11, 13)]
+    return texts | {
+        "rigs.txt": "1 2 CAMERA 3 CAMERA 4 1 1 0 0 0 0.5 0 0\n",
+        "frames.txt": "".join(line(f, 1, pose[a], "2 CAMERA 3", a, "CAMERA 4", b) for f, a, b in frames)
+        + line(3, 1, pose[5], "1 CAMERA 3 5"),
+    }
+
+
 SAMPLES = {
     "g2o-2d": graph_text(2, landmarks=True) + "FIX 2 100\n",
     "g2o-3d": graph_text(3, landmarks=True),
@@ -129,7 +163,7 @@ def assert_same(a, b, ignore=()):
     assert type(a) is type(b)
     for field in dataclasses.fields(a):
         if field.name not in ignore:
-            np.testing.assert_equal(getattr(a, field.name), getattr(b, field.name), err_msg=field.name)
+            np.testing.assert_equal(*(dataclasses.asdict(x)[field.name] for x in (a, b)), err_msg=field.name)
 
 
 def cost(data, **options):

@@ -68,10 +68,10 @@ def test_anchoring_removes_exactly_the_gauge(tmp_path):
 
 def test_unsupported_cameras_are_kept_but_left_out(tmp_path):
     texts = colmap_texts(["PINHOLE", "OPENCV"])
-    scene = load(tmp_path, texts | {"cameras.txt": texts["cameras.txt"].replace("CV", "CV_FISHEYE")}, skip_unknown=True)
+    scene = load(tmp_path, texts | {"cameras.txt": texts["cameras.txt"].replace("CV", "CV_NEW")}, skip_unknown=True)
     with pytest.warns(th.io.DataWarning, match="30 observations"):
         solution, _ = solve(scene, 3)
-    assert solution.camera_models[1] == "OPENCV_FISHEYE"
+    assert solution.camera_models[1] == "OPENCV_NEW"
     np.testing.assert_equal(solution.camera_parameters[1], INTRINSICS["OPENCV"])
 
 
@@ -92,5 +92,5 @@ def test_the_cost_checks_its_arguments():
     arguments = th.SE3(), th.Vector(3), th.Point3(), th.Point2()
     with pytest.raises(ValueError, match="intrinsics of OPENCV"):
         th.eb.CameraReprojection(*arguments, "OPENCV")
-    with pytest.raises(ValueError, match="not 'FOV'"):
-        th.eb.CameraReprojection(*arguments, "FOV")
+    with pytest.raises(ValueError, match="not 'ORTHOGRAPHIC'"):
+        th.eb.CameraReprojection(*arguments, "ORTHOGRAPHIC")

@@ -112,7 +112,7 @@ def test_errors_name_file_line_and_cause(tmp_path, text, line, cause):
 @pytest.mark.parametrize(
     ("name", "old", "new", "where", "cause"),
     [
-        ("cameras.txt", "SIMPLE_RADIAL", "FOV", "cameras.txt, line 1", "camera model 'FOV'"),
+        ("cameras.txt", "SIMPLE_RADIAL", "ORTHOGRAPHIC", "cameras.txt, line 1", "camera model 'ORTHOGRAPHIC'"),
         ("cameras.txt", " 0.05", "", "cameras.txt, line 1", "needs 4 parameters"),
         ("cameras.txt", "3 S", "4 S", "images.txt, line 1", "no camera with id 3"),
         ("images.txt", " 3 view#1.jpg", "", "images.txt, line 5", "keypoints need 3"),
@@ -137,7 +137,7 @@ def test_unknown_records_are_skipped_only_when_asked(tmp_path):
     assert_same(graph, load(tmp_path, EDGE))
 
 
-def test_rigs_of_several_cameras_are_refused_unless_skipped(tmp_path):
+def test_rigs_without_frames_are_refused_unless_skipped(tmp_path):
     texts = colmap_texts() | {"rigs.txt": "1 1 CAMERA 3\n2 2 CAMERA 4 CAMERA 5 0\n"}
     with pytest.raises(th.io.FormatError, match="rigs.txt, line 2"):
         load(tmp_path, texts)

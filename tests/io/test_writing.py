@@ -51,7 +51,7 @@ def test_euler_angles_at_gimbal_lock(tmp_path):
 
 def test_binary_colmap_keeps_everything_and_replaces_the_older_model(tmp_path):
     model = load(tmp_path, SAMPLES["colmap"] | {"frames.txt": "stale", "project.ini": "mine"})
-    model.image_names[0] = "a folder/ünï #1.jpg"
+    model.image_names[0] = "a folder/ünï.png #1.jpg"
     with pytest.raises(ValueError, match="colmap-binary"):
         th.io.write(tmp_path / "sample", model)
     th.io.write(tmp_path / "sample", model, format="colmap-binary")
@@ -59,7 +59,9 @@ def test_binary_colmap_keeps_everything_and_replaces_the_older_model(tmp_path):
     assert_same(model, th.io.read(tmp_path / "sample"), ignore=["format"])
 
 
-@pytest.mark.parametrize("name", ["two words.jpg", "0001", "a b c", "ünï\xa0code.png"])
+@pytest.mark.parametrize(
+    "name", ["two words.jpg", "0001", "site #3.jpg", "#3.jpg", "12 # 3.jpg", "a b c", "ünï\xa0code.png"]
+)
 def test_image_names_in_text(tmp_path, name):
     model = load(tmp_path, colmap_texts())
     model.image_names[1:3] = name, name + "x"

@@ -1,4 +1,4 @@
-"""Preconditioned conjugate gradients, for systems whose factor would not fit in memory."""
+"""Preconditioned conjugate gradients, for systems whose factor would be too slow or too large."""
 
 import warnings
 from collections.abc import Callable, Iterator
@@ -14,9 +14,10 @@ from ..factor import Factor, check_arguments
 from ..matrix import BlockHessian, Matrix
 from ..ordering import block_graph, landmarks
 from ..pattern import Pattern, add_at
+from . import schur
 from .dense import pinned_cholesky
 
-_RELATIVE_TOLERANCE = {torch.float32: 1e-5, torch.float64: 1e-10}
+RELATIVE_TOLERANCE = {torch.float32: 1e-5, torch.float64: 1e-10}
 _MAX_ITERATIONS = 10_000
 
 
@@ -52,22 +53,68 @@ def conjugate_gradient(
     if iterations is not None and iterations < 1:
         raise ValueError(f"iterations must be 1 or more, not {iterations}")
     if relative_tolerance is None:
-        relative_tolerance = _RELATIVE_TOLERANCE[matrix.dtype]
+        relative_tolerance = RELATIVE_TOLERANCE[matrix.dtype]
     if not 0 <= relative_tolerance < 1:
         raise ValueError(f"relative_tolerance must be at least 0 and below 1, not {relative_tolerance}")
-    matrix = type(matrix)(matrix.pattern, [block.detach().contiguous() for block in matrix.blocks])
-    zeros = matrix.blocks[0].new_zeros(matrix.batch, matrix.pattern.size)
-    damping = zeros if damping is None else damping.detach().clone()
-    fixed = zeros.bool() if fixed is None else fixed
-    return _IterativeFactor(matrix, damping, fixed, tolerance, iterations, relative_tolerance)
+    return IterativeFactor(matrix, damping, fixed, tolerance, iterations, relative_tolerance)
 
 
-class _IterativeFactor(Factor):
+class IterativeFactor(Factor):
     def __init__(
-        self, matrix: Matrix, damping: Tensor, fixed: Tensor, tolerance: float, iterations: int | None, accuracy: float
+        self,
+        matrix: Matrix,
+        damping: Tensor | None,
+        fixed: Tensor | None,
+        tolerance: float,
+        iterations: int | None,
+        accuracy: float,
     ) -> None:
-        self._iterations, self._accuracy = iterations, accuracy
-        self._deleted = fixed.clone()
+        self._iterations, self._accuracy, self._tolerance = iterations, accuracy, tolerance
+        self._matrix = type(matrix)(matrix.pattern, [block.detach().contiguous() for block in matrix.blocks])
+        zeros = self._matrix.blocks[0].new_zeros(matrix.batch, matrix.pattern.size)
+        self._damping = zeros if damping is None else damping.detach().clone()
+        self._fixed = zeros.bool() if fixed is None else fixed.clone()
+        system, kernels = (
+            (self._matrix, self._damping, self._fixed, tolerance),
+            schur.layout(matrix.pattern, matrix.device),
+        )
+        self._system: schur.ReducedSystem = (
+            _BlockJacobi(*system) if kernels is None else schur.SchurComplement(kernels, *system)
+        )
+        super().__init__(matrix, self._system.deleted & ~self._fixed)
+
+    def _solve(self, rhs: Tensor) -> Tensor:
+        if not rhs.numel():
+            return torch.empty_like(rhs)
+        if rhs.ndim == 3:
+            return torch.stack([self._solve(column) for column in rhs.unbind(2)], 2)
+        x, unfinished, culprit = self._iterate(rhs, self._iterations or _MAX_ITERATIONS)
+        self.singular, self.ok = self.singular | culprit, self.ok & ~culprit.any(1)
+        if self._iterations is None and unfinished.any():
+            warnings.warn(
+                f"conjugate gradients did not converge in {_MAX_ITERATIONS:,} iterations; raise `iterations` or "
+                "`relative_tolerance`, add damping, or use BlockCholeskySolver",
+                RuntimeWarning,
+                stacklevel=caller(),
+            )
+        return x
+
+    def _iterate(self, rhs: Tensor, limit: int) -> tuple[Tensor, Tensor, Tensor]:
+        """As `conjugate_gradients`, for the whole system."""
+        system, rhs = self._system, rhs.masked_fill(self._system.deleted, 0)
+        scale = rhs.abs().amax(1, keepdim=True).clamp_min(torch.finfo(self.dtype).tiny)  # Keeps squares in range.
+        reduced = system.reduce(rhs / scale)
+        goal = max(self._accuracy, torch.finfo(reduced.rhs.dtype).eps) ** 2 * reduced.norm
+        x, unfinished, culprit = conjugate_gradients(system.apply, system.precondition, reduced.rhs, goal, limit)
+        x = (reduced.expand(x) * scale).to(self.dtype).masked_fill_(system.deleted, 0)
+        return x, unfinished, system.coordinates(culprit)
+
+
+class _BlockJacobi:
+    """The `ReducedSystem` in torch's own operations, for any device and pattern. Its vectors keep all the unknowns."""
+
+    def __init__(self, matrix: Matrix, damping: Tensor, fixed: Tensor, tolerance: float) -> None:
+        self.deleted = fixed.clone()
         self._landmarks: list[tuple[Tensor, Tensor]] = []  # Coordinates (n, d), and inverses (B, n, d, d).
         self._others: list[tuple[Tensor, Tensor]] = []
         eliminated: list[tuple[_Kind, Tensor]] = []
@@ -82,50 +129,29 @@ class _IterativeFactor(Factor):
                 _add_blocks(squares, rows, -links @ inverses[:, columns] @ links.mT)
             lower, pinned = pinned_cholesky(*(t.flatten(0, 1) for t in (squares, threshold, fixed[:, coordinates])))
             inverses = torch.cholesky_inverse(lower).masked_fill(pinned[:, None], 0).view(squares.shape)
-            self._deleted[:, coordinates] = pinned.view(threshold.shape)
+            self.deleted[:, coordinates] = pinned.view(threshold.shape)
             (self._landmarks if kind.landmark else self._others).append((coordinates, inverses))
             if kind.landmark:
                 eliminated.append((kind, inverses))
-        super().__init__(matrix, self._deleted & ~fixed)
-        self._matrix = _without(matrix, self._deleted) if self._deleted.any() else matrix
-        self._damping = damping.masked_fill_(self._deleted, 0)
+        self._matrix = _without(matrix, self.deleted) if self.deleted.any() else matrix
+        self._damping = damping.masked_fill(self.deleted, 0)
 
-    def _apply(self, x: Tensor) -> Tensor:
+    def apply(self, x: Tensor) -> Tensor:
         return self._matrix.apply(x).addcmul_(self._damping, x)
 
-    def _precondition(self, residual: Tensor) -> Tensor:
+    def precondition(self, residual: Tensor) -> Tensor:
         """Moves the landmarks to their optimum for the others' step, so that iterating on A is iterating on its Schur
         complement, which is never formed."""
         step = _multiply(self._others, residual)
-        return step.add_(_multiply(self._landmarks, residual - self._apply(step))) if self._landmarks else step
+        return step.add_(_multiply(self._landmarks, residual - self.apply(step))) if self._landmarks else step
 
-    def _solve(self, rhs: Tensor) -> Tensor:
-        if rhs.ndim == 2 and rhs.numel():
-            return self._iterate(rhs)
-        x = torch.empty_like(rhs)
-        for column in range(rhs.shape[2] if rhs.numel() else 0):
-            x[..., column] = self._iterate(rhs[..., column])
-        return x
-
-    def _iterate(self, rhs: Tensor) -> Tensor:
-        rhs = rhs.masked_fill(self._deleted, 0)
-        scale = rhs.abs().amax(1, keepdim=True).clamp_min(torch.finfo(self.dtype).tiny)  # Keeps squares in range.
-        rhs = rhs / scale
+    def reduce(self, rhs: Tensor) -> schur.Reduction:
         x = _multiply(self._landmarks, rhs)
-        accuracy = max(self._accuracy, torch.finfo(self.dtype).eps)
-        goal = accuracy**2 * _dot(rhs, x + _multiply(self._others, rhs))
-        residual = rhs - self._apply(x) if self._landmarks else rhs
-        limit = self._iterations or _MAX_ITERATIONS
-        change, unfinished, culprit = conjugate_gradients(self._apply, self._precondition, residual, goal, limit)
-        self.singular, self.ok = self.singular | culprit, self.ok & ~culprit.any(1)
-        if self._iterations is None and unfinished.any():
-            warnings.warn(
-                f"conjugate gradients did not converge in {_MAX_ITERATIONS:,} iterations; raise `iterations` or "
-                "`relative_tolerance`, add damping, or use BlockCholeskySolver",
-                RuntimeWarning,
-                stacklevel=caller(),
-            )
-        return ((x + change) * scale).masked_fill_(self._deleted, 0)
+        norm = _dot(rhs, x + _multiply(self._others, rhs))
+        return schur.Reduction(rhs - self.apply(x) if self._landmarks else rhs, norm, x.add)
+
+    def coordinates(self, marks: Tensor) -> Tensor:
+        return marks
 
 
 def conjugate_gradients(

@@ -1,0 +1,86 @@
+"""Conjugate gradients on the native Schur complement, and the factor that takes over from them."""
+
+import numpy as np
+import pytest
+import torch
+
+import solver as th
+from benchmarks.bundles import write_scene
+from solver import _sparse as sparse
+from solver._sparse import BlockHessian, BlockJacobian, Pattern
+from solver._sparse.solvers import budgeted, schur
+from tests.sparse import problems as p
+
+CPU = torch.device("cpu")
+
+
+def mixed_pattern():
+    """Shared intrinsics, costs between cameras, priors on points, and a point that is in one cost twice."""
+    rng, point = np.random.default_rng(0), 7 + np.arange(200).repeat(2)
+    camera, points = rng.integers(5, size=400), np.unique(point)[:, None]
+    groups = [
+        np.column_stack([camera, 5 + camera % 2, point]),
+        np.array([[0, 1], [3, 2], [4, 4]]),
+        points,
+        np.array([[9, 9]]),
+    ]
+    return Pattern(np.r_[[6] * 5, 4, 4, [3] * 200], groups)
+
+
+@pytest.mark.parametrize("budget", [0, 500])
+@pytest.mark.parametrize("hessian", [False, True])
+def test_solves_equal_dense_ones(monkeypatch, hessian, budget):
+    monkeypatch.setattr(budgeted, "_affordable_iterations", lambda *_: budget)
+    jacobian = p.random_jacobian(mixed_pattern(), rows=2)
+    assert schur.layout(jacobian.pattern, CPU).size == 38
+    damping, rhs = p.random_damping(jacobian), p.random_vector(jacobian)
+    fixed = torch.rand(damping.shape) < 0.1
+    expected = p.dense_inverse(p.dense_system(jacobian, damping), fixed) @ rhs[..., None]
+    deleted = jacobian.pattern.gather(fixed)
+    blocks = [block.masked_fill(gone[:, :, None], torch.nan) for block, gone in zip(jacobian.blocks, deleted)]
+    matrix = BlockJacobian(jacobian.pattern, blocks)
+    factor = budgeted.iterative_schur(
+        BlockHessian(matrix.pattern, matrix.squares()) if hessian else matrix, damping, fixed=fixed
+    )
+    p.assert_near(factor.solve(rhs), expected[..., 0], 1e-8)
+    assert factor.ok.all() and ("_factor" in vars(factor)) == (budget == 0)
+
+
+@pytest.fixture(scope="module")
+def scene(tmp_path_factory):
+    write_scene(path := tmp_path_factory.mktemp("scene") / "bal", "collection", 240, 2400)
+    return th.io.read(path)
+
+
+def test_a_gauge_is_flagged_as_by_the_factor(monkeypatch):
+    """Each cost sees only the differences between a camera and a point."""
+    monkeypatch.setattr(budgeted, "_affordable_iterations", lambda *_: 500)
+    pattern = p.bundle_pattern(camera_sizes=(3,))
+    half = torch.randn(1, len(pattern.groups[0]), 2, 3, dtype=torch.float64)
+    factor = budgeted.iterative_schur(BlockJacobian(pattern, [torch.cat([half, -half], 3)]), tolerance=1e-8)
+    assert factor.singular.sum() == 3 and not factor.ok
+
+
+def test_the_choice_follows_the_predicted_time(tmp_path, scene):
+    write_scene(tmp_path / "street", "street", 240, 2400)
+    for data, name in ((scene, "iterative_schur"), (th.io.read(tmp_path / "street"), "block_cholesky")):
+        pattern = Pattern(np.r_[[9] * 240, [3] * 2400], [data.observations + [0, 240]])
+        assert sparse.choose(pattern, 1, torch.float64, CPU).__name__ == name
+
+
+def test_inexact_steps_reach_the_optimum_and_gradients_stay_exact(monkeypatch, scene):
+    def solved(**options):
+        objective = scene.objective(hold="intrinsics")
+        objective.fix(objective.optim_vars["poses"][np.arange(5)])
+        layer = th.TheseusLayer(th.LevenbergMarquardt(objective, rel_err_tolerance=1e-14, **options))
+        pixels = objective.aux_vars["pixels"].tensor.clone().requires_grad_()
+        values, info = layer({"pixels": pixels}, {"backward_mode": "implicit"})
+        assert info.status[0].name == "CONVERGED"
+        return info.last_err, torch.autograd.grad(values["points"].square().sum(), pixels)[0]
+
+    expected = solved(linear_solver_cls=th.BlockCholeskySolver)
+    monkeypatch.setattr(budgeted, "_affordable_iterations", lambda *_: 200)
+    monkeypatch.setattr(budgeted, "block_cholesky", None)
+    monkeypatch.setattr(budgeted, "_FLOPS_PER_ITERATION", 0)
+    for actual, wanted in zip(solved(), expected):
+        p.assert_near(actual, wanted, 1e-7)
