@@ -17,11 +17,13 @@ plugins:
             merge_init_into_class: true
             filters: ["!^_"]
 nav:
-  - Installing: index.md
+  - Home: index.md
+  - Installing: installing.md
   - Modelling: modelling.md
   - Geometry: geometry.md
   - Solving: solving.md
   - Gradients: gradients.md
+  - Constraints: constraints.md
   - Learned SLAM: learned-slam.md
   - Robotics: robotics.md
   - Files and the command line: files.md
@@ -35,4 +37,5 @@ nav:
       - Overview: architecture.md
       - Residual programs: internals/programs.md
       - Block Cholesky: internals/cholesky.md
+      - Sequential quadratic programming: internals/sqp.md
       - CUDA: internals/cuda.md
