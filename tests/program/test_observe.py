@@ -27,6 +27,8 @@ def observed(function):
 
 
 def scripted(module):
+    if not hasattr(torch.jit, "script"):
+        pytest.skip("this torch has no TorchScript")
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         return torch.jit.script(module)
