@@ -170,7 +170,7 @@ def test_info_tells_of_a_solution_that_is_not_isolated_or_not_reached():
     constrain(objective, lambda x: x.square().sum(1, True) - 1, 1, "<=")
     layer = th.TheseusLayer(th.GaussNewton(objective, max_iterations=1))
     with pytest.warns(UserWarning, match="gradient is that of a converged solution"):
-        assert not layer()[1].differentiable.any()
+        assert not layer({}, {"constraint_rounds": 1})[1].differentiable.any()
     layer.optimizer.set_params(max_iterations=30)
     out, info = layer()
     assert info.differentiable.tolist() == [False, True]

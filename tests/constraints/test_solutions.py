@@ -1,5 +1,7 @@
 """What constrained solves find, against published optima, SLSQP, closed forms and Riccati's recursion."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 import scipy.optimize
@@ -18,7 +20,7 @@ OTHER_MINIMA = {16, 20}  # From the published start, SLSQP too finds another loc
 
 def solve(objective, inputs=None, iterations=100, optimizer=th.LevenbergMarquardt, **options):
     with torch.no_grad():
-        return th.TheseusLayer(optimizer(objective, max_iterations=iterations))(inputs, options)
+        return th.TheseusLayer(optimizer(objective, max_iterations=iterations))(inputs, {"constraint_rounds": 1, **options})
 
 
 @pytest.mark.parametrize("number", sorted(PROBLEMS.keys() - {13}))
@@ -31,6 +33,28 @@ def test_hock_schittkowski(number):
     again, info = solve(objective, multipliers=info.multipliers)
     assert info.status[0] is Status.CONVERGED and info.iterations.item() <= 2
     torch.testing.assert_close(again, out, rtol=0, atol=1e-4)  # The root of the tolerance on the cost.
+
+
+@pytest.mark.parametrize(("number", "limit"), [(26, 20), (49, 20), (65, 3)])
+@pytest.mark.parametrize("tracked", [False, True])
+def test_the_limit_is_for_each_of_many_rounds(number, limit, tracked):
+    objective = objective_of(PROBLEMS[number], [PROBLEMS[number].start])
+    info = solve(objective, iterations=limit, constraint_rounds=None, track_err_history=tracked)[1]
+    assert info.status[0] is Status.CONVERGED and info.iterations.item() > limit
+    assert 2 * info.last_err.item() == pytest.approx(PROBLEMS[number].optimum, abs=1e-7)
+    assert not tracked or info.err_history.shape == (1, info.iterations.item() + 1)
+
+
+def test_rounds_end_the_solve_and_without_tolerances_so_does_feasibility():
+    start = {"x": tensor([PROBLEMS[77].start])}
+    objective = objective_of(PROBLEMS[77], start["x"])
+    info = solve(objective, start, 2, constraint_rounds=2)[1]
+    assert info.status[0] is Status.MAX_ITERATIONS and info.iterations.item() == 4
+    with pytest.raises(ValueError, match="constraint_rounds must be a whole number"):
+        solve(objective, constraint_rounds=0)
+    endless = partial(th.GaussNewton, abs_err_tolerance=0, rel_err_tolerance=0)
+    short, long = (solve(objective, start, limit, endless, constraint_rounds=None)[1] for limit in (2, 30))
+    assert short.violation.item() <= 1e-8 and short.iterations.item() < long.iterations.item() == 30
 
 
 def test_a_minimum_without_multipliers_is_approached_and_not_claimed():

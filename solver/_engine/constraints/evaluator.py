@@ -96,6 +96,7 @@ def _at_rest(expected: Expectation, epsilon: float) -> Tensor:
 def next_history(
     tolerances: Tolerances,
     max_iterations: int,
+    rounds: int,
     history: History,
     controls: Controls,
     expected: Expectation,
@@ -109,7 +110,7 @@ def next_history(
     cost = torch.where(accepted, landing.reached.cost, torch.where(last_cost.isfinite(), last_cost, history.cost))
 
     # Of the terminations that apply, the last in this list counts.
-    outcomes = [(iterations >= max_iterations, Termination.ITERATION_LIMIT)]
+    outcomes = [(iterations >= rounds * max_iterations, Termination.ITERATION_LIMIT)]
     if tolerances.absolute or tolerances.relative:
         (residual, extent, forces), size = conditions, cost.abs()
         noise = (ROUNDING * epsilon) ** 2 * (2 * size + forces + epsilon * (extent + controls.longest))
@@ -123,6 +124,9 @@ def next_history(
             (expected.negligible & (residual < tolerances.absolute), Termination.SMALL_CHANGE),
             (residual.isfinite() & (size < tolerances.absolute), Termination.SMALL_COST),
         ]
+    else:  # Nothing can converge, so the later rounds serve only to meet the constraints.
+        feasible = torch.where(accepted, landing.feasible, expected.feasible)
+        outcomes += [((iterations >= max_iterations) & feasible, Termination.ITERATION_LIMIT)]
     outcomes += [
         (_at_rest(expected, epsilon) & (controls.damping == 0) & ~expected.feasible, Termination.INFEASIBLE),
         (defined & ~expected.decrease.isfinite(), Termination.SINGULAR),

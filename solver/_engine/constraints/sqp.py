@@ -55,6 +55,7 @@ class Sqp(Strategy):
     """It has its own model and its own evaluator, and so makes the whole of an iteration."""
 
     tolerance: float  # Of the violation.
+    rounds: int  # Of `max_iterations` steps each.
 
     rejects = True
 
@@ -109,7 +110,7 @@ class Sqp(Strategy):
             unknown = Conditions(*[rows.filled(share, torch.inf)] * 3)
             conditions = when(promising, lambda: stationarity(problem, qp, candidate, multipliers, allowed), unknown)
             clock.book("residuals and Jacobians")
-            limits = options.tolerances, options.max_iterations
+            limits = options.tolerances, options.max_iterations, self.rounds
             history = next_history(*limits, history, controls, expected, landing, conditions, epsilon)
             controls = next_controls(controls, found.outcome, expected, landing, dot(taken, taken, qp.metric), epsilon)
             memory = Memory(multipliers, seen, next_filter(memory.filter, expected, landing), controls)

@@ -54,7 +54,8 @@ _TABLE[[int(stop) for stop in _MEANINGS]] = list(_MEANINGS.values())
 
 @dataclass
 class NonlinearOptimizerInfo(OptimizerInfo):
-    """The outcome for each of the B batch elements. Nothing in it holds a graph. T is `max_iterations`.
+    """The outcome for each of the B batch elements. Nothing in it holds a graph. T is `max_iterations`,
+    or the number of steps where constraints took more.
 
     Attributes:
         best_solution: Name to CPU tensor at the lowest cost, with `track_best_solution`.

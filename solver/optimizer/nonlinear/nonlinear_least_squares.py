@@ -27,13 +27,21 @@ from solver.geometry import Variable
 from ..linear.linear_solver import LinearSolver
 from ..linear.solvers import AutomaticSolver, CholeskyDenseSolver, CholmodSparseSolver
 from ..linearization import DenseLinearization, Linearization
-from ..options import Options, per_element
+from ..options import Options, number, per_element
 from ..uncertainty import covariance
 from ..variable_damping import read_variable_damping
 from .call import Call, read_backward
 from .hooks import Hook
 from .info import NonlinearOptimizerInfo
 from .nonlinear_optimizer import DefaultTolerance, NonlinearOptimizer
+
+
+def _read_sqp(options: Options, dtype: torch.dtype) -> Sqp:
+    tolerance = number("constraint_tolerance", options.get("constraint_tolerance", CONSTRAINT_TOLERANCE[dtype]))
+    rounds = options.get("constraint_rounds", 40)
+    if not number("constraint_rounds", rounds).is_integer() or float(rounds) < 1:
+        raise ValueError(f"constraint_rounds must be a whole number, one or more, not {rounds!r}.")
+    return Sqp(tolerance, int(rounds))
 
 
 class NonlinearLeastSquares(NonlinearOptimizer):
@@ -141,10 +149,10 @@ class NonlinearLeastSquares(NonlinearOptimizer):
                 raise ValueError(f"{type(front).__name__}.solve takes no variable damping; use a built-in solver.")
             # Theseus's own rules stop where Theseus does, given its tolerances. All else checks what it claims.
             checked = tolerances.checked or (strategy.rejects and not isinstance(strategy, FixedDamping))
-            tolerance = float(options.get("constraint_tolerance", CONSTRAINT_TOLERANCE[like.dtype]))
+            sqp = _read_sqp(options, like.dtype)
             multipliers = call.starting_multipliers(options.get("multipliers"))
             settings = MinimizerOptions(
-                Sqp(tolerance) if call.layout.plan.constraints else strategy,
+                sqp if call.layout.plan.constraints else strategy,
                 tolerances._replace(checked=checked),
                 max_iterations,
                 default_damping=front._damping if isinstance(front, AutomaticSolver) else 0.0,
