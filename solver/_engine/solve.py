@@ -105,7 +105,8 @@ def solve_problem(
     elif log is not None and (not unrolled or spoilt):
         values = replay(summary, options, learnable, solver.precise if summary.fell_back else solver, start, log)
     if graph and mode is not BackwardMode.FIRST_ORDER and not any(x.requires_grad for x in values):
-        values = _with_zero_gradient(problem, values)
+        others = leaves((start, learnable)) if backward.mode is BackwardMode.UNROLL else []
+        values = _with_zero_gradient(problem, values, *others)
     summary.seconds["preparing gradients"] = time.perf_counter() - began
     return Solution(values, summary, approximate, not log.cut.any() if log else unrolled, differentiable)
 
@@ -117,9 +118,9 @@ def unsolved(problem: Problem, start: Values) -> Solution:
     return Solution(values, Summary(problem, values, zeros, zeros, done, 0 * done, 0), zeros > 0, True)
 
 
-def _with_zero_gradient(problem: Problem, values: Values) -> Values:
-    """For values that took no step. A training loop should get a gradient of zero, and not an error."""
-    inputs = (*problem.data, *(x for kernel in problem.kernels for x in kernel.captured))
+def _with_zero_gradient(problem: Problem, values: Values, *others: torch.Tensor) -> Values:
+    """For values that depend on no input. A training loop should get a gradient of zero, and not an error."""
+    inputs = (*others, *problem.data, *(x for kernel in problem.kernels for x in kernel.captured))
     nothing = [x.flatten()[:0].to(values[0]) for x in inputs if x.requires_grad]
     return tuple(x + torch.cat(nothing).sum() for x in values) if nothing else values
 

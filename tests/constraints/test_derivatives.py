@@ -187,6 +187,16 @@ def test_the_start_gets_a_gradient_to_first_order_alone():
     assert torch.autograd.grad(out.sum(), start)[0].tolist() == [[1, 1]]
 
 
+@pytest.mark.parametrize("name", ["x", "step_size", "damping"])
+def test_unrolling_gives_zero_to_what_only_the_path_depends_on(name):
+    objective = vector_problem(lambda x: x - 2, [[0.0]], 1)
+    constrain(objective, lambda x: x * x - 1, 1, "<=")
+    learned = {name: tensor([[0.9]]).requires_grad_()}
+    with pytest.warns(UserWarning, match="Under constraints, no gradient reaches"):
+        out = th.TheseusLayer(th.LevenbergMarquardt(objective))(*((learned,) if name == "x" else ({}, learned)))[0]
+    assert torch.autograd.grad(out["x"].sum(), learned[name])[0].item() == 0
+
+
 def gauge_fixed(graph, repeated=False):
     """The centroid, and one pose's heading, are held by constraints."""
     objective = graph.objective(anchored=False)

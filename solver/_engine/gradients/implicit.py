@@ -37,7 +37,8 @@ class _ThirdOrder(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, cotangent: Tensor) -> Tensor:
-        raise RuntimeError("backward_mode='implicit' gives first and second derivatives; use 'unroll' for a third.")
+        message = "backward_mode='implicit' gives first and second derivatives; use 'unroll' for a third. "
+        raise RuntimeError(message + "Under constraints no mode gives one.")
 
 
 class _Solve(torch.autograd.Function):
