@@ -20,7 +20,9 @@ OTHER_MINIMA = {16, 20}  # From the published start, SLSQP too finds another loc
 
 def solve(objective, inputs=None, iterations=100, optimizer=th.LevenbergMarquardt, **options):
     with torch.no_grad():
-        return th.TheseusLayer(optimizer(objective, max_iterations=iterations))(inputs, {"constraint_rounds": 1, **options})
+        return th.TheseusLayer(optimizer(objective, max_iterations=iterations))(
+            inputs, {"constraint_rounds": 1, **options}
+        )
 
 
 @pytest.mark.parametrize("number", sorted(PROBLEMS.keys() - {13}))
@@ -145,6 +147,23 @@ def test_infeasible_is_said_at_a_stationary_point_of_the_violation(function, rel
     (slope,) = torch.autograd.grad((values.relu() if relation == "<=" else values).square().sum(), x)
     projected = (x - slope).clamp(-bound, bound) - x if bound else slope
     assert all(info.status == Status.INFEASIBLE) and projected.abs().max() < 1e-4
+
+
+def test_the_edge_of_a_hinge_is_approached_from_outside():
+    goal = tensor([[3.0, 0.5]]).requires_grad_()
+    objective = vector_problem(lambda x, goal: x - goal, [[0.0, 5.0]], 2, data={"goal": goal})
+    constrain(objective, lambda x: (x - 1).relu(), 2, "<=", "hinge")
+    out, info = th.TheseusLayer(th.LevenbergMarquardt(objective))()
+    assert info.status[0] is Status.CONVERGED
+    found = out["x"], info.multipliers["hinge"], torch.autograd.grad(out["x"].sum(), goal)[0]
+    torch.testing.assert_close(torch.cat(found), tensor([[1, 0.5], [2, 0], [0, 1]]), rtol=0, atol=1e-5)
+
+
+def test_an_infinite_limit_always_holds():
+    objective = vector_problem(lambda x: x - 3, [[0.0, 0.0]], 2)
+    constrain(objective, lambda x, top: x - top, 2, "<=", aux=[th.Variable(tensor([[1, np.inf]]))])
+    out, info = solve(objective)
+    assert info.status[0] is Status.CONVERGED and out["x"][0].tolist() == pytest.approx([1, 3])
 
 
 def test_a_start_at_the_centre_of_a_circle_is_not_infeasible():

@@ -47,7 +47,7 @@ class Expectation(NamedTuple):
 
     start: Measure
     feasible: Tensor  # bool: the start is.
-    defined: Tensor  # bool: the Jacobian there is finite.
+    defined: Tensor  # bool: the Jacobian there is finite, and has lost no row that the last step needed.
     restoring: Tensor  # bool
     reach: Tensor  # See `Subproblem.shortened`.
     decrease: Tensor  # Of the cost or, while restoring, of half the squared violation: to first order.
@@ -75,6 +75,7 @@ class _Sums(NamedTuple):
     work: Tensor  # Σ|y·c|
     terms: Tensor  # The size of the terms that cancel in the Lagrangian.
     seen: Tensor  # The squared size of the constraints' terms.
+    flattened: Tensor
 
 
 def expectation(
@@ -86,6 +87,7 @@ def expectation(
     reach: Tensor,
     allowed: Tensor,
     seen: Tensor,
+    pressed: Tensor,
     tolerances: Tolerances,
 ) -> Expectation:
     violation = rows.violated(qp.constraints, qp.inequality)
@@ -98,6 +100,7 @@ def expectation(
         total(work),
         total(terms, _size(qp.gradient, magnitudes)),
         dot(seen, seen),
+        total(_flattened(pressed, qp.compliance)),
     )
     start, feasible = _measure(cost, violation, allowed)
     return _expected(start, feasible, qp.restoring, reach, found.outcome, sums, tolerances, torch.finfo(qp.dtype).eps)
@@ -165,6 +168,12 @@ def _size(a: Tensor, b: Tensor) -> Tensor:
 
 
 @pointwise
+def _flattened(pressed: Tensor, compliance: Tensor) -> Tensor:
+    """A hinge, max(c, 0), has no slope where it holds. A solution on its edge can only be approached from outside."""
+    return torch.where(compliance == 0, pressed, 0)
+
+
+@pointwise
 def _of_rows(
     constraints: Tensor, violation: Tensor, multipliers: Tensor, compliance: Tensor, sizes: Tensor
 ) -> tuple[Tensor, ...]:
@@ -192,7 +201,7 @@ def _expected(
     decrease = torch.where(restoring, sums.of_violation, sums.of_cost)
     ceiling = torch.where(sums.seen > 0, _CEILING * sums.seen.sqrt(), torch.inf)
     whole = outcome.bent & ~restoring & (reach > _LEAST_REACH)
-    defined = sums.terms.isfinite()
+    defined = sums.terms.isfinite() & (sums.flattened == 0)
     return Expectation(
         start, feasible, defined, restoring, reach, decrease, sums.repair, sums.pull, ceiling, negligible, whole
     )

@@ -46,6 +46,7 @@ class Memory(NamedTuple):
 
     multipliers: Tensor  # (B, M)
     seen: Tensor  # (B, M): see `allowed_violation`.
+    pressed: Tensor  # (B, M): see `_pressed`.
     filter: Measure
     controls: Controls
 
@@ -66,6 +67,7 @@ class Sqp(Strategy):
         multipliers = zeros[:, :count] if given is None else given.double()
         return Memory(
             multipliers,
+            zeros[:, :count],
             zeros[:, :count],
             Measure(empty, empty),
             Controls(zero, zero + FIRST_MENDING, zero + 1, zero, zero, zero),
@@ -99,7 +101,16 @@ class Sqp(Strategy):
         with torch.no_grad():
             taken, magnitudes = step.double(), problem.magnitudes(values).double()
             expected = expectation(
-                qp, magnitudes, history.cost, found, taken, controls.reach, allowed, seen, options.tolerances
+                qp,
+                magnitudes,
+                history.cost,
+                found,
+                taken,
+                controls.reach,
+                allowed,
+                seen,
+                memory.pressed,
+                options.tolerances,
             )
             landing = search(problem, values, step, found.multipliers, expected, memory.filter, qp.inequality, allowed)
         candidate = move(problem, values, step, landing.length)
@@ -113,7 +124,8 @@ class Sqp(Strategy):
             limits = options.tolerances, options.max_iterations, self.rounds
             history = next_history(*limits, history, controls, expected, landing, conditions, epsilon)
             controls = next_controls(controls, found.outcome, expected, landing, dot(taken, taken, qp.metric), epsilon)
-            memory = Memory(multipliers, seen, next_filter(memory.filter, expected, landing), controls)
+            pressed = _pressed(qp.constraints, found.multipliers, landing.length, restoring)
+            memory = Memory(multipliers, seen, pressed, next_filter(memory.filter, expected, landing), controls)
         assert state.best_values is not None
         last = select_values(expected.defined, values, state.best_values)
         values = select_values(history.accepted, candidate, last)
@@ -156,6 +168,12 @@ def _phase(goal: Tensor) -> tuple[Tensor, Tensor]:
 def _consequences(consistent: Tensor, expected: Expectation, landing: Landing) -> tuple[Tensor, Tensor]:
     """The share of their step that the multipliers take, and whether the new point may be the solution."""
     return torch.where(consistent, landing.length, 0), (landing.length > 0) & ~expected.restoring & landing.feasible
+
+
+@pointwise
+def _pressed(constraints: Tensor, multipliers: Tensor, length: Tensor, restoring: Tensor) -> Tensor:
+    """One for each violated constraint that the step has mended against the cost's pull, and zero for the others."""
+    return torch.where((constraints * multipliers > 0) & (length > 0) & ~restoring, 1.0, 0.0)
 
 
 @pointwise

@@ -132,6 +132,8 @@ class Residual:
                     vars(cost._innermost())["_err_fn"] = functools.partial(_through, part or self._call_err_fn)
                 error = self._real(cost._innermost().weighted_error()).to(delta.dtype)
                 scale, squares, reported = cost._robustify(error)
+        if self.relation == "<=":  # An infinite limit always holds, as a negative constant does.
+            error = torch.where(error == -torch.inf, -1.0, error)
         if self.relation is not None:  # Its term of the Lagrangian. The last input is the multipliers.
             return Terms(error, scale, (tensors[-1] * error).sum(1), reported)
         return Terms(error, scale, 0.5 * squares.sum(1), reported)
