@@ -14,6 +14,7 @@ from .layer import TheseusLayer
 from .optimizer import DenseLinearization, Linearization, OptimizerInfo, SparseLinearization, VariableOrdering
 from .optimizer.linear import *  # noqa: F403
 from .optimizer.nonlinear import *  # noqa: F403
+from .optimizer.online import Smoother
 
 __version__ = "0.1.0"
 
@@ -29,6 +30,7 @@ __all__ = [
     "Linearization",
     "Local",
     "OptimizerInfo",
+    "Smoother",
     "SparseLinearization",
     "TheseusLayer",
     "VariableOrdering",

@@ -13,6 +13,7 @@ from .evaluate.presence import Presence
 from .evaluate.problem import Problem
 from .gradients.dlm import dlm
 from .host import to_device, to_host
+from .marginal import Clique
 from .minimize.dogleg import Dogleg
 from .minimize.levenberg_marquardt import INITIAL_DAMPING, LevenbergMarquardt
 from .minimize.linear import Damping, Step, StepSolver, solve_damped
@@ -45,6 +46,7 @@ __all__ = [
     "Backward",
     "BackwardMode",
     "Bounds",
+    "Clique",
     "CostGroup",
     "Damping",
     "Dogleg",

@@ -8,6 +8,7 @@ from .cost_function import CostFunction, masked_jacobians
 from .cost_function import ErrFnType as ErrFnType
 from .cost_weight import CostWeight, DiagonalCostWeight, MatrixCostWeight, ScaleCostWeight
 from .index import Index
+from .linear_prior import LinearPrior
 from .number import as_variable
 from .objective import Objective, Vectorize
 from .robust_cost_function import GNCRobustCostFunction, RobustCostFunction
@@ -38,6 +39,7 @@ __all__ = [
     "HingeLoss",
     "HuberLoss",
     "Index",
+    "LinearPrior",
     "MatrixCostWeight",
     "Objective",
     "RobustCostFunction",

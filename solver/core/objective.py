@@ -19,6 +19,7 @@ from solver._torch import in_func_transform
 from solver.geometry import Variable
 from solver.geometry.variable import CUT_GRAPH
 
+from ._marginalization import marginalize
 from ._planning.layout import Layout
 from ._planning.stack import Misshapen, Stack
 from ._planning.validation import validate
@@ -27,6 +28,7 @@ from .array import Array, indices_of, length, specimen
 from .cost_function import common_batch
 from .function import Copier
 from .index import Index
+from .linear_prior import LinearPrior
 from .restrictions import Restrictions
 from .stale_graphs import StaleGraphs
 
@@ -255,6 +257,16 @@ class Objective(Restrictions):
             return self._error_metric_fn(self.error(input_tensors, also_update))
         with self._evaluating(input_tensors, also_update) as (_, problem, values):
             return problem.unpenalised_cost(values)
+
+    def marginalize(
+        self, variables: Variable | str | Iterable[Variable | str], name: str | None = None
+    ) -> LinearPrior | None:
+        """Replaces the variables, and the costs that touch them, by a prior on the other variables of those costs.
+
+        The costs are linearised at the present values, so solve first. Gives the prior, or None if there is no other
+        variable. Elements of an array stay in it, fixed. As after `add`, an optimizer must be made again.
+        """
+        return marginalize(self, variables, name)
 
     def retract_vars_sequence(
         self, delta: Tensor, ordering: Iterable[Any], ignore_mask: Tensor | None = None, force_update: bool = False

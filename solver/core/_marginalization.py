@@ -1,0 +1,134 @@
+"""Replaces some unknowns of an objective, and the costs that touch them, by a prior on their neighbours."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from solver._engine import Clique
+from solver.geometry import Variable
+
+from ._planning.layout import Layout
+from .array import Array, Selection, length, owner
+from .cost_function import CostFunction
+from .information import _vanishing
+from .linear_prior import LinearPrior
+from .structure import rebuild
+
+if TYPE_CHECKING:
+    from .objective import Objective
+
+# A prior's program grows with the entries of its matrix. Cut into bands of rows, which are like costs, it has a shorter
+# program, and fills the lanes of a vector register.
+_BANDS = 8
+_WIDEST_WHOLE = 66  # Coordinates. Eleven SE3 poses still fit in one program.
+
+
+def blocks_of(layout: Layout, variables: Iterable[Variable]) -> np.ndarray:
+    """Marks the blocks of the layout's pattern that these variables, arrays or selections are."""
+    pattern = layout.plan.pattern
+    marked = np.zeros(len(pattern.block_sizes), bool)
+    for variable in variables:
+        marked[pattern.offsets.searchsorted(layout.columns(variable)[:, 0])] = True
+    return marked
+
+
+def elements_at(layout: Layout, blocks: np.ndarray) -> list[tuple[Any, int]]:
+    """The variable or array behind each block, and the element."""
+    return [layout.coordinate_at(column)[:2] for column in layout.plan.pattern.offsets[blocks].tolist()]
+
+
+def instances_by_cost(layout: Layout, clique: Clique) -> dict[CostFunction, list[int]]:
+    """The costs in the clique, and which of those that each stands for."""
+    touched: dict[CostFunction, list[int]] = {}
+    for g, instances in clique.instances.items():
+        ends = np.cumsum(layout.counts[g])
+        for i, k in zip(ends.searchsorted(instances, "right").tolist(), instances.tolist()):
+            touched.setdefault(layout.members[g].costs[i], []).append(k - ends[i] + layout.counts[g][i])
+    return touched
+
+
+def prior_of(
+    clique: Clique, neighbours: Sequence[Variable], like: Tensor, name: str | None, widest_whole: int
+) -> LinearPrior | None:
+    """One of more than `widest_whole` coordinates comes in bands."""
+    if not neighbours:
+        return None
+    matrix, offset = clique.eliminated(like.dtype, _vanishing(like))
+    if (size := offset.shape[1]) <= widest_whole:
+        return LinearPrior(neighbours, matrix, offset, name)
+    rows = pad(torch.cat([matrix, offset[:, :, None]], dim=2), (0, 0, 0, -size % _BANDS)).unflatten(1, (_BANDS, -1))
+    return LinearPrior(neighbours, Array(Variable, rows[..., :-1]), Array(Variable, rows[..., -1]), name)
+
+
+def marginalize(objective: Objective, variables: Any, name: str | None) -> LinearPrior | None:
+    given = [variables] if isinstance(variables, (str, Variable)) else list(variables)
+    objective._follow_edits()
+    leaving = [objective._find(variable, optim=True) for variable in given]
+    if name in objective.cost_functions or name in objective.constraints:
+        raise ValueError(f"The objective already has a cost named {name!r}; give the prior another name.")
+    with objective._evaluating() as (layout, problem, values):
+        if layout.plan.per_element or any(isinstance(v, Selection) and v.rows.ndim > 1 for v in leaving):
+            raise ValueError("marginalize needs one graph for the whole batch, but an Index differs between elements.")
+        marked = blocks_of(layout, leaving)
+        if not any(marked[blocks].any() for blocks in layout.plan.pattern.groups):
+            return None
+        clique = Clique.at(problem, values, marked)
+        _check(objective, layout, clique)
+        neighbours = [v[k] if isinstance(v, Array) else v for v, k in elements_at(layout, clique.blocks[clique.stays])]
+        prior = prior_of(clique, neighbours, values[0], name, _WIDEST_WHOLE)
+
+    # The prior comes first, so that its variables never leave, and keep their order, bounds and fixed coordinates.
+    if prior is not None:
+        objective.add(prior)
+    for cost, instances in instances_by_cost(layout, clique).items():
+        if len(instances) == cost._count():
+            objective.erase(cost.name)
+        else:  # It has the same arrays, so the objective's register of variables still holds.
+            objective.cost_functions[cost.name] = _without(cost, instances)
+            objective._renew_version()
+            objective.current_version += 1
+    for variable in leaving:
+        if isinstance(variable, Array) and objective.has_optim_var(variable.name):
+            objective.fix(_frozen(variable, slice(None)))
+    return prior
+
+
+def _check(objective: Objective, layout: Layout, clique: Clique) -> None:
+    for g, instances in clique.instances.items():
+        if layout.members[g].relation is not None:
+            cost = layout.cost_at(g, int(instances[0]))[0]
+            raise ValueError(
+                f"Constraint {cost.name!r} touches a variable that is to be marginalised, and a Gaussian prior cannot "
+                "stand for it. Erase it, or add it as a cost with a large weight."
+            )
+    if objective._bounds:
+        for variable, _ in elements_at(layout, clique.blocks[~clique.stays]):
+            if variable in objective._bounds:
+                raise ValueError(
+                    f"{variable.name!r} has bounds, which a Gaussian prior cannot stand for. Remove them with "
+                    "set_bounds(variable) before marginalising it."
+                )
+    if place := clique.undefined():
+        raise ValueError(
+            f"Cost {layout.cost_at(*place)[0].name!r}, or its Jacobian, is not finite at the present values, so it "
+            "cannot be marginalised. Erase it, or look for NaN in its inputs."
+        )
+
+
+def _frozen(variable: Any, rows: np.ndarray | slice) -> Selection:
+    """These of the elements that an array or selection has now, whatever becomes of its `Index` or its length."""
+    present = variable.rows if isinstance(variable, Selection) else np.arange(len(variable))
+    return owner(variable)[present[rows]]  # type: ignore[return-value]
+
+
+def _without(cost: CostFunction, instances: list[int]) -> CostFunction:
+    """A cost over arrays, without some of the costs that it stands for."""
+    count = cost._count()
+    rest = np.setdiff1d(np.arange(count), instances)
+    return rebuild(cost, {id(v): _frozen(v, rest) if length(v) == count else v for v in cost._all_variables()})

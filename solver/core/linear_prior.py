@@ -1,0 +1,108 @@
+"""A Gaussian over several variables, in the tangent spaces of the point at which it was made."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from solver.geometry import LieGroup, Variable
+from solver.geometry._perturbation import is_flat
+
+from ._planning.grouping import kind_of
+from .array import Array, Selection, specimen
+from .cost_function import CostFunction, common_batch
+from .cost_weight import ScaleCostWeight, _batched
+
+
+class LinearPrior(CostFunction):
+    """matrix·δ + offset, where δ joins the variables' tangents from their linearisation point.
+
+    `matrix` is (m, n) or (B, m, n), and may be singular; the information is matrixᵀ·matrix. `offset` is (m,) or (B, m),
+    and zero by default. The linearisation point is the variables' values when the prior is made. An array or a
+    selection among the variables stands for its elements, in order. Given as arrays, `matrix` and `offset` are K bands
+    of m rows each.
+
+    To first order δᵢ is `pointᵢ.local(xᵢ)`. Beyond that, the elements of one Lie group are measured from the first of
+    them, so that a matrix which is blind to their common motion stays so wherever they move.
+    """
+
+    def __init__(
+        self,
+        variables: Sequence[Variable],
+        matrix: Tensor | Variable,
+        offset: Tensor | Variable | None = None,
+        name: str | None = None,
+    ) -> None:
+        super().__init__(ScaleCostWeight(1.0), name)
+        elements = [x for v in ([variables] if isinstance(variables, Variable) else variables) for x in _elements(v)]
+        if not elements:
+            raise ValueError(f"Prior {self._name!r} needs at least one variable.")
+        names = [f"_variable_{i}" for i in range(len(elements))]
+        vars(self).update(zip(names, elements))
+        self.register_optim_vars(names)
+        self.matrix, size = _batched(matrix, 2), sum(specimen(v).dof() for v in elements)
+        if len(shape := specimen(self.matrix).shape) != 3 or shape[2] != size:
+            raise ValueError(
+                f"The matrix of {self._name!r} must have shape (m, {size}) or (B, m, {size}), with a column for each "
+                f"coordinate of its variables, but has {tuple(matrix.shape)}."
+            )
+        self._dim = shape[1]
+        self.offset = _batched(self.matrix.tensor.new_zeros(self._dim) if offset is None else offset, 1)
+        if specimen(self.offset).shape[1:] != (self._dim,):
+            raise ValueError(
+                f"The offset of {self._name!r} must have shape ({self._dim},) or (B, {self._dim}), with an entry for "
+                f"each row of its matrix, but has {tuple(self.offset.shape)}."
+            )
+        batch = common_batch(elements)
+        self._point = Variable(torch.cat([v.tensor.flatten(1).expand(batch, -1) for v in elements], dim=1))
+        self.register_aux_vars(["matrix", "offset", "_point"])
+        self.weight.to(self.matrix.device, self.matrix.dtype)
+
+    @property
+    def linearization_point(self) -> list[Variable]:
+        """For each of `optim_vars`, a variable of its class that holds the value at which δ is zero."""
+        elements = [specimen(v) for v in self._variables(True)]
+        parts = self._point.tensor.split([x.numel() for x in elements], dim=1)
+        return [x._result(part.reshape(-1, *x.shape[1:])) for x, part in zip(elements, parts)]
+
+    def dim(self) -> int:
+        return self._dim
+
+    def error(self) -> Tensor:
+        batch, tangents, start = common_batch([*self._variables(True), self._point]), [], 0
+        for _, alike in itertools.groupby(self._variables(True), kind_of):
+            run = list(alike)
+            values = torch.stack([v.tensor.expand(batch, *v.shape[1:]) for v in run], dim=1)
+            points = self._point.tensor.narrow(1, start, len(run) * run[0].numel())
+            tangents.append(_tangents(run[0], points.expand(batch, -1).reshape(values.shape), values).flatten(1))
+            start += points.shape[1]
+        # The tracer takes a large matrix product for a network's layer, and would leave it to torch.
+        return (self.matrix.tensor * torch.cat(tangents, dim=1)[:, None]).sum(2) + self.offset.tensor
+
+
+def _elements(variable: Variable) -> list[Variable]:
+    if not isinstance(variable, Array) or (isinstance(variable, Selection) and len(variable) == 1):
+        return [variable]
+    return [variable[k] for k in range(len(variable))]
+
+
+def _tangents(kind: Any, points: Tensor, values: Tensor) -> Tensor:
+    """δ, (B, n, dof), for (B, n, *storage) points p and values x of one kind.
+
+    On a Lie group δ₀ = p₀.local(x₀), and δᵢ = Ad(pᵢ⁻¹p₀)·δ₀ + (p₀⁻¹pᵢ).local(x₀⁻¹xᵢ).
+    """
+
+    def joined(x: Tensor) -> Any:
+        return kind._like(x.flatten(0, 1))
+
+    if values.shape[1] == 1 or is_flat(kind) or not isinstance(kind, LieGroup):
+        return joined(points).local(joined(values)).unflatten(0, values.shape[:2])
+    shape = (len(values), values.shape[1] - 1)
+    old, new = (joined(x[:, :1].expand_as(x[:, 1:])).between(joined(x[:, 1:])) for x in (points, values))
+    first = joined(points[:, :1]).local(joined(values[:, :1]))[:, None]
+    carried = (old.inverse().adjoint().unflatten(0, shape) * first[:, :, None]).sum(3)
+    return torch.cat([first, carried + old.local(new).unflatten(0, shape)], dim=1)
