@@ -22,6 +22,7 @@ from . import (
     harness,
     learned_slam,
     machine,
+    online,
     scaling,
 )
 from .harness import ROOT, Failed, Mismatch, Setup, Skipped
@@ -34,6 +35,7 @@ SECTIONS = {
     "gtsam": against_native.GTSAM,
     "baselines": against_baselines.BASELINES,
     "learned-slam": learned_slam.LEARNED_SLAM,
+    "online": online.ONLINE,
     "cholmod": against_native.CHOLMOD,
     "marginals": scaling.MARGINALS,
     "threads": scaling.THREADS,

@@ -49,7 +49,9 @@ class Clique(NamedTuple):
         stays = ~leaving[blocks]
         fixed = torch.from_numpy(stays.repeat(pattern.block_sizes)[None]).to(device)
         if problem.bounds and problem.bounds.fixed is not None:
-            columns = np.arange(pattern.size) + (whole.offsets[blocks] - pattern.offsets[:-1]).repeat(pattern.block_sizes)
+            columns = np.arange(pattern.size) + (whole.offsets[blocks] - pattern.offsets[:-1]).repeat(
+                pattern.block_sizes
+            )
             fixed = fixed | problem.bounds.fixed[:, columns]
         return Clique(instances, rows, blocks, stays, pattern, fixed.expand(problem.batch, -1).contiguous())
 
@@ -135,4 +137,6 @@ def _root(system: Tensor, floor: Tensor, vanishing: float) -> Tensor:
     # the system, the rows s·I + R/2s give products that underflow, and that have R's derivative.
     left = (system - root[:, :, :-1].mT @ root).gather(1, by_row)
     change = (left - left.detach()) / vanishing
-    return torch.where(regular, root, torch.cat([vanishing * identity[order] + change[..., :-1] / 2, change[..., -1:]], 2))
+    return torch.where(
+        regular, root, torch.cat([vanishing * identity[order] + change[..., :-1] / 2, change[..., -1:]], 2)
+    )

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from solver.core import CostFunction
 from solver.core.array import specimen
+from solver.core.cost_weight import _batched
 from solver.core.function import Function
 from solver.core.number import Numbers, as_scalar
 from solver.geometry import Manifold, Variable, Vector
@@ -85,3 +86,12 @@ def scalar(holder: object, name: str, value: Scalar, label: str | None = None) -
             raise mismatch(holder, name, "a number, a (B, 1) tensor or a th.Vector of dof 1", value)
         return value
     return as_scalar(value, _role(holder, name), label)
+
+
+def data(cost: CostFunction, /, **arguments: tuple[Any, int]) -> dict[str, Variable]:
+    """Each (value, size) as a variable of shape (B, size). A value may be a sequence, a tensor or a variable."""
+    variables = {name: _batched(value, 1) for name, (value, _) in arguments.items()}
+    for name, (_, size) in arguments.items():
+        if specimen(variables[name]).shape[1:] != (size,):
+            raise mismatch(cost, name, f"of shape ({size},) or (B, {size})", variables[name])
+    return variables

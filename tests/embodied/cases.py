@@ -77,6 +77,12 @@ def reprojection():
     return [element(th.SE3), distant_point(), element(th.Point2), *bundler]
 
 
+def inertial():
+    samples = torch.randn(2, BATCH, COUNT, 5, 3, dtype=F64)
+    measured = Values(th.Variable, th.eb.preintegrate(*samples, 0.1, 1.0, 1.0).packed())
+    return [element(th.SE3), vector(3), element(th.SE3), vector(3), vector(6), measured, uniform(-1, 1, 3)]
+
+
 GROUPS = (th.Vector, th.Point2, th.SO2, th.SE2, th.SO3, th.SE3, th.Sim3)
 
 # "Class" or "Class-variant": a function that draws the arguments before the weight, and the weight.
@@ -92,6 +98,18 @@ CASES = {
     "KnownPointReprojection": lambda: ([element(th.SE3), distant_point(), element(th.Point2), lens()], scale()),
     "InverseDepthReprojection": lambda: (
         [*elements(th.SE3, 2), uniform(0, 0.3, 1, kind=th.Vector), *[uniform(-0.2, 0.2, 2) for _ in "ab"], lens()],
+        scale(),
+    ),
+    "InertialMotion": lambda: (inertial(), scale()),
+    "BiasRandomWalk": lambda: ([vector(6), vector(6), uniform(0.2, 1, 1)], scale()),
+    "PositionFix-SE2": lambda: ([element(th.SE2), uniform(-1, 1, 2), uniform(-1, 1, 2)], scale()),
+    "PositionFix-SE3": lambda: ([element(th.SE3), uniform(-1, 1, 3), uniform(-1, 1, 3)], scale()),
+    "Range-SE2": lambda: ([*elements(th.SE2, 2), uniform(1, 2, 1)], scale()),
+    "Range-SE3": lambda: ([element(th.SE3), distant_point(), uniform(1, 2, 1)], scale()),
+    "BearingRange-SE2": lambda: ([element(th.SE2), element(th.Point2), uniform(-3, 3, 1), uniform(1, 2, 1)], scale()),
+    "BearingRange-SE3": lambda: ([element(th.SE3), distant_point(), uniform(-1, 0, 3), uniform(1, 2, 1)], scale()),
+    "StereoReprojection": lambda: (
+        [element(th.SE3), distant_point(), uniform(-1, 1, 3), lens(), uniform(0.1, 1, 1)],
         scale(),
     ),
     "HingeCost": lambda: ([vector(4), uniform(-0.6, -0.3, 4), uniform(0.3, 0.6, 4), uniform(0, 0.2, 4)], scale()),

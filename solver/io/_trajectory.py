@@ -1,0 +1,99 @@
+"""Trajectories in the text formats of the TUM RGB-D and KITTI odometry benchmarks."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from solver.core import Array
+from solver.geometry import SE2, SE3, Variable
+from solver.lie import se3, so3
+
+from ._output import SUFFIXES, write_file
+from ._poses import from_group, to_group
+from ._source import MAX_BYTES, PathLike, Source
+from ._text import format_rows, read_lines, require
+
+_ROWS = {8: "a TUM pose (time x y z qx qy qz qw)", 12: "a KITTI pose (a 3 x 4 matrix, row by row)"}
+_SLACK = 0.02  # By which a rotation that was printed with two decimals can miss being one.
+
+
+def read_trajectory(path: PathLike, *, max_bytes: int = MAX_BYTES) -> tuple[Array, Tensor | None]:
+    """The poses of a TUM or KITTI file, as a float64 array of SE3, and their (N,) times, which KITTI does not have.
+
+    The format is told by the number of columns. Rotations are normalised.
+    """
+    source, width, rows, numbers = Source(str(path), max_bytes), 0, [], []
+    for lines in read_lines(source):
+        if not (width := width or int(lines.counts[0])) in _ROWS:
+            lines[:1].values("f")  # A word that is no number is the likelier cause.
+            raise lines.error(f"this line has {width} numbers, but {_ROWS[8]} has 8, and {_ROWS[12]} 12.")
+        rows.append(lines.table("f" * width, _ROWS[width])[1])
+        numbers.append(lines.numbers)
+    if not rows:
+        raise source.error("the file holds no poses.")
+    table, places = np.concatenate(rows), np.concatenate(numbers)
+    if width == 8:
+        length = np.linalg.norm(table[:, 4:].clip(-1e9, 1e9), axis=1)
+        cause = f"the quaternion has length {{:g}}, and not 1; check that this is {_ROWS[8]}."
+        require(np.abs(length - 1) < _SLACK, source, places, cause, length)
+        return Array(SE3, to_group(table[:, 1:])[None]), torch.from_numpy(table[:, 0].copy())
+    matrices = torch.from_numpy(table).view(-1, 3, 4)
+    poses = se3.normalize(matrices)
+    cause = f"the matrix is not a rotation and a position; check that this is {_ROWS[12]}."
+    require(((poses - matrices).abs().amax((1, 2)) < _SLACK).numpy(), source, places, cause)
+    return Array(SE3, poses[None]), None
+
+
+def write_trajectory(
+    path: PathLike,
+    poses: Variable | Tensor | Sequence[Variable],
+    times: Tensor | Sequence[float] | None = None,
+    *,
+    format: str | None = None,
+) -> None:
+    """Writes poses from the body to the world, as `format` "tum" or "kitti". By default it is "tum" if there are times.
+
+    `poses` is an array or a sequence of SE2 or SE3 with a batch of one, or their (N, 4) or (N, 3, 4) tensor. Planar
+    poses lie at z = 0. Without `times`, those of a TUM file count the poses.
+    """
+    if (format := ("kitti" if times is None else "tum") if format is None else format) not in ("tum", "kitti"):
+        raise ValueError(f"A trajectory's format is 'tum' or 'kitti', not {format!r}.")
+    spatial = _spatial(_stacked(poses).detach().cpu().double())
+    stamps = torch.as_tensor(range(len(spatial)) if times is None else times, dtype=torch.float64).numpy(force=True)
+    if stamps.shape != (len(spatial),):
+        raise ValueError(f"times must hold one number for each of the {len(spatial)} poses, not {stamps.shape}.")
+    if not (finite := spatial.isfinite().flatten(1).all(1).numpy() & np.isfinite(stamps)).all():
+        raise ValueError(f"Pose {finite.argmin()}, or its time, is not finite; leave it out.")
+    columns = (stamps, from_group(spatial, 7)) if format == "tum" else (spatial.numpy(),)
+    compression = {suffix: name for name, suffix in SUFFIXES.items()}.get(Path(path).suffix.lower())
+    write_file(path, format_rows("", *columns), compression)
+
+
+def _stacked(poses: Any) -> Tensor:
+    if isinstance(poses, Tensor):
+        return poses
+    parts = [poses] if isinstance(poses, Variable) else list(poses)
+    for part in parts:
+        kind = part.kind if isinstance(part, Array) else type(part)
+        if not issubclass(kind, (SE2, SE3)):
+            raise ValueError(f"A trajectory's poses are th.SE2 or th.SE3, but got {kind.__name__}.")
+        if part.shape[0] != 1:
+            raise ValueError(
+                f"A file holds one trajectory, but {part.name!r} has a batch of {part.shape[0]}; index it."
+            )
+    return torch.cat([part.tensor[0] if isinstance(part, Array) else part.tensor for part in parts] or [torch.empty(0)])
+
+
+def _spatial(poses: Tensor) -> Tensor:
+    if not len(poses) or poses.shape[1:] not in ((4,), (3, 4)):
+        raise ValueError(f"A trajectory is one or more poses, (N, 4) or (N, 3, 4), but has {tuple(poses.shape)}.")
+    if poses.ndim == 3:
+        return poses
+    turn = torch.nn.functional.pad(torch.atan2(poses[:, 3:], poses[:, 2:3]), (2, 0))
+    return se3.from_parts(so3.exp(turn), torch.nn.functional.pad(poses[:, :2], (0, 1)))

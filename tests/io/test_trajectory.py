@@ -1,0 +1,71 @@
+"""TUM and KITTI trajectories."""
+
+import numpy as np
+import pytest
+import torch
+from torch.testing import assert_close
+
+import solver as th
+
+F64 = torch.float64
+# A quarter turn about z, at (1, 2, 3).
+POSE = torch.tensor([[0.0, -1, 0, 1], [1, 0, 0, 2], [0, 0, 1, 3]], dtype=F64)
+TUM = "# timestamp tx ty tz qx qy qz qw\r\n1403715273.262143 1 2 3 0 0 0.7071 0.7071\r\n\r\n"
+KITTI = "0 -1.0e+00 0 1 1 0 0 2 0 0 1 3\n"
+
+
+@pytest.mark.parametrize(("text", "time"), [(TUM, [1403715273.262143]), (KITTI, None)])
+def test_reading_and_writing_follow_the_formats(tmp_path, text, time):
+    (path := tmp_path / "poses.txt").write_text(text)
+    poses, times = th.io.read_trajectory(path)
+    assert_close(poses.tensor[0, 0], POSE)
+    assert (None if times is None else times.tolist()) == time
+    expected = np.loadtxt(path)
+    th.io.write_trajectory(path, poses, time)
+    np.testing.assert_allclose(np.loadtxt(path), expected, 0, 1e-5)
+
+
+@pytest.mark.parametrize("name", ["poses.txt", "poses.gz"])
+@pytest.mark.parametrize("format", ["tum", "kitti"])
+def test_a_round_trip_loses_nothing(tmp_path, format, name):
+    poses = [th.SE3.randn(1, dtype=F64, requires_grad=True) for _ in range(20)]
+    th.io.write_trajectory(tmp_path / name, poses, format=format)
+    found = th.io.read_trajectory(tmp_path / name)[0].tensor[0]
+    assert_close(found, torch.cat([pose.tensor for pose in poses]), rtol=0, atol=1e-14)
+
+
+def test_planar_poses_lie_on_the_ground(tmp_path):
+    th.io.write_trajectory(tmp_path / "poses", th.SE2(torch.tensor([[1, 2, torch.pi / 2]], dtype=F64)))
+    assert_close(th.io.read_trajectory(tmp_path / "poses")[0].tensor[0, 0], POSE - 3 * (POSE == 3))
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        ("", "no poses"),
+        ("1 2 3\n", "line 1: this line has 3 numbers"),
+        (KITTI + "1 1 2 3 0 0 0 1\n", "line 2: a KITTI pose"),
+        ("1 0 0 0 1 1 2 3\n", "line 1: the quaternion has length"),
+        (KITTI + "1 0 0 0 1 0 0 0 1 4 5 6\n", "line 2: the matrix is not a rotation"),
+        ("1 1 2 nan 0 0 0 1\n", "not a finite number"),
+        ("1,1,2,3,0,0,0,1\n", "separate fields with spaces"),
+    ],
+)
+def test_a_bad_file_is_refused(tmp_path, text, words):
+    (path := tmp_path / "poses.txt").write_text(text)
+    with pytest.raises(th.io.FormatError, match=words):
+        th.io.read_trajectory(path)
+
+
+def test_bad_arguments_write_nothing(tmp_path):
+    for poses, options, words in [
+        (th.SE3.rand(2), {}, "batch of 2"),
+        ([th.Point3()], {}, "Point3"),
+        ([], {}, "one or more"),
+        (POSE[None], {"times": [1, 2]}, "one number for each"),
+        (POSE[None] * torch.nan, {}, "Pose 0"),
+        (POSE[None], {"format": "euroc"}, "'tum' or 'kitti'"),
+    ]:
+        with pytest.raises(ValueError, match=words):
+            th.io.write_trajectory(tmp_path / "poses", poses, **options)
+    assert not list(tmp_path.iterdir())

@@ -1,0 +1,189 @@
+"""`Objective.marginalize` and `LinearPrior`."""
+
+import pickle
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+import solver as th
+
+F64 = torch.float64
+TIGHT = {"rtol": 1e-9, "atol": 1e-9}
+FIRST, SECOND = [0, 1, 2, 3, 4, 0, 1, 2], [1, 2, 3, 4, 5, 3, 5, 4]
+
+
+def draw(*shape):
+    return torch.randn(*shape, dtype=F64)
+
+
+def objective_of(costs, dtype=F64, **options):
+    objective = th.Objective(dtype, **options)
+    for cost in costs:
+        objective.add(cost)
+    return objective
+
+
+def linear(measured, weights, arrays, **options):
+    """Six points in the plane, of which the first has a prior."""
+    start = draw(1, 6, 2)
+    if arrays:
+        x, weight = th.Array(th.Point2, start), th.MatrixCostWeight(th.Array(th.Variable, weights))
+        edges = [th.Between(x[FIRST], x[SECOND], th.Array(th.Point2, measured), weight)]
+    else:
+        x = [th.Point2(start[:, i]) for i in range(6)]
+        edges = [
+            th.Between(x[i], x[j], th.Point2(measured[:, k]), th.MatrixCostWeight(weights[:, k]))
+            for k, (i, j) in enumerate(zip(FIRST, SECOND))
+        ]
+    return x, objective_of([*edges, th.Difference(x[0], th.Point2(measured[:, 0]), th.ScaleCostWeight(2.0))], **options)
+
+
+def results(objective, variables, mode="implicit"):
+    optimizer = th.GaussNewton(objective, max_iterations=2)
+    optimizer.optimize(backward_mode=mode)
+    return torch.cat([v.tensor.flatten(1) for v in variables], 1), optimizer.covariance(variables[0], variables[-1])
+
+
+def information(objective):
+    linearization = th.DenseLinearization(objective)
+    linearization.linearize()
+    return linearization.AtA
+
+
+@pytest.mark.parametrize("mode", ["implicit", "unroll"])
+@pytest.mark.parametrize("arrays", [False, True])
+def test_a_linear_problem_keeps_its_solution_covariance_and_gradients(arrays, mode, native):
+    inputs = draw(2, 8, 2).requires_grad_(), (torch.eye(2) + 0.3 * draw(2, 8, 2, 2)).requires_grad_()
+    found = []
+    for steps in ([], [[0], [2, 1]]):
+        x, objective = linear(*inputs, arrays, native=native)
+        for leaving in steps:
+            assert isinstance(objective.marginalize([x[i] for i in leaving]), th.LinearPrior)
+        solution, covariance = results(objective, [x[3], x[4], x[5]], mode)
+        gradients = torch.autograd.grad(solution.sin().sum(), inputs, create_graph=True)
+        second = torch.autograd.grad(sum(g.square().sum() for g in gradients), inputs, retain_graph=True)
+        found.append([solution, covariance, gradients, second, torch.autograd.grad(covariance.sum(), inputs[1])])
+    assert_close(*found, **TIGHT)
+
+
+def test_the_variables_and_their_costs_are_replaced():
+    x, objective = linear(draw(1, 8, 2), draw(1, 8, 2, 2), False)
+    prior = objective.marginalize(x[0].name, name="past")
+    assert list(prior.optim_vars) == [x[1], x[3]]
+    assert objective.size() == (7, 5)
+    assert objective.get_cost_function("past") is prior
+    assert torch.equal(prior.linearization_point[1].tensor, x[3].tensor)
+    assert torch.equal(pickle.loads(pickle.dumps(objective)).error(), objective.error())
+    assert objective.marginalize(x[1:]) is None
+    assert objective.size() == (0, 0)
+
+
+@pytest.mark.parametrize("arrays", [False, True])
+def test_fixed_coordinates_are_conditioned_on(arrays):
+    inputs, found = (draw(1, 8, 2), draw(1, 8, 2, 2)), []
+    for leaves in (False, True):
+        torch.manual_seed(1)
+        x, objective = linear(*inputs, arrays)
+        objective.fix(x[1], [0])
+        objective.fix(x[5], [1])
+        if leaves:
+            objective.marginalize([x[0], x[1]])
+        found.append(results(objective, [x[3], x[5]]))
+    assert_close(*found, **TIGHT)
+
+
+def test_zero_information_keeps_its_gradient():
+    """The prior knows nothing of one coordinate, but would if its confidence were above zero."""
+    confidence, found = torch.tensor([[1.5, 0.0]], dtype=F64, requires_grad=True), []
+    for leaves in (False, True):
+        torch.manual_seed(1)
+        a, b, one = th.Point2(draw(1, 2)), th.Point2(draw(1, 2)), th.ScaleCostWeight(1.0)
+        edge = th.Between(a, b, th.Point2(draw(1, 2)), th.DiagonalCostWeight.from_information(confidence))
+        objective = objective_of([edge, *(th.Difference(v, th.Point2(draw(1, 2)), one) for v in (a, b))])
+        if leaves:
+            objective.marginalize(a)
+        found.append(torch.autograd.grad(results(objective, [b])[0].sum(), confidence)[0])
+    assert found[0].abs().min() > 1e-3
+    assert_close(*found, **TIGHT)
+
+
+def star(kind, count, dtype):
+    """A hub and its neighbours, with relative measurements alone."""
+    poses = [kind.randn(1, dtype=dtype) for _ in range(count + 1)]
+    noisy = [poses[0].between(x).retract(0.05 * torch.randn(1, x.dof(), dtype=dtype)) for x in poses[1:]]
+    weight = th.ScaleCostWeight(10.0)
+    return poses, objective_of([th.Between(poses[0], x, z, weight) for x, z in zip(poses[1:], noisy)], dtype)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, F64])
+@pytest.mark.parametrize("kind", [th.SE2, th.SO3, th.SE3])
+def test_no_information_is_added_along_the_gauge(kind, dtype):
+    (hub, *poses), objective = star(kind, 3, dtype)
+    prior, dof, epsilon = objective.marginalize(hub), hub.dof(), torch.finfo(dtype).eps
+    assert int(prior.matrix.tensor.any(2).sum()) == 2 * dof
+    for pose in poses:  # Not even away from the linearisation point.
+        pose.update(pose.retract(0.3 * torch.randn(1, dof, dtype=dtype)))
+    before, motion = prior.error(), kind.randn(1, dtype=dtype)
+    for pose in poses:
+        pose.update(motion.compose(pose))
+    assert_close(prior.error(), before, rtol=0, atol=3000 * epsilon)
+    singular_values = torch.linalg.svdvals(torch.cat(prior.jacobians()[0], dim=2))[0]
+    assert singular_values[-dof] < 100 * epsilon * singular_values[0]
+    objective.fix(poses[0])
+    assert th.LevenbergMarquardt(objective).optimize().last_err < 1e-6
+
+
+def test_a_prior_has_the_schur_complement_for_its_information():
+    (hub, *_), objective = star(th.SE3, 3, F64)
+    H = information(objective)[0]
+    objective.marginalize(hub)
+    assert_close(information(objective)[0], H[6:, 6:] - H[6:, :6] @ torch.linalg.solve(H[:6, :6], H[:6, 6:]), **TIGHT)
+
+
+def test_a_variable_that_is_not_determined_can_leave():
+    pose, mark = th.SE2.randn(1, dtype=F64), th.Point2(draw(1, 2))
+    objective = objective_of([th.eb.Range(pose, mark, 1.0)])
+    assert not objective.marginalize(mark).matrix.tensor.any()
+
+
+@pytest.mark.parametrize("count", [10, 20])
+def test_a_prior_over_many_poses_is_native(count):
+    (hub, *_), objective = star(th.SE3, count, F64)
+    objective.marginalize(hub)
+    assert "native" in th.GaussNewton(objective).explain()
+
+
+def test_gradients_reach_the_linearisation_point():
+    def error(tangents, measured):
+        a, b, c = (th.SE2.exp_map(x[None]) for x in tangents)
+        weight = th.ScaleCostWeight(2.0)
+        edges = [th.Between(a, x, th.SE2.exp_map(z[None]), weight) for x, z in zip((b, c), measured)]
+        objective = objective_of([th.RobustCostFunction(edge, th.CauchyLoss, 0.0) for edge in edges])
+        objective.marginalize(a)
+        return objective.error_metric({c.name: th.SE2(dtype=F64).tensor})
+
+    assert torch.autograd.gradcheck(error, [(0.3 * draw(n, 3)).requires_grad_() for n in (3, 2)])
+
+
+def test_a_prior_made_by_hand():
+    pose, points = th.SE2.randn(1, dtype=F64), th.Array(th.Point2, draw(1, 3, 2))
+    matrix, offset, step = draw(4, 7), draw(4), 0.1 * draw(1, 7)
+    prior = th.LinearPrior([pose, points[1:]], matrix, offset)
+    pose.update(pose.retract(step[:, :3]))
+    points[1:] = points[1:].tensor + step[:, 3:].view(1, 2, 2)
+    assert_close(objective_of([prior]).error(), step @ matrix.T + offset)
+    with pytest.raises(ValueError, match=r"shape \(m, 3\)"):
+        th.LinearPrior([pose], matrix)
+
+
+def test_what_a_gaussian_cannot_stand_for_is_refused():
+    x, objective = linear(draw(1, 8, 2), draw(1, 8, 2, 2), False)
+    objective.set_bounds(x[1], 0.0)
+    objective.add_constraint(th.Difference(x[2], th.Point2(draw(1, 2)), th.ScaleCostWeight(1.0), "pin"))
+    objective.add(th.Difference(x[3], th.Point2(draw(1, 2) * torch.nan), th.ScaleCostWeight(1.0), "broken"))
+    size = objective.size()
+    for variable, words in ((x[1], "has bounds"), (x[2], "'pin'"), (x[3], "'broken'"), ("y", "'y' is not")):
+        with pytest.raises(ValueError, match=words):
+            objective.marginalize(variable)
+    assert objective.size() == size

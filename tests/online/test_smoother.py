@@ -1,0 +1,244 @@
+"""The smoother, against batch solves, finite differences and GTSAM."""
+
+import copy
+import gc
+import pickle
+
+import numpy as np
+import pytest
+import torch
+from torch.testing import assert_close
+
+import solver as th
+
+F64 = torch.float64
+TIGHT = {"rtol": 1e-9, "atol": 1e-9}
+
+
+def draw(*shape):
+    return torch.randn(*shape, dtype=F64)
+
+
+def walk(kind, measured, weight=2.0, arrays=False):
+    """The variables, and each update's costs: a prior, and then links to the last variable and the last but one."""
+    values, weight = (
+        kind.exp_map(measured.flatten(0, 2)).tensor.unflatten(0, measured.shape[:3]),
+        th.ScaleCostWeight(weight),
+    )
+    count, start = measured.shape[1], kind(dtype=measured.dtype).tensor
+    if arrays:
+        x = th.Array(kind, start[:, None].repeat_interleave(count, 1), "x")
+        links = [
+            [th.Between(x[max(t - 2, 0) : t], x[t], th.Array(kind, values[:, t, -t:]), weight)] for t in range(1, count)
+        ]
+    else:
+        x = [kind(tensor=start, name=f"x{t}") for t in range(count)]
+        links = [
+            [th.Between(x[t + k], x[t], kind(tensor=values[:, t, k]), weight) for k in (-2, -1) if t + k >= 0]
+            for t in range(1, count)
+        ]
+    return x, [[th.Difference(x[0], kind(tensor=values[:, 0, 0]), weight)], *links]
+
+
+def fed(smoother, updates):
+    for costs in updates:
+        assert smoother.update(costs).all()
+    return smoother
+
+
+def batch_solve(updates):
+    objective = th.Objective(F64)
+    for cost in (cost for costs in updates for cost in costs):
+        objective.add(cost)
+    optimizer = th.LevenbergMarquardt(objective, rel_err_tolerance=1e-15, max_iterations=50)
+    optimizer.optimize(backward_mode="implicit")
+    return optimizer
+
+
+@pytest.mark.parametrize("arrays", [False, True])
+@pytest.mark.parametrize("lag", [None, 2, 4])
+def test_a_linear_problem_is_solved_exactly(lag, arrays):
+    measured, weight = draw(2, 9, 2, 2).requires_grad_(), (1 + draw(2, 1).abs()).requires_grad_()
+    x, updates = walk(th.Point2, measured, weight, arrays)
+    smoother = fed(th.Smoother(lag, F64), updates)
+    assert len(smoother) == (9 if lag is None else lag + 1)
+    assert not x[8].tensor.any()
+    online = smoother.estimate(x[8]).tensor, smoother.covariance(x[8]), smoother.covariance(x[7], x[8])
+    optimizer = batch_solve(updates)
+    batch = x[8].tensor, optimizer.covariance(x[8]), optimizer.covariance(x[7], x[8])
+    assert_close(online, batch, **TIGHT)
+    losses = [sum(part.sin().sum() for part in parts) for parts in (online, batch)]
+    assert_close(*[torch.autograd.grad(loss, (measured, weight), retain_graph=True) for loss in losses], **TIGHT)
+
+
+def test_a_wide_prior_is_exact_too():
+    marks, poses = th.Array(th.Point2, draw(1, 11, 2)), [th.Point2(draw(1, 2)) for _ in range(4)]
+    weight = th.ScaleCostWeight(1.0)
+    updates = [[th.Between(pose, marks, th.Array(th.Point2, draw(1, 11, 2)), weight)] for pose in poses]
+    updates[0].append(th.Difference(poses[0], th.Point2(draw(1, 2)), weight))
+    smoother = th.Smoother(0, F64)
+    for costs in updates:
+        smoother.update(costs, keep=marks)
+    assert [pose in smoother for pose in poses] == [False, False, False, True]
+    batch_solve(updates)
+    assert_close(smoother.estimate(marks).tensor, marks.tensor, **TIGHT)
+
+
+def test_gradients_through_marginalised_poses_match_finite_differences():
+    def last(measured):
+        x, updates = walk(th.SE2, measured)
+        smoother = th.Smoother(2, F64, rel_err_tolerance=0, max_iterations=50)
+        for costs in updates:
+            smoother.update(costs)
+        return smoother.estimate(x[-1]).tensor
+
+    assert torch.autograd.gradcheck(last, [(0.2 * draw(1, 6, 2, 3)).requires_grad_()], fast_mode=True)
+
+
+def test_detach_cuts_the_past_off():
+    measured = draw(1, 8, 2, 2).requires_grad_()
+    x, updates = walk(th.Point2, measured)
+    smoother = fed(th.Smoother(3, F64), updates[:5])
+    smoother.estimate(x[4]).tensor.sum().backward()
+    assert not smoother.detach().estimate(x[4]).tensor.requires_grad
+    fed(smoother, walk(th.Point2, measured)[1][5:])
+    (gradient,) = torch.autograd.grad(smoother.estimate(x[7]).tensor.sum(), measured)
+    assert gradient.any(3).any(2)[0].tolist() == 5 * [False] + 3 * [True]
+
+
+def test_a_users_cost_and_what_it_captures():
+    gain = torch.tensor(1.3, dtype=F64, requires_grad=True)
+
+    def error(optim_vars, aux_vars):
+        return optim_vars[1].tensor - gain * optim_vars[0].tensor - aux_vars[0].tensor
+
+    x, updates = walk(th.Point2, draw(1, 6, 2, 2))
+    for t in range(1, 6):
+        updates[t].append(th.AutoDiffCostFunction([x[t - 1], x[t]], error, 2, aux_vars=[th.Variable(draw(1, 2))]))
+    online = fed(th.Smoother(2, F64), updates).estimate(x[5]).tensor
+    batch_solve(updates)
+    assert_close(*[(y, torch.autograd.grad(y.sum(), gain)) for y in (online, x[5].tensor)], **TIGHT)
+
+
+def test_data_is_copied_unless_it_is_as_large_as_a_map():
+    def error(optim_vars, aux_vars):
+        return optim_vars[0].tensor - aux_vars[0].tensor - aux_vars[1].tensor[:, :1]
+
+    x, small, smoother = th.Vector(1, dtype=F64), th.Variable(draw(1, 1)), th.Smoother(dtype=F64)
+    large = th.Variable(torch.ones(1, 20_000, dtype=F64))
+    for value in (1.0, 2.0, 6.0):
+        small.tensor.fill_(value)
+        smoother.update(th.AutoDiffCostFunction([x], error, 1, aux_vars=[small, large]))
+    assert smoother.estimate(x).tensor.item() == pytest.approx(4)
+    assert len(pickle.dumps(smoother._window.tables.popitem()[1].shared)) < 2 * large.tensor.nbytes
+
+
+def test_time_keep_and_renew():
+    a, b, c, d = points = [th.Point2(draw(1, 2)) for _ in range(4)]
+    smoother = th.Smoother(1.5, F64)
+    smoother.update([th.Difference(v, v.copy(), th.ScaleCostWeight(1.0)) for v in (a, b, c)], 10.0, keep=a)
+    smoother.update([], 11.0, renew=[a, b])
+    smoother.update(th.Between(c, d, a.copy(), th.ScaleCostWeight(1.0)), 12.0)
+    assert [v in smoother for v in points] == [True, True, False, True]
+    smoother.update([], 100.0)
+    assert [v in smoother for v in points] == [True, False, False, False]
+    for time, words in ((99.0, "go back"), (None, "every update")):
+        with pytest.raises(ValueError, match=words):
+            smoother.update([], time)
+
+
+def test_an_estimate_stands_for_its_variable():
+    x, updates = walk(th.SE2, 0.1 * draw(1, 3, 2, 3))
+    smoother = fed(th.Smoother(2, F64), updates)
+    found = smoother.estimate(x[2])
+    assert (type(found), found.name) == (th.SE2, "x2")
+    smoother.update(th.Difference(found, th.SE2(dtype=F64), th.ScaleCostWeight(1e6)))
+    assert_close(smoother.estimate(x[2]).tensor, th.SE2(dtype=F64).tensor)
+
+
+class Named(th.Difference):
+    def error(self):
+        return super().error() + len(self.name)
+
+
+def test_a_bad_update_is_refused_by_name_and_changes_nothing():
+    x, updates = walk(th.SE2, 0.1 * draw(2, 8, 2, 3))
+    smoother, one, z = fed(th.Smoother(2, F64), updates[:5]), th.ScaleCostWeight(1.0), th.SE2(dtype=F64)
+    broken = th.SE2(tensor=torch.cat([z.tensor, z.tensor * torch.nan]), name="z", disable_checks=True)
+    wide = th.SE2.rand(3, dtype=F64)
+    for cost, words in [
+        (th.Between(x[4], x[5], broken, one, "edge"), "'edge' is not finite for batch element 1.*'z' holds NaN"),
+        (th.Between(x[4], broken, z, one), "'z' enters with NaN"),
+        (th.Between(x[5], x[1], z, one, "late"), "'late' is on 'x1', which has left"),
+        (th.Between(x[5], th.SE2(dtype=F64, name="x0"), z, one), "'x0', which has left"),
+        (th.Between(x[4], x[5], th.SE2(name="single"), one), "'single'.*float32"),
+        (th.Between(x[4], x[5], wide, one), wide.name),
+        (th.Difference(th.Point2(draw(1, 2), "x2"), th.Point2(draw(1, 2)), one), "'x2'.*another class"),
+        (Named(x[5], z, one), "Named reads its own name"),
+        ("cost", "takes costs"),
+    ]:
+        with pytest.raises(ValueError, match=words):
+            smoother.update([*updates[5], cost])
+        assert x[5] not in smoother
+    expected = fed(th.Smoother(2, F64), updates).estimate(x[7]).tensor
+    assert_close(fed(smoother, updates[5:]).estimate(x[7]).tensor, expected, rtol=0, atol=1e-14)
+
+
+@pytest.mark.parametrize("arrays", [False, True])
+@pytest.mark.parametrize("duplicate", [lambda s: pickle.loads(pickle.dumps(s)), copy.deepcopy, copy.copy])
+def test_a_stored_smoother_resumes(duplicate, arrays):
+    x, updates = walk(th.SE2, 0.1 * draw(2, 9, 2, 3), arrays=arrays)
+    first = fed(th.Smoother(3, F64), updates[:6])
+    second = duplicate(duplicate(first))
+    with pytest.raises(ValueError, match="has left"):
+        second.update(updates[1])
+    assert_close(*[fed(s, updates[6:]).estimate(x[8]).tensor for s in (first, second)], rtol=0, atol=1e-12)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, F64])
+def test_a_window_without_an_anchor_stays_without_one(dtype):
+    x, updates = walk(th.SE2, 0.1 * draw(1, 30, 2, 3).to(dtype))
+    smoother = fed(th.Smoother(3, dtype), updates[1:])
+    with pytest.raises(RuntimeError, match=r"do not determine 'x2\d'"):
+        smoother.covariance(x[29])
+    anchored = fed(th.Smoother(3, dtype), updates)
+    assert_close(*[s.estimate(x[27]).local(s.estimate(x[29])) for s in (smoother, anchored)], rtol=0, atol=1e-3)
+
+
+def test_memory_does_not_grow():
+    def run(pose, count):
+        for _ in range(count):
+            pose, last = th.Point2(draw(1, 2)), pose
+            smoother.update(th.Between(last, pose, step, weight))
+        gc.collect()
+        return pose, len(gc.get_objects()), len(pickle.dumps(smoother))
+
+    smoother, step, weight = th.Smoother(2, F64), th.Point2(draw(1, 2)), th.ScaleCostWeight(1.0)
+    with torch.inference_mode():
+        pose, *before = run(run(th.Point2(draw(1, 2)), 10)[0], 10)
+        pose, *after = run(pose, 150)
+    assert max(np.subtract(after, before)) < 100  # Less than an object, or a stored byte, for each update.
+
+
+def test_it_agrees_with_gtsams_fixed_lag_smoother():
+    gtsam = pytest.importorskip("gtsam")
+    x, updates = walk(th.SE2, 0.02 * draw(1, 12, 2, 3))
+    ours, theirs, noise = (
+        th.Smoother(3, F64),
+        gtsam.BatchFixedLagSmoother(3.0),
+        gtsam.noiseModel.Isotropic.Sigma(3, 0.5),
+    )
+
+    def pose(variable):
+        return gtsam.Pose2(*variable.xy().tensor[0].tolist(), variable.theta().item())
+
+    for t, costs in enumerate(updates):
+        graph, values = gtsam.NonlinearFactorGraph(), gtsam.Values()
+        for cost in costs:
+            keys, factor = map(x.index, cost.optim_vars), gtsam.BetweenFactorPose2 if t else gtsam.PriorFactorPose2
+            graph.add(factor(*keys, pose(next(cost.aux_vars)), noise))
+        values.insert(t, gtsam.Pose2())
+        theirs.update(graph, values, {t: float(t)})
+        ours.update(costs)
+        assert len(ours) == theirs.calculateEstimate().size()
+        assert np.abs(theirs.calculateEstimatePose2(t).localCoordinates(pose(ours.estimate(x[t])))).max() < 1e-4
