@@ -23,6 +23,7 @@ nav:
   - Solving: solving.md
   - Gradients: gradients.md
   - Learned SLAM: learned-slam.md
+  - Online estimation: online.md
   - Robotics: robotics.md
   - Files and the command line: files.md
   - GPU: gpu.md

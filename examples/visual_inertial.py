@@ -21,7 +21,7 @@ GYROSCOPE, ACCELEROMETER, WALK = 1.7e-3, 2e-2, [3e-2] * 3 + [1.9e-4] * 3
 PIXEL, OUTLIER = 1.5 / 458, 2.0  # A feature's deviation in normalised coordinates; Cauchy's scale in deviations.
 DEPTH, DEPTH_SPREAD = 3.0, 3.0  # The prior of a new landmark, which one view cannot place along its ray.
 START = {"pose": 1e-3, "velocity": 1e-2, "bias": 1e-2}  # The deviations of the known starting state.
-STRIDE, LAG = 2, 1.01  # Every second image is used, and a second of them is kept.
+STRIDE, LAG = 4, 2.01  # Every fourth image is used, and two seconds of them are kept.
 
 
 class Flight(NamedTuple):

@@ -84,12 +84,12 @@ def flight(folder: str, images: int | None, peer: bool) -> Result:
     torch.set_num_threads(1)
     data = model.read_flight(folder)
     data, began = data._replace(images=data.images[:images], truth=data.truth[:images]), time.process_time()
-    poses = torch.stack(list(_gtsam_odometry(model, data) if peer else model.odometry(data)))
+    poses = torch.stack(list(gtsam_odometry(model, data) if peer else model.odometry(data)))
     flown = data.times[data.images[-1][0]].item()
     return {"best": time.process_time() - began, "error": model.position_error(data, poses), "flown": flown}
 
 
-def _gtsam_odometry(model: Any, data: Any) -> Any:
+def gtsam_odometry(model: Any, data: Any) -> Any:
     """The example's model, in GTSAM's factors and its fixed-lag smoother."""
     import gtsam
     from gtsam.symbol_shorthand import B, L, V, X

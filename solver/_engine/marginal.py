@@ -94,7 +94,7 @@ class Clique(NamedTuple):
         if gram.requires_grad:
             slope = transposed(parts)
             gram = gram - slope.mT @ _Solve.apply(slope, factor)
-        floor = torch.maximum(noise, tolerance * gram.detach().diagonal(dim1=1, dim2=2)[:, :-1])
+        floor = (tolerance * gram.detach().diagonal(dim1=1, dim2=2)[:, :-1]).clamp(min=noise)
         root = _root(gram[:, :-1], floor, vanishing).to(dtype)
         return root[:, :, :-1], root[:, :, -1]
 

@@ -30,7 +30,7 @@ def read_trajectory(path: PathLike, *, max_bytes: int = MAX_BYTES) -> tuple[Arra
     """
     source, width, rows, numbers = Source(str(path), max_bytes), 0, [], []
     for lines in read_lines(source):
-        if not (width := width or int(lines.counts[0])) in _ROWS:
+        if (width := width or int(lines.counts[0])) not in _ROWS:
             lines[:1].values("f")  # A word that is no number is the likelier cause.
             raise lines.error(f"this line has {width} numbers, but {_ROWS[8]} has 8, and {_ROWS[12]} 12.")
         rows.append(lines.table("f" * width, _ROWS[width])[1])

@@ -131,6 +131,14 @@ def subclassed():
     return OwnLayer(OwnOptimizer(objective_of([cost]), OwnSolver, **TIGHT))
 
 
+def smoothed():
+    smoother, points = th.Smoother(1, F64), [point(name) for name in "abc"]
+    smoother.update(th.Difference(points[0], point(), th.ScaleCostWeight(1.0)))
+    for pair in zip(points, points[1:]):
+        smoother.update(th.Between(*pair, point(), th.ScaleCostWeight(1.0)))
+    return smoother
+
+
 def solved(build):
     layer = build()
     layer(None, {"backward_mode": "implicit"})
@@ -195,6 +203,9 @@ EXAMPLES = {
     "SparseStructure": lambda: linearized(th.SparseLinearization).structure(),
     "DiagonalCostWeight": lambda: prior(th.DiagonalCostWeight(draw(1, 2))),
     "DiagonalCostWeight-from-information": lambda: prior(th.DiagonalCostWeight.from_information(draw(1, 2).abs())),
+    "LinearPrior": lambda: th.LinearPrior([point(), group(th.SE2)], draw(4, 5), draw(4)),
+    "Smoother": smoothed,
+    "Preintegration": lambda: th.eb.preintegrate(draw(1, 3, 3), draw(1, 3, 3), 0.1, 0.1, 0.1),
     "MatrixCostWeight": lambda: prior(th.MatrixCostWeight(draw(2, 2))),
     "Variable": lambda: th.Variable(draw(2, 3), "data"),
     "Variable-of-a-Parameter": lambda: th.Variable(torch.nn.Parameter(draw(3))[None], "learned"),
@@ -221,6 +232,9 @@ def observe(thing):
             torch.manual_seed(0)  # For DCEM.
             thing.optimize()
             return [variable.tensor.detach() for variable in thing.objective.optim_vars.values()]
+        case th.Smoother():
+            last = th.Point2(dtype=F64, name="c")
+            return [len(thing), thing.time, thing.estimate(last).tensor, thing.covariance(last)]
         case th.LinearSolver():
             return thing.solve()
         case th.Linearization():

@@ -210,7 +210,7 @@ class Smoother(Opaque):
         except RuntimeError as error:
             for pool in window.pools.values():
                 for row, (serial, record) in enumerate(zip(pool.serials, pool.records)):
-                    if (place := f"{pool.array.name!r}[{row}]") in str(error):
+                    if f"{pool.array.name!r}[{row}]" in str(error):
                         raise RuntimeError(
                             f"The covariance is undefined, since the costs do not determine {record.label(serial)}. "
                             "Anchor the problem with a prior, such as th.Difference, or add measurements."
@@ -258,8 +258,8 @@ class Smoother(Opaque):
             window = window.with_unknowns(array, array.tensor, *columns)
             self._objective.to(array.device)
         for cost, serials, names in state["tables"]:
-            columns = dict(zip(dict.fromkeys(cost._variables(True)), np.array(serials, np.int64).T))
-            window = window.with_costs({cost: np.array(names, object)}, columns)
+            touched = dict(zip(dict.fromkeys(cost._variables(True)), np.array(serials, np.int64).T))
+            window = window.with_costs({cost: np.array(names, object)}, touched)
         self._window = window
 
 
