@@ -37,18 +37,19 @@ class LinearPrior(CostFunction):
         offset: Tensor | Variable | None = None,
         name: str | None = None,
     ) -> None:
-        super().__init__(ScaleCostWeight(1.0), name)
+        held = _batched(matrix, 2)
+        super().__init__(ScaleCostWeight(Variable(held.tensor.new_ones(1, 1))), name)
         elements = [x for v in ([variables] if isinstance(variables, Variable) else variables) for x in _elements(v)]
         if not elements:
             raise ValueError(f"Prior {self._name!r} needs at least one variable.")
         names = [f"_variable_{i}" for i in range(len(elements))]
         vars(self).update(zip(names, elements))
         self.register_optim_vars(names)
-        self.matrix, size = _batched(matrix, 2), sum(specimen(v).dof() for v in elements)
+        self.matrix, size = held, sum(specimen(v).dof() for v in elements)
         if len(shape := specimen(self.matrix).shape) != 3 or shape[2] != size:
             raise ValueError(
                 f"The matrix of {self._name!r} must have shape (m, {size}) or (B, m, {size}), with a column for each "
-                f"coordinate of its variables, but has {tuple(matrix.shape)}."
+                f"coordinate of its variables, but has {tuple(held.shape)}."
             )
         self._dim = shape[1]
         self.offset = _batched(self.matrix.tensor.new_zeros(self._dim) if offset is None else offset, 1)
@@ -60,7 +61,8 @@ class LinearPrior(CostFunction):
         batch = common_batch(elements)
         self._point = Variable(torch.cat([v.tensor.flatten(1).expand(batch, -1) for v in elements], dim=1))
         self.register_aux_vars(["matrix", "offset", "_point"])
-        self.weight.to(self.matrix.device, self.matrix.dtype)
+        # Neighbours of one kind are taken together: where each such run ends.
+        self._ends = tuple(itertools.accumulate(len(list(run)) for _, run in itertools.groupby(elements, kind_of)))
 
     @property
     def linearization_point(self) -> list[Variable]:
@@ -74,8 +76,8 @@ class LinearPrior(CostFunction):
 
     def error(self) -> Tensor:
         batch, tangents, start = common_batch([*self._variables(True), self._point]), [], 0
-        for _, alike in itertools.groupby(self._variables(True), kind_of):
-            run = list(alike)
+        for first, end in itertools.pairwise((0, *self._ends)):
+            run = self._variables(True)[first:end]
             values = torch.stack([v.tensor.expand(batch, *v.shape[1:]) for v in run], dim=1)
             points = self._point.tensor.narrow(1, start, len(run) * run[0].numel())
             tangents.append(_tangents(run[0], points.expand(batch, -1).reshape(values.shape), values).flatten(1))

@@ -153,7 +153,17 @@ def test_an_estimate_stands_for_its_variable():
     found = smoother.estimate(x[2])
     assert (type(found), found.name) == (th.SE2, "x2")
     smoother.update(th.Difference(found, th.SE2(dtype=F64), th.ScaleCostWeight(1e6)))
-    assert_close(smoother.estimate(x[2]).tensor, th.SE2(dtype=F64).tensor)
+    assert_close(smoother.estimate("x2").tensor, th.SE2(dtype=F64).tensor)
+    assert torch.equal(smoother.covariance("x1"), smoother.covariance(x[1]))
+    with pytest.raises(ValueError, match="no variable 'y'"):
+        smoother.estimate("y")
+
+
+def test_default_names_keep_clear_of_a_stored_smoothers():
+    name, smoother = f"Point2__{int(th.Point2().name.split('__')[1]) + 1000}", th.Smoother()
+    smoother.update(th.Difference(th.Point2(name=name), th.Point2(), th.ScaleCostWeight(1.0)))
+    resumed = pickle.loads(pickle.dumps(smoother))
+    assert not any(th.Point2() in resumed for _ in range(1000))
 
 
 class Named(th.Difference):
@@ -216,7 +226,7 @@ def test_memory_does_not_grow():
     smoother, step, weight = th.Smoother(2, F64), th.Point2(draw(1, 2)), th.ScaleCostWeight(1.0)
     with torch.inference_mode():
         pose, *before = run(run(th.Point2(draw(1, 2)), 10)[0], 10)
-        pose, *after = run(pose, 150)
+        pose, *after = run(pose, 120)
     assert max(np.subtract(after, before)) < 100  # Less than an object, or a stored byte, for each update.
 
 

@@ -233,8 +233,7 @@ def observe(thing):
             thing.optimize()
             return [variable.tensor.detach() for variable in thing.objective.optim_vars.values()]
         case th.Smoother():
-            last = th.Point2(dtype=F64, name="c")
-            return [len(thing), thing.time, thing.estimate(last).tensor, thing.covariance(last)]
+            return [len(thing), thing.time, thing.estimate("c").tensor, thing.covariance("c")]
         case th.LinearSolver():
             return thing.solve()
         case th.Linearization():

@@ -12,6 +12,7 @@ import numpy as np
 
 from solver.core.array import Array, Selection, length, owner
 from solver.geometry import Variable
+from solver.geometry.variable import _reserve_name
 
 UNSEEN = -1
 
@@ -33,9 +34,14 @@ class Roster:
         self._resumed = resumed  # The variables of a stored smoother may be alive without its having seen them.
         self._by_name = WeakValueDictionary({record.name: record for record in resumed})
         self._by_variable: WeakKeyDictionary[Variable, Record] = WeakKeyDictionary()
+        for record in resumed:
+            _reserve_name(record.name)
 
     def records(self) -> list[Record]:
         return list(self._by_name.values())
+
+    def named(self, name: str) -> Record | None:
+        return self._by_name.get(name)
 
     def find(self, variable: Variable) -> tuple[Record, np.ndarray]:
         """The record of a variable, array or selection, and its rows in that."""

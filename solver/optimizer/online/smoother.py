@@ -17,7 +17,7 @@ from solver.core import _access as access
 from solver.core._marginalization import elements_at, instances_by_cost, prior_of
 from solver.core._planning.grouping import kind_of
 from solver.core._planning.layout import Layout
-from solver.core.array import owner
+from solver.core.array import owner, specimen
 from solver.core.cost_function import common_batch
 from solver.core.structure import Opaque
 from solver.geometry import Variable
@@ -187,11 +187,28 @@ class Smoother(Opaque):
         values = {stack.variables[0]: x for stack, x in zip(layout.pools, solution.values)}
         window = Window({k: p._replace(values=values[p.array]) for k, p in window.pools.items()}, window.tables)
         if self.lag is not None:
-            window = _marginalized(window, layout, problem, solution.values, now - float(self.lag))
+            before = now - float(self.lag)
+            times = {pool.array: pool.times for pool in window.pools.values()}
+            if (leaving := np.concatenate([times[array] for array in values]) < before).any():  # type: ignore[index]
+                clique = engine.Clique.at(problem, solution.values, leaving)
+                if clique.undefined():  # The last step of a solve is not linearised.
+                    raise ValueError(why_refused(window, given, layout, solution.summary))
+                window = _marginalized(window, layout, clique, solution.values[0], before)
         return window, solution.summary.converged
 
-    def estimate(self, variable: V) -> V:
+    def _meant(self, variable: V | str) -> V:
+        """A name stands for a plain variable."""
+        if not isinstance(variable, str):
+            return variable
+        if (record := self._roster.named(variable)) and not record.is_array:
+            for pool in self._window.pools.values():
+                if record.serials[0] in pool.serials:
+                    return specimen(pool.array)._like(pool.values[:, 0], variable)
+        raise ValueError(f"The smoother holds no variable {variable!r}. For an array, give it or a selection of it.")
+
+    def estimate(self, variable: V | str) -> V:
         """A variable of the same class and name that holds the present estimate. A selection gives an array."""
+        variable = self._meant(variable)
         kind, rows, _ = self._places(self._window, variable, "An estimate is asked of")
         values = rows_at(self._window.pools[kind].values, rows) if len(rows) else empty_array(variable).tensor
         if owner(variable) is not variable:
@@ -200,9 +217,9 @@ class Smoother(Opaque):
         self._roster.find(found)
         return found
 
-    def covariance(self, variable: Variable, other: Variable | None = None) -> Tensor:
+    def covariance(self, variable: Variable | str, other: Variable | str | None = None) -> Tensor:
         """As an optimizer's: (B, d, d) for a variable, (B, d, e) for two, and (B, K, d, e) with arrays."""
-        variables, window = [variable, variable if other is None else other], self._window
+        variables, window = [self._meant(v) for v in (variable, variable if other is None else other)], self._window
         places = [self._places(window, v, "A covariance is asked of") for v in variables]
         window.present(self._objective)
         try:
@@ -263,20 +280,14 @@ class Smoother(Opaque):
         self._window = window
 
 
-def _marginalized(
-    window: Window, layout: Layout, problem: engine.Problem, values: engine.Values, before: float
-) -> Window:
-    """Without the unknowns whose time is before that. `layout` and `problem` are the window's."""
+def _marginalized(window: Window, layout: Layout, clique: engine.Clique, like: Tensor, before: float) -> Window:
+    """With a prior in place of the clique, and without the unknowns whose time is before that."""
     by_array = {pool.array: pool for pool in window.pools.values()}
-    leaving = np.concatenate([by_array[stack.variables[0]].times < before for stack in layout.pools])  # type: ignore[index]
-    if not leaving.any():
-        return window
-    clique = engine.Clique.at(problem, values, leaving)
     serials = {
         array._prototype._like(by_array[array].values[:, row]): by_array[array].serials[row]
         for array, row in elements_at(layout, clique.blocks[clique.stays])
     }
-    prior, gone = prior_of(clique, list(serials), values[0], "prior", _WIDEST_WHOLE), instances_by_cost(layout, clique)
+    prior, gone = prior_of(clique, list(serials), like, "prior", _WIDEST_WHOLE), instances_by_cost(layout, clique)
     tables = {
         key: table.only(np.delete(np.arange(len(table.names)), gone[table.form.cost]))
         if table.form.cost in gone
