@@ -24,8 +24,8 @@ if TYPE_CHECKING:
     from .objective import Objective
 
 # A prior's program grows with the entries of its matrix. Cut into bands of rows, which are like costs, it has a shorter
-# program, and fills the lanes of a vector register.
-_BANDS = 8
+# program. There are at least enough bands to fill a vector register, and at most the interpreter's widest block.
+_BAND_ENTRIES, _FEWEST_BANDS, _MOST_BANDS = 1200, 8, 64
 _WIDEST_WHOLE = 66  # Coordinates. Eleven SE3 poses still fit in one program.
 
 
@@ -62,7 +62,8 @@ def prior_of(
     matrix, offset = clique.eliminated(like.dtype, _vanishing(like))
     if (size := offset.shape[1]) <= widest_whole:
         return LinearPrior(neighbours, matrix, offset, name)
-    rows = pad(torch.cat([matrix, offset[:, :, None]], dim=2), (0, 0, 0, -size % _BANDS)).unflatten(1, (_BANDS, -1))
+    bands = min(max(size**2 // _BAND_ENTRIES, _FEWEST_BANDS), _MOST_BANDS)
+    rows = pad(torch.cat([matrix, offset[:, :, None]], dim=2), (0, 0, 0, -size % bands)).unflatten(1, (bands, -1))
     return LinearPrior(neighbours, Array(Variable, rows[..., :-1]), Array(Variable, rows[..., -1]), name)
 
 
