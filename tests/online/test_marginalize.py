@@ -134,6 +134,14 @@ def test_no_information_is_added_along_the_gauge(kind, dtype):
     assert th.LevenbergMarquardt(objective).optimize().last_err < 1e-6
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, F64])
+def test_a_prior_on_landmarks_has_the_rank_that_the_gauge_leaves(dtype):
+    pose, points = th.SE3.randn(1, dtype=dtype), th.Array(th.Point3, 20 + 5 * draw(1, 4, 3).to(dtype))
+    bearings = th.Array(th.Variable, pose.transform_to(points.tensor))
+    prior = objective_of([th.eb.BearingRange(pose, points, bearings, 30.0)], dtype).marginalize(pose)
+    assert int(prior.matrix.tensor.any(2).sum()) == 12 - 6
+
+
 def test_a_prior_has_the_schur_complement_for_its_information():
     (hub, *_), objective = star(th.SE3, 3, F64)
     H = information(objective)[0]

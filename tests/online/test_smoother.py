@@ -252,3 +252,31 @@ def test_it_agrees_with_gtsams_fixed_lag_smoother():
         ours.update(costs)
         assert len(ours) == theirs.calculateEstimate().size()
         assert np.abs(theirs.calculateEstimatePose2(t).localCoordinates(pose(ours.estimate(x[t])))).max() < 1e-4
+
+
+def test_a_poor_start_is_damped():
+    """From here the undamped step on an arctangent diverges."""
+
+    def error(optim_vars, aux_vars):
+        return optim_vars[0].tensor.atan()
+
+    x, smoother = th.Vector(tensor=torch.tensor([[1.5], [3.0], [10.0]], dtype=F64)), th.Smoother(dtype=F64)
+    assert smoother.update(th.AutoDiffCostFunction([x], error, 1)).all()
+    assert smoother.estimate(x).tensor.abs().max() < 1e-9
+
+
+def test_gradients_reach_inertial_samples_and_their_noise():
+    def last(rates, forces, noise):
+        smoother, weight = th.Smoother(1, F64, rel_err_tolerance=0), th.ScaleCostWeight(10.0)
+        pose, velocity, bias = th.SE3(dtype=F64), th.Vector(3, dtype=F64), th.Vector(6, dtype=F64)
+        smoother.update([th.Difference(v, v.copy(), weight) for v in (pose, velocity, bias)], keep=bias)
+        for k in range(3):
+            motion = th.eb.preintegrate(rates[k, None], forces[k, None], 0.05, noise[0], noise[1])
+            end, speed = motion.predict(pose, velocity)
+            fix = th.eb.PositionFix(end, [0.1 * k, 0.0, 0.0], weight=weight)
+            smoother.update([th.eb.InertialMotion(pose, velocity, end, speed, bias, motion), fix])
+            pose, velocity = smoother.estimate(end), smoother.estimate(speed)
+        return pose.tensor
+
+    inputs = draw(3, 4, 3), draw(3, 4, 3) + torch.tensor([0, 0, 9.81]), torch.tensor([0.1, 0.5], dtype=F64)
+    assert torch.autograd.gradcheck(last, [x.requires_grad_() for x in inputs], eps=1e-4, fast_mode=True)

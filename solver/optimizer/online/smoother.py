@@ -35,6 +35,14 @@ _WIDEST_WHOLE = 16  # Coordinates. A window's prior takes many shapes, and each 
 _IMPLICIT = engine.Backward(engine.BackwardMode.IMPLICIT)
 
 
+class _Warm(engine.LevenbergMarquardt):
+    """Starts undamped, since the last estimate is nearly right, and damping would only hold back the soft modes of a
+    long path. A poor step brings in the usual damping at once."""
+
+    def start(self, damping: Any) -> Any:
+        return super().start(damping)._replace(restart=engine.INITIAL_DAMPING)
+
+
 class Smoother(Opaque):
     """Solves again at each `update`, and then marginalises the variables that are older than `lag`.
 
@@ -179,8 +187,7 @@ class Smoother(Opaque):
         pattern, epsilon = layout.plan.pattern, torch.finfo(self.dtype).eps
         solver = sparse.Solver(pattern, self.dtype, sparse.choose(pattern, problem.batch, self.dtype, start[0].device))
         tolerances = engine.Tolerances(0.0, max(float(self.rel_err_tolerance), 16 * epsilon), True)
-        options = engine.MinimizerOptions(engine.LevenbergMarquardt(epsilon), tolerances, int(self.max_iterations))
-        # The last estimate is nearly right, and damping would only hold back the soft modes of a long path.
+        options = engine.MinimizerOptions(_Warm(epsilon), tolerances, int(self.max_iterations))
         solution = engine.solve_problem(problem, start, options, engine.Learnable(), solver, _IMPLICIT, None)
         if solution.summary.failed.any():
             raise ValueError(why_refused(window, given, layout, solution.summary))
