@@ -19,10 +19,12 @@ plugins:
 nav:
   - Home: index.md
   - Installing: installing.md
+  - Fitting: fitting.md
   - Modelling: modelling.md
   - Geometry: geometry.md
   - Solving: solving.md
   - Gradients: gradients.md
+  - Constraints: constraints.md
   - Learned SLAM: learned-slam.md
   - Online estimation: online.md
   - Robotics: robotics.md
@@ -37,4 +39,5 @@ nav:
       - Overview: architecture.md
       - Residual programs: internals/programs.md
       - Block Cholesky: internals/cholesky.md
+      - Sequential quadratic programming: internals/sqp.md
       - CUDA: internals/cuda.md

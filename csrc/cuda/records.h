@@ -3,7 +3,24 @@
 
 #include <cstdint>
 
+#include "program/instruction.h"
+
 namespace solver::cuda {
+
+// Records that change from call to call. The first ones travel in the kernel's argument, which has 4 KB.
+template <class Record, int kInArgument>
+struct Table {
+  Record first[kInArgument];
+  const Record* rest;
+  int size;
+
+  SOLVER_HOST_DEVICE Record operator[](int i) const {
+    Record record =
+        first[i < kInArgument ? i : 0];  // Choosing between addresses would make the load generic.
+    if (i >= kInArgument) record = rest[i - kInArgument];
+    return record;
+  }
+};
 
 // ---- Sums over lists
 
@@ -30,6 +47,9 @@ struct Blocks {
   const T *values, *residuals;
   int64_t costs, rows, width;
 };
+
+template <class T>
+using Groups = Table<Blocks<T>, 16>;
 
 // A column of one cost's Jacobian.
 struct Column {
@@ -74,37 +94,55 @@ struct Product {
   uint16_t rows, columns;
 };
 
-// What the panels of one level subtract from up to kPatch x kPatch entries of a later panel.
-struct Patch {
-  int64_t offset;
+// A patch is up to kPatch x kPatch entries of a panel, from which one level's panels subtract their products.
+// A strip is patches, one below the other, whose products differ only in their rows, which follow each other.
+// A column of a dense front is one strip, so the tables grow with the front's area and not with its flops.
+struct Strip {
+  int64_t offset;  // Of its first patch, as are its products.
   int32_t stride;
+  int32_t first_patch;  // Counted within its `Strips`.
   int32_t products_begin, products_end;
   uint16_t rows, columns;  // The union of its products' masks.
+};
+
+struct Strips {
+  int32_t begin, end, patches;
 };
 
 // Panels that need only earlier levels.
 struct Level {
   int32_t panels_begin, panels_end;
   int32_t slabs_begin, slabs_end;
-  int32_t patches_begin, long_patches_begin, patches_end;
+  Strips short_strips, long_strips;
   int32_t width;  // The largest of its panels'.
   int32_t work;   // The most values that a solve reads for one of its panels.
 };
 
 // ---- Residual programs
 
-// Instance (b, k) reads its scalars from data + b * batch_stride + (index ? index[k] : k) * row_stride.
-template <class T>
-struct Source {
-  const T* data;
-  const int32_t* index;
-  int64_t batch_stride, row_stride;
+// Consecutive instructions with one opcode. Loads and stores also share their operand or output, `array`.
+struct alignas(16) OpcodeRun {
+  program::Op op;
+  int32_t array, begin, end;
 };
 
-template <class T>
+// The rest of a `program::Instruction`, which one load fetches.
+struct alignas(16) Fields {
+  int32_t target, a, b, c;
+};
+
+// Instance (b, k) reads its scalars from data + b * batch_stride + (index ? index[k] : k) * row_stride.
+struct Source {
+  const void* data;
+  const int32_t* index;
+  int64_t batch_stride, row_stride;
+  bool boolean;  // Otherwise it has the program's dtype.
+};
+
 struct Destination {
-  T* data;
-  int64_t size;  // Scalars per instance.
+  void* data;
+  int32_t size;  // Scalars per instance.
+  bool boolean;
 };
 
 }  // namespace solver::cuda

@@ -6,8 +6,10 @@ from torch import Tensor
 
 from solver import _cuda
 
-from . import symbolic
+from . import memory, symbolic
 from .pattern import Pattern
+
+_SCRATCH_VALUES = 1 << 23  # Of a solve for several right-hand sides. That for a single one is smaller than the factor.
 
 
 class Products:
@@ -37,15 +39,26 @@ class Products:
 class Cholesky:
     def __init__(self, pattern: Pattern, device: torch.device) -> None:
         shapes = np.array([[len(group), width] for group, width in zip(pattern.groups, pattern.widths)], np.int64)
-        self._device = device
+        self._device, self._size = device, pattern.size
+
+        def note_tables(size: int) -> None:
+            self.table_bytes = size
+            self._require(0)
+
         with _cuda.queue(device) as queue:
-            self._native = _cuda.extension().Cholesky(queue, shapes, symbolic.analyse(pattern))
+            self._native = _cuda.extension().Cholesky(queue, shapes, symbolic.analyse(pattern, True), note_tables)
         self.storage: int = self._native.storage
+        self.levels: int = self._native.levels
+
+    def _require(self, factor_bytes: int) -> None:
+        purpose = f"the sparse factor of {self._size:,} unknowns, with its tables,"
+        remedy = "use ConjugateGradientSolver, or a smaller batch"
+        memory.require(self.table_bytes + factor_bytes, self._device, purpose, remedy)
 
     def factor(
         self,
         blocks: list[Tensor],
-        hessian: bool,
+        hessians: list[Tensor],
         damping: Tensor | None,
         fixed: Tensor | None,
         tolerance: float,
@@ -55,9 +68,10 @@ class Cholesky:
         batch: int,
         threads: int,
     ) -> None:
+        self._require(values.nbytes)
         with _cuda.queue(self._device) as queue:
-            self._native.factor(queue, blocks, hessian, damping, fixed, tolerance, values, singular, ok, batch)
+            self._native.factor(queue, blocks, hessians, damping, fixed, tolerance, values, singular, ok, batch)
 
     def solve(self, values: Tensor, rhs: Tensor, x: Tensor, batch: int, threads: int) -> None:
         with _cuda.queue(self._device) as queue:
-            self._native.solve(queue, values, rhs, x, batch)
+            self._native.solve(queue, values, rhs, x, batch, _SCRATCH_VALUES)

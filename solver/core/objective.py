@@ -175,7 +175,7 @@ class Objective(Restrictions):
         """The layout of the present version. Users' classes can change unwatched, so `refresh` reads them again."""
         version = self._version
         if self._layout is not None and self._layout_version == version.number and not version.edited:
-            if not self._layout.fits():
+            if not self._layout.fits(self._common_batch):
                 self._layout = self._layout.with_topology(self._common_batch())
             version.edited |= not self._layout.refresh()
         self._follow_edits()
@@ -265,7 +265,7 @@ class Objective(Restrictions):
         if self._error_metric_fn is not None:
             return self._error_metric_fn(self.error(input_tensors, also_update))
         with self._evaluating(input_tensors, also_update) as (_, problem, values):
-            return problem.unpenalised_cost(values)
+            return problem.cost_without_constraints(values)
 
     def marginalize(
         self, variables: Variable | str | Iterable[Variable | str], name: str | None = None
