@@ -26,6 +26,7 @@ nav:
   - Gradients: gradients.md
   - Constraints: constraints.md
   - Learned SLAM: learned-slam.md
+  - Online estimation: online.md
   - Robotics: robotics.md
   - Files and the command line: files.md
   - GPU: gpu.md

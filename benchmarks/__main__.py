@@ -28,6 +28,7 @@ from . import (
     harness,
     learned_slam,
     machine,
+    online,
     scaling,
 )
 from .harness import ROOT, Failed, Mismatch, Setup, Skipped
@@ -43,6 +44,7 @@ SECTIONS = {
     "control": control.CONTROL,
     "fitting": fitting.FITTING,
     "learned-slam": learned_slam.LEARNED_SLAM,
+    "online": online.ONLINE,
     "cholmod": against_native.CHOLMOD,
     "marginals": scaling.MARGINALS,
     "threads": scaling.THREADS,
