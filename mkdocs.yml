@@ -19,6 +19,7 @@ plugins:
 nav:
   - Home: index.md
   - Installing: installing.md
+  - Fitting: fitting.md
   - Modelling: modelling.md
   - Geometry: geometry.md
   - Solving: solving.md

@@ -87,16 +87,9 @@ def _largest(vectors: np.ndarray) -> np.ndarray:
     return np.abs(vectors.T, order="C").max(0)
 
 
-def on_cpu(values: np.ndarray) -> Tensor:
-    """A float64 copy, whatever torch's default device."""
-    return torch.from_numpy(np.array(values, dtype=float))
-
-
 def information_roots(information: np.ndarray) -> tuple[np.ndarray, int]:
     """W with WᵀW the semidefinite matrix nearest to each of (K, d, d), and how many were indefinite."""
-    if not len(information):
-        return information, 0
-    matrices = on_cpu(information)
+    matrices = torch.from_numpy(np.array(information, dtype=float))
     lower, failed = torch.linalg.cholesky_ex(matrices)
     roots, rest = lower.mT.contiguous(), failed.numpy() > 0
     if not rest.any():
