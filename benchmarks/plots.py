@@ -6,8 +6,6 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from .report import Table, number
-
 
 def _figure(width: float, height: float) -> Any:
     from matplotlib.figure import Figure
@@ -20,24 +18,6 @@ def _save(figure: Any, path: Path) -> None:
         axes.spines[["top", "right"]].set_visible(False)
     path.parent.mkdir(parents=True, exist_ok=True)
     figure.savefig(path)
-
-
-def bars(table: Table, path: Path) -> None:
-    """Each row's figure as a bar, with its target as a tick."""
-    rows = [(row.cells[0].replace("`", ""), row.target) for row in table.rows if row.target]
-    figure = _figure(8, 1.2 + 0.35 * len(rows))
-    axes = figure.subplots()
-    colours = ["tab:orange" if target.missed else "tab:blue" for _, target in rows]
-    axes.barh([name for name, _ in rows], [target.value for _, target in rows], 0.65, color=colours)
-    for y, (_, target) in enumerate(rows):
-        if target.bound is not None:
-            axes.vlines(target.bound, y - 0.42, y + 0.42, color="black")
-        end = (max(target.value, target.bound or 0), y)
-        axes.annotate(number(target.value) + target.unit, end, (5, 0), textcoords="offset points", va="center")
-    axes.set(title=table.title, xlabel=f"{table.headings[-1]} (black ticks are the targets)")
-    axes.margins(x=0.1)
-    axes.invert_yaxis()
-    _save(figure, path)
 
 
 def curves(label: str, xs: Sequence[int], panels: Mapping[str, Mapping[str, Sequence[float]]], path: Path) -> None:

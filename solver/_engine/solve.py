@@ -119,9 +119,9 @@ def unsolved(problem: Problem, start: Values, *learned: Tensor) -> Solution:
     return Solution(values, Summary(problem, values, zeros, zeros, done, 0 * done, 0), zeros > 0, True)
 
 
-def _with_zero_gradient(problem: Problem, values: Values, *others: torch.Tensor) -> Values:
+def _with_zero_gradient(problem: Problem, values: Values, *learned: Tensor) -> Values:
     """For values that depend on no input. A training loop should get a gradient of zero, and not an error."""
-    inputs = (*others, *problem.data, *(x for kernel in problem.kernels for x in kernel.captured))
+    inputs = (*problem.data, *learned, *(x for kernel in problem.kernels for x in kernel.captured))
     nothing = [x.flatten()[:0].to(values[0]) for x in inputs if x.requires_grad]
     return tuple(x + torch.cat(nothing).sum() for x in values) if nothing else values
 

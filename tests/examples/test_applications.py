@@ -15,6 +15,8 @@ from examples import (
     tactile_pushing,
 )
 
+pytestmark = pytest.mark.slow
+
 STEPS = {
     bundle_adjustment: 20,
     cart_pole: 20,

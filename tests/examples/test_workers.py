@@ -9,6 +9,8 @@ from torch.utils.data import DataLoader
 
 import solver as th
 
+pytestmark = pytest.mark.slow
+
 BATCH, POSES = 8, 1000  # Enough for the native code to share out its work.
 
 

@@ -6,6 +6,8 @@ import torch
 import solver as th
 from examples import range_calibration, visual_inertial
 
+pytestmark = pytest.mark.slow
+
 
 def test_odometry_follows_a_generated_flight(tmp_path):
     pytest.importorskip("matplotlib")
