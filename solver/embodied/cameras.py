@@ -74,7 +74,7 @@ class CameraReprojection(CostFunction):
             *((role, value, SE3, (3, 4)) for role, value in mount.items()),
         ):
             element: Any = specimen(value)
-            if not isinstance(element, kind) or element.shape[1:] != shape:
+            if not isinstance(element, kind) or specimen(value).shape[1:] != shape:
                 raise ValueError(
                     f"The {role} of {model} camera cost {self._name!r} must be a th.{kind.__name__} of shape "
                     f"{('B', *shape)}, not a {type(element).__name__} of shape {tuple(getattr(element, 'shape', ()))}."

@@ -8,7 +8,7 @@ from examples.distributed import Fitter, errors, series
 
 lightning = pytest.importorskip("lightning")
 
-pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:::lightning")  # Advice on workers and logging.]
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:::lightning")]  # Advice on workers and logging.
 
 
 class Module(lightning.LightningModule):

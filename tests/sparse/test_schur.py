@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import solver as th
-from benchmarks.bundles import write_scene
+from benchmarks.jobs.bundles import write_scene
 from solver import _sparse as sparse
 from solver._sparse import BlockHessian, BlockJacobian, Pattern
 from solver._sparse.solvers import budgeted, schur
