@@ -16,6 +16,7 @@ Singularities::Singularities(Graph& graph, const Refs& order, const std::vector<
       varies_(varies),
       at_(at),
       held_(varies.size(), kZero),
+      at_pole_(varies.size(), kZero),
       guarded_(varies.size()),
       under_root_(varies.size()),
       unbounded_(varies.size()),
@@ -49,7 +50,16 @@ Singularities::Singularities(Graph& graph, const Refs& order, const std::vector<
     unbounded_[i] = pole || is_any(node.op, {Op::kExp, Op::kExpm1, Op::kSinh, Op::kCosh, Op::kPow}) ||
                     (grows && count(unbounded_));
     reads_input_[i] = is_source(node.op) ? !varies[i] : grows && count(reads_input_);
+    if (grows) at_pole_[i] = passed_pole(node);
+    if (node.op == Op::kDiv && !holdable[index_of(divisor)] && !guarded_[index_of(divisor)])
+      at_pole_[i] = graph.make(Op::kEqual, at_(divisor), kZero);
   }
+}
+
+Ref Singularities::passed_pole(const Node& node) {
+  const auto of = [&](int k) { return k < arity(node.op) ? at_pole_[index_of(node.args[k])] : kZero; };
+  if (node.op == Op::kSelect) return of(1) == of(2) ? of(1) : graph_.select(at_(node.args[0]), of(1), of(2));
+  return of(0) == kZero ? of(1) : of(1) == kZero ? of(0) : graph_.make(Op::kMax, of(0), of(1));
 }
 
 bool Singularities::is_guarded(const Node& node) const {
@@ -115,7 +125,10 @@ Ref Singularities::flat_where_saturated(Ref ref, int k, Ref slope) {
   Graph& g = graph_;
   const Node node = g.node(ref);
   const bool decays = node.op == Op::kAtan2 || node.op == (k == 0 ? Op::kPow : Op::kDiv);
-  if (!decays || !saturates(ref, k)) return slope;
+  if (!saturates(ref, k)) return slope;
+  if (const Ref pole = at_pole_[index_of(node.args[k])]; pole != kZero && node.op != Op::kMaskedMul)
+    slope = g.select(pole, g.constant(INFINITY), slope);
+  if (!decays) return slope;
   const Ref x = at_(node.args[k]), modest = g.make(Op::kLess, g.multiply(x, x), g.constant(INFINITY));
   return g.select(g.select(slope, kOne, modest), slope, kZero);
 }

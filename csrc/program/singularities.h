@@ -18,7 +18,8 @@ class Singularities {
   // The `slope` of a node in its operand k, or zero where that is infinite and the operand is held still.
   Ref finite_where_held(const Node& node, int k, Ref slope);
 
-  // The `slope`, without a derivative of its own where it has underflowed at a huge operand.
+  // The `slope`, without a derivative of its own where it has underflowed at a huge operand. It is infinite
+  // where that operand is at a pole in an unknown, as in exp(-c / x) at 0, which no zero may hide.
   Ref flat_where_saturated(Ref ref, int k, Ref slope);
 
   // Whether a zero slope of the node in its operand k must cancel an infinite one.
@@ -29,11 +30,13 @@ class Singularities {
   bool is_steep(const Node& node, int k) const;
   Ref held(Ref ref) const { return varies_[index_of(ref)] ? held_[index_of(ref)] : kOne; }
   Ref hold(const Node& node);
+  Ref passed_pole(const Node& node);
 
   Graph& graph_;
   const std::vector<char>& varies_;
   Rewriter& at_;
-  Refs held_;  // Truth values: the node is constant near the point.
+  Refs held_;     // Truth values: the node is constant near the point.
+  Refs at_pole_;  // Truth values: the node comes from a division by an unknown that is zero.
   std::vector<char>
       guarded_;  // The function keeps the node from zero, as where(small, 1, x) and x + epsilon do.
   std::vector<char> under_root_;   // The argument of a root depends on the node.

@@ -103,3 +103,17 @@ def test_values_that_are_finite_in_torch():
     ):
         objective = vector_problem(lambda x, a, b, f=function: x + f(a, b), 0 * a, 1, data={"a": a, "b": b})
         assert torch.equal(objective.error(), function(a, b))
+
+
+def test_a_step_onto_a_pole_at_a_bound_is_rejected(native):
+    """The model is flat at a range of zero, and a zero slope there would pass for convergence."""
+    h = torch.linspace(2, 30, 15, dtype=F64)
+
+    def model(x):
+        return x[:, 1:] * (1 - torch.exp(-3 * h / x[:, :1]))
+
+    truth = torch.tensor([[3, 1.2]], dtype=F64)
+    seen = model(truth)
+    objective = vector_problem(lambda x: model(x) - seen, [[30.0, 1.2]], 15, native)
+    objective.set_bounds("x", [0.0, 0], [30, 1.5])
+    torch.testing.assert_close(th.TheseusLayer(th.LevenbergMarquardt(objective, max_iterations=50))()[0]["x"], truth)
