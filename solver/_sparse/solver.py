@@ -64,15 +64,16 @@ class Solver:
     def __post_init__(self) -> None:
         if isinstance(self.pattern, PatternPerElement):  # No other factoriser keeps the graphs of their union apart.
             vars(self).update(method=block_cholesky, step_limits=())
-        elif self.method is iterative_schur and not (self.step_limits or self.is_precise):
-            vars(self).update(step_limits=STEP_LIMITS)
+
+    @property
+    def inexact(self) -> Solver:
+        """The solver for steps that are judged by the cost, and so need not be exact."""
+        return replace(self, step_limits=STEP_LIMITS) if self.method is iterative_schur else self
 
     @property
     def exact(self) -> Solver:
         """The solver for the test of convergence."""
-        return replace(
-            self, step_limits=DECREMENT_LIMITS if self.method is iterative_schur and not self.is_precise else ()
-        )
+        return replace(self, step_limits=DECREMENT_LIMITS if self.method is iterative_schur else ())
 
     @property
     def precise(self) -> Solver:

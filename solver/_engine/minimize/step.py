@@ -71,6 +71,7 @@ def propose(
     problem: Problem, state: State, options: MinimizerOptions, solver: sparse.Solver, clock: Clock, iteration: int
 ) -> Proposal:
     """Linearises, and asks the strategy for a step. This is the part of an iteration that gradients pass through."""
+    solver = solver.inexact if options.strategy.rejects else solver
     solve = options.own_solver or partial(solve_damped, solver, options.default_damping, state.learnable)
     with torch.no_grad() if options.constant_directions else nullcontext():
         model = Model.at(problem, state.values)
