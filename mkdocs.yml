@@ -19,12 +19,14 @@ plugins:
 nav:
   - Home: index.md
   - Installing: installing.md
+  - Fitting: fitting.md
   - Modelling: modelling.md
   - Geometry: geometry.md
   - Solving: solving.md
   - Gradients: gradients.md
   - Constraints: constraints.md
   - Learned SLAM: learned-slam.md
+  - Online estimation: online.md
   - Robotics: robotics.md
   - Files and the command line: files.md
   - GPU: gpu.md

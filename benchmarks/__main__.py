@@ -24,9 +24,11 @@ from . import (
     backward_modes,
     bundles,
     control,
+    fitting,
     harness,
     learned_slam,
     machine,
+    online,
     scaling,
 )
 from .harness import ROOT, Failed, Mismatch, Setup, Skipped
@@ -40,7 +42,9 @@ SECTIONS = {
     "gtsam": against_native.GTSAM,
     "baselines": against_baselines.BASELINES,
     "control": control.CONTROL,
+    "fitting": fitting.FITTING,
     "learned-slam": learned_slam.LEARNED_SLAM,
+    "online": online.ONLINE,
     "cholmod": against_native.CHOLMOD,
     "marginals": scaling.MARGINALS,
     "threads": scaling.THREADS,

@@ -4,10 +4,9 @@ from __future__ import annotations
 
 import sys
 from functools import partial
-from pathlib import Path
 from typing import NamedTuple
 
-from . import peers, plots
+from . import peers
 from .harness import ROOT, Result, Setup, fastest, job, require_close, require_same, run
 from .report import Row, Section, Table, Target, megabytes, seconds
 
@@ -78,10 +77,6 @@ def _workload_tables(results: Result) -> list[Table]:
     ]
 
 
-def _plot_workloads(results: Result, path: Path) -> None:
-    plots.bars(_workload_tables(results)[0], path)
-
-
 def _measure_wide(setup: Setup) -> Result:
     python = peers.python_with(setup, "theseus")
     small, large, points = (16, 64, 100) if setup.quick else (64, 256, 1000)
@@ -131,5 +126,5 @@ def _wide_tables(results: Result) -> list[Table]:
     ]
 
 
-STANDARD = Section(_measure_workloads, _workload_tables, _plot_workloads)
+STANDARD = Section(_measure_workloads, _workload_tables)
 WIDE = Section(_measure_wide, _wide_tables)

@@ -8,12 +8,14 @@ from . import _moved, _pickling, _theseus_modules, constants, core, embodied, ge
 from ._pickling import resolve_stored
 from .core import *  # noqa: F403
 from .embodied import Between, Local
+from .fitting import curve_fit, least_squares
 from .geometry import *  # noqa: F403
 from .global_params import set_global_params
 from .layer import TheseusLayer
 from .optimizer import DenseLinearization, Linearization, OptimizerInfo, SparseLinearization, VariableOrdering
 from .optimizer.linear import *  # noqa: F403
 from .optimizer.nonlinear import *  # noqa: F403
+from .optimizer.online import Smoother
 
 __version__ = "0.1.0"
 
@@ -29,10 +31,13 @@ __all__ = [
     "Linearization",
     "Local",
     "OptimizerInfo",
+    "Smoother",
     "SparseLinearization",
     "TheseusLayer",
     "VariableOrdering",
+    "curve_fit",
     "eb",
+    "least_squares",
     "resolve_stored",
     "set_global_params",
 ]

@@ -107,14 +107,12 @@ def test_gradient_errors_are_relative_to_the_differences():
 
 
 def test_rendering_keeps_the_prose_and_can_be_repeated(tmp_path, capsys):
-    pytest.importorskip("matplotlib")
     page = store(tmp_path, smoother())
     assert command.render(tmp_path, page) == []
     text = page.read_text(encoding="utf-8")
     assert text.startswith("Before.\n") and text.endswith("40× |\n\n<!-- end workloads 0 -->\nAfter.\n")
     assert "\nold\n" not in text and "Target" not in text and "Cold start" not in text
     assert all(part in (tmp_path / "report.md").read_text("utf-8") for part in ("≥ 30×", "Cold start", "On an abacus."))
-    assert (tmp_path / "figures/workloads.png").exists()
     assert "MISSED Peak memory of the process, `smoother`: 0.3× against ≤ 0.25×" in capsys.readouterr().out
     command.render(tmp_path, page)
     assert page.read_text(encoding="utf-8") == text

@@ -15,6 +15,8 @@ from unittest import mock
 import pytest
 import torch
 
+pytestmark = pytest.mark.slow
+
 PACKAGE = Path(__file__).parents[1] / "solver"
 MODES = ("unroll", "truncated", "implicit", "dlm")
 

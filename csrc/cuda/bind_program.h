@@ -46,17 +46,36 @@ class DeviceCode : Resident {
       : Resident(queue),
         registers_(code.attr("registers").cast<int64_t>()),
         operand_sizes_(code.attr("operand_sizes").cast<std::vector<int64_t>>()),
-        output_sizes_(code.attr("output_sizes").cast<std::vector<int64_t>>()) {
+        output_sizes_(code.attr("output_sizes").cast<std::vector<int64_t>>()),
+        is_table_(operand_sizes_.size()) {
     const auto instructions = records<program::Instruction, int32_t>(code.attr("instructions"));
     const auto constants = records<double>(code.attr("constants"));
+    const auto accesses = records<program::Access, int32_t>(code.attr("accesses"));
     require(registers_ > 0 && registers_ < 1 << 24, "the program has too many registers");
     for (const program::Instruction& instruction : instructions)
-      require(valid(instruction, constants.size()), "the program has an invalid instruction");
-    length_ = instructions.size();
-    instructions_ = keep(instructions);
+      require(valid(instruction, constants.size(), accesses), "the program has an invalid instruction");
+    std::vector<OpcodeRun> runs;
+    std::vector<Fields> fields;
+    for (const auto [op, target, a, b, c] : instructions) {
+      const bool reads_table = op == program::Op::kRead || op == program::Op::kNearest;
+      if (reads_table) is_table_[accesses[c].table] = true;
+      const int32_t array = op == program::Op::kLoad    ? a
+                            : op == program::Op::kStore ? target
+                            : reads_table               ? accesses[c].table
+                                                        : 0;
+      if (runs.empty() || runs.back().op != op || runs.back().array != array)
+        runs.push_back({op, array, narrowed(fields.size()), narrowed(fields.size())});
+      ++runs.back().end;
+      fields.push_back({target, a, b, c});
+    }
+    run_count_ = narrowed(runs.size());
+    runs_ = keep(runs);
+    fields_ = keep(fields);
     constants_ = keep(constants);
+    accesses_ = keep(accesses);
   }
 
+  // Operands and outputs are bool, or of one floating dtype.
   void run(Queue& queue, const py::sequence& operands, const std::vector<const DeviceIndex*>& indices,
            const py::sequence& outputs, int64_t batch, int64_t count) const {
     use(queue);
@@ -67,26 +86,38 @@ class DeviceCode : Resident {
                                   std::to_string(output_sizes_.size()) + " outputs");
     require(batch >= 0 && count >= 0, "batch and count must not be negative");
     if (outputs.size() == 0) return;
-    with_dtype(queue.buffer(py::object(outputs[0]), "an operand"), [&](auto zero) {
+    with_dtype(first_floating(queue, operands), [&](auto zero) {
       using T = decltype(zero);
-      std::vector<Source<T>> sources;
-      std::vector<Destination<T>> destinations;
+      std::vector<Source> sources;
+      std::vector<Destination> destinations;
       for (size_t i = 0; i < indices.size(); ++i)
         sources.push_back(read_operand<T>(queue, operands[i], indices[i], i, batch, count));
       for (int64_t size : output_sizes_) {
-        const py::object output = outputs[destinations.size()];
-        destinations.push_back({queue.buffer(output, "an output").as<T>(batch * count * size), size});
+        const Buffer output = queue.buffer(py::object(outputs[destinations.size()]), "an output");
+        const bool boolean = output.dtype() == Dtype::kBool;
+        const int64_t total = batch * count * size;
+        destinations.push_back({boolean ? static_cast<void*>(output.as<bool>(total)) : output.as<T>(total),
+                                narrowed(size), boolean});
       }
-      Interpretation<T> job{
-          instructions_,        instructions_ + length_,   constants_, registers_, batch, count,
-          queue.table(sources), queue.table(destinations), nullptr};
+      Interpretation<T> job{runs_, run_count_, fields_, constants_, accesses_, registers_,
+                            batch, count,      {},      {},         nullptr};
+      queue.fill(job.operands, sources);
+      queue.fill(job.outputs, destinations);
       job.spill = queue.scratch<T>(job.spill_size());
       job.run(queue.stream);
     });
   }
 
  private:
-  bool valid(const program::Instruction& instruction, size_t constants) const {
+  static Buffer first_floating(const Queue& queue, const py::sequence& operands) {
+    for (const py::object operand : operands)
+      if (const Buffer buffer = queue.buffer(operand, "an operand"); buffer.dtype() != Dtype::kBool)
+        return buffer;
+    throw std::invalid_argument("an operand must be float32 or float64");
+  }
+
+  bool valid(const program::Instruction& instruction, size_t constants,
+             const std::vector<program::Access>& accesses) const {
     using program::Op;
     const auto [op, target, a, b, c] = instruction;
     const auto below = [](int32_t number, uint64_t end) { return number >= 0 && uint64_t(number) < end; };
@@ -95,13 +126,26 @@ class DeviceCode : Resident {
     if (!below(target, registers_)) return false;
     if (op == Op::kConstant) return below(a, constants);
     if (op == Op::kLoad) return below(a, operand_sizes_.size()) && below(b, operand_sizes_[a]);
+    if (program::is_lookup(op))
+      return below(a, registers_) && below(b, registers_) && below(c, accesses.size()) &&
+             (op == Op::kLocate || valid(op, accesses[c]));
     return op > Op::kStore && op < Op::kStop && below(a, registers_) && below(b, registers_) &&
            below(c, registers_);
   }
 
+  // Whether all that a read or a search can reach is within its table.
+  bool valid(program::Op op, const program::Access& x) const {
+    const bool searches = op == program::Op::kNearest;
+    if (std::min({x.table, x.offset, x.size - 1, x.stride, searches ? x.step : 0, x.third}) < 0) return false;
+    const int64_t reach =
+        searches ? int64_t(x.size - 1) * x.stride + int64_t(x.width - 1) * x.step : x.size - 1;
+    return size_t(x.table) < operand_sizes_.size() && x.offset + reach < operand_sizes_[x.table] &&
+           x.third < registers_;
+  }
+
   template <class T>
-  Source<T> read_operand(const Queue& queue, py::object tensor, const DeviceIndex* index, size_t number,
-                         int64_t batch, int64_t count) const {
+  Source read_operand(const Queue& queue, py::object tensor, const DeviceIndex* index, size_t number,
+                      int64_t batch, int64_t count) const {
     const auto fail = [&](const std::string& cause) {
       throw std::invalid_argument("operand " + std::to_string(number) + " " + cause);
     };
@@ -112,7 +156,9 @@ class DeviceCode : Resident {
     const int64_t size = operand_sizes_[number];
     if (elements != batch && elements != 1)
       fail("has batch size " + std::to_string(elements) + ", not 1 or " + std::to_string(batch));
-    if (buffer.dtype() != dtype_of<T>()) fail("differs from the others in dtype");
+    const bool boolean = buffer.dtype() == Dtype::kBool;
+    if ((!boolean || is_table_[number]) && buffer.dtype() != dtype_of<T>())
+      fail("differs from the others in dtype");
     if (buffer.size() != elements * rows * size)
       fail("must hold " + std::to_string(size) + " values in each row");
     if (index) {
@@ -121,14 +167,18 @@ class DeviceCode : Resident {
     } else if (rows != count && rows != 1) {
       fail("has " + std::to_string(rows) + " rows, not 1 or " + std::to_string(count));
     }
-    return {buffer.as<const T>(buffer.size()), index ? index->data : nullptr, elements == 1 ? 0 : rows * size,
-            rows == 1 ? 0 : size};
+    return {buffer.data(), index ? index->data : nullptr, elements == 1 ? 0 : rows * size,
+            rows == 1 ? 0 : size, boolean};
   }
 
-  int64_t registers_, length_;
+  int64_t registers_;
+  int run_count_;
   std::vector<int64_t> operand_sizes_, output_sizes_;
-  const program::Instruction* instructions_;
+  std::vector<bool> is_table_;
+  const OpcodeRun* runs_;
+  const Fields* fields_;
   const double* constants_;
+  const program::Access* accesses_;
 };
 
 }  // namespace solver::cuda

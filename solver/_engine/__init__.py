@@ -16,6 +16,7 @@ from .evaluate.presence import Presence
 from .evaluate.problem import Problem
 from .gradients.dlm import dlm
 from .host import to_device, to_host
+from .marginal import Clique
 from .minimize.dogleg import Dogleg
 from .minimize.levenberg_marquardt import INITIAL_DAMPING, LevenbergMarquardt
 from .minimize.linear import Damping, Step, StepSolver, solve_damped
@@ -49,6 +50,7 @@ __all__ = [
     "Backward",
     "BackwardMode",
     "Bounds",
+    "Clique",
     "Conditioned",
     "CostGroup",
     "Damping",

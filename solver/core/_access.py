@@ -31,9 +31,11 @@ def bind(objective: Objective, *, inference: bool) -> tuple[Layout, Problem, Val
     return objective._bind(inference=inference)
 
 
-def evaluating(objective: Objective) -> AbstractContextManager[tuple[Layout, Problem, Values]]:
-    """A context that enters `solving`, and gives the result of `bind`."""
-    return objective._evaluating()
+def evaluating(
+    objective: Objective, inputs: Inputs | None = None
+) -> AbstractContextManager[tuple[Layout, Problem, Values]]:
+    """A context that enters `solving`, and gives the result of `bind`. The inputs hold only while it lasts."""
+    return objective._evaluating(inputs)
 
 
 def store(objective: Objective, layout: Layout, values: Values, data: Iterable[Tensor]) -> None:
@@ -54,6 +56,11 @@ def unknown(objective: Objective, variable: Variable | str) -> Variable:
 def fixed(objective: Objective) -> Mapping[Variable, np.ndarray]:
     """Each variable with a fixed coordinate, and its boolean (B or 1, elements, dof) mask, as of the last `bind`."""
     return {} if objective._fixed is None else objective._fixed.masks
+
+
+def indices(objective: Objective) -> Mapping[str, Variable]:
+    """Each `Index` by which its costs or `fix` select, by name."""
+    return objective._indices()
 
 
 def has_bounds(objective: Objective) -> bool:

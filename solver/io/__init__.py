@@ -8,6 +8,7 @@ from ._files import read, write
 from ._pose_graph import PoseGraph
 from ._rigs import Rigs
 from ._source import MAX_BYTES, DataWarning, FormatError
+from ._trajectory import read_trajectory, write_trajectory
 
 __all__ = [
     "MAX_BYTES",
@@ -20,7 +21,9 @@ __all__ = [
     "Reconstruction",
     "Rigs",
     "read",
+    "read_trajectory",
     "write",
+    "write_trajectory",
 ]
 
 _pickling.register(__name__)

@@ -27,7 +27,8 @@ SANITIZERS = ["-fsanitize=address,undefined", "-fno-sanitize-recover=all", "-g1"
 def build(sanitize):
     import pybind11
 
-    shared = [ROOT / "csrc" / name for name in ("common/buffer.h", "cholesky/layout.h", "program/instruction.h")]
+    headers = ("common/buffer.h", "cholesky/layout.h", "program/instruction.h", "program/lookup.h")
+    shared = [ROOT / "csrc" / name for name in headers]
     inputs = sorted([*KERNELS.iterdir(), *SHIM.iterdir(), *shared])
     flags = "-std=c++17 -fPIC -fvisibility=hidden -fno-strict-aliasing -Wall -Wno-unknown-pragmas"
     flags = [*flags.split(), "-DSOLVER_CUDA_MEMORY=kCpu", f"-I{SHIM}", f"-I{KERNELS.parent}"]
@@ -64,6 +65,16 @@ def load():
     return module, ctypes.CDLL(str(path))
 
 
+class Event:
+    """The emulated device has its own clock, which counts a millisecond for each launch."""
+
+    def __init__(self, device):
+        self.launches = load()[1].shim_launches()
+
+    def elapsed_time(self, later):
+        return float(later.launches - self.launches)
+
+
 @contextlib.contextmanager
 def serving(seed=0):
     """Within this, CPU tensors take the CUDA back end's path, with threads and blocks in the seed's order."""
@@ -77,6 +88,7 @@ def serving(seed=0):
     replacements = {
         "extension": lambda: module,
         "serves": lambda device: device == stream.device,
+        "mark": Event,
         "queue": lambda device: contextlib.nullcontext(module.Queue(stream)),
     }
     launches, deterministic = shim.shim_launches(), torch.are_deterministic_algorithms_enabled()

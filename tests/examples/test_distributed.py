@@ -13,7 +13,10 @@ import torch.distributed as dist
 
 from examples import distributed
 
-pytestmark = pytest.mark.skipif(sys.platform == "win32" or not dist.is_available(), reason="needs gloo on loopback")
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(sys.platform == "win32" or not dist.is_available(), reason="needs gloo on loopback"),
+]
 
 # The series that lose a reading. Rank 1 has the odd ones.
 LOST = {"none fails": [], "one fails": [3], "a whole rank fails": [1, 3, 5], "none fails again": []}

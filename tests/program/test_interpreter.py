@@ -81,6 +81,7 @@ def test_a_result_does_not_depend_on_position_count_or_threads(dtype):
 
 
 @pytest.mark.parametrize("isa", ["portable", "avx2"])
+@pytest.mark.slow
 def test_narrower_instruction_sets(isa):
     script = f"""
 import sys, pytest

@@ -107,6 +107,7 @@ def check_kernels():
 
 
 @pytest.mark.parametrize("isa", ["portable", "avx2"])
+@pytest.mark.slow
 def test_narrower_instruction_sets(isa):
     command = [sys.executable, "-c", "from tests.sparse.test_native import check_kernels; check_kernels()"]
     environment = {**os.environ, "SOLVER_ISA": isa, "OMP_NUM_THREADS": "1"}
