@@ -2,13 +2,28 @@
 
 from solver import _pickling
 
-from ._bundle import BALProblem, Reconstruction
+from ._bundle import BALProblem, BundlerProblem, Reconstruction
+from ._factors import Factors
 from ._files import read, write
 from ._pose_graph import PoseGraph
+from ._rigs import Rigs
 from ._source import MAX_BYTES, DataWarning, FormatError
 from ._trajectory import read_trajectory, write_trajectory
 
-__all__ = ["MAX_BYTES", "BALProblem", "DataWarning", "FormatError", "PoseGraph", "Reconstruction", "read", "write"]
-__all__ += ["read_trajectory", "write_trajectory"]
+__all__ = [
+    "MAX_BYTES",
+    "BALProblem",
+    "BundlerProblem",
+    "DataWarning",
+    "Factors",
+    "FormatError",
+    "PoseGraph",
+    "Reconstruction",
+    "Rigs",
+    "read",
+    "read_trajectory",
+    "write",
+    "write_trajectory",
+]
 
 _pickling.register(__name__)

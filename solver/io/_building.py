@@ -94,8 +94,6 @@ def on_cpu(values: np.ndarray) -> Tensor:
 
 def information_roots(information: np.ndarray) -> tuple[np.ndarray, int]:
     """W with WᵀW the semidefinite matrix nearest to each of (K, d, d), and how many were indefinite."""
-    if not len(information):
-        return information, 0
     matrices = on_cpu(information)
     lower, failed = torch.linalg.cholesky_ex(matrices)
     roots, rest = lower.mT.contiguous(), failed.numpy() > 0

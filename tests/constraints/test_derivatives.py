@@ -170,7 +170,7 @@ def test_info_tells_of_a_solution_that_is_not_isolated_or_not_reached():
     constrain(objective, lambda x: x.square().sum(1, True) - 1, 1, "<=")
     layer = th.TheseusLayer(th.GaussNewton(objective, max_iterations=1))
     with pytest.warns(UserWarning, match="gradient is that of a converged solution"):
-        assert not layer()[1].differentiable.any()
+        assert not layer({}, {"constraint_rounds": 1})[1].differentiable.any()
     layer.optimizer.set_params(max_iterations=30)
     out, info = layer()
     assert info.differentiable.tolist() == [False, True]
@@ -185,6 +185,16 @@ def test_the_start_gets_a_gradient_to_first_order_alone():
         layer({"x": start})
     out = layer({"x": start}, {"backward_mode": "first_order"})[0]["x"]
     assert torch.autograd.grad(out.sum(), start)[0].tolist() == [[1, 1]]
+
+
+@pytest.mark.parametrize("name", ["x", "step_size", "damping"])
+def test_unrolling_gives_zero_to_what_only_the_path_depends_on(name):
+    objective = vector_problem(lambda x: x - 2, [[0.0]], 1)
+    constrain(objective, lambda x: x * x - 1, 1, "<=")
+    learned = {name: tensor([[0.9]]).requires_grad_()}
+    with pytest.warns(UserWarning, match="Under constraints, no gradient reaches"):
+        out = th.TheseusLayer(th.LevenbergMarquardt(objective))(*((learned,) if name == "x" else ({}, learned)))[0]
+    assert torch.autograd.grad(out["x"].sum(), learned[name])[0].item() == 0
 
 
 def gauge_fixed(graph, repeated=False):
