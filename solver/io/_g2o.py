@@ -135,16 +135,16 @@ def _read_noise(source: Source, records: dict[str, Rows], noise: str | None) -> 
 
 def _separate_landmarks(source: Source, records: dict[str, Rows]) -> None:
     """iSAM and GTSAM number landmarks apart from poses. Where the two clash, the landmarks get new ids."""
-    apart = [tag for tag in records if RECORDS[tag].dialect == "isam" and KINDS[RECORDS[tag].role].locate]
-    if not apart or "VERTEX_XY" in records:
+    naming = [tag for tag in records if RECORDS[tag].dof and "landmarks" in KINDS[RECORDS[tag].role].ends]
+    if "VERTEX_XY" in records or all(RECORDS[tag].dialect != "isam" for tag in naming):
         return
     poses = [rows.ids.ravel() for tag, rows in records.items() if RECORDS[tag].role in ("poses", "edges")]
-    taken = np.concatenate(poses + [records[tag].ids[:, 0] for tag in apart])
-    seen = np.concatenate([records[tag].ids[:, 1] for tag in apart])
+    taken = np.concatenate(poses + [records[tag].ids[:, :-1].ravel() for tag in naming])
+    seen = np.concatenate([records[tag].ids[:, -1] for tag in naming])
     shift = 10 ** len(str(int(taken.max()) - min(int(seen.min()), 0)))
     if np.isin(seen, taken).any() and shift + max(int(seen.max()), 0) < 2**63:
-        for tag in apart:
-            records[tag].ids[:, 1] += shift
+        for tag in naming:
+            records[tag].ids[:, -1] += shift
         warn(f"{source.path}: landmarks and poses share ids, so {shift} is added to every landmark's.")
 
 

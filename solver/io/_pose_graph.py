@@ -22,7 +22,7 @@ from ._factors import sighting_error as _sighting_error  # noqa: F401  Pickles w
 from ._gauge import hold_gauge
 from ._poses import from_group, to_group
 from ._source import warn
-from ._starts import anchored, chordal, spanning_tree
+from ._starts import aligned, anchored, chordal, components, spanning_tree
 
 STARTS = ("auto", "file", "tree", "chordal")
 
@@ -228,14 +228,39 @@ class PoseGraph:
         """The poses and landmarks to start from."""
         poses, known = to_group(self.poses), ~np.isnan(self.poses).any(1)
         if not known.all():
-            poses = spanning_tree(poses, known, self.edges, to_group(self.measurements))
+            poses = self._on_priors(spanning_tree(poses, known, self.edges, to_group(self.measurements)), known)
         if init == "file":
             return poses, self._landmark_start(np.ones(len(self.landmarks), bool), poses)
         fixed, fixed_landmarks = np.split(self._fixed_vertices(), [len(poses)])
         if len(self.edges):
             given = poses, anchored(fixed, self.edges), self.edges, to_group(self.measurements)
             poses = spanning_tree(*given) if init == "tree" else chordal(*given, self.information)
+            poses = self._on_priors(poses, fixed)
         return poses, self._landmark_start(fixed_landmarks, poses)
+
+    def _on_priors(self, poses: Tensor, keep: np.ndarray) -> Tensor:
+        """Moves each component with no pose to keep onto its priors, since edges tell only its shape."""
+        priors = {name: table for name, table in self._all_factors().items() if KINDS[name].ends == ("poses",)}
+        if not priors:
+            return poses
+        group: Any = se2 if self.dim == 2 else se3
+        component, frames = components(len(poses), self.edges), []
+        for name, table in priors.items():
+            own, measured = poses[table.vertices[:, 0]], self._measured(name, table)[1]
+            if len(table.offsets):
+                own = group.compose(own, to_group(self.offsets)[table.offsets])
+            diagonal = torch.tensor(table.information.diagonal(0, 1, 2).clip(0), dtype=own.dtype, device="cpu")
+            trust = diagonal.new_zeros(len(own), 2)
+            trust[:, 0] = diagonal[:, : self.dim].amin(1)
+            if KINDS[name].measures_pose:
+                wanted, trust[:, 1] = measured, diagonal[:, self.dim :].amin(1)
+            else:
+                wanted = own.clone()
+                (wanted if self.dim == 2 else wanted[:, :, 3])[:, : measured.shape[1]] = measured
+            frames.append((own, wanted, trust))
+        at = np.concatenate([table.vertices[:, 0] for table in priors.values()])
+        free = ~np.isin(component[at], component[keep])
+        return aligned(poses, component, at[free], *(torch.cat(column)[free] for column in zip(*frames)))
 
     def _landmark_start(self, keep: np.ndarray, poses: Tensor) -> Tensor:
         """Where no value is to be kept, the place of the first sighting, or else of a prior."""

@@ -12,6 +12,8 @@ from torch import Tensor
 from solver._sparse import BlockJacobian, Pattern, choose
 from solver.lie import se2, se3, so3
 
+_REWEIGHTINGS = 20  # Each shrinks the pull of false positions by about their ratio to true ones.
+
 
 def components(count: int, pairs: np.ndarray) -> np.ndarray:
     """The first vertex of each vertex's connected component.
@@ -86,13 +88,46 @@ def chordal(poses: Tensor, held: np.ndarray, edges: np.ndarray, measured: Tensor
     dim, trust = steps.shape[1], np.abs(information.diagonal(0, 1, 2))
     pattern = Pattern(np.full(len(poses), dim), [edges])
     fitted = _linear_fit(pattern, rotations.mT, held, turns.mT, torch.zeros_like(turns), trust[:, dim:].mean(1)).mT
-    if dim == 3:
-        rotations = so3.normalize(fitted)
-    else:
-        angle = torch.atan2(fitted[:, 1, 0] - fitted[:, 0, 1], fitted[:, 0, 0] + fitted[:, 1, 1])
-        rotations = torch.stack([angle.cos(), -angle.sin(), angle.sin(), angle.cos()], 1).view(-1, 2, 2)
+    rotations = _nearest_rotations(fitted)
     steps, same = rotations[edges[:, 0]] @ steps[:, :, None], torch.diag_embed(torch.ones_like(steps))
     translations = _linear_fit(pattern, translations[:, :, None], held, same, steps, trust[:, :dim].mean(1))[:, :, 0]
     result = se3.from_parts(rotations, translations) if dim == 3 else se2.from_parts(rotations[:, :, 0], translations)
     result[held] = poses[held]
     return result
+
+
+def aligned(poses: Tensor, component: np.ndarray, at: np.ndarray, own: Tensor, wanted: Tensor, trust: Tensor) -> Tensor:
+    """Moves each component as a whole, so that the frames `own` on the poses `at` come nearest to `wanted`.
+
+    `trust` is (K, 2): the weights of each frame's position and of its rotation.
+    """
+    group: Any = se2 if poses.ndim == 2 else se3
+    poses = poses.clone()
+    for first in np.unique(component[at]):
+        rows, members = component[at] == first, component == first
+        turn, shift = _rigid_fit(own[rows], wanted[rows], trust[rows])
+        motion = group.from_parts(turn[:, :, 0] if group is se2 else turn, shift)
+        poses[members] = group.compose(motion, poses[members])
+    return poses
+
+
+def _rigid_fit(own: Tensor, wanted: Tensor, trust: Tensor) -> tuple[Tensor, Tensor]:
+    """Kabsch's rotation and shift, reweighted towards Huber's loss so that a false position cannot drag them."""
+    (turns, places), (wanted_turns, wanted_places) = parts(own), parts(wanted)
+    weight, turning = trust[:, 0], (trust[:, 1, None, None] / 2 * wanted_turns @ turns.mT).sum(0)
+    for _ in range(_REWEIGHTINGS):
+        centre, wanted_centre = (weight @ x / weight.sum().clamp(min=1e-300) for x in (places, wanted_places))
+        moment = turning + (weight * (wanted_places - wanted_centre).T) @ (places - centre)
+        moment.diagonal().add_(1e-9 * moment.norm() + 1e-100)  # A turn that nothing determines is not made.
+        turn = _nearest_rotations(moment[None] / moment.norm())
+        shift = wanted_centre - turn @ centre
+        deviations = (places @ turn[0].T + shift - wanted_places).norm(dim=1) * trust[:, 0].sqrt()
+        weight = trust[:, 0] / deviations.clamp(min=1)
+    return turn, shift
+
+
+def _nearest_rotations(matrices: Tensor) -> Tensor:
+    if matrices.shape[1] == 3:
+        return so3.normalize(matrices)
+    angle = torch.atan2(matrices[:, 1, 0] - matrices[:, 0, 1], matrices[:, 0, 0] + matrices[:, 1, 1])
+    return torch.stack([angle.cos(), -angle.sin(), angle.sin(), angle.cos()], 1).view(-1, 2, 2)

@@ -84,3 +84,23 @@ def test_inexact_steps_reach_the_optimum_and_gradients_stay_exact(monkeypatch, s
     monkeypatch.setattr(budgeted, "_FLOPS_PER_ITERATION", 0)
     for actual, wanted in zip(solved(), expected):
         p.assert_near(actual, wanted, 1e-7)
+
+
+@pytest.mark.parametrize("kind", [th.GaussNewton, th.LinearOptimizer])
+def test_steps_that_no_cost_judges_are_exact(monkeypatch, scene, kind):
+    def stepped(**options):
+        objective = scene.objective(hold="intrinsics")
+        objective.fix(objective.optim_vars["poses"][np.arange(5)])
+        start = objective.optim_vars["points"].tensor.clone()
+        with torch.no_grad():
+            kind(objective, **options, **({"max_iterations": 1} if kind is th.GaussNewton else {})).optimize()
+        return objective.optim_vars["points"].tensor - start
+
+    expected = stepped(linear_solver_cls=th.BlockCholeskySolver)
+    assert expected.abs().max() > 1e-3
+    asked = []
+    monkeypatch.setattr(budgeted, "_affordable_iterations", lambda *_: 200)
+    monkeypatch.setattr(budgeted, "block_cholesky", None)
+    monkeypatch.setattr(budgeted, "check_arguments", lambda *_: asked.append(True))
+    p.assert_near(stepped(), expected, 1e-7)
+    assert asked
