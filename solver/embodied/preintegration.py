@@ -69,10 +69,12 @@ class Preintegration:
         self, pose: SE3, velocity: Any, bias: Variable | None = None, gravity: Sequence[float] | Tensor = GRAVITY
     ) -> tuple[SE3, Any]:
         """New variables for the pose and the velocity at the interval's end, from those at its start."""
-        if isinstance(pose, Array) != (self.duration.ndim == 3):
+        if any(isinstance(v, Array) != (self.duration.ndim == 3) for v in (pose, velocity)):
             raise ValueError("predict takes arrays for a preintegration of K intervals, and variables for that of one.")
         down = torch.as_tensor(gravity, dtype=pose.dtype, device=pose.device)
-        now = self.bias if bias is None else bias.tensor
+        if isinstance(pose, Array) and down.ndim == 2:  # (B, 3), as an `InertialMotion` takes it.
+            down = down.unsqueeze(1)
+        now = self.bias if bias is None else _by_interval(bias, self.bias.shape[:-1])
         found = predicted(self.packed(), pose.tensor, velocity.tensor, now, down)
         end, speed = (
             Array(v.kind, x) if isinstance(v, Array) else v._result(x) for v, x in zip((pose, velocity), found)
@@ -122,7 +124,7 @@ def preintegrate(
         )
     leading = shapes[0][:-2]
     step = _fitted("dt", dt, shapes[0][:-1], gyroscope).unsqueeze(-1)
-    used = _fitted("bias", 0.0 if bias is None else getattr(bias, "tensor", bias), (*leading, 6), gyroscope)
+    used = _fitted("bias", 0.0 if bias is None else _by_interval(bias, leading), (*leading, 6), gyroscope)
     noises = {"accelerometer": accelerometer_noise, "gyroscope": gyroscope_noise, "integration": integration_noise}
     densities = [_fitted(f"{name}_noise", value, shapes[0], gyroscope) for name, value in noises.items()]
     samples = torch.cat([accelerometer, gyroscope], dim=-1)
@@ -156,6 +158,13 @@ def preintegrate(
         -(slopes * step.unsqueeze(-1)).sum(-3),
         covariance + torch.nn.functional.pad(drift, (3, 3, 3, 3)),
     )
+
+
+def _by_interval(bias: Tensor | Variable, leading: Sequence[int]) -> Tensor:
+    """A plain variable's first axis is the batch, which broadcasting would take for the K intervals."""
+    if not isinstance(bias, Variable):
+        return bias
+    return bias.tensor.unsqueeze(1) if len(leading) == 2 and not isinstance(bias, Array) else bias.tensor
 
 
 def _fitted(name: str, value: Any, shape: Sequence[int], like: Tensor) -> Tensor:

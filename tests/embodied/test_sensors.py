@@ -151,6 +151,19 @@ def test_a_batch_of_biases_or_noises_shares_the_samples():
         assert_close(vars(shared), vars(repeated))
 
 
+@pytest.mark.parametrize("count", [2, 3])
+def test_a_batch_of_biases_or_gravities_is_not_taken_for_the_intervals(count):
+    given, bias, gravity = samples(2, count, 4), th.Vector(tensor=draw(2, 6)), draw(2, 3)
+    motion = th.eb.preintegrate(*given, GYRO, ACCEL, bias)
+    assert_close(vars(motion), vars(th.eb.preintegrate(*given, GYRO, ACCEL, bias.tensor[:, None])))
+    poses = th.Array(th.SE3, th.SE3.rand(count, dtype=F64).tensor[None])
+    velocities, other = th.Array(th.Vector, draw(1, count, 3)), th.Vector(tensor=0.1 * draw(2, 6))
+    ends = motion.predict(poses, velocities, other, gravity)
+    assert th.eb.InertialMotion(poses, velocities, *ends, other, motion, gravity).error().abs().max() < 1e-12
+    with pytest.raises(ValueError, match="takes arrays"):
+        motion.predict(poses, th.Vector(tensor=draw(2, 3)))
+
+
 def test_bad_samples_are_named():
     gyroscope, accelerometer, dt = samples(1, 4)
     with pytest.raises(ValueError, match=r"sample \[0, 2\] has a dt that is negative"):
