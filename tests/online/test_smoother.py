@@ -159,6 +159,25 @@ def test_an_estimate_stands_for_its_variable():
         smoother.estimate("y")
 
 
+def test_a_selections_estimate_stands_for_its_elements():
+    x, smoother, one = th.Array(th.Point2, draw(1, 3, 2)), th.Smoother(dtype=F64), th.ScaleCostWeight(1.0)
+    start, step = th.Point2(draw(1, 2)), th.Point2(draw(1, 2))
+    smoother.update(th.Difference(x[1], start, one))
+    smoother.update(th.Between(smoother.estimate(x[1]), x[2], step, one))
+    assert len(smoother) == 2
+    assert_close(smoother.estimate(x[2]).tensor[:, 0], start.tensor + step.tensor, **TIGHT)
+
+
+@pytest.mark.parametrize("start", [0, -1, 1.7e9])
+def test_round_off_in_the_times_does_not_shorten_the_window(start):
+    smoother = th.Smoother(0.3, F64)
+    for t in range(14):
+        smoother.update(
+            th.Difference(th.Point2(draw(1, 2)), th.Point2(draw(1, 2)), th.ScaleCostWeight(1.0)), start + t / 10
+        )
+        assert len(smoother) == min(t + 1, 4)
+
+
 def test_default_names_keep_clear_of_a_stored_smoothers():
     name, smoother = f"Point2__{int(th.Point2().name.split('__')[1]) + 1000}", th.Smoother()
     smoother.update(th.Difference(th.Point2(name=name), th.Point2(), th.ScaleCostWeight(1.0)))

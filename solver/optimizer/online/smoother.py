@@ -194,7 +194,8 @@ class Smoother(Opaque):
         values = {stack.variables[0]: x for stack, x in zip(layout.pools, solution.values)}
         window = Window({k: p._replace(values=values[p.array]) for k, p in window.pools.items()}, window.tables)
         if self.lag is not None:
-            before = now - float(self.lag)
+            # Round-off must not evict a variable that is just as old as the lag: 0.4 - 0.3 is above 0.1.
+            before = now - float(self.lag) - 2 * math.ulp(abs(now) + float(self.lag))
             times = {pool.array: pool.times for pool in window.pools.values()}
             if (leaving := np.concatenate([times[array] for array in values]) < before).any():  # type: ignore[index]
                 clique = engine.Clique.at(problem, solution.values, leaving)
@@ -216,12 +217,15 @@ class Smoother(Opaque):
     def estimate(self, variable: V | str) -> V:
         """A variable of the same class and name that holds the present estimate. A selection gives an array."""
         variable = self._meant(variable)
-        kind, rows, _ = self._places(self._window, variable, "An estimate is asked of")
+        kind, rows, serials = self._places(self._window, variable, "An estimate is asked of")
         values = rows_at(self._window.pools[kind].values, rows) if len(rows) else empty_array(variable).tensor
+        found: Any
         if owner(variable) is not variable:
-            return owner(variable)._result(values)  # type: ignore[return-value]
-        found = variable._like(values if isinstance(variable, Array) else values[:, 0])
-        self._roster.find(found)
+            found = owner(variable)._result(values)
+        else:
+            found = variable._like(values if isinstance(variable, Array) else values[:, 0])
+        record, elements = self._roster.find(found)
+        record.serials[elements] = serials  # A selection's estimate has a new name, yet stands for the same unknowns.
         return found
 
     def covariance(self, variable: Variable | str, other: Variable | str | None = None) -> Tensor:
