@@ -15,6 +15,7 @@ from ._text import Lines, read_lines, require, shown
 
 _FIELDS_BEFORE_NAME = 9
 _EXTENSION = re.compile(rb"\.[A-Za-z]\w{1,4}$")
+_IMAGE = re.compile(rb"\.(jpe?g|png|tiff?|bmp|webp|exr|p[bgp]m|jp2|gif|hei[cf]|dng)$", re.IGNORECASE)
 
 
 def _each_line(source: Source, *, names: bool = False) -> Iterator[Lines]:
@@ -36,13 +37,13 @@ def read_cameras(source: Source) -> tuple[Cameras, Place]:
 
 
 def _uncommented(line: Lines) -> Lines:
-    """A # begins a comment after keypoints or after a file extension, and is otherwise part of an image's name."""
+    """A # begins a comment after keypoints or after an image's extension, and is otherwise part of its name."""
     if b"#" not in (text := line.texts()[0]):
         return line
     words, numeric = text.split(), np.isfinite(line.reals[line.firsts[0] :][: line.counts[0]]).cumprod().sum()
     for count, word in enumerate(words):
         begins_name = count in (_FIELDS_BEFORE_NAME, _FIELDS_BEFORE_NAME + 1) and _EXTENSION.search(text)
-        if word.startswith(b"#") and (not begins_name if count == numeric else _EXTENSION.search(words[count - 1])):
+        if word.startswith(b"#") and (not begins_name if count == numeric else _IMAGE.search(words[count - 1])):
             return line.words(0, count)
     return line
 

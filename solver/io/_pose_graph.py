@@ -260,7 +260,9 @@ class PoseGraph:
             frames.append((own, wanted, trust))
         at = np.concatenate([table.vertices[:, 0] for table in priors.values()])
         free = ~np.isin(component[at], component[keep])
-        return aligned(poses, component, at[free], *(torch.cat(column)[free] for column in zip(*frames)))
+        return aligned(
+            poses, component, at[free], *(torch.cat(column)[torch.from_numpy(free)] for column in zip(*frames))
+        )
 
     def _landmark_start(self, keep: np.ndarray, poses: Tensor) -> Tensor:
         """Where no value is to be kept, the place of the first sighting, or else of a prior."""

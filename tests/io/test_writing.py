@@ -60,7 +60,18 @@ def test_binary_colmap_keeps_everything_and_replaces_the_older_model(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "name", ["two words.jpg", "0001", "site #3.jpg", "#3.jpg", "12 # 3.jpg", "a b c", "ünï\xa0code.png"]
+    "name",
+    [
+        "two words.jpg",
+        "0001",
+        "site #3.jpg",
+        "St.Paul #3.jpg",
+        "scan.v2 #3/a.png",
+        "#3.jpg",
+        "12 # 3.jpg",
+        "a b c",
+        "ünï\xa0code.png",
+    ],
 )
 def test_image_names_in_text(tmp_path, name):
     model = load(tmp_path, colmap_texts())
