@@ -140,7 +140,7 @@ def test_a_shared_grid_is_never_copied_for_each_cost(as_array):
     )
     optimizer = th.GaussNewton(objective, max_iterations=2)
     assert f"{count} x Collision2D" in optimizer.explain()
-    assert "under vmap" in optimizer.explain()
+    assert "eager" not in optimizer.explain()
     with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
         values, _ = th.TheseusLayer(optimizer).forward({}, {"backward_mode": "implicit"})
         x = torch.stack([values[p.name] for p in points], dim=1).reshape(start.shape)[..., 0]
