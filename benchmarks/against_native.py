@@ -34,7 +34,8 @@ _CHOLMOD = ["parking-garage", "sphere2500", "torus3D"]
 
 
 def _arguments(path: object, *options: object) -> list[str]:
-    return [str(word) for word in ("solve", path, "--json", "--quiet", *options)]
+    """The start is the file's, as the peer's is, unless the options name another."""
+    return [str(word) for word in ("solve", path, "--json", "--quiet", "--init", "file", *options)]
 
 
 def _solve(path: object, *options: object) -> Result:
