@@ -20,6 +20,10 @@ struct Pointer {
   T* first(const Frame& frame) const {
     return placeholder < 0 ? fixed : reinterpret_cast<T*>(frame.arrays[placeholder].data);
   }
+  // A batch element's row of `size` values. A tensor among placeholders is shared by all.
+  T* row(const Frame& frame, int64_t element, int64_t size) const {
+    return first(frame) + (placeholder < 0 || shared(frame) ? 0 : element * size);
+  }
   // For a kernel that needs a row for each batch element.
   T* operator()(const Frame& frame) const {
     if (shared(frame) && frame.batch > 1) throw std::logic_error("this kernel takes no shared array");

@@ -4,6 +4,7 @@
 #include <pybind11/numpy.h>
 #include <pybind11/stl.h>
 
+#include <array>
 #include <cstring>
 
 #include "common/launch.h"
@@ -51,20 +52,40 @@ inline void record_copy(py::handle source, int64_t from, py::handle target, int6
   });
 }
 
-// Overwrites the target of each batch element whose mask is true.
-inline void record_assign(py::handle mask, py::handle source, py::handle target) {
-  const Argument chosen(mask, "mask"), in(source, "source"), out(target, "target");
-  require(chosen.is_placeholder() && in.is_placeholder() && out.is_placeholder(),
-          "only placeholders are assigned here");
+// target = mask ? chosen : other, where each entry of the mask decides an equal share. A choice has the
+// target's size, or is a single entry, which may be a tensor's. It may also be the target itself.
+inline void record_select(py::handle mask, py::handle chosen, py::handle other, py::handle target) {
+  const Argument flags(mask, "mask"), first(chosen, "a choice"), second(other, "a choice"),
+      out(target, "target");
+  require(
+      flags.is_placeholder() && out.is_placeholder() && flags.size() > 0 && out.size() % flags.size() == 0,
+      "the mask and the target must be placeholders that fit");
   with_any_dtype(out, [&](auto zero) {
     using T = decltype(zero);
-    const int64_t size = out.size();
-    const auto launch = [size, flags = chosen.as<const bool>(1), a = in.as<const T>(size),
-                         b = out.as<T>(size)](const Frame& frame) {
-      for (int64_t row = 0; row < frame.batch; ++row)
-        if (flags(frame)[row]) std::copy_n(a(frame) + row * size, size, b(frame) + row * size);
+    const int64_t size = out.size(), shares = flags.size(), share = size / shares;
+    const auto choice = [&](const Argument& x) {
+      const int64_t entries = x.size() == 1 ? 1 : size;
+      return std::pair(x.as<const T>(entries), entries);
     };
-    out.submit(launch, 1, 1, [] { return py::none(); });
+    const auto launch = [=, deciding = flags.as<const bool>(shares), result = out.as<T>(size),
+                         choices = std::array{choice(second), choice(first)}](const Frame& frame) {
+      for (int64_t row = 0; row < frame.batch; ++row) {
+        for (int64_t i = 0; i < shares; ++i) {
+          const auto& [source, entries] = choices[*(deciding.row(frame, row, shares) + i)];
+          const T* from = source.row(frame, row, entries);
+          T* to = result(frame) + row * size + i * share;
+          if (entries == 1) {
+            std::fill_n(to, share, *from);
+          } else if (from + i * share != to) {
+            std::copy_n(from + i * share, share, to);
+          }
+        }
+      }
+    };
+    const auto kept = [](const Argument& x, py::handle object) {
+      return x.is_placeholder() ? py::handle(Py_None) : object;
+    };
+    out.submit(launch, 1, 1, [&] { return py::make_tuple(kept(first, chosen), kept(second, other)); });
   });
 }
 
@@ -169,7 +190,7 @@ inline std::vector<double> run_job(const Runner& runner, const py::list& constan
 
 inline void bind_runner(py::module_& module) {
   module.def("record_copy", record_copy);
-  module.def("record_assign", record_assign);
+  module.def("record_select", record_select);
   module.def("record_sum", record_sum);
   module.def("record_largest", record_largest);
   py::class_<Runner>(module, "Runner").def(py::init(&make_runner)).def("run", run_job);

@@ -16,17 +16,26 @@ struct Code {
 };
 
 // Instance (b, k) reads its scalars from data + b * batch_stride + (index ? index[k] : k) * row_stride.
+// A mask has `flags` in place of `data`, and one for each instance. A program sees them as 0 and 1.
 template <class T>
 struct Operand {
   const T* data;
   const int64_t* index;
   int64_t batch_stride, row_stride;
+  const bool* flags = nullptr;
+};
+
+// (batch, count, output size), or a mask's (batch, count).
+template <class T>
+struct Output {
+  T* data;
+  bool* flags;
 };
 
 template <class T>
 struct Call {
   std::vector<Operand<T>> operands;
-  std::vector<T*> outputs;  // Each is (batch, count, output size).
+  std::vector<Output<T>> outputs;
   int64_t batch, count;
 };
 

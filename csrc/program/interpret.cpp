@@ -48,7 +48,8 @@ class Worker {
         registers_(new Line[(size_t(code.registers) * bytes + sizeof(Line) - 1) / sizeof(Line)]),
         operand_rows_(call.operands.size() * lanes_),
         output_rows_(call.outputs.size() * lanes_),
-        spreads_(call.operands.size() + call.outputs.size()) {}
+        spreads_(call.operands.size() + call.outputs.size()),
+        masks_(new T[spreads_.size() * lanes_]) {}
 
   void run(int64_t block) {
     const int64_t first = block * lanes_;
@@ -67,6 +68,17 @@ class Worker {
     Spread* spread = spreads_.data();
     for (size_t i = 0; i < call_.operands.size(); ++i, ++spread) {
       const Operand<T> operand = call_.operands[i];
+      const T** rows = &operand_rows_[i * lanes_];
+      const auto offset = [&](int lane) {
+        return element[lane] * operand.batch_stride +
+               (operand.index ? operand.index[member[lane]] : member[lane]) * operand.row_stride;
+      };
+      if (operand.flags) {
+        locate(lanes_);
+        for (int lane = 0; lane < lanes_; ++lane) mask(spread)[lane] = operand.flags[offset(lane)];
+        *spread = Spread::kConsecutive, *rows = mask(spread);
+        continue;
+      }
       const auto one_row = [&] {
         const int64_t* rows = operand.index + first_member;
         return std::equal(rows + 1, rows + active, rows);
@@ -79,17 +91,16 @@ class Worker {
           (call_.count == 1 || (operand.row_stride == 1 && (one_element || operand.batch_stride)));
       *spread = uniform ? Spread::kUniform : consecutive ? Spread::kConsecutive : Spread::kScattered;
       const int pointers = *spread == Spread::kScattered ? lanes_ : 1;
-      const T** rows = &operand_rows_[i * lanes_];
       locate(pointers);
-      for (int lane = 0; lane < pointers; ++lane)
-        rows[lane] = operand.data + element[lane] * operand.batch_stride +
-                     (operand.index ? operand.index[member[lane]] : member[lane]) * operand.row_stride;
+      for (int lane = 0; lane < pointers; ++lane) rows[lane] = operand.data + offset(lane);
     }
     for (size_t j = 0; j < call_.outputs.size(); ++j, ++spread) {
+      const auto [data, flags] = call_.outputs[j];
       const int64_t size = code_.output_sizes[j];
-      *spread = full && size == 1 ? Spread::kConsecutive : Spread::kScattered;
+      *spread = flags || (full && size == 1) ? Spread::kConsecutive : Spread::kScattered;
       for (int lane = 0, end = *spread == Spread::kScattered ? lanes_ : 1; lane < end; ++lane)
-        output_rows_[j * lanes_ + lane] = call_.outputs[j] + (first + std::min(lane, active - 1)) * size;
+        output_rows_[j * lanes_ + lane] =
+            flags ? mask(spread) : data + (first + std::min(lane, active - 1)) * size;
     }
     const Workspace<T> space{reinterpret_cast<T*>(registers_.get()),
                              operand_rows_.data(),
@@ -98,9 +109,14 @@ class Worker {
                              spreads_.data() + call_.operands.size(),
                              active};
     SOLVER_DISPATCH(run_block<T>(code_, space, bytes_));
+    for (size_t j = 0; j < call_.outputs.size(); ++j)
+      if (bool* flags = call_.outputs[j].flags) std::copy_n(output_rows_[j * lanes_], active, flags + first);
   }
 
  private:
+  // The lanes of a mask as numbers.
+  T* mask(const Spread* spread) const { return &masks_[(spread - spreads_.data()) * lanes_]; }
+
   struct alignas(64) Line {
     T values[64 / sizeof(T)];
   };
@@ -112,6 +128,7 @@ class Worker {
   std::vector<const T*> operand_rows_;
   std::vector<T*> output_rows_;
   std::vector<Spread> spreads_;
+  std::unique_ptr<T[]> masks_;
 };
 
 }  // namespace

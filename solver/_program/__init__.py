@@ -16,7 +16,7 @@ from solver._program.indexing import name_of_call
 from solver._program.lowering import lower
 from solver._program.observation import Observation, observe
 from solver._program.placeholder import FUSING, RECORDING, Placeholder
-from solver._program.pointwise import pointwise, select
+from solver._program.pointwise import number, pointwise, select
 from solver._program.program import Program, available
 from solver._program.recording import Recording, record
 from solver._program.rows import sum_rows, take_rows
@@ -56,6 +56,7 @@ __all__ = [
     "pointwise",
     "map_tensors",
     "name_of_call",
+    "number",
     "observe",
     "rare_work",
     "record",

@@ -27,11 +27,9 @@ class Fuser(Recorder):
 
     device = FUSING
 
-    def __init__(self, skipping: bool) -> None:
+    def __init__(self) -> None:
         super().__init__()
         self.graph, self._nodes = native.Graph(), []  # type: ignore[var-annotated]
-        self._skipping = skipping
-        self.missed = self.new((1, 1), torch.bool)  # The lane needed a section that was skipped.
 
     def new(self, shape: Sequence[int], dtype: torch.dtype) -> Placeholder:
         self._nodes.append(np.zeros(math.prod(shape), np.int64))
@@ -41,6 +39,9 @@ class Fuser(Recorder):
         """Its entries, without the batch axis. Writing to them writes the placeholder."""
         return Scalars(self.graph, self._nodes[x.number].reshape(x.shape[1:]))
 
+    def _entries(self, x: Any) -> np.ndarray:
+        return self._nodes[x.number] if isinstance(x, Placeholder) else self.graph.constants(x.double().numpy()).ravel()
+
     def copy(self, source: Placeholder, start: int, target: Placeholder, to: int, count: int, repeat: int) -> None:
         part = self._nodes[source.number][start : start + count]
         self._nodes[target.number][to : to + count * repeat] = part.repeat(repeat)
@@ -48,10 +49,15 @@ class Fuser(Recorder):
     def sum(self, parts: Sequence[Placeholder], target: Placeholder) -> None:
         self._nodes[target.number][:] = self.graph.sum(np.concatenate([self._nodes[x.number] for x in parts]))
 
+    def select(self, mask: Placeholder, chosen: Any, other: Any, target: Placeholder) -> None:
+        size = target.numel()
+        operands = [self._entries(x).repeat(size // x.numel()) for x in (mask, chosen, other)]
+        self._nodes[target.number][:] = self.graph.apply(native.OPCODES["Select"], operands)
+
     def run(
         self, code: Any, operands: Sequence[Any], indices: Sequence[Any], outputs: Sequence[Any], count: int
     ) -> None:
-        rows = [self._nodes[x.number].reshape(x.shape[1], -1) for x in operands]
+        rows = [self._entries(x).reshape(x.shape[1], -1) for x in operands]
         gathered = [
             np.broadcast_to(x, (count, x.shape[1])) if i is None else x[i.numpy()] for x, i in zip(rows, indices)
         ]
@@ -59,19 +65,13 @@ class Fuser(Recorder):
             self._nodes[output.number][:] = nodes.ravel()
 
     def skip_unless(self, mask: Placeholder, section: Callable[[], object]) -> None:
-        """Lanes cannot branch, so a section is computed in all of them or in none."""
-        if self._skipping:
-            self.read(self.missed)[...] = self.read(self.missed).apply("Max", self.read(mask))
-        else:
-            section()
+        """Lanes cannot branch, so a section is computed in all of them."""
+        section()
 
 
-def fused(function: Callable[..., T], arguments: tuple[Any, ...], dtype: torch.dtype, *, skipping: bool) -> T:
-    """`function(*arguments, fuser)` on placeholders, recorded as one launch. Its arrays are bool, or of this dtype.
-
-    With `skipping`, what is under `when` is left out, and `fuser.missed` says whose results that has spoilt.
-    """
-    fuser, given, results = Fuser(skipping), [], []  # type: ignore[var-annotated]
+def fused(function: Callable[..., T], arguments: tuple[Any, ...], dtype: torch.dtype) -> T:
+    """`function(*arguments, fuser)` on placeholders, recorded as one launch. Its arrays are bool, or of this dtype."""
+    fuser, given, results = Fuser(), [], []  # type: ignore[var-annotated]
     outlines, inner = flatten(arguments, given), []
     for x in given:
         inner.append(fuser.new(x.shape, x.dtype))

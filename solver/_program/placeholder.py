@@ -43,6 +43,10 @@ class Recorder:
     def sum(self, parts: Sequence[Placeholder], target: Placeholder) -> None:
         native.record_sum(parts, target)
 
+    def select(self, mask: Placeholder, chosen: Any, other: Any, target: Placeholder) -> None:
+        """Each entry of the mask decides an equal share of the target. A choice may be one entry, or the target."""
+        native.record_select(mask, chosen, other, target)
+
     def run(
         self, code: Any, operands: Sequence[Any], indices: Sequence[Any], outputs: Sequence[Any], count: int
     ) -> None:

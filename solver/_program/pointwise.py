@@ -10,10 +10,11 @@ from typing import Any, TypeVar, cast
 import numpy as np
 import torch
 from torch import Tensor
+from torch.autograd.forward_ad import unpack_dual
 
-from solver import _cuda
+from solver._messages import NO_FORWARD_MODE
 from solver._program.extension import native
-from solver._program.placeholder import Placeholder
+from solver._program.placeholder import FUSING, RECORDING, Placeholder
 from solver._program.program import Program, available
 from solver._program.trees import Outline, flatten, map_leaves, unflatten
 from solver._torch import may_be_in_forward_mode
@@ -33,30 +34,39 @@ def pointwise(function: F) -> F:
     def run(*arguments: Any) -> Any:
         arrays: list[Any] = []
         outlines = flatten(arguments, arrays, leading=2)
+        batch, count = map(max, zip(*[x.shape[:2] for x in arrays]))
         like = next((x for x in arrays if x.dtype is not torch.bool), None)
         assert like is not None, "it needs a floating array, for its dtype"
-        batch, count = max([x.shape[0] for x in arrays]), max([x.shape[1] for x in arrays])
-        graph = torch.is_grad_enabled() and any(x.requires_grad for x in arrays)
-        if not isinstance(like, Placeholder) and (graph or not available(like.device)):
+        if not isinstance(like, Placeholder) and (_differentiated(arrays) or not available(like.device)):
             results = function(*map_leaves(lambda x: x if x.ndim == 2 else x.unbind(2), arguments))
             return map_leaves(
                 lambda y: (y if y.dtype is torch.bool else y.to(like.dtype)).expand(batch, count), results
             )
-        program, symbols, symbols_in_order = _compile(function, outlines)
-        if _cuda.serves(like.device) and not may_be_in_forward_mode():  # There each conversion would be a launch.
-            dtypes = [torch.bool if y.boolean else like.dtype for y in symbols_in_order]
-            written = [like.new_empty(batch, count, dtype=dtype) for dtype in dtypes]
-            program.launch([x.contiguous() for x in arrays], [None] * len(arrays), written, batch, count)
-            return map_leaves(lambda _: written.pop(0), symbols, kind=Symbol)
-        operands = [x.to(like.dtype) if x.dtype is torch.bool else x for x in arrays]
-        outputs = iter(program(operands, [None] * len(arrays), batch, count))
-        return map_leaves(lambda y: next(outputs).to(torch.bool) if y.boolean else next(outputs), symbols, kind=Symbol)
+        program, results, masks = _compile(function, outlines)
+        outputs = [like.new_empty(batch, count, dtype=torch.bool if mask else like.dtype) for mask in masks]
+        program.launch([x.contiguous() for x in arrays], [None] * len(arrays), outputs, batch, count)
+        return unflatten(results, outputs)
 
     return cast(F, run)
 
 
+def _differentiated(tensors: list[Tensor]) -> bool:
+    """Whether the results need a graph. A forward-mode tangent is refused, since the kernels would drop it."""
+    if may_be_in_forward_mode() and any(unpack_dual(x).tangent is not None for x in tensors):
+        raise NotImplementedError(NO_FORWARD_MODE)
+    return torch.is_grad_enabled() and any(x.requires_grad for x in tensors)
+
+
 @functools.lru_cache(1024)
-def _compile(function: Callable[..., Any], outlines: Any) -> tuple[Program, Any, list[Symbol]]:
+def number(value: float, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """(1, 1). Passed as that, a size is an operand, where as a constant it would make a program for each problem."""
+    with torch.inference_mode(False):
+        return torch.full((1, 1), value, dtype=dtype, device="cpu" if device in (RECORDING, FUSING) else device)
+
+
+@functools.lru_cache(1024)
+def _compile(function: Callable[..., Any], outlines: Any) -> tuple[Program, Any, list[bool]]:
+    """The program, the outlines of its results, and which of them are bool."""
     graph, operands, inputs, outputs = native.Graph(), [], [], list[Symbol]()
 
     def add_input(outline: Outline) -> None:
@@ -66,9 +76,13 @@ def _compile(function: Callable[..., Any], outlines: Any) -> tuple[Program, Any,
         inputs.append(symbols if shape else symbols[0])
 
     map_leaves(add_input, outlines, kind=Outline)
-    results = function(*unflatten(outlines, inputs))
-    map_leaves(outputs.append, results, kind=Symbol)
-    return Program(graph, operands, [np.array(y.node) for y in outputs]), results, outputs
+
+    def add_output(symbol: Symbol) -> Outline:
+        outputs.append(symbol)
+        return Outline()
+
+    results = map_leaves(add_output, function(*unflatten(outlines, inputs)), kind=Symbol)
+    return Program(graph, operands, [np.array(y.node) for y in outputs]), results, [y.boolean for y in outputs]
 
 
 def _operator(name: str, *, swapped: bool = False, boolean: bool = False) -> Callable[[Symbol, Any], Symbol]:
@@ -141,18 +155,11 @@ class Symbol:
         return args[0].apply("Select", *args, boolean=boolean)
 
 
-@pointwise
-def _where(mask: Tensor, chosen: Any, other: Any) -> Tensor:
-    return torch.where(mask, chosen, other)
-
-
 def select(mask: Any, chosen: Any, other: Any) -> Any:
     """torch.where, for a mask over the leading axes. One of the choices may be a number."""
     like = other if isinstance(chosen, (int, float)) else chosen
     if not isinstance(like, Placeholder):
         return torch.where(mask.reshape(mask.shape + (1,) * (like.ndim - mask.ndim)), chosen, other)
-    mask, dtype = mask.reshape(1, -1), torch.float32 if like.dtype is torch.bool else like.dtype
-    if 1 < mask.numel() < like.numel():
-        mask = mask.repeat_interleave(like.numel() // mask.numel(), 1)
-    choices = map_leaves(lambda x: x.reshape(1, -1).to(dtype), (chosen, other))
-    return _where(mask, *choices).to(like.dtype).reshape(*like.shape)
+    chosen, other = [number(x, like.dtype, like.device) if isinstance(x, (int, float)) else x for x in (chosen, other)]
+    like.recorder.select(mask, chosen, other, result := like.new_empty(*like.shape))
+    return result

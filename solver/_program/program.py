@@ -84,17 +84,9 @@ class Program:
     def _evaluate(
         self, operands: Sequence[Tensor], indices: Sequence[Tensor | None], batch: int, count: int
     ) -> tuple[Tensor, ...]:
-        like = operands[0]
-        outputs = tuple([like.new_empty(batch, count, *shape) for shape in self._shapes])
-        operands = [operand.contiguous() for operand in operands]
+        outputs = tuple([operands[0].new_empty(batch, count, *shape) for shape in self._shapes])
         indices = [index if index is None else index.contiguous() for index in indices]
-        if isinstance(like, Placeholder):
-            like.recorder.run(self.code, operands, indices, outputs, count)
-            return outputs
-        if not _cuda.serves(like.device):
-            self.code.run(operands, indices, outputs, batch, count, torch.get_num_threads())
-            return outputs
-        self.launch(operands, indices, outputs, batch, count)
+        self.launch([operand.contiguous() for operand in operands], indices, outputs, batch, count)
         return outputs
 
     def launch(
@@ -105,8 +97,14 @@ class Program:
         batch: int,
         count: int,
     ) -> None:
-        """Queues it on a GPU, without a graph. Operands and outputs are contiguous, and some may be bool."""
-        device = operands[0].device
+        """Runs, queues or records it, without a graph. Operands and outputs are contiguous, and some may be bool."""
+        if isinstance(like := outputs[0], Placeholder):
+            like.recorder.run(self.code, operands, indices, outputs, count)
+            return
+        if not _cuda.serves(like.device):
+            self.code.run(operands, indices, outputs, batch, count, torch.get_num_threads())
+            return
+        device = like.device
         if len(indices) != len(operands) or any(operand.ndim < 2 for operand in operands):
             raise ValueError("each operand needs a batch axis and a row axis, and an index or None")
         tables = [None if i is None else device_index(i, x.shape[1], device) for x, i in zip(operands, indices)]

@@ -85,17 +85,22 @@ def rare_work(*, skip: bool) -> Iterator[list[Tensor]]:
 
 def when(mask: Any, compute: Callable[[], T], otherwise: T) -> T:
     """`compute()` for the batch elements in the (B, 1) mask. If there are none, it is not computed at all."""
+    skip, masks = _rare_work.get() or (False, [])
+    if skip:
+        masks.append(mask)
+        return otherwise
     if not isinstance(mask, Placeholder):
-        skip, masks = _rare_work.get() or (False, [])
-        if not skip and not mask.any():
+        if not mask.any():
             return otherwise
         masks.append(mask)
-        return otherwise if skip else map_leaves(lambda a, b: select(mask, a, b), compute(), otherwise)
+        return map_leaves(functools.partial(select, mask), compute(), otherwise)
     result = map_leaves(Placeholder.clone, otherwise)
-    mask.recorder.skip_unless(
-        mask, lambda: map_leaves(lambda old, x: old.copy_(select(mask, x, old)), result, compute())
-    )
+    mask.recorder.skip_unless(mask, lambda: _assign(mask, compute(), result))
     return result
+
+
+def _assign(mask: Placeholder, new: T, old: T) -> None:
+    map_leaves(lambda target, x: mask.recorder.select(mask, x, target, target), old, new)
 
 
 def repeat(mask: Any, body: Callable[[T], tuple[T, Any]], start: T) -> T:
@@ -114,7 +119,7 @@ def repeat(mask: Any, body: Callable[[T], tuple[T, Any]], start: T) -> T:
     def one_pass() -> None:
         own = {x.number for x in leaves((state, going))}  # These are overwritten one by one.
         new = map_leaves(lambda x: x.clone() if x.number in own else x, body(state))
-        map_leaves(functools.partial(native.record_assign, going), new, (state, going))
+        _assign(going, new, (state, going))
 
     mask.recorder.repeat_while(going, one_pass)
     return state

@@ -8,7 +8,7 @@ import torch
 
 import solver as th
 from solver._engine.minimize import advance
-from solver._program import Runner, flatten, pointwise, repeat
+from solver._program import Program, Runner, flatten, pointwise, repeat
 from tests.problems import F64, TIGHT, Graph, exponential, exponential_data, vector_problem
 
 METHODS = {
@@ -97,6 +97,12 @@ def test_python_calls_do_not_grow_with_the_iterations(optimizer, options, make, 
             assert layer(start, {**options, "backward_mode": mode})[1].iterations.min() == iterations
         counts.append(python_calls(lambda: layer(start, {**options, "backward_mode": mode})))  # noqa: B023
     assert counts[0] == counts[1]
+
+
+def test_a_graph_of_another_size_compiles_no_program(monkeypatch):
+    solved(th.LevenbergMarquardt, Graph(n=30).objective(), {})
+    monkeypatch.setattr(Program, "__init__", lambda *arguments: pytest.fail("a program was compiled"))
+    solved(th.LevenbergMarquardt, Graph(n=37).objective(), {})
 
 
 def test_finished_elements_are_not_evaluated_again():

@@ -166,12 +166,15 @@ def _recorded(problem: Problem, state: State, options: MinimizerOptions, solver:
         return step(problem.with_arrays(arrays, 1), state, options, solver, recorder, 0)
 
     def in_lanes(arrays: Any, state: State, fuser: Any) -> State:
-        new = separately(arrays, state, fuser)
-        termination = select(fuser.missed, _DISCARDED, new.history.termination)
+        with rare_work(skip=form is _Form.FUSED_USUAL) as skipped:
+            new = separately(arrays, state, fuser)
+        termination = new.history.termination
+        for mask in skipped:
+            termination = select(mask, _DISCARDED, termination)
         return new._replace(history=new.history._replace(termination=termination))
 
     def together(arrays: Any, state: State, recorder: Any) -> State:
-        new = fused(in_lanes, (arrays, state), solver.dtype, skipping=form is _Form.FUSED_USUAL)
+        new = fused(in_lanes, (arrays, state), solver.dtype)
         recorder.book("fused iterations")
         return new
 

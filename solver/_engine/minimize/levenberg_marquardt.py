@@ -21,7 +21,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from solver._program import pointwise, total
+from solver._program import number, pointwise, total
 
 from .geodesic import accelerated
 from .linear import Damping, Step, StepSolver
@@ -75,7 +75,8 @@ class LevenbergMarquardt(Strategy):
         scale, metric, changes = _rescaled(model.diagonal, state.scale, memory.damping)
         step = solve(model, Damping(learned_damping(memory.damping, memory.inherited, state), metric))
         with torch.no_grad():
-            undamped, unstable = _flags(memory, state.history.iterations, total(changes), metric.shape[1])
+            size = number(metric.shape[1], metric.dtype, metric.device)
+            undamped, unstable = _flags(memory, state.history.iterations, total(changes), size)
         step = step._replace(undamped=step.decrement is not None and undamped, scale=scale, taken_back=unstable)
         return accelerated(model, step, metric, memory.cautious) if self.accelerates else step
 
@@ -134,6 +135,6 @@ def _rescaled(diagonal: Tensor, old: Scale, damping: Tensor) -> tuple[Scale, Ten
 
 
 @pointwise
-def _flags(memory: Memory, iterations: Tensor, changes: Tensor, size: int) -> tuple[Tensor, Tensor]:
+def _flags(memory: Memory, iterations: Tensor, changes: Tensor, size: Tensor) -> tuple[Tensor, Tensor]:
     """Whether this step is undamped, and whether the one before it was a bold one that unsettled the diagonal."""
     return memory.damping == 0, (changes > _UNSTABLE * size) & (iterations > 0) & ~memory.cautious

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from solver import _cuda
 from solver import _sparse as sparse
-from solver._program import join, map_leaves
+from solver._program import join, map_leaves, number
 
 from ..constraints.sqp import Sqp
 from ..evaluate.problem import Problem
@@ -73,16 +73,11 @@ class DeviceStopwatch(Stopwatch):
 
 
 @functools.lru_cache(256)
-def _constant(value: float, width: int, dtype: torch.dtype, device: torch.device) -> Tensor:
-    return torch.full((1, 1), value, dtype=dtype, device=device).expand(1, width)
-
-
-@functools.lru_cache(256)
 def _starting_memory(
     strategy: Strategy, damping: float, dtype: torch.dtype, device: torch.device
 ) -> tuple[History, Any]:
     def column(value: float | bool) -> Tensor:
-        return _constant(value, 1, torch.bool if isinstance(value, bool) else dtype, device)
+        return number(value, torch.bool if isinstance(value, bool) else dtype, device)
 
     history = History(*map(column, (0.0, 0.0, 0.0, math.inf, 0.0, math.inf, True, True, False)))
     return history, map_leaves(column, strategy.start(damping), kind=(float, bool))
@@ -98,7 +93,7 @@ def initial_state(problem: Problem, values: Values, options: MinimizerOptions, l
         memory = map_leaves(lambda x, y: y if isinstance(y, Tensor) else x, memory, strategy.start(damping.detach()))
     if isinstance(strategy, Sqp):
         memory = strategy.start_at(problem, cost, learnable)
-    zeros = _constant(0.0, problem.plan.pattern.size, *kind)
+    zeros = number(0.0, *kind).expand(1, problem.plan.pattern.size)
     flat = all(block.retraction is None for block in problem.plan.variable_blocks)
     return State(
         history._replace(cost=cost),

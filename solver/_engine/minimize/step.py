@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from solver import _sparse as sparse
-from solver._program import map_leaves, select, when
+from solver._program import map_leaves, number, select, when
 
 from ..constraints.sqp import Sqp
 from ..evaluate.problem import Problem
@@ -99,7 +99,7 @@ def _measure(proposal: Proposal, state: State, options: MinimizerOptions, new_co
         found.too_curved,
         found.taken_back,
         torch.finfo(new_cost.dtype).eps,
-        model.problem.plan.residuals,
+        number(model.problem.plan.residuals, new_cost.dtype, new_cost.device),
     )
 
 

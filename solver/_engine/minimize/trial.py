@@ -10,7 +10,7 @@ from torch import Tensor
 ROUNDING = 8  # A computed cost is within this many standard errors of the true one.
 
 
-def resolution(cost: Tensor, noise: Tensor, epsilon: float, residuals: int) -> Tensor:
+def resolution(cost: Tensor, noise: Tensor, epsilon: float, residuals: Tensor | int) -> Tensor:
     """The change that round-off alone can make to the cost. The residuals' errors add up at random."""
     return noise + ROUNDING * (epsilon * cost + noise.sqrt() * (cost / residuals).sqrt())
 
@@ -28,7 +28,7 @@ class Trial(NamedTuple):
     too_curved: Any
     taken_back: Any
     epsilon: float
-    residuals: int
+    residuals: Tensor  # How many.
 
     @property
     def defined(self) -> Tensor:
