@@ -55,7 +55,7 @@ def parse(arguments: Sequence[str] | None) -> argparse.Namespace:
         "--init",
         choices=STARTS,
         default="auto",
-        help="a pose graph's start (default: auto, the cheaper of file and chordal)",
+        help="a pose graph's start (default: auto, the cheapest of file, aligned and chordal)",
     )
     add("--loss", choices=["none", *LOSSES], type=str.lower, default="none", help="a robust loss; gnc rejects outliers")
     add(

@@ -15,9 +15,11 @@ import numpy as np
 import torch
 
 from solver import io
-from solver.core import GNCRobustCostFunction, Objective
+from solver.core import GNCRobustCostFunction, Objective, RobustCostFunction
+from solver.io._building import Builder
 from solver.io._files import Data, choose_format
 from solver.io._output import check_target, write_file
+from solver.io._source import warn
 from solver.optimizer.nonlinear import GraduatedNonConvexity, NonlinearOptimizerStatus
 
 from ._arguments import OPTIMIZERS
@@ -30,11 +32,7 @@ def solve(options: Namespace) -> None:
     _check_options(options, data)
     with closing(Progress(None if options.loss == "gnc" else options.iterations, options.quiet)) as progress:
         began = time.perf_counter()
-        objective = _objective(options, data)
-        start, file_cost = "file" if options.init == "auto" else options.init, None
-        # False edges bend a chordal start, and without iterations the file is only being measured or converted.
-        if isinstance(data, io.PoseGraph) and options.init == "auto" and not options.loss and options.iterations:
-            start, file_cost = data._improve_start(objective)
+        objective, start, file_cost = _objective(options, data)
         info = _optimize(options, objective, progress)
         seconds = time.perf_counter() - began
 
@@ -46,9 +44,10 @@ def solve(options: Namespace) -> None:
         "status": status.name,
         "solve_seconds": seconds,
     }
-    if isinstance(data, io.PoseGraph):
+    if start is not None:
         result["init"] = start
     if status is not NonlinearOptimizerStatus.FAIL:
+        _warn_of_ignored(options, objective)
         _save(options, data, objective, rejected, progress.costs)
     if options.json:
         finite = {name: None if isinstance(v, float) and not math.isfinite(v) else v for name, v in result.items()}
@@ -92,16 +91,18 @@ def _check_options(options: Namespace, data: Data) -> None:
             raise ValueError(f"--plot {options.plot} would overwrite the input or the solution.")
 
 
-def _objective(options: Namespace, data: Data) -> Objective:
+def _objective(options: Namespace, data: Data) -> tuple[Objective, str | None, float | None]:
+    """As `PoseGraph._build`. A scene has no choice of start."""
     dtype = getattr(torch, options.dtype)
     shared = {"loss": options.loss, "loss_scale": options.loss_scale, "dtype": dtype, "device": options.device}
     try:
         if not isinstance(data, io.PoseGraph):
-            return data.objective(
-                hold=options.hold, hold_rigs=options.hold_rigs, anchor=options.optimizer != "lm", **shared
-            )
+            held = {"hold": options.hold, "hold_rigs": options.hold_rigs, "anchor": options.optimizer != "lm"}
+            return data.objective(**held, **shared), None, None
         trust = options.loss == "gnc" if options.trust_odometry is None else options.trust_odometry
-        return data.objective(init="file" if options.init == "auto" else options.init, trust_odometry=trust, **shared)
+        # Without iterations the file is only being measured or converted.
+        init = "file" if options.init == "auto" and not options.iterations else options.init
+        return data._build(Builder(**shared), init, trust)
     except ValueError as error:
         raise ValueError(f"{options.file}: {error}") from None
 
@@ -116,6 +117,20 @@ def _optimize(options: Namespace, objective: Objective, progress: Progress) -> A
         warnings.filterwarnings("ignore", "The solve failed", RuntimeWarning)  # It is reported as an error.
         unwatched = options.quiet and options.plot is None  # The native loop then runs without a break.
         return optimizer.optimize(progress_callback=None if unwatched else progress)
+
+
+def _warn_of_ignored(options: Namespace, objective: Objective) -> None:
+    """Under a loss that levels off, giving up a whole kind of measurement is a minimum like any other."""
+    if options.loss in (None, "huber") or not options.iterations:
+        return
+    for name, cost in objective.cost_functions.items():
+        if isinstance(cost, RobustCostFunction):
+            squares = cost.cost_function.weighted_error().reshape(-1, cost.dim()).square().sum(1)
+            if 2 * (beyond := int((squares > cost.log_loss_radius.tensor.exp()).sum())) > len(squares):
+                warn(
+                    f"{beyond:,} of {len(squares):,} {name} end beyond the scale of the loss, which all but ignores "
+                    "them. Unless they are false, start from a solution under --loss huber, or raise --loss-scale."
+                )
 
 
 def _rejected(data: Data, objective: Objective, info: Any) -> dict[str, np.ndarray]:

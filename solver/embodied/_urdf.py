@@ -66,7 +66,7 @@ def read(path: str | os.PathLike[str]) -> tuple[str, list[Joint]]:
 
 def _warn_of_limits(path: str, source: ElementTree.Element, joints: list[Joint]) -> None:
     kinds = ("revolute", "prismatic")
-    limited = {node.get("name") for node in source.findall("joint[limit]") if node.get("type") in kinds}
+    limited = {node.get("name") for node in source.findall("joint") if node.get("type") in kinds}
     free = [joint for joint in joints if joint.name in limited and joint.mimic is None]
     for names, fault in (
         ([j.name for j in free if j.limits == _UNLIMITED], "missing or reversed limits, and are taken to have none"),

@@ -39,6 +39,17 @@ def _length(x: Tensor) -> Tensor:
     return torch.where(square == 0, 0, torch.where(square == 0, 1, square).sqrt())
 
 
+def planar_bearing_range(seen: Tensor, bearing: Tensor, distance: Tensor) -> Tensor:
+    """`BearingRange`'s error for a point (B, 2) in the frame of an SE2. The measurements are (B, 1)."""
+    (x, y), cos, sin = seen.split(1, dim=1), bearing.cos(), bearing.sin()
+    return _side_by_side(torch.atan2(cos * y - sin * x, cos * x + sin * y), _length(seen) - distance)
+
+
+def _side_by_side(angle: Tensor, excess: Tensor) -> Tensor:
+    batch = max(len(angle), len(excess))
+    return torch.cat([angle.expand(batch, -1), excess.expand(batch, -1)], dim=1)
+
+
 class PositionFix(CostFunction):
     """pose·lever_arm − position: a receiver at `lever_arm` in the frame of an SE2 or SE3, zero by default, has been
     located at `position` in the world."""
@@ -126,13 +137,9 @@ class BearingRange(CostFunction):
     def error(self) -> Tensor:
         seen, bearing = self.pose.transform_to(self.point).tensor, self.bearing.tensor
         if self.dim() == 2:
-            (x, y), cos, sin = seen.split(1, dim=1), bearing.cos(), bearing.sin()
-            angle = torch.atan2(cos * y - sin * x, cos * x + sin * y)
-        else:
-            angle = UnitVector._wrap(bearing / _length(bearing)).local(UnitVector._wrap(seen / _length(seen)))
-        excess = _length(seen) - self.distance.tensor
-        batch = max(len(angle), len(excess))
-        return torch.cat([angle.expand(batch, -1), excess.expand(batch, -1)], dim=1)
+            return planar_bearing_range(seen, bearing, self.distance.tensor)
+        angle = UnitVector._wrap(bearing / _length(bearing)).local(UnitVector._wrap(seen / _length(seen)))
+        return _side_by_side(angle, _length(seen) - self.distance.tensor)
 
 
 class StereoReprojection(CostFunction):

@@ -7,8 +7,9 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 from torch import Tensor
+
+from solver.embodied.sensors import planar_bearing_range
 
 
 @dataclass(eq=False)
@@ -35,9 +36,8 @@ def sighting_error(optim_vars: Any, aux_vars: Any) -> Tensor:
 
 
 def bearing_range_error(optim_vars: Any, aux_vars: Any) -> Tensor:
-    (pose, landmark), (bearing, distance) = optim_vars, aux_vars[0].tensor.unbind(1)
-    (x, y), cos, sin = pose.transform_to(landmark).tensor.unbind(1), bearing.cos(), bearing.sin()
-    return torch.stack([torch.atan2(cos * y - sin * x, cos * x + sin * y), (x * x + y * y).sqrt() - distance], 1)
+    pose, landmark = optim_vars
+    return planar_bearing_range(pose.transform_to(landmark).tensor, *aux_vars[0].tensor.split(1, dim=1))
 
 
 def prior_error(optim_vars: Any, aux_vars: Any) -> Tensor:

@@ -1,4 +1,4 @@
-"""Holds as much of a pose graph as keeps it from moving as a whole, and no more."""
+"""A pose graph's freedom to move as a whole: its priors say where it belongs, and what they leave free is held."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from solver.lie import se2, se3
 
 from ._factors import KINDS
 from ._poses import to_group
-from ._starts import components
+from ._starts import components, parts, rigid_fit
 
 if TYPE_CHECKING:
     from ._pose_graph import PoseGraph
@@ -24,19 +24,65 @@ _JITTER = 1e-2
 _NO_INFORMATION = 1e-7  # Of the largest singular value. The root of a singular information matrix is this inexact.
 
 
+def _connections(graph: PoseGraph, count: int) -> tuple[np.ndarray, dict[str, np.ndarray]]:
+    """Among the first `count` vertices, with the landmarks after the poses: the first vertex of each one's connected
+    component, and the vertex of each prior by kind."""
+    pairs, priors = [np.empty((0, 2), np.int64)], {}
+    for name, table in graph._all_factors().items():
+        vertices = table.vertices + [len(graph.poses) * (end == "landmarks") for end in KINDS[name].ends]
+        if vertices.max() < count and vertices.shape[1] == 2:
+            pairs.append(vertices)
+        elif vertices.max() < count:
+            priors[name] = vertices[:, 0]
+    return components(count, np.concatenate(pairs)), priors
+
+
+def onto_priors(graph: PoseGraph, poses: Tensor, landmarks: Tensor, held: np.ndarray) -> tuple[Tensor, Tensor]:
+    """Moves each connected component in which nothing is `held` onto its priors, as a whole.
+
+    Given no landmarks, the components are those that the edges make.
+    """
+    if not any(len(KINDS[name].ends) == 1 for name in graph._all_factors()):
+        return poses, landmarks
+    lie: Any = se2 if graph.dim == 2 else se3
+    first, priors = _connections(graph, len(poses) + len(landmarks))
+    demands = [_demands(graph, name, poses, landmarks) for name in priors]
+    owners = first[np.concatenate([np.empty(0, np.int64), *priors.values()])]
+    columns = [np.concatenate(column) for column in zip(*demands)]
+    poses, landmarks = poses.clone(), landmarks.clone()
+    for root in np.setdiff1d(owners, first[held]):
+        own, wanted, information, turning = (column[owners == root] for column in columns)
+        motion = rigid_fit(own, wanted, information, turning.sum(0))
+        its_poses, its_landmarks = np.split(first == root, [len(poses)])
+        poses[its_poses] = lie.compose(motion, poses[its_poses])
+        if its_landmarks.any():
+            landmarks[its_landmarks] = lie.act(motion, landmarks[its_landmarks])
+    return poses, landmarks
+
+
+def _demands(graph: PoseGraph, name: str, poses: Tensor, landmarks: Tensor) -> tuple[np.ndarray, ...]:
+    """What each prior of a kind asks of the motion: the arguments of `rigid_fit`, before `turning` is summed."""
+    lie: Any = se2 if graph.dim == 2 else se3
+    dim, kind, table = graph.dim, KINDS[name], graph.factors[name]
+    at, diagonal = table.vertices[:, 0], table.information.diagonal(0, 1, 2).clip(0)
+    if kind.measures_pose:
+        sensors = lie.compose(poses[at], to_group(graph.offsets)[table.offsets]) if len(table.offsets) else poses[at]
+        (turns, own), (wanted_turns, wanted) = parts(sensors), parts(to_group(table.measurements))
+        turning = diagonal[:, dim:].min(1)[:, None, None] / 2 * (wanted_turns @ turns.mT).numpy()
+        return own.numpy(), wanted.numpy(), diagonal[:, :dim], turning
+    own = (parts(poses)[1] if kind.ends == ("poses",) else landmarks).numpy()[at]
+    wanted, information = (np.pad(x, [(0, 0), (0, dim - x.shape[1])]) for x in (table.measurements, diagonal))
+    return own, wanted, information, np.zeros((len(at), dim, dim))
+
+
 def hold_gauge(
     objective: Objective, graph: PoseGraph, roots: dict[str, np.ndarray], poses: Tensor, landmarks: Tensor
 ) -> None:
     """Holds the ids in `FIX`. In each connected component without one, holds what its priors leave free of one pose."""
-    count, factors, held = len(poses), graph._all_factors(), graph._fixed_vertices()
-    ends = {
-        name: table.vertices + [count * (e == "landmarks") for e in KINDS[name].ends] for name, table in factors.items()
-    }
-    pairs = [vertices for vertices in ends.values() if vertices.shape[1] == 2]
-    first = components(len(held), np.concatenate([np.empty((0, 2), np.int64), *pairs]))
+    count, held = len(poses), graph._fixed_vertices()
+    first, priors = _connections(graph, len(held))
     loose = first == np.arange(len(held))
     loose[first[held]] = False
-    priors = {name: vertices[:, 0] for name, vertices in ends.items() if vertices.shape[1] == 1}
     for root in {int(root) for vertices in priors.values() for root in first[vertices] if loose[root]}:
         loose[root] = False
         if root < count:  # A component with a pose begins with one.

@@ -19,12 +19,12 @@ from solver.lie import se2, se3
 from ._building import Builder, Device, Solution, information_roots, solved
 from ._factors import KINDS, Factors
 from ._factors import sighting_error as _sighting_error  # noqa: F401  Pickles without a version look for it here.
-from ._gauge import hold_gauge
+from ._gauge import hold_gauge, onto_priors
 from ._poses import from_group, to_group
 from ._source import warn
-from ._starts import aligned, anchored, chordal, components, spanning_tree
+from ._starts import anchored, chordal, parts, spanning_tree
 
-STARTS = ("auto", "file", "tree", "chordal")
+STARTS = ("auto", "file", "aligned", "tree", "chordal")
 
 
 def _empty(*shape: int, dtype: type = np.int64) -> Any:
@@ -118,15 +118,18 @@ class PoseGraph:
         Each kind in `factors` is named likewise: the cost "priors" has "prior_measurements" and "prior_weights".
 
         Args:
-            init: "file" keeps the file's values and fills gaps along a spanning tree; "tree" and "chordal" replace all
-                that are not held. Held are those in `fixed`, and the first pose of any component that has
-                neither one of those nor a prior. "auto" takes the cheaper of "file" and "chordal"; with a loss,
-                "file".
+            init: "file" keeps the file's values and fills gaps along a spanning tree; "aligned" moves those onto the
+                priors as a whole; "tree" and "chordal" replace all that are not held. Held are those in `fixed`, and
+                the first pose of any component that has neither one of those nor a prior. "auto" takes the cheapest
+                of "file", "aligned" and, unless there is a loss, "chordal".
             loss: "huber", "cauchy", "welsch", "tukey", or "gnc" for `th.GraduatedNonConvexity`.
             loss_scale: The norm of a weighted residual at which the loss sets in; by default that of χ² at 99%.
             trust_odometry: Moves the edges in `odometry` to a cost of that name, which has no loss.
         """
-        build = Builder(dtype, device, loss, loss_scale)
+        return self._build(Builder(dtype, device, loss, loss_scale), init, trust_odometry)[0]
+
+    def _build(self, build: Builder, init: str, trust_odometry: bool) -> tuple[Objective, str, float | None]:
+        """The objective, the name of its start, and the cost of the file's start if several were compared."""
         if init not in STARTS:
             raise ValueError(f"init is one of {STARTS}, not {init!r}.")
         if not (factors := self._all_factors()):
@@ -139,9 +142,11 @@ class PoseGraph:
                 f"{counted(len(missing), 'pose has', 'poses have')} no vertex line (first: id {missing[0]}); the "
                 "starting values come from the edges."
             )
-        (group, point), (poses, landmarks) = self._classes(), self._start("file" if init == "auto" else init)
+        starts = {name: self._start(name) for name in (self._candidates(build) if init == "auto" else [init])}
+        (group, point), ((poses, landmarks), *_) = self._classes(), starts.values()
+        places = parts([*starts.values()][-1][0])[1]  # The last start lies on the priors, as the solution will.
         ranges = (self.measurements if len(self.edges) else self.sighting_measurements)[:, : self.dim]
-        build.check_precision(poses.numpy()[:, :2] if self.dim == 2 else poses.numpy()[:, :, 3], ranges)
+        build.check_precision(places.numpy(), ranges)
 
         objective, arrays = build.objective(), {"poses": build.array(group, poses, "poses")}
         if len(landmarks):
@@ -152,9 +157,7 @@ class PoseGraph:
             for cost in self._costs(build, name, table, roots[name], arrays, trust_odometry):
                 objective.add(build.robust(cost) if KINDS[name].robust and cost.name != "odometry" else cost)
         hold_gauge(objective, self, roots, poses, landmarks)
-        if init == "auto" and loss is None:
-            self._improve_start(objective)
-        return objective
+        return (objective, *starts, None) if len(starts) == 1 else (objective, *_take_cheapest(objective, starts))
 
     def with_solution(self, solution: Solution, element: int = 0) -> PoseGraph:
         """A graph with the poses and landmarks of one batch element of an objective, or of a layer's output."""
@@ -201,20 +204,10 @@ class PoseGraph:
                 (i, j), (z_rows, w_rows) = self.edges[rows].T, (a if rows.all() else a[rows] for a in (z, weights))
                 yield Between(poses[i], poses[j], z_rows, MatrixCostWeight(w_rows), name=part)
 
-    def _improve_start(self, objective: Objective) -> tuple[str, float]:
-        """Moves an objective from the file's start to the chordal one, if that costs less.
-
-        Returns the start that it is left at, and the cost of the file's.
-        """
-        with torch.no_grad():
-            cost = objective.error_metric().item()
-            starts = zip(("poses", "landmarks"), self._start("chordal"))
-            held = objective.optim_vars
-            values = {name: start.to(held[name].tensor)[None] for name, start in starts if name in held}
-            if not objective.error_metric(values).item() < cost:
-                return "file", cost
-        objective.update(values)
-        return "chordal", cost
+    def _candidates(self, build: Builder) -> list[str]:
+        """The starts that "auto" compares. False edges bend a chordal one, and a loss says that there may be some."""
+        has_priors = any(len(KINDS[name].ends) == 1 for name in self._all_factors())
+        return ["file", *["aligned"] * has_priors, *["chordal"] * (build.loss is None)]
 
     def _fixed_vertices(self) -> np.ndarray:
         """A mask over the poses, followed by the landmarks."""
@@ -227,42 +220,19 @@ class PoseGraph:
     def _start(self, init: str = "file") -> tuple[Tensor, Tensor]:
         """The poses and landmarks to start from."""
         poses, known = to_group(self.poses), ~np.isnan(self.poses).any(1)
+        held, keep = self._fixed_vertices(), np.ones(len(self.landmarks), bool)
         if not known.all():
-            poses = self._on_priors(spanning_tree(poses, known, self.edges, to_group(self.measurements)), known)
-        if init == "file":
-            return poses, self._landmark_start(np.ones(len(self.landmarks), bool), poses)
-        fixed, fixed_landmarks = np.split(self._fixed_vertices(), [len(poses)])
-        if len(self.edges):
-            given = poses, anchored(fixed, self.edges), self.edges, to_group(self.measurements)
-            poses = spanning_tree(*given) if init == "tree" else chordal(*given, self.information)
-            poses = self._on_priors(poses, fixed)
-        return poses, self._landmark_start(fixed_landmarks, poses)
-
-    def _on_priors(self, poses: Tensor, keep: np.ndarray) -> Tensor:
-        """Moves each component with no pose to keep onto its priors, since edges tell only its shape."""
-        priors = {name: table for name, table in self._all_factors().items() if KINDS[name].ends == ("poses",)}
-        if not priors:
-            return poses
-        group: Any = se2 if self.dim == 2 else se3
-        component, frames = components(len(poses), self.edges), []
-        for name, table in priors.items():
-            own, measured = poses[table.vertices[:, 0]], self._measured(name, table)[1]
-            if len(table.offsets):
-                own = group.compose(own, to_group(self.offsets)[table.offsets])
-            diagonal = torch.tensor(table.information.diagonal(0, 1, 2).clip(0), dtype=own.dtype, device="cpu")
-            trust = diagonal.new_zeros(len(own), 2)
-            trust[:, 0] = diagonal[:, : self.dim].amin(1)
-            if KINDS[name].measures_pose:
-                wanted, trust[:, 1] = measured, diagonal[:, self.dim :].amin(1)
-            else:
-                wanted = own.clone()
-                (wanted if self.dim == 2 else wanted[:, :, 3])[:, : measured.shape[1]] = measured
-            frames.append((own, wanted, trust))
-        at = np.concatenate([table.vertices[:, 0] for table in priors.values()])
-        free = ~np.isin(component[at], component[keep])
-        return aligned(
-            poses, component, at[free], *(torch.cat(column)[torch.from_numpy(free)] for column in zip(*frames))
-        )
+            poses = spanning_tree(poses, known, self.edges, to_group(self.measurements))
+            poses = onto_priors(self, poses, poses.new_empty(0), known)[0]
+        if init in ("tree", "chordal"):
+            fixed, keep = np.split(held, [len(poses)])
+            if len(self.edges):
+                given = poses, anchored(fixed, self.edges), self.edges, to_group(self.measurements)
+                poses = spanning_tree(*given) if init == "tree" else chordal(*given, self.information)
+            if len(self.landmarks):  # The edges do not relate trajectories that share only landmarks.
+                poses = onto_priors(self, poses, poses.new_empty(0), fixed)[0]
+        landmarks = self._landmark_start(keep, poses)
+        return (poses, landmarks) if init == "file" else onto_priors(self, poses, landmarks, held)
 
     def _landmark_start(self, keep: np.ndarray, poses: Tensor) -> Tensor:
         """Where no value is to be kept, the place of the first sighting, or else of a prior."""
@@ -282,6 +252,19 @@ class PoseGraph:
                 points = group.act(poses[factors.vertices[first, 0]], local).numpy()
             start[seen], placed[seen] = points, True
         return torch.from_numpy(start)
+
+
+@torch.no_grad()
+def _take_cheapest(objective: Objective, starts: dict[str, tuple[Tensor, Tensor]]) -> tuple[str, float]:
+    """Moves the objective to the start that costs least, the first in a tie. Gives its name, and the first's cost."""
+    unknowns, values, costs = objective.optim_vars, {}, {}
+    for name, start in starts.items():
+        values[name] = {
+            k: x.to(unknowns[k].tensor)[None] for k, x in zip(("poses", "landmarks"), start) if k in unknowns
+        }
+        costs[name] = objective.error_metric(values[name]).item()
+    objective.update(values[cheapest := min(costs, key=costs.__getitem__)])
+    return cheapest, next(iter(costs.values()))
 
 
 def _roots(factors: dict[str, Factors]) -> dict[str, np.ndarray]:

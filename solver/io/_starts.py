@@ -12,8 +12,6 @@ from torch import Tensor
 from solver._sparse import BlockJacobian, Pattern, choose
 from solver.lie import se2, se3, so3
 
-_REWEIGHTINGS = 20  # Each shrinks the pull of false positions by about their ratio to true ones.
-
 
 def components(count: int, pairs: np.ndarray) -> np.ndarray:
     """The first vertex of each vertex's connected component.
@@ -91,39 +89,42 @@ def chordal(poses: Tensor, held: np.ndarray, edges: np.ndarray, measured: Tensor
     rotations = _nearest_rotations(fitted)
     steps, same = rotations[edges[:, 0]] @ steps[:, :, None], torch.diag_embed(torch.ones_like(steps))
     translations = _linear_fit(pattern, translations[:, :, None], held, same, steps, trust[:, :dim].mean(1))[:, :, 0]
-    result = se3.from_parts(rotations, translations) if dim == 3 else se2.from_parts(rotations[:, :, 0], translations)
+    result = _poses(rotations, translations)
     result[held] = poses[held]
     return result
 
 
-def aligned(poses: Tensor, component: np.ndarray, at: np.ndarray, own: Tensor, wanted: Tensor, trust: Tensor) -> Tensor:
-    """Moves each component as a whole, so that the frames `own` on the poses `at` come nearest to `wanted`.
+def rigid_fit(own: np.ndarray, wanted: np.ndarray, information: np.ndarray, turning: np.ndarray) -> Tensor:
+    """The motion (1, ...) that takes the (K, dim) positions `own` to `wanted`, with that information along each axis.
 
-    `trust` is (K, 2): the weights of each frame's position and of its rotation.
+    `turning` is Σ weight·R over the rotations R that are asked of it. The fit is Kabsch's, under a smooth Huber loss so that a
+    false position cannot drag it. It is reweighted until that gains less than one standard deviation.
     """
-    group: Any = se2 if poses.ndim == 2 else se3
-    poses = poses.clone()
-    for first in np.unique(component[at]):
-        rows, members = component[at] == first, component == first
-        turn, shift = _rigid_fit(own[rows], wanted[rows], trust[rows])
-        motion = group.from_parts(turn[:, :, 0] if group is se2 else turn, shift)
-        poses[members] = group.compose(motion, poses[members])
-    return poses
+    measured, weight, turn, cost = information > 0, information, np.eye(own.shape[1]), np.inf
+    while True:
+        turned = own @ turn.T
+        shift = _mean(wanted - turned, weight)
+        errors = np.where(measured, wanted - turned - shift, 0)
+        deviations = np.sqrt((information * errors**2).sum(1, keepdims=True))
+        previous, cost = cost, np.hypot(1, deviations).sum()
+        if not cost < previous - 1:
+            return _poses(torch.from_numpy(turn)[None], torch.from_numpy(shift)[None])
+        weight = information / np.hypot(1, deviations)
+        least = np.nan_to_num(np.where(measured, weight, np.inf).min(1, keepdims=True), posinf=0)
+        source, target = (x - _mean(x, least) for x in (own, turned + errors))
+        moment = turning + (least * target).T @ source
+        moment += (1e-9 * np.abs(moment).max() + 1e-100) * turn  # A turn that nothing determines is not made.
+        turn = _nearest_rotations(torch.from_numpy(moment / np.abs(moment).max())[None])[0].numpy()
 
 
-def _rigid_fit(own: Tensor, wanted: Tensor, trust: Tensor) -> tuple[Tensor, Tensor]:
-    """Kabsch's rotation and shift, reweighted towards Huber's loss so that a false position cannot drag them."""
-    (turns, places), (wanted_turns, wanted_places) = parts(own), parts(wanted)
-    weight, turning = trust[:, 0], (trust[:, 1, None, None] / 2 * wanted_turns @ turns.mT).sum(0)
-    for _ in range(_REWEIGHTINGS):
-        centre, wanted_centre = (weight @ x / weight.sum().clamp(min=1e-300) for x in (places, wanted_places))
-        moment = turning + (weight * (wanted_places - wanted_centre).T) @ (places - centre)
-        moment.diagonal().add_(1e-9 * moment.norm() + 1e-100)  # A turn that nothing determines is not made.
-        turn = _nearest_rotations(moment[None] / moment.norm())
-        shift = wanted_centre - turn @ centre
-        deviations = (places @ turn[0].T + shift - wanted_places).norm(dim=1) * trust[:, 0].sqrt()
-        weight = trust[:, 0] / deviations.clamp(min=1)
-    return turn, shift
+def _mean(rows: np.ndarray, weight: np.ndarray) -> np.ndarray:
+    return (weight * rows).sum(0) / np.maximum(weight.sum(0), 1e-300)
+
+
+def _poses(rotations: Tensor, translations: Tensor) -> Tensor:
+    if rotations.shape[1] == 3:
+        return se3.from_parts(rotations, translations)
+    return se2.from_parts(rotations[:, :, 0], translations)
 
 
 def _nearest_rotations(matrices: Tensor) -> Tensor:

@@ -32,6 +32,7 @@ def write(folder, links, *joints):
 
 
 Z = '<axis xyz="0 0 1"/>'
+pytestmark = pytest.mark.filterwarnings("ignore:.*missing or reversed limits")
 
 
 @pytest.fixture(scope="module")
@@ -234,14 +235,15 @@ def test_floating_and_planar_joints(tmp_path):
 @pytest.mark.parametrize(
     ("limit", "upper", "message"),
     [
-        ('effort="1"', math.inf, "missing"),
-        ('lower="0" upper="-1"', math.inf, "reversed"),
-        ('lower="0" upper="0"', 0, "equal"),
+        ("", math.inf, "missing"),
+        ('<limit effort="1"/>', math.inf, "missing"),
+        ('<limit lower="0" upper="-1"/>', math.inf, "reversed"),
+        ('<limit lower="0" upper="0"/>', 0, "equal"),
     ],
 )
-def test_no_joint_is_frozen_silently(tmp_path, limit, upper, message):
+def test_no_joint_is_frozen_or_freed_silently(tmp_path, limit, upper, message):
     with pytest.warns(UserWarning, match=rf"\['j'\] have .*{message}"):
-        robot = th.eb.UrdfRobotModel(write(tmp_path, "a b", joint("j", "revolute", "a", "b", f"<limit {limit}/>")))
+        robot = th.eb.UrdfRobotModel(write(tmp_path, "a b", joint("j", "revolute", "a", "b", limit)))
     assert [bound.item() for bound in robot.joint_limits] == [-upper, upper]
 
 
