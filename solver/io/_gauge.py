@@ -70,9 +70,9 @@ def _demands(graph: PoseGraph, name: str, poses: Tensor, landmarks: Tensor) -> t
         (turns, own), (wanted_turns, wanted) = parts(sensors), parts(to_group(table.measurements))
         turning = diagonal[:, dim:].min(1)[:, None, None] / 2 * (wanted_turns @ turns.mT).numpy()
         return own.numpy(), wanted.numpy(), diagonal[:, :dim], turning
-    own = (parts(poses)[1] if kind.ends == ("poses",) else landmarks).numpy()[at]
-    wanted, information = (np.pad(x, [(0, 0), (0, dim - x.shape[1])]) for x in (table.measurements, diagonal))
-    return own, wanted, information, np.zeros((len(at), dim, dim))
+    own = (parts(poses)[1] if kind.ends == ("poses",) else landmarks)[at]
+    measured, information = (np.pad(x, [(0, 0), (0, dim - x.shape[1])]) for x in (table.measurements, diagonal))
+    return own.numpy(), measured, information, np.zeros((len(at), dim, dim))
 
 
 def hold_gauge(
