@@ -35,15 +35,16 @@ struct Pointer {
 class Argument {
  public:
   Argument(pybind11::handle object, const char* name) : object_(object), name_(name) {
-    static const pybind11::handle use = PyUnicode_InternFromString("use_in_launch");
-    if (!PyObject_HasAttr(object.ptr(), use.ptr())) {
+    static const pybind11::handle storage = PyUnicode_InternFromString("recorded_storage");
+    if (!PyObject_HasAttr(object.ptr(), storage.ptr())) {
       tensor_.emplace(object, name);
       size_ = tensor_->size(), dtype_ = tensor_->dtype();
       return;
     }
-    const pybind11::tuple found = object.attr(use)();
+    const pybind11::tuple found = object.attr(storage);
     number_ = found[0].cast<int>(), size_ = found[1].cast<int64_t>();
     dtype_ = static_cast<Dtype>(found[2].cast<int>());
+    found[3].cast<pybind11::list>()[2] = pybind11::len(found[4]);  // Its span reaches to this launch.
   }
 
   Dtype dtype() const { return dtype_; }

@@ -11,6 +11,7 @@
 #include "program/bind_lookups.h"
 #include "program/bind_rows.h"
 #include "program/bind_runner.h"
+#include "program/bind_trees.h"
 #include "program/rewrite.h"
 
 namespace py = pybind11;
@@ -246,6 +247,7 @@ PYBIND11_MODULE(_native, module) {
   py::register_exception<TooLarge>(module, "TooLarge");
 
   bind_runner(module);
+  bind_trees(module);
   module.def("sum_rows", sum_rows);
 
   py::class_<Code>(module, "Code")

@@ -31,9 +31,9 @@ class Fuser(Recorder):
         super().__init__()
         self.graph, self._nodes = native.Graph(), []  # type: ignore[var-annotated]
 
-    def new(self, shape: Sequence[int], dtype: torch.dtype) -> Placeholder:
+    def new(self, shape: tuple[int, ...], dtype: torch.dtype) -> Placeholder:
         self._nodes.append(np.zeros(math.prod(shape), np.int64))
-        return Placeholder(self, len(self._nodes) - 1, tuple(shape), dtype)
+        return super().new(shape, dtype)
 
     def read(self, x: Any) -> Scalars:
         """Its entries, without the batch axis. Writing to them writes the placeholder."""
@@ -71,12 +71,11 @@ class Fuser(Recorder):
 
 def fused(function: Callable[..., T], arguments: tuple[Any, ...], dtype: torch.dtype) -> T:
     """`function(*arguments, fuser)` on placeholders, recorded as one launch. Its arrays are bool, or of this dtype."""
-    fuser, given, results = Fuser(), [], []  # type: ignore[var-annotated]
-    outlines, inner = flatten(arguments, given), []
+    fuser, (given, outlines), inner = Fuser(), flatten(arguments), []
     for x in given:
         inner.append(fuser.new(x.shape, x.dtype))
         fuser.read(inner[-1])[...] = Scalars(fuser.graph, fuser.graph.inputs(x.shape[1:]))
-    outlines = flatten(function(*unflatten(outlines, inner), fuser), results)
+    results, outlines = flatten(function(*unflatten(outlines, inner), fuser))
     unchanged = {x.number: outer for x, outer in zip(inner, given)}
     made = [y for y in results if y.number not in unchanged]
     program = Program(fuser.graph, *([fuser.read(x).nodes for x in arrays] for arrays in (inner, made)))

@@ -20,17 +20,22 @@ class Recorder:
     device = RECORDING
 
     def __init__(self) -> None:
-        self.arrays: list[list[int]] = []  # The bytes for one batch element, and the first and last command.
+        self.spans: list[list[int]] = []  # Of each array: the bytes for one batch element, its first and last command.
         self.commands: list[list[Any]] = []  # The launch or None, a jump's condition and target, and the stage.
         self.owners: list[Any] = []  # What the launches refer to.
         self.stages: dict[str, int] = {}
         self.heaviest = (0, 1)  # Of the programs, the most instructions for one batch element, and its instances.
         self._booked = 0
 
-    def new(self, shape: Sequence[int], dtype: torch.dtype) -> Placeholder:
-        x, now = Placeholder(self, len(self.arrays), tuple(shape), dtype), len(self.commands)
-        self.arrays.append([x._size * dtype.itemsize, now, now])
-        return x
+    def new(self, shape: tuple[int, ...], dtype: torch.dtype) -> Placeholder:
+        size, now = math.prod(shape), len(self.commands)
+        storage = len(self.spans), size, _DTYPE_CODES[dtype], [size * dtype.itemsize, now, now], self.commands
+        self.spans.append(storage[3])
+        return Placeholder(self, storage, shape, dtype)
+
+    def use(self, x: Placeholder) -> None:
+        """Keeps it until the next command. A launch does that for its own arguments."""
+        self.spans[x.number][2] = len(self.commands)
 
     def add(self, launch: Any, owners: Any) -> None:
         self.commands.append([launch, 0, 0, 0])
@@ -55,7 +60,8 @@ class Recorder:
 
     def skip_unless(self, mask: Placeholder, section: Callable[[], object]) -> None:
         """Records launches that are skipped while the mask is false for all the batch elements at hand."""
-        jump = [None, mask.use_in_launch()[0], 0, 0]
+        self.use(mask)
+        jump = [None, mask.number, 0, 0]
         self.commands.append(jump)
         section()
         jump[2] = len(self.commands)
@@ -69,9 +75,9 @@ class Recorder:
             self.commands.append([None, -1, top, 0])
 
         self.skip_unless(mask, and_back)
-        for array in self.arrays:  # The next pass reads again what was made before the loop.
-            if array[1] <= top <= array[2]:
-                array[2] = len(self.commands)
+        for span in self.spans:  # The next pass reads again what was made before the loop.
+            if span[1] <= top <= span[2]:
+                span[2] = len(self.commands)
 
     def book(self, stage: str) -> None:
         """Names the stage of the launches since the last call."""
@@ -82,19 +88,19 @@ class Recorder:
 
 
 class Placeholder:
-    """One batch element of a tensor that will exist. It has the few methods of a tensor that only move data."""
+    """One batch element of a tensor that will exist. It has the few methods of a tensor that only move data.
 
-    __slots__ = ("_size", "device", "dtype", "number", "recorder", "shape")
+    `recorded_storage` is what a launch reads: the array's number, size and dtype, its span, and the commands so far.
+    """
+
+    __slots__ = ("device", "dtype", "number", "recorded_storage", "recorder", "shape")
     requires_grad = False
 
-    def __init__(self, recorder: Recorder, number: int, shape: tuple[int, ...], dtype: torch.dtype) -> None:
-        self.recorder, self.number, self.shape, self.dtype = recorder, number, shape, dtype
-        self.device, self._size = recorder.device, math.prod(shape)
-
-    def use_in_launch(self) -> tuple[int, int, int]:
-        """Is called by each launch that takes it. Gives its number, size and dtype."""
-        self.recorder.arrays[self.number][2] = len(self.recorder.commands)
-        return self.number, self._size, _DTYPE_CODES[self.dtype]
+    def __init__(
+        self, recorder: Recorder, storage: tuple[Any, ...], shape: tuple[int, ...], dtype: torch.dtype
+    ) -> None:
+        self.recorder, self.recorded_storage, self.shape, self.dtype = recorder, storage, shape, dtype
+        self.device, self.number = recorder.device, storage[0]
 
     def __len__(self) -> int:
         return 1
@@ -107,7 +113,7 @@ class Placeholder:
         return len(self.shape)
 
     def numel(self) -> int:
-        return self._size
+        return self.recorded_storage[1]
 
     def contiguous(self) -> Placeholder:
         return self
@@ -119,10 +125,12 @@ class Placeholder:
 
     def reshape(self, *shape: int) -> Placeholder:
         missing = self.numel() // abs(math.prod(shape))
-        return Placeholder(self.recorder, self.number, tuple([missing if n < 0 else n for n in shape]), self.dtype)
+        shape = tuple([missing if n < 0 else n for n in shape])
+        return Placeholder(self.recorder, self.recorded_storage, shape, self.dtype)
 
     def flatten(self, start: int) -> Placeholder:
-        return self.reshape(*self.shape[:start], -1)
+        shape = (*self.shape[:start], math.prod(self.shape[start:]))
+        return Placeholder(self.recorder, self.recorded_storage, shape, self.dtype)
 
     def copy_(self, source: Placeholder) -> Placeholder:
         self.recorder.copy(source, 0, self, 0, self.numel(), 1)

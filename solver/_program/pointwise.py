@@ -13,10 +13,10 @@ from torch import Tensor
 from torch.autograd.forward_ad import unpack_dual
 
 from solver._messages import NO_FORWARD_MODE
-from solver._program.extension import native
+from solver._program.extension import BUILT, native
 from solver._program.placeholder import FUSING, RECORDING, Placeholder
 from solver._program.program import Program, available
-from solver._program.trees import Outline, flatten, map_leaves, unflatten
+from solver._program.trees import Outline, flatten, leaves, map_leaves, unflatten
 from solver._torch import may_be_in_forward_mode
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -32,8 +32,7 @@ def pointwise(function: F) -> F:
 
     @functools.wraps(function)
     def run(*arguments: Any) -> Any:
-        arrays: list[Any] = []
-        outlines = flatten(arguments, arrays, leading=2)
+        arrays, outlines = flatten(arguments, leading=2) if BUILT else (leaves(arguments), None)
         batch, count = map(max, zip(*[x.shape[:2] for x in arrays]))
         like = next((x for x in arrays if x.dtype is not torch.bool), None)
         assert like is not None, "it needs a floating array, for its dtype"

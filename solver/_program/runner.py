@@ -135,24 +135,21 @@ class Runner:
     def __init__(self, step: Callable[..., Any], constants: Any, state: Any, discard: int) -> None:
         recorder = Recorder()
         inputs = _placeholders(recorder, (constants, state))
-        given: list[Placeholder] = []
-        before: list[Placeholder] = []
-        after: list[Placeholder] = []
-        flatten(inputs[0], given)
-        flatten(inputs[1], before)
-        if flatten(step(*inputs, recorder), after) != state:
+        given, before = map(leaves, inputs)
+        after, outlines = flatten(step(*inputs, recorder))
+        if outlines != state:
             raise TypeError("a step must give a state like the one that it takes")
         # Another field's old value would be overwritten before it is read.
         pairs = zip(before, after)
         after = [y.clone() if x.number != y.number < len(given) + len(before) else y for x, y in pairs]
         for x in (*given, *before, *after):
-            x.use_in_launch()
+            recorder.use(x)
         self._state, self._stages, self._owners = state, list(recorder.stages), recorder.owners
         self._arrays = [(x.shape[1:], _NUMPY_DTYPES[x.dtype]) for x in before]
         fields = [(x.number, y.number) for x, y in zip(before, after)]
         lanes = -(-_LANES // recorder.heaviest[1])
         self._native = native.Runner(
-            recorder.arrays, recorder.commands, [x.number for x in given], fields, discard, lanes
+            recorder.spans, recorder.commands, [x.number for x in given], fields, discard, lanes
         )
 
     def run(

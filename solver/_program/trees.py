@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 from torch import Tensor
 
+from solver._program.extension import BUILT, native
 from solver._program.placeholder import Placeholder
 
 T = TypeVar("T")
@@ -33,26 +34,19 @@ def leaves(tree: tuple) -> list[Any]:
     return found
 
 
-def flatten(tree: Any, arrays: list[Any], leading: int = 1) -> Any:
-    """Appends the arrays to a list. Gives the rest of the tree, with an `Outline` for each, as a hashable value."""
-    if isinstance(tree, ARRAYS):
-        arrays.append(tree)
-        return Outline((tree.dtype, tree.shape[leading:]))
-    if not isinstance(tree, tuple):
-        return tree
-    return tuple.__new__(type(tree), [flatten(branch, arrays, leading) for branch in tree])
-
-
-def unflatten(outlines: Any, arrays: Iterable[Any]) -> Any:
-    rest = iter(arrays)
-    if type(outlines) is Outline:
-        return next(rest)
-    if not isinstance(outlines, tuple):
-        return outlines
-    return tuple.__new__(type(outlines), [next(rest) if type(x) is Outline else unflatten(x, rest) for x in outlines])
-
-
 class Outline(tuple):
     """The dtype of an array, and its shape without the leading axes, which may have any size."""
 
     __slots__ = ()
+
+
+_TREES: Any = BUILT and native.Trees(ARRAYS, Outline)  # Only programs need outlines.
+
+
+def flatten(tree: Any, leading: int = 1) -> tuple[list[Any], Any]:
+    """The arrays, and the rest of the tree with an `Outline` for each, as a hashable value."""
+    return _TREES.flatten(tree, leading)
+
+
+def unflatten(outlines: Any, arrays: list[Any]) -> Any:
+    return _TREES.unflatten(outlines, arrays)

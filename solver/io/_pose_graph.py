@@ -157,7 +157,11 @@ class PoseGraph:
             for cost in self._costs(build, name, table, roots[name], arrays, trust_odometry):
                 objective.add(build.robust(cost) if KINDS[name].robust and cost.name != "odometry" else cost)
         hold_gauge(objective, self, roots, poses, landmarks)
-        return (objective, next(iter(starts)), None) if len(starts) == 1 else (objective, *_take_cheapest(objective, starts))
+        return (
+            (objective, next(iter(starts)), None)
+            if len(starts) == 1
+            else (objective, *_take_cheapest(objective, starts))
+        )
 
     def with_solution(self, solution: Solution, element: int = 0) -> PoseGraph:
         """A graph with the poses and landmarks of one batch element of an objective, or of a layer's output."""

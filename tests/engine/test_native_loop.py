@@ -136,7 +136,7 @@ def test_a_recorded_loop_runs_each_element_for_as_long_as_it_needs():
         return done, repeat(above, lambda x: _collatz(*x), (constants[0], zero))[1]
 
     numbers, zeros = torch.tensor([[6.0], [1.0], [27.0], [7.0]], dtype=torch.float64), torch.zeros(4, 1).double()
-    runner = Runner(step, flatten((numbers,), []), flatten((zeros, zeros), []), -1)
+    runner = Runner(step, flatten((numbers,))[1], flatten((zeros, zeros))[1], -1)
     recorded = runner.run([numbers], [zeros, zeros], 4, np.arange(4), 1)[0]
     for found in (recorded, step((numbers,), None, None)):
         assert found[1].flatten().tolist() == [8, 0, 111, 16]

@@ -11,7 +11,7 @@ import torch
 
 from solver import _cuda
 from solver import _sparse as sparse
-from solver._program import Runner, flatten, fused, leaves, map_leaves, rare_work, select
+from solver._program import Runner, flatten, fused, map_leaves, rare_work, select
 
 from ..evaluate.native import NativeKernel
 from ..evaluate.problem import Problem
@@ -66,11 +66,12 @@ def advance(
     # As in Theseus, the user's code sees a step for each element, the finished ones included.
     whole = (options.calls_user or options.keeps_direction or not problem.separable) and not chosen.all()
     if _cuda.on_host(state.values[0]) and runs_natively(problem, state, options, solver) and not whole:
-        elements, constants = chosen.nonzero()[0], leaves(problem.arrays())
+        elements, (constants, of_constants) = chosen.nonzero()[0], flatten(problem.arrays())
         for form in (_Form.FUSED_USUAL, _Form.FUSED) if _fuses(problem, solver) else (_Form.SEPARATE,):
-            runner = _recorded(problem, state, options, solver, form)
+            fields, of_state = flatten(state)
+            runner = _recorded(problem, (of_constants, of_state), options, solver, form)
             clock.book("set-up")
-            state, seconds = runner.run(constants, leaves(state), problem.batch, elements, steps)
+            state, seconds = runner.run(constants, fields, problem.batch, elements, steps)
             clock.book_parts(seconds)
             clock.book("trial steps")
             outcome = Outcome.of(state.history)
@@ -154,10 +155,11 @@ def _fuses(problem: Problem, solver: sparse.Solver) -> bool:
     return evaluation + (plan.residuals + size) * size**2 <= _FUSED_INSTRUCTIONS
 
 
-def _recorded(problem: Problem, state: State, options: MinimizerOptions, solver: sparse.Solver, form: _Form) -> Runner:
+def _recorded(
+    problem: Problem, outlines: tuple[Any, Any], options: MinimizerOptions, solver: sparse.Solver, form: _Form
+) -> Runner:
     """A recording serves any values, and any batch size. It is kept with the pattern, and so must not refer to that."""
     recordings: dict[Any, Runner] = problem.plan.pattern.cached("recordings", dict)
-    outlines = flatten((problem.arrays(), state.values, state.learnable), [])
     key = (problem.recipe(), options, solver.method, solver.is_precise, form, outlines)
     if (runner := recordings.get(key)) is not None:
         return runner
@@ -180,5 +182,5 @@ def _recorded(problem: Problem, state: State, options: MinimizerOptions, solver:
 
     if len(recordings) >= _RECORDINGS:
         recordings.clear()
-    runner = Runner(separately if form is _Form.SEPARATE else together, outlines[0], flatten(state, []), _DISCARDED)
+    runner = Runner(separately if form is _Form.SEPARATE else together, *outlines, _DISCARDED)
     return recordings.setdefault(key, runner)
