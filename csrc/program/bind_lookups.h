@@ -83,8 +83,9 @@ inline void add_reads(py::handle cotangents, py::handle addresses, py::handle fi
     throw std::invalid_argument("a read has no address");
   with_dtype(Argument(total, "total"), [&](auto zero) {
     using T = decltype(zero);
-    // Several instances go together, or each addition would wait for memory.
-    constexpr int64_t kInstances = 8, kReadsAhead = 8;
+    // All instances add a few reads at a time. Those of an image then fall in a few channels, which stay in
+    // cache.
+    constexpr int64_t kReadsAtOnce = 64 / sizeof(T);
     const T *term = terms.as<const T>(instances * reads), *start = starts.as<const T>(instances * width);
     T* const sum = sums.as<T>(size);
     const auto address = [&](int64_t i, int64_t r) {
@@ -92,17 +93,23 @@ inline void add_reads(py::handle cotangents, py::handle addresses, py::handle fi
     };
     py::gil_scoped_release released;
     prefer_huge_pages(sum, size * sizeof(T));
-    std::fill_n(sum, size, zero);
-    for (int64_t begin = 0; begin < instances; begin += kInstances)
-      for (int64_t r = 0; r < reads; ++r) {
-        const int64_t later = std::min(r + kReadsAhead, reads - 1);
-        for (int64_t i = begin; i < std::min(begin + kInstances, instances); ++i) {
-          const uint64_t place = first[i] + address(i, r) + offset[r],
-                         next = first[i] + address(i, later) + offset[later];
-          __builtin_prefetch(reinterpret_cast<void*>(uintptr_t(sum) + next * sizeof(T)), 1);
-          if (address(i, r) >= 0 && place < uint64_t(size)) sum[place] += term[i * reads + r];
+    // Each piece of the total is cleared at its first term, and so is still in cache for the next ones.
+    constexpr int64_t kPiece = 4096;
+    std::vector<char> cleared((size + kPiece - 1) / kPiece);
+    const auto clear = [&](int64_t piece) {
+      if (!cleared[piece])
+        std::fill(sum + piece * kPiece, sum + std::min(size, (piece + 1) * kPiece), zero),
+            cleared[piece] = true;
+    };
+    for (int64_t begin = 0; begin < reads; begin += kReadsAtOnce)
+      for (int64_t i = 0; i < instances; ++i)
+        for (int64_t r = begin; r < std::min(begin + kReadsAtOnce, reads); ++r) {
+          const uint64_t place = first[i] + address(i, r) + offset[r];
+          if (address(i, r) < 0 || place >= uint64_t(size)) continue;
+          clear(place / kPiece);
+          sum[place] += term[i * reads + r];
         }
-      }
+    for (size_t piece = 0; piece < cleared.size(); ++piece) clear(piece);
   });
 }
 

@@ -1,6 +1,9 @@
 // An assembled program, and the description of one run of it.
 #pragma once
 
+#include <map>
+#include <memory>
+#include <mutex>
 #include <vector>
 
 #include "program/lookup.h"
@@ -13,6 +16,16 @@ struct Code {
   std::vector<Access> accesses;
   std::vector<int64_t> operand_sizes, output_sizes;  // Scalars per instance.
   int registers = 1;
+  size_t prologue = 0;  // This many instructions need not run again while the shared operands stay the same.
+
+  // The same program, with all that depends only on constants and on the `shared` operands as its prologue.
+  const Code& with_prologue(const std::vector<bool>& shared) const;
+
+  struct Hoisted {
+    std::mutex mutex;
+    std::map<std::vector<bool>, std::unique_ptr<Code>> by_shared;
+  };
+  std::shared_ptr<Hoisted> hoisted = std::make_shared<Hoisted>();
 };
 
 // Instance (b, k) reads its scalars from data + b * batch_stride + (index ? index[k] : k) * row_stride.

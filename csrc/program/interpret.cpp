@@ -5,6 +5,7 @@
 #include <limits>
 #include <memory>
 #include <type_traits>
+#include <utility>
 
 #include "common/isa.h"
 #include "common/parallel.h"
@@ -20,18 +21,35 @@ constexpr int64_t kWorkPerThread = 1 << 20;
 
 constexpr double factorial(int n) { return n < 2 ? 1 : n * factorial(n - 1); }
 
-// How the lanes' rows of an operand or output lie. Only the scattered need a pointer for each lane.
+// How the lanes' rows of an operand or output lie.
 enum class Spread : char { kScattered, kUniform, kConsecutive };
+
+template <class T>
+struct Rows {
+  Spread spread = Spread::kScattered;
+  int64_t size = 0;
+  T* first = nullptr;
+  T** each = nullptr;  // Only scattered rows have a pointer for each lane.
+
+  // Calls work(row), with a function from a lane to its row.
+  template <class Work>
+  __attribute__((always_inline)) void visit(Work&& work) const {
+    if (spread == Spread::kScattered) return work([each = each](int lane) { return each[lane]; });
+    work([first = first, step = spread == Spread::kUniform ? 0 : size](int lane) {
+      return first + lane * step;
+    });
+  }
+};
 
 // What a block works on. Spare lanes repeat the last instance, so they compute and store the same values as
 // it.
 template <class T>
 struct Workspace {
   T* registers;
-  const T** operand_rows;  // (operands, lanes)
-  T** output_rows;         // (outputs, lanes)
-  const Spread *operand_spreads, *output_spreads;
-  int active;  // The lanes that are not spare.
+  const Rows<const T>* operands;
+  const Rows<T>* outputs;
+  int active;    // The lanes that are not spare.
+  size_t start;  // The first instruction to run.
 };
 
 #define SOLVER_KERNELS "program/kernels.h"
@@ -40,96 +58,129 @@ struct Workspace {
 template <class T>
 class Worker {
  public:
-  Worker(const Code& code, const Call<T>& call, int bytes)
+  Worker(const Code& code, const Call<T>& call, const std::vector<bool>& shared, int bytes)
       : code_(code),
         call_(call),
+        shared_(shared),
         bytes_(bytes),
         lanes_(bytes / sizeof(T)),
         registers_(new Line[(size_t(code.registers) * bytes + sizeof(Line) - 1) / sizeof(Line)]),
-        operand_rows_(call.operands.size() * lanes_),
-        output_rows_(call.outputs.size() * lanes_),
-        spreads_(call.operands.size() + call.outputs.size()),
-        masks_(new T[spreads_.size() * lanes_]) {}
+        pointers_(new T*[(call.operands.size() + call.outputs.size()) * lanes_]),
+        masks_(new T[(call.operands.size() + call.outputs.size()) * lanes_]),
+        operands_(call.operands.size()),
+        outputs_(call.outputs.size()) {
+    T** each = pointers_.get();
+    for (size_t i = 0; i < operands_.size(); ++i, each += lanes_)
+      operands_[i].size = code.operand_sizes[i], operands_[i].each = const_cast<const T**>(each);
+    for (size_t j = 0; j < outputs_.size(); ++j, each += lanes_)
+      outputs_[j].size = code.output_sizes[j], outputs_[j].each = each;
+  }
 
   void run(int64_t block) {
     const int64_t first = block * lanes_;
     const int active = int(std::min<int64_t>(lanes_, call_.batch * call_.count - first));
-    const int64_t first_element = first / call_.count, first_member = first % call_.count;
-    const bool one_element = first_member + active <= call_.count, full = active == lanes_;
-    int64_t element[kWideBytes / sizeof(T)], member[kWideBytes / sizeof(T)];
-    int located = 0;
-    const auto locate = [&](int lanes) {
-      for (int64_t lane = 0, b = first_element, k = first_member; located < lanes && lane < lanes; ++lane) {
-        element[lane] = b, member[lane] = k;
-        if (lane + 1 < active && ++k == call_.count) k = 0, ++b;
+    const int64_t element = first / call_.count, member = first % call_.count;
+    bool unchanged = std::exchange(has_run_, true);
+    for (size_t i = 0; i < operands_.size(); ++i) {
+      const Rows<const T> before = operands_[i];
+      Rows<const T>& rows = operands_[i];
+      if (const Operand<T>& operand = call_.operands[i]; operand.flags) {
+        T* const mask = &masks_[i * lanes_];
+        for_lanes(operand, element, member, active,
+                  [&](int lane, int64_t at) { mask[lane] = operand.flags[at]; });
+        rows.spread = Spread::kConsecutive, rows.first = mask;
+      } else {
+        locate(operand, element, member, active, rows);
       }
-      located = std::max(located, lanes);
-    };
-    Spread* spread = spreads_.data();
-    for (size_t i = 0; i < call_.operands.size(); ++i, ++spread) {
-      const Operand<T> operand = call_.operands[i];
-      const T** rows = &operand_rows_[i * lanes_];
-      const auto offset = [&](int lane) {
-        return element[lane] * operand.batch_stride +
-               (operand.index ? operand.index[member[lane]] : member[lane]) * operand.row_stride;
-      };
-      if (operand.flags) {
-        locate(lanes_);
-        for (int lane = 0; lane < lanes_; ++lane) mask(spread)[lane] = operand.flags[offset(lane)];
-        *spread = Spread::kConsecutive, *rows = mask(spread);
-        continue;
-      }
-      const auto one_row = [&] {
-        const int64_t* rows = operand.index + first_member;
-        return std::equal(rows + 1, rows + active, rows);
-      };
-      const bool uniform = active == 1 ||
-                           (operand.row_stride == 0 && (operand.batch_stride == 0 || one_element)) ||
-                           (operand.index && one_element && one_row());
-      const bool consecutive =
-          full && !operand.index && code_.operand_sizes[i] == 1 &&
-          (call_.count == 1 || (operand.row_stride == 1 && (one_element || operand.batch_stride)));
-      *spread = uniform ? Spread::kUniform : consecutive ? Spread::kConsecutive : Spread::kScattered;
-      const int pointers = *spread == Spread::kScattered ? lanes_ : 1;
-      locate(pointers);
-      for (int lane = 0; lane < pointers; ++lane) rows[lane] = operand.data + offset(lane);
+      if (code_.prologue && shared_[i])
+        unchanged &=
+            before.spread == Spread::kUniform && rows.spread == before.spread && rows.first == before.first;
     }
-    for (size_t j = 0; j < call_.outputs.size(); ++j, ++spread) {
+    for (size_t j = 0; j < outputs_.size(); ++j) {
+      Rows<T>& rows = outputs_[j];
       const auto [data, flags] = call_.outputs[j];
-      const int64_t size = code_.output_sizes[j];
-      *spread = flags || (full && size == 1) ? Spread::kConsecutive : Spread::kScattered;
-      for (int lane = 0, end = *spread == Spread::kScattered ? lanes_ : 1; lane < end; ++lane)
-        output_rows_[j * lanes_ + lane] =
-            flags ? mask(spread) : data + (first + std::min(lane, active - 1)) * size;
+      rows.first = flags ? &masks_[(operands_.size() + j) * lanes_] : data + first * rows.size;
+      rows.spread = active == lanes_ ? Spread::kConsecutive : Spread::kScattered;
+      for (int lane = 0; active < lanes_ && lane < lanes_; ++lane)
+        rows.each[lane] = rows.first + std::min(lane, active - 1) * rows.size;
     }
-    const Workspace<T> space{reinterpret_cast<T*>(registers_.get()),
-                             operand_rows_.data(),
-                             output_rows_.data(),
-                             spreads_.data(),
-                             spreads_.data() + call_.operands.size(),
-                             active};
+    const Workspace<T> space{reinterpret_cast<T*>(registers_.get()), operands_.data(), outputs_.data(),
+                             active, unchanged ? code_.prologue : 0};
     SOLVER_DISPATCH(run_block<T>(code_, space, bytes_));
-    for (size_t j = 0; j < call_.outputs.size(); ++j)
-      if (bool* flags = call_.outputs[j].flags) std::copy_n(output_rows_[j * lanes_], active, flags + first);
+    for (size_t j = 0; j < outputs_.size(); ++j)
+      if (bool* flags = call_.outputs[j].flags) std::copy_n(outputs_[j].first, active, flags + first);
   }
 
  private:
-  // The lanes of a mask as numbers.
-  T* mask(const Spread* spread) const { return &masks_[(spread - spreads_.data()) * lanes_]; }
-
   struct alignas(64) Line {
     T values[64 / sizeof(T)];
   };
 
+  static int64_t offset(const Operand<T>& operand, int64_t element, int64_t member) {
+    return element * operand.batch_stride +
+           (operand.index ? operand.index[member] : member) * operand.row_stride;
+  }
+
+  // Calls work(lane, the offset of its row), for a block of `active` instances from (element, member) on.
+  template <class Work>
+  void for_lanes(const Operand<T> operand, int64_t element, int64_t member, int active, Work&& work) const {
+    const int64_t count = call_.count;
+    for (int lane = 0, lanes = lanes_; lane < lanes; ++lane) {
+      work(lane, offset(operand, element, member));
+      if (lane + 1 < active && ++member == count) member = 0, ++element;
+    }
+  }
+
+  // Finds the rows that such a block reads.
+  void locate(const Operand<T> operand, int64_t element, int64_t member, int active,
+              Rows<const T>& rows) const {
+    const bool one_element = member + active <= call_.count;
+    const auto index_steps_by = [&](int64_t step) {
+      const int64_t* index = operand.index + member;
+      if (!one_element || index[active - 1] - index[0] != step * (active - 1)) return false;
+      int64_t differs = 0;
+      for (int lane = 1; lane < active; ++lane) differs |= index[lane] - index[lane - 1] - step;
+      return !differs;
+    };
+    const bool uniform = active == 1 ||
+                         (operand.row_stride == 0 && (operand.batch_stride == 0 || one_element)) ||
+                         (operand.index && index_steps_by(0));
+    const bool consecutive =
+        !uniform && active == lanes_ &&
+        (operand.index ? index_steps_by(1)
+                       : call_.count == 1 || (operand.row_stride && (one_element || operand.batch_stride)));
+    rows.spread = uniform ? Spread::kUniform : consecutive ? Spread::kConsecutive : Spread::kScattered;
+    rows.first = operand.data + offset(operand, element, member);
+    if (rows.spread == Spread::kScattered)
+      for_lanes(operand, element, member, active,
+                [&](int lane, int64_t at) { rows.each[lane] = operand.data + at; });
+  }
+
   const Code& code_;
   const Call<T>& call_;
+  const std::vector<bool>& shared_;
   const int bytes_, lanes_;
+  bool has_run_ = false;
   std::unique_ptr<Line[]> registers_;
-  std::vector<const T*> operand_rows_;
-  std::vector<T*> output_rows_;
-  std::vector<Spread> spreads_;
-  std::unique_ptr<T[]> masks_;
+  std::unique_ptr<T*[]> pointers_;
+  std::unique_ptr<T[]> masks_;  // The lanes of each operand or output that is a mask, as numbers.
+  std::vector<Rows<const T>> operands_;
+  std::vector<Rows<T>> outputs_;
 };
+
+// Whether most blocks read just the row of an operand that the block before them read, as the pixels of an
+// edge do with its poses. A wrong answer costs only time.
+template <class T>
+bool is_shared(const Operand<T>& operand, int64_t count, int lanes) {
+  const int64_t span = 2 * lanes;
+  if (operand.flags) return false;
+  if (operand.row_stride == 0) return operand.batch_stride == 0 || count >= 2 * span;
+  if (!operand.index) return false;
+  int64_t steady = 0;
+  for (const int64_t* row = operand.index; row + span <= operand.index + count; row += span)
+    steady += row[0] == row[1] && row[0] == row[span - 1];
+  return 2 * steady * span > count;
+}
 
 }  // namespace
 
@@ -146,9 +197,17 @@ void interpret(const Code& code, const Call<T>& call, int threads) {
                     : share <= kMediumBytes || code.registers > kCacheBytes / kWideBytes ? kMediumBytes
                                                                                          : kWideBytes;
   const int64_t blocks = (total + bytes - 1) / bytes, chunk = std::max<int64_t>(1, blocks / (8 * threads));
+  std::vector<bool> shared;
+  const Code* chosen = &code;
+  if (blocks > threads) {
+    for (const Operand<T>& operand : call.operands)
+      shared.push_back(is_shared(operand, call.count, bytes / sizeof(T)));
+    if (const Code& split = code.with_prologue(shared); split.registers <= kCacheBytes / bytes)
+      chosen = &split;
+  }
   std::atomic<int64_t> next{0};
   parallel(int(std::min<int64_t>(threads, blocks)), [&](int) {
-    Worker<T> worker(code, call, bytes);
+    Worker<T> worker(*chosen, call, shared, bytes);
     for (int64_t start; (start = next.fetch_add(chunk)) < blocks;)
       for (int64_t block = start; block < std::min(start + chunk, blocks); ++block) worker.run(block);
   });

@@ -12,29 +12,30 @@ struct Block {
   static constexpr int kLanes = kVectors * M::kLanes;
   static_assert(kTile == 4 && kLanes % kTile == 0);
 
-  // to[i][offset + j] = from[j][start + i], for i and j below 4.
-  static void transpose(const T* const* from, int64_t start, T* const* to, int64_t offset) {
+  // to(i)[j] = from(j)[i], for i and j below 4.
+  template <class From, class To>
+  __attribute__((always_inline)) static void transpose(From from, To to) {
 #ifdef __clang__
 #define SOLVER_SHUFFLE(a, b, ...) __builtin_shufflevector(a, b, __VA_ARGS__)
 #else
     typedef typename M::Integer Picks __attribute__((vector_size(kTile * sizeof(T))));
 #define SOLVER_SHUFFLE(a, b, ...) __builtin_shuffle(a, b, Picks{__VA_ARGS__})
 #endif
-    const Quad a = *(const Quad*)(from[0] + start), b = *(const Quad*)(from[1] + start);
-    const Quad c = *(const Quad*)(from[2] + start), d = *(const Quad*)(from[3] + start);
+    const Quad a = *(const Quad*)from(0), b = *(const Quad*)from(1);
+    const Quad c = *(const Quad*)from(2), d = *(const Quad*)from(3);
     const Quad ab_even = SOLVER_SHUFFLE(a, b, 0, 4, 2, 6), ab_odd = SOLVER_SHUFFLE(a, b, 1, 5, 3, 7);
     const Quad cd_even = SOLVER_SHUFFLE(c, d, 0, 4, 2, 6), cd_odd = SOLVER_SHUFFLE(c, d, 1, 5, 3, 7);
-    *(Quad*)(to[0] + offset) = SOLVER_SHUFFLE(ab_even, cd_even, 0, 1, 4, 5);
-    *(Quad*)(to[1] + offset) = SOLVER_SHUFFLE(ab_odd, cd_odd, 0, 1, 4, 5);
-    *(Quad*)(to[2] + offset) = SOLVER_SHUFFLE(ab_even, cd_even, 2, 3, 6, 7);
-    *(Quad*)(to[3] + offset) = SOLVER_SHUFFLE(ab_odd, cd_odd, 2, 3, 6, 7);
+    *(Quad*)to(0) = SOLVER_SHUFFLE(ab_even, cd_even, 0, 1, 4, 5);
+    *(Quad*)to(1) = SOLVER_SHUFFLE(ab_odd, cd_odd, 0, 1, 4, 5);
+    *(Quad*)to(2) = SOLVER_SHUFFLE(ab_even, cd_even, 2, 3, 6, 7);
+    *(Quad*)to(3) = SOLVER_SHUFFLE(ab_odd, cd_odd, 2, 3, 6, 7);
 #undef SOLVER_SHUFFLE
   }
 
   static void run(const Code& code, const Workspace<T>& space) {
     V* const registers = reinterpret_cast<V*>(space.registers);
     const Instruction* const end = code.instructions.data() + code.instructions.size();
-    for (const Instruction* at = code.instructions.data(); at != end; ++at) {
+    for (const Instruction* at = code.instructions.data() + space.start; at != end; ++at) {
 #define SOLVER_REGISTER(number) (registers + ptrdiff_t(number) * kVectors)
 #define SOLVER_CASE(name, value)                                                                        \
   case Op::k##name:                                                                                     \
@@ -74,38 +75,12 @@ struct Block {
         case Op::kConstant:
           fill(SOLVER_REGISTER(at->target), T(code.constants[at->a]));
           break;
-        case Op::kLoad: {
-          const T* const* rows = space.operand_rows + at->a * kLanes;
-          if (space.operand_spreads[at->a] == Spread::kUniform) {
-            fill(SOLVER_REGISTER(at->target), rows[0][at->b]);
-          } else if (space.operand_spreads[at->a] == Spread::kConsecutive) {
-            std::memcpy(SOLVER_REGISTER(at->target), rows[0], kLanes * sizeof(T));
-          } else if (at->c == kTile) {
-            T* targets[kTile];
-            for (int k = 0; k < kTile; ++k) targets[k] = (T*)SOLVER_REGISTER(at[k].target);
-            for (int lane = 0, b = at->b; lane < kLanes; lane += kTile)
-              transpose(rows + lane, b, targets, lane);
-            at += kTile - 1;
-          } else {
-            T* const target = (T*)SOLVER_REGISTER(at->target);
-            for (int lane = 0; lane < kLanes; ++lane) target[lane] = rows[lane][at->b];
-          }
-        } break;
-        case Op::kStore: {
-          T* const* rows = space.output_rows + at->target * kLanes;
-          if (space.output_spreads[at->target] == Spread::kConsecutive) {
-            std::memcpy(rows[0], SOLVER_REGISTER(at->a), kLanes * sizeof(T));
-          } else if (at->c == kTile) {
-            const T* sources[kTile];
-            for (int k = 0; k < kTile; ++k) sources[k] = (const T*)SOLVER_REGISTER(at[k].a);
-            for (int lane = 0, b = at->b; lane < space.active; lane += kTile)
-              transpose(sources, lane, rows + lane, b);
-            at += kTile - 1;
-          } else {
-            const T* const source = (const T*)SOLVER_REGISTER(at->a);
-            for (int lane = 0; lane < space.active; ++lane) rows[lane][at->b] = source[lane];
-          }
-        } break;
+        case Op::kLoad:
+          at += load(at, space) - 1;
+          break;
+        case Op::kStore:
+          at += store(at, space) - 1;
+          break;
         case Op::kLocate:
         case Op::kRead:
         case Op::kNearest:
@@ -118,6 +93,62 @@ struct Block {
 #undef SOLVER_CASE
 #undef SOLVER_REGISTER
     }
+  }
+
+  // These two give the number of instructions that they have run.
+  static int load(const Instruction* at, const Workspace<T>& space) {
+    const Rows<const T>& rows = space.operands[at->a];
+    const int scalar = at->b;
+    T* const target = space.registers + ptrdiff_t(at->target) * kLanes;
+    if (rows.spread == Spread::kUniform) return fill((V*)target, rows.first[scalar]), 1;
+    if (at->c == kTile) {
+      T* targets[kTile];
+      for (int k = 0; k < kTile; ++k) targets[k] = space.registers + ptrdiff_t(at[k].target) * kLanes;
+      rows.visit([&](auto row) {
+        for (int lane = 0; lane < kLanes; lane += kTile)
+          transpose([&](int j) { return row(lane + j) + scalar; }, [&](int i) { return targets[i] + lane; });
+      });
+      return kTile;
+    }
+    switch (rows.spread == Spread::kConsecutive ? rows.size : 0) {
+      case 1:
+        return load_every<1>(rows.first, target), 1;
+      case 2:
+        return load_every<2>(rows.first + scalar, target), 1;
+      case 3:
+        return load_every<3>(rows.first + scalar, target), 1;
+    }
+    rows.visit([&](auto row) {
+      for (int lane = 0; lane < kLanes; ++lane) target[lane] = row(lane)[scalar];
+    });
+    return 1;
+  }
+
+  static int store(const Instruction* at, const Workspace<T>& space) {
+    const Rows<T>& rows = space.outputs[at->target];
+    const int scalar = at->b, active = space.active;
+    const T* const source = space.registers + ptrdiff_t(at->a) * kLanes;
+    if (at->c == kTile) {
+      const T* sources[kTile];
+      for (int k = 0; k < kTile; ++k) sources[k] = space.registers + ptrdiff_t(at[k].a) * kLanes;
+      rows.visit([&](auto row) {
+        for (int lane = 0; lane < active; lane += kTile)
+          transpose([&](int j) { return sources[j] + lane; }, [&](int i) { return row(lane + i) + scalar; });
+      });
+      return kTile;
+    }
+    if (rows.spread == Spread::kConsecutive && rows.size == 1)
+      return std::memcpy(rows.first, source, kLanes * sizeof(T)), 1;
+    rows.visit([&](auto row) {
+      _Pragma("GCC unroll 8") for (int lane = 0; lane < active; ++lane) row(lane)[scalar] = source[lane];
+    });
+    return 1;
+  }
+
+  // Rows that are too short for a tile. With a constant stride, the compiler reads them in vectors.
+  template <int kStride>
+  static void load_every(const T* __restrict from, T* __restrict to) {
+    for (int lane = 0; lane < kLanes; ++lane) to[lane] = from[lane * kStride];
   }
 
   static void fill(V* target, T value) {

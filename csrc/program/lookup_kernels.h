@@ -15,8 +15,8 @@ struct Lookups {
       for (int lane = 0; lane < kLanes; ++lane) target[lane] = locate(access, a[lane], b[lane]);
       return;
     }
-    const T* const* tables = space.operand_rows + access.table * kLanes;
-    const bool shared = space.operand_spreads[access.table] == Spread::kUniform;
+    const Rows<const T>& tables = space.operands[access.table];
+    const bool shared = tables.spread == Spread::kUniform;
     if (at.op == Op::kRead) {
       const auto read_all = [&](auto table_of) {
         for (int lane = 0; lane < kLanes; ++lane) {
@@ -25,13 +25,14 @@ struct Lookups {
           target[lane] = read(access, table_of(lane), a[lane]);
         }
       };
-      shared ? read_all([table = tables[0]](int) { return table; })
-             : read_all([&](int lane) { return tables[lane]; });
+      shared ? read_all([table = tables.first](int) { return table; }) : tables.visit(read_all);
     } else if (shared) {
-      nearest_in_one_table(access, tables[0], {(const V*)a, (const V*)b, (const V*)c}, (V*)target);
+      nearest_in_one_table(access, tables.first, {(const V*)a, (const V*)b, (const V*)c}, (V*)target);
     } else {
-      for (int lane = 0; lane < space.active; ++lane)
-        target[lane] = nearest(access, tables[lane], a[lane], b[lane], c[lane]);
+      tables.visit([&](auto table_of) {
+        for (int lane = 0; lane < space.active; ++lane)
+          target[lane] = nearest(access, table_of(lane), a[lane], b[lane], c[lane]);
+      });
       std::fill(target + space.active, target + kLanes, target[space.active - 1]);
     }
   }

@@ -24,7 +24,8 @@ class Reads:
     """
 
     def __init__(self, cotangents: np.ndarray, addresses: np.ndarray, offsets: np.ndarray) -> None:
-        kept = cotangents != ZERO
+        kept = np.flatnonzero(cotangents != ZERO)
+        kept = kept[offsets[kept].argsort(kind="stable")]  # Neighbours in the table are then added together.
         self.cotangents = cotangents[kept]
         self.addresses, which = np.unique(addresses[kept], return_inverse=True)
         self._places = np.stack([which, offsets[kept]])

@@ -80,6 +80,34 @@ def test_a_result_does_not_depend_on_position_count_or_threads(dtype):
     torch.testing.assert_close(run(function, ordinary), torch.vmap(function)(ordinary))
 
 
+@dtypes
+@pytest.mark.parametrize("seed", range(4))
+def test_work_that_instances_share_gives_the_bits_that_each_would_get_alone(dtype, seed):
+    def function(pose, gain, table, point):
+        turn = (pose.sin() * gain).outer(pose.cos())
+        nearest = table[(table - turn[0, :3] - turn[1, :3] * point).square().sum(1).argmin()[None]][0]
+        return torch.cat([turn[:, :3] @ point + pose, turn[2], nearest * gain.exp(), point[:1]])
+
+    generator = torch.Generator().manual_seed(seed)
+    runs = torch.randint(1, 900, (8,), generator=generator)
+    edges, count = torch.randint(3, (8,), generator=generator).repeat_interleave(runs), int(runs.sum())
+    pixels = torch.cat([torch.arange(run) for run in runs])
+    shapes = (1 + seed % 2, 3, 5), (2, 1, 1), (1, 3, 40, 3), (1 + seed // 2, 900, 3)
+    operands = [random(*shape, seed=seed + k, dtype=dtype) for k, shape in enumerate(shapes)]
+    indices, trace = [edges, None, edges, pixels], trace_of(function, *(x[0, 0] for x in operands))
+    program, order = trace.compile(trace.outputs), torch.randperm(count, generator=generator)
+    (together,) = program(operands, indices, 2, count)
+    (shuffled,) = program(operands, [i if i is None else i[order] for i in indices], 2, count)
+    assert torch.equal(together[:, order], shuffled)
+    each = [
+        (x if i is None else x[:, i]).expand(2, count, *x.shape[2:]).flatten(0, 1) for x, i in zip(operands, indices)
+    ]
+    pose, gain, table, point = each
+    turn = (pose.sin() * gain)[:, :, None] * pose.cos()[:, None]
+    expected = torch.cat([(turn[:, :, :3] @ point[:, :, None])[:, :, 0] + pose, turn[:, 2]], 1)
+    torch.testing.assert_close(together.flatten(0, 1)[:, :10], expected)
+
+
 @pytest.mark.parametrize("isa", ["portable", "avx2"])
 @pytest.mark.slow
 def test_narrower_instruction_sets(isa):
