@@ -143,11 +143,13 @@ Linearization linearize(Graph& g, const Jacobian& jacobian, Rewriter& at) {
     }
   }
 
-  Linearization result{int(jacobian.x.size()), 0, int(jacobian.y.size()), {}};
-  for (int i = 0; i < result.inputs; ++i) {
+  Linearization result{int(jacobian.columns()), 0, int(jacobian.y.size()), {}};
+  for (int i = 0; i < int(jacobian.x.size()); ++i) {
     if (vertex[index_of(jacobian.x[i])] >= 0)
       throw std::invalid_argument("a Jacobian's inputs must be distinct");
-    vertex[index_of(jacobian.x[i])] = i;
+    const int own = jacobian.direction.empty() ? i : result.inputs + result.intermediates++;
+    vertex[index_of(jacobian.x[i])] = own;
+    if (own != i) result.edges.push_back({0, own, at(jacobian.direction[i])});
   }
   for (auto edge = partials.rbegin(); edge != partials.rend(); ++edge) {
     if (vertex[edge->from] < 0) continue;

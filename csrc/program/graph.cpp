@@ -235,8 +235,8 @@ void Graph::round_before_decisions(const Refs& roots) {
 }
 
 Refs Graph::defer(Jacobian jacobian) {
-  if (jacobian.y.size() * jacobian.x.size() > kMaxNodes) throw TooLarge("its Jacobian has too many entries");
-  Refs entries(jacobian.y.size() * jacobian.x.size());
+  if (jacobian.y.size() * jacobian.columns() > kMaxNodes) throw TooLarge("its Jacobian has too many entries");
+  Refs entries(jacobian.y.size() * jacobian.columns());
   const int number = static_cast<int>(jacobians_.size());
   jacobians_.push_back(std::move(jacobian));
   for (size_t i = 0; i < entries.size(); ++i)

@@ -40,9 +40,12 @@ struct Node {
 // it.
 inline bool is_source(Op op) { return op == Op::kLoad || op == Op::kRead; }
 
-// The derivatives of y with respect to the inputs x, row by row.
+// The derivatives of y with respect to the inputs x, row by row. Given a `direction`, which is like x, it has
+// one column: the derivative along that.
 struct Jacobian {
-  Refs y, x;
+  Refs y, x, direction;
+
+  size_t columns() const { return direction.empty() ? x.size() : 1; }
 };
 
 class Graph {

@@ -298,8 +298,15 @@ PYBIND11_MODULE(_native, module) {
            [](Graph& graph, const Nodes& roots) { graph.round_before_decisions(checked(graph, roots)); })
       .def("jacobian",
            [](Graph& graph, const Nodes& y, const Nodes& x) {
-             const Refs entries = graph.defer({checked(graph, y), checked_inputs(graph, x)});
+             const Refs entries = graph.defer({checked(graph, y), checked_inputs(graph, x), {}});
              return tabulate({y.size(), x.size()}, [&](size_t i) { return entries[i]; });
+           })
+      .def("derivative_along",
+           [](Graph& graph, const Nodes& y, const Nodes& x, const Nodes& direction) {
+             require(x.size() && direction.size() == x.size(), "a direction has an entry for each input");
+             const Refs entries =
+                 graph.defer({checked(graph, y), checked_inputs(graph, x), checked(graph, direction)});
+             return tabulate(shape_of(y), [&](size_t i) { return entries[i]; });
            })
       .def("splice", splice)
       .def("resolve", resolve)

@@ -17,7 +17,7 @@ from solver._program.lowering import lower
 from solver._program.observation import Observation, observe
 from solver._program.placeholder import FUSING, RECORDING, Placeholder
 from solver._program.pointwise import number, pointwise, select
-from solver._program.program import Program, available
+from solver._program.program import Program, available, saveable
 from solver._program.recording import Recording, record
 from solver._program.rows import sum_rows, take_rows
 from solver._program.runner import Runner, diagonals, join, largest, rare_work, repeat, total, when
@@ -61,6 +61,7 @@ __all__ = [
     "rare_work",
     "record",
     "repeat",
+    "saveable",
     "select",
     "sum_rows",
     "take_rows",

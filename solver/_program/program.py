@@ -76,7 +76,7 @@ class Program:
         # Under forward-mode autograd the Function refuses a tangent, which running directly would silently drop.
         tangents = may_be_in_forward_mode() and not any(isinstance(x, Placeholder) for x in operands)
         if tangents or (torch.is_grad_enabled() and any(x.requires_grad for x in operands)):
-            return _Run.apply(self, tuple(indices), batch, count, *map(_saveable, operands))
+            return _Run.apply(self, tuple(indices), batch, count, *map(saveable, operands))
         if not operands:
             raise ValueError("a program needs at least one operand, to take its dtype and device from")
         return self._evaluate(operands, indices, batch, count)
@@ -113,6 +113,31 @@ class Program:
                 self._on_device[device] = _cuda.extension().Code(queue, self.code)
             self._on_device[device].run(queue, operands, tables, outputs, batch, count)
 
+    def pull_back(
+        self,
+        operands: Sequence[Tensor],
+        indices: Sequence[Tensor | None],
+        batch: int,
+        count: int,
+        cotangents: dict[int, Tensor],
+        needed: Sequence[bool],
+    ) -> list[Tensor | None]:
+        """The gradients of the `needed` operands, given the cotangents of some outputs, by number. They are themselves
+        differentiable."""
+        gradients: list[Tensor | None] = [None] * len(needed)
+        wanted = tuple([i for i, need in enumerate(needed) if need])
+        if not (wanted and cotangents):
+            return gradients
+        adjoint, reads = self._adjoint(wanted, tuple(cotangents))
+        parts = adjoint([*operands, *cotangents.values()], [*indices, *[None] * len(cotangents)], batch, count)
+        addresses = dict(zip(reads, parts[len(wanted) :]))
+        for i, part in zip(wanted, parts):
+            if i in reads:
+                gradients[i] = reads[i].gradient(part, addresses[i], operands[i].shape, indices[i])
+            else:
+                gradients[i] = _gather_gradient(part, operands[i].shape, indices[i])
+        return gradients
+
     def _adjoint(self, wanted: tuple[int, ...], given: tuple[int, ...]) -> tuple[Program, dict[int, Reads]]:
         """The program from the operands and the cotangents of the `given` outputs to the `wanted` gradients, and the
         reads of each wanted table. For a table it gives their cotangents and, after all gradients, their addresses."""
@@ -137,7 +162,8 @@ def _join(arrays: Sequence[np.ndarray]) -> np.ndarray:
     return np.concatenate([array.reshape(-1) for array in arrays])
 
 
-def _saveable(tensor: Tensor) -> Tensor:
+def saveable(tensor: Tensor) -> Tensor:
+    """Autograd refuses to save a tensor that was made in inference mode."""
     return tensor.clone() if tensor.is_inference() else tensor
 
 
@@ -149,28 +175,16 @@ class _Run(torch.autograd.Function):
         ctx: Any, program: Program, indices: tuple[Tensor | None, ...], batch: int, count: int, *operands: Tensor
     ) -> tuple[Tensor, ...]:
         ctx.set_materialize_grads(False)
-        ctx.save_for_backward(*operands, *(index if index is None else _saveable(index) for index in indices))
+        ctx.save_for_backward(*operands, *(index if index is None else saveable(index) for index in indices))
         ctx.call = program, batch, count
         return program._evaluate(operands, indices, batch, count)
 
     @staticmethod
     def backward(ctx: Any, *cotangents: Tensor | None) -> tuple[Tensor | None, ...]:
-        needed = ctx.needs_input_grad[4:]
-        gradients: list[Tensor | None] = [None] * len(needed)
+        (program, batch, count), needed = ctx.call, ctx.needs_input_grad[4:]
         given = {j: cotangent for j, cotangent in enumerate(cotangents) if cotangent is not None}
-        if given:
-            program, batch, count = ctx.call
-            saved = ctx.saved_tensors
-            operands, indices = saved[: len(needed)], saved[len(needed) :]
-            wanted = tuple(i for i, need in enumerate(needed) if need)
-            adjoint, reads = program._adjoint(wanted, tuple(given))
-            parts = adjoint([*operands, *given.values()], [*indices, *[None] * len(given)], batch, count)
-            addresses = dict(zip(reads, parts[len(wanted) :]))
-            for i, part in zip(wanted, parts):
-                if i in reads:
-                    gradients[i] = reads[i].gradient(part, addresses[i], operands[i].shape, indices[i])
-                else:
-                    gradients[i] = _gather_gradient(part, operands[i].shape, indices[i])
+        saved = ctx.saved_tensors if given else ()
+        gradients = program.pull_back(saved[: len(needed)], saved[len(needed) :], batch, count, given, needed)
         return None, None, None, None, *gradients
 
     @staticmethod

@@ -34,6 +34,20 @@ class Trace:
         with within_limits():
             return self._graph.jacobian(y, x)
 
+    def derivative_along(self, y: np.ndarray, x: np.ndarray, direction: np.ndarray) -> np.ndarray:
+        """`jacobian(y, x) @ direction`, in y's shape, at the cost of one column."""
+        with within_limits():
+            return self._graph.derivative_along(y, x, direction)
+
+    def with_inputs(self, shapes: Sequence[tuple[int, ...]]) -> Trace:
+        """A copy with more inputs after its own."""
+        graph = self._graph.copy()
+        return Trace(graph, [*self.inputs, *map(graph.inputs, shapes)], self.outputs)
+
+    def scalars(self, nodes: np.ndarray) -> Scalars:
+        """The nodes, for arithmetic."""
+        return Scalars(self._graph, nodes)
+
     def multiply(self, a: np.ndarray, b: np.ndarray) -> np.ndarray:
         """The elementwise product, with broadcasting."""
         return (Scalars(self._graph, a) * Scalars(self._graph, b)).nodes

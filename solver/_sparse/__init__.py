@@ -3,6 +3,7 @@
 from .autograd import solve
 from .factor import Factor, Factoriser
 from .matrix import BlockHessian, BlockJacobian
+from .normal_equations import Cotangents, NormalEquations, Source
 from .pattern import Pattern
 from .per_element import PatternPerElement
 from .solver import Solver, choose
@@ -14,11 +15,14 @@ from .solvers.supernodal import block_cholesky
 __all__ = [
     "BlockHessian",
     "BlockJacobian",
+    "Cotangents",
     "Factor",
     "Factoriser",
+    "NormalEquations",
     "Pattern",
     "PatternPerElement",
     "Solver",
+    "Source",
     "block_cholesky",
     "cholmod",
     "choose",

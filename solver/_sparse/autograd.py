@@ -1,6 +1,6 @@
 """The linear solve as a differentiable operation."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -23,31 +23,42 @@ def solve(factor: Factor, matrix: BlockJacobian, damping: Tensor | None, rhs: Te
     return factor.solve(rhs)
 
 
+def solve_and_save(ctx: Any, factor: Factor, rhs: Tensor, *others: Tensor | None) -> Tensor:
+    """A solve's forward pass. The solution is saved first, and then the others."""
+    x = factor.solve(rhs)
+    if may_be_view(x):  # Autograd forbids changing a Function's output in place if it is a view.
+        x = x.clone()
+    ctx.factor = factor
+    ctx.save_for_backward(x, *others)
+    return x
+
+
+def saved_factor(ctx: Any) -> tuple[Factor, Callable[[Tensor], Tensor]]:
+    """For its backward pass: the factor, and a function that takes NaN out of the batch elements that failed, since a
+    zero cotangent would not stop that."""
+    factor = ctx.factor
+    if not backward_retains_graph():
+        ctx.factor = None  # Autograd frees only saved tensors; the node lives as long as the loss does.
+    # Testing `ok` would make the host wait for an accelerator.
+    healthy = factor.device.type == "cpu" and bool(factor.ok.all())
+
+    def finite(t: Tensor) -> Tensor:
+        return t if healthy else torch.where(t.isfinite() | factor.ok.view(-1, *[1] * (t.ndim - 1)), t, 0)
+
+    return factor, finite
+
+
 class _Solve(torch.autograd.Function):
     """With y = A⁻¹ x̄, the cotangents are y for rhs, −x ∘ y for damping, and −(J x) yᵀ − (J y) xᵀ for J."""
 
     @staticmethod
     def forward(ctx: Any, factor: Factor, damping: Tensor | None, rhs: Tensor, *blocks: Tensor) -> Tensor:
-        x = factor.solve(rhs)
-        if may_be_view(x):  # Autograd forbids changing a Function's output in place if it is a view.
-            x = x.clone()
-        ctx.factor = factor
-        ctx.save_for_backward(x, damping, *blocks)
-        return x
+        return solve_and_save(ctx, factor, rhs, damping, *blocks)
 
     @staticmethod
     def backward(ctx: Any, cotangent: Tensor) -> tuple[Tensor | None, ...]:
         x, damping, *blocks = ctx.saved_tensors
-        factor = ctx.factor
-        if not backward_retains_graph():
-            ctx.factor = None  # Autograd frees only saved tensors; the node lives as long as the loss does.
-        # Testing `ok` would make the host wait for an accelerator.
-        healthy = factor.device.type == "cpu" and bool(factor.ok.all())
-
-        def finite(t: Tensor) -> Tensor:
-            """A zero cotangent does not stop a NaN, so take those out of the elements that failed."""
-            return t if healthy else torch.where(t.isfinite() | factor.ok.view(-1, *[1] * (t.ndim - 1)), t, 0)
-
+        factor, finite = saved_factor(ctx)
         matrix = BlockJacobian(factor.pattern, [finite(block) for block in blocks])
         x, y = finite(x), finite(solve(factor, matrix, damping, cotangent))
         _, wants_damping, _, *wants_block = ctx.needs_input_grad

@@ -3,7 +3,6 @@
 import functools
 import itertools
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -55,15 +54,11 @@ class _BlockMatrix:
     def _same_unknown(self, g: int) -> Tensor | None:
         """(K, d, d) bool, true where two columns of a cost are one unknown; None if that is only the diagonal."""
 
-        def make() -> Tensor | None:
-            ordered = self.pattern.groups[g].copy()
-            ordered.sort()
-            if (ordered[..., 1:] != ordered[..., :-1]).all():
-                return None
+        def make() -> Tensor:
             columns = self.pattern.columns(g, self.device)
             return columns[..., :, None] == columns[..., None, :]
 
-        return self.pattern.cached(("same unknown", g, self.device), make)
+        return self.pattern.cached(("same unknown", g, self.device), make) if self.pattern.repeats(g) else None
 
     def gram_scratch(self) -> int:
         """How many values `gram` needs besides its result."""
@@ -143,14 +138,20 @@ class BlockJacobian(_BlockMatrix):
 
     def rmatvec_and_diagonal(self, rs: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
         """Both in one pass."""
-        if backend.products(self.pattern, self.device) is None:
-            return self.rmatvec(rs), self.diagonal()
         if (kernels := self._kernels(*rs)) is None:
-            return _RmatvecAndDiagonal.apply(self.pattern, *self.blocks, *rs)
+            return self.rmatvec(rs), self.diagonal()
         self._check_residuals(rs)
         gradient, diagonal = self._vector(), self._vector()
         self._rmatvec(kernels, rs, gradient, diagonal)
         return gradient, diagonal
+
+    def pull_back_diagonal(self, cotangent: Tensor) -> list[Tensor]:
+        """The blocks' cotangents, from that of `diagonal`."""
+        cotangents = []
+        for g, (block, part) in enumerate(zip(self.blocks, self.pattern.gather(2 * cotangent))):
+            same = self._same_unknown(g)
+            cotangents.append((block if same is None else block @ same.to(part.dtype)) * part[:, :, None])
+        return cotangents
 
     def outer(self, us: Sequence[Sequence[Tensor]], vs: Sequence[Tensor]) -> list[Tensor]:
         """The blocks of Σ u vᵀ that lie where J's do, for one or two u like the residuals and v (B, N)."""
@@ -200,30 +201,6 @@ def _square(x: Tensor) -> Tensor:
     left, right = x.chunk(2, dim=-1)
     across = left.mT @ right
     return torch.cat([torch.cat([_square(left), across], -1), torch.cat([across.mT, _square(right)], -1)], -2)
-
-
-class _RmatvecAndDiagonal(torch.autograd.Function):
-    """The native pass, with a backward pass in torch, which can be differentiated again."""
-
-    @staticmethod
-    def forward(ctx: Any, pattern: Pattern, *tensors: Tensor) -> tuple[Tensor, Tensor]:
-        ctx.pattern, count = pattern, len(pattern.groups)
-        ctx.save_for_backward(*tensors)
-        ctx.set_materialize_grads(False)
-        return BlockJacobian(pattern, tensors[:count]).rmatvec_and_diagonal(tensors[count:])
-
-    @staticmethod
-    def backward(ctx: Any, of_gradient: Tensor | None, of_diagonal: Tensor | None) -> tuple[Tensor | None, ...]:
-        pattern, tensors, count = ctx.pattern, ctx.saved_tensors, len(ctx.pattern.groups)
-        matrix, cotangents = BlockJacobian(pattern, tensors[:count]), list[Tensor | None]([None] * len(tensors))
-        if of_gradient is not None:
-            cotangents[count:] = matrix.matvec(of_gradient)
-            cotangents[:count] = matrix.outer([tensors[count:]], [of_gradient])
-        for g, part in enumerate(() if of_diagonal is None else pattern.gather(2 * of_diagonal)):
-            same, first = matrix._same_unknown(g), cotangents[g]
-            second = (tensors[g] if same is None else tensors[g] @ same.to(part.dtype)) * part[:, :, None]
-            cotangents[g] = second if first is None else first + second
-        return None, *cotangents
 
 
 class BlockHessian(_BlockMatrix):

@@ -75,6 +75,15 @@ class Pattern:
 
         return self.cached(("columns", g, device), make)
 
+    def repeats(self, g: int) -> bool:
+        """Whether some cost of group g touches a block twice."""
+
+        def make() -> bool:
+            ordered = np.sort(self.groups[g])
+            return bool((ordered[..., 1:] == ordered[..., :-1]).any())
+
+        return self.cached(("repeats", g), make)
+
     def _flat_columns(self, g: int, device: torch.device) -> Tensor:
         """Always the same tensor, because the CUDA kernels keep their tables with it."""
         return self.cached(("flat columns", g, device), lambda: self.columns(g, device).flatten())

@@ -43,6 +43,9 @@ class PatternPerElement(Pattern):
     def columns(self, g: int, device: torch.device | str = "cpu") -> Tensor:
         return self.union.columns(g, device).unflatten(0, (self.batch, -1)) % self.size
 
+    def repeats(self, g: int) -> bool:
+        return self.union.repeats(g)
+
     def gather(self, x: Tensor) -> tuple[Tensor, ...]:
         return tuple(part[0].unflatten(0, (self.batch, -1)) for part in self.union.gather(_joined(x)))
 

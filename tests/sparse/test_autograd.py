@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import torch
 
-from solver._sparse import BlockJacobian, Pattern, block_cholesky, dense_lu, solve
+from solver._sparse import BlockJacobian, NormalEquations, Pattern, block_cholesky, dense_lu, solve
 from tests.sparse import problems as p
 
 PATTERN = Pattern(np.array([2, 1, 2]), [np.array([[0, 2], [2, 2]]), np.array([[1, 0]])])
@@ -53,16 +53,20 @@ def test_a_failed_element_with_zero_cotangent_has_zero_gradient(factorise):
 
 
 @pytest.mark.parametrize("name", ["repeated pair", "pair in some costs", "empty groups"])
-def test_two_derivatives_of_the_gradient_and_the_diagonal(name):
+@pytest.mark.parametrize("used", [(0, 1), (2,), (1, 2), (0, 1, 2, 3)])
+def test_two_derivatives_of_the_gradient_the_diagonal_and_the_steps(name, used):
     matrix = p.random_jacobian(p.AWKWARD[name]())
-    count, residuals = len(matrix.blocks), matrix.matvec(p.random_vector(matrix))
+    count, residuals = len(matrix.blocks), [r.sin() for r in matrix.matvec(p.random_vector(matrix))]
 
-    def both(*tensors):
-        return BlockJacobian(matrix.pattern, tensors[:count]).rmatvec_and_diagonal(tensors[count:])
+    def function(damping, *tensors):
+        jacobian = BlockJacobian(matrix.pattern, tensors[:count])
+        equations = NormalEquations(jacobian, tensors[count:])
+        steps = [equations.solve(block_cholesky(jacobian, d), d, -equations.gradient) for d in (damping, 2 * damping)]
+        return sum([equations.gradient, equations.diagonal, *steps][k].mul(k + 1).sin() for k in used)
 
-    tensors = [x.requires_grad_() for x in (*matrix.blocks, *residuals)]
-    assert torch.autograd.gradcheck(both, tensors, fast_mode=True)
-    assert torch.autograd.gradgradcheck(both, tensors, fast_mode=True)
+    tensors = [x.requires_grad_() for x in (p.random_damping(matrix), *matrix.blocks, *residuals)]
+    assert torch.autograd.gradcheck(function, tensors, fast_mode=True)
+    assert torch.autograd.gradgradcheck(function, tensors, fast_mode=True)
 
 
 def test_the_factor_lives_exactly_as_long_as_the_graph():

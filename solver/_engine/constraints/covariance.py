@@ -45,9 +45,10 @@ class Conditioned(NamedTuple):
         weights = torch.where(active, qp.compliance.rsqrt(), 0).to(qp.dtype)
         pairs = zip(jacobian.blocks, rows.spread(plan, weights, [torch.ones_like(r) for r in residuals]))
         jacobian = sparse.BlockJacobian(plan.pattern, [block * weight[..., None] for block, weight in pairs])
-        gradient, diagonal = jacobian.rmatvec_and_diagonal(residuals)
+        equations = sparse.NormalEquations(jacobian, residuals)
         held = (qp.lower == 0) | (qp.upper == 0)
-        return Conditioned(Model(problem, values, residuals, jacobian, -gradient, diagonal, held), active, pressed)
+        model = Model(problem, values, residuals, jacobian, -equations.gradient, equations.diagonal, held, equations)
+        return Conditioned(model, active, pressed)
 
     def reduction(self, factor: sparse.Factor, first: np.ndarray, second: np.ndarray) -> Tensor:
         """(B, K, a, b): what the constraints take from the blocks of M⁻¹ at rows (K or 1, a) and columns (K or 1, b).

@@ -148,8 +148,9 @@ def _by_the_user(problem: Problem, qp: Subproblem, found: Solution, state: State
     jacobian, step = sparse.BlockJacobian(qp.plan.pattern, [x.to(qp.dtype) for x in blocks]), found.step.to(qp.dtype)
     free = step.masked_fill(held, 0)
     residuals = jacobian.matvec(-free)
-    gradient, diagonal = jacobian.rmatvec_and_diagonal(residuals)
-    model = Model(problem, state.values, residuals, jacobian, -gradient.masked_fill(held, 0), diagonal, held)
+    equations = sparse.NormalEquations(jacobian, residuals)
+    descent = -equations.gradient.masked_fill(held, 0)
+    model = Model(problem, state.values, residuals, jacobian, descent, equations.diagonal, held, equations)
     solve = options.own_solver or (lambda model, damping: Step(free, free.isfinite().all(1, keepdim=True)))
     compute_step = options.own_step or Strategy.compute_step
     return torch.where(held, step, compute_step(options.strategy, model, state, solve).direction)

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
@@ -15,7 +16,7 @@ from solver._program import ZERO, Program, Trace, Unsupported, as_operand
 from ..plan import COST, ERROR, SCALE, Operands
 
 _LONGEST = 100_000  # Instructions. This also leaves room for the programs that are derived from it.
-_programs: weakref.WeakKeyDictionary[Trace, dict[int | str, Program]] = weakref.WeakKeyDictionary()
+_programs: weakref.WeakKeyDictionary[Trace, dict[Hashable, Program]] = weakref.WeakKeyDictionary()
 _affine: weakref.WeakKeyDictionary[Trace, bool] = weakref.WeakKeyDictionary()
 
 
@@ -33,6 +34,14 @@ def _outputs(trace: Trace, kind: int | str) -> list[np.ndarray]:
     hessian = trace.jacobian(gradient, delta)
     # Mirroring one triangle makes the other dead code, and the result exactly symmetric.
     return [np.where(np.tri(len(hessian), dtype=bool), hessian, hessian.T)]
+
+
+def program_of(trace: Trace, kind: Any, make: Callable[[], Program] | None = None) -> Program:
+    """The program for one of the `Terms` or a derivative, or else the one that `make` gives. It is made once."""
+    programs = _programs.setdefault(trace, {})
+    if kind not in programs:
+        programs[kind] = make() if make else trace.compile(_outputs(trace, kind), zero=0)
+    return programs[kind]
 
 
 def _is_affine(trace: Trace) -> bool:
@@ -57,10 +66,7 @@ class NativeKernel:
             raise Unsupported(f"its Jacobian takes {size} instructions, which torch's own kernels run faster")
 
     def program(self, kind: int | str) -> Program:
-        programs = _programs.setdefault(self.trace, {})
-        if kind not in programs:
-            programs[kind] = self.trace.compile(_outputs(self.trace, kind), zero=0)
-        return programs[kind]
+        return program_of(self.trace, kind)
 
     def arguments(self, operands: Operands) -> Operands:
         """What its programs take."""

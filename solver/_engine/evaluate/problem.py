@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from solver._program import Unsupported, as_operand, join, map_leaves, pointwise, total
-from solver._sparse import BlockHessian, BlockJacobian
+from solver._sparse import BlockHessian, BlockJacobian, Source
 
 from ..bounds import Bounds
 from ..plan import COST, ERROR, CostGroup, Operands, Plan, Values, VariableBlock, detached
@@ -23,6 +23,7 @@ from .mapping import by_cost
 from .native import NativeKernel
 from .padding import cleared, filled, of_donors, padding_mask, redirected
 from .presence import Presence
+from .recomputed import Recomputed
 
 
 @pointwise
@@ -169,6 +170,19 @@ class Problem:
             residuals.append(finished(residual))
             blocks.append(finished(block))
         return tuple(residuals), BlockJacobian(self.plan.pattern, blocks)
+
+    def source(self, values: Values) -> tuple[Source, list[Any]] | None:
+        """What a backward pass computes the linearisation from again. None where it must be saved instead: for eager
+        residuals, for padding, and where a cost touches an unknown twice."""
+        if not torch.is_grad_enabled():
+            return None
+        traces, arguments = [], []
+        for g, (group, kernel, padding) in enumerate(zip(self.plan.groups, self.kernels, self.paddings)):
+            if not isinstance(kernel, NativeKernel) or padding is not None or self.plan.pattern.repeats(g):
+                return None
+            traces.append(kernel.trace)
+            arguments.append(kernel.arguments(_operands(group, values + self.data, self.batch)))
+        return Recomputed.of(self.plan, traces, arguments)
 
     def gradient(self, values: Values) -> Tensor:
         parts = [finished(kernel.gradient(operands)) for kernel, operands, finished in self.each(values)]

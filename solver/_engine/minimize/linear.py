@@ -72,7 +72,7 @@ def solve_damped(
         added = _with_variable_damping(added, absolute, relative, model.diagonal)
     factor = solver.factor(model.jacobian, added, model.active)
     resolve = partial(sparse.solve, factor, model.jacobian, added)
-    direction = resolve(model.descent)
+    direction = model.equations.solve(factor, added, model.descent)
     with torch.no_grad():
         decrement = None if solver.step_limits or by_variable else dot(model.descent, direction, 0.5)
     if model.problem.bounds and model.problem.bounds.bounded:

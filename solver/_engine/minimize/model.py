@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from solver._program import join, number, pointwise, total
-from solver._sparse import BlockJacobian
+from solver._sparse import BlockJacobian, NormalEquations
 
 from ..evaluate.problem import Problem
 from ..plan import Values
@@ -76,16 +76,18 @@ class Model(NamedTuple):
     descent: Tensor  # (B, N): the negated gradient, and zero in the active set
     diagonal: Tensor  # (B, N), of JᵀJ
     active: Tensor | None  # bool (B, N): the coordinates that are fixed, or pressed against a bound
+    equations: NormalEquations
 
     @staticmethod
     def at(problem: Problem, values: Values) -> Model:
         if not problem.plan.groups:
             raise ValueError("The graph or the batch is empty, so there is no linear system, and no covariance.")
         residuals, jacobian = problem.linearize(values)
-        gradient, diagonal = jacobian.rmatvec_and_diagonal(residuals)
+        equations = NormalEquations(jacobian, residuals, problem.source(values))
+        gradient, diagonal = equations.gradient, equations.diagonal
         active = problem.bounds.active_set(values, gradient) if problem.bounds else None
         descent = _negated(gradient) if active is None else _descent(gradient, active)
-        return Model(problem, values, residuals, jacobian, descent, diagonal, active)
+        return Model(problem, values, residuals, jacobian, descent, diagonal, active, equations)
 
     def _squares(self, step: Tensor, factor: float) -> list[Tensor]:
         return [product(part.flatten(1), part.flatten(1), factor) for part in self.jacobian.matvec(step)]

@@ -84,8 +84,9 @@ def propose(
 
 def _measure(proposal: Proposal, state: State, options: MinimizerOptions, new_cost: Tensor) -> Trial:
     model, found, bounds = proposal.model, proposal.step, proposal.model.problem.bounds
-    predicted = found.decrement
-    if predicted is None or options.strategy.rejects or (options.tolerances.checked and found.undamped is not True):
+    predicted, tolerances = found.decrement, options.tolerances
+    unknown = predicted is None or (tolerances.checked and found.undamped is not True)
+    if options.strategy.rejects or (unknown and (tolerances.absolute or tolerances.relative)):
         straight = proposal.delta if found.tangent is None else found.tangent
         predicted = options.strategy.predict(model, state, bounds.clip(model.values, straight) if bounds else straight)
     return Trial(

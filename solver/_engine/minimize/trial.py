@@ -21,7 +21,7 @@ class Trial(NamedTuple):
     cost: Tensor
     new_cost: Tensor
     last_best_cost: Tensor  # Before this step's starting point was counted.
-    predicted: Tensor  # The decrease of the model.
+    predicted: Any  # The decrease of the model. It may be None where neither a strategy nor a tolerance needs it.
     noise: Tensor  # See `Model.noise`.
     start_noise: Tensor | None  # See `Model.start_noise`.
     regular: Tensor  # These three are the `Step`'s.
