@@ -174,6 +174,22 @@ struct Analysis : Symbolic {
   const Symbolic& layout() const { return *this; }
 };
 
+// Gives an analysis, and its structure, the graph of another. The launches that have been recorded on the two
+// then serve that graph, so the arrays that they take must keep their sizes.
+void assign(Analysis& analysis, const Analysis& other) {
+  const Structure &old = analysis.structure, &now = other.structure;
+  const auto alike = [](const Group& a, const Group& b) {
+    return a.costs == b.costs && a.width() == b.width();
+  };
+  require(old.size() == now.size() && other.storage <= analysis.storage &&
+              std::equal(old.groups.begin(), old.groups.end(), now.groups.begin(), now.groups.end(), alike),
+          "the other analysis has other sizes");
+  const int64_t storage = analysis.storage;
+  const_cast<Structure&>(old) = now;
+  static_cast<Symbolic&>(analysis) = other;
+  analysis.storage = storage;
+}
+
 struct Qr {
   const Structure& structure;
   const int64_t storage;
@@ -312,6 +328,9 @@ PYBIND11_MODULE(_native, m) {
           [](py::object self) { return view<int64_t>(self.cast<Analysis&>().levels.starts, self); })
       .def_property_readonly(
           "levels", [](py::object self) { return view<int32_t>(self.cast<Analysis&>().levels.items, self); })
+      .def("reserve", [](Analysis& analysis,
+                         int64_t storage) { analysis.storage = std::max(analysis.storage, storage); })
+      .def("assign", &assign)
       .def("factor", &factor<Analysis>)
       .def("solve", &solve<Analysis>)
       .def("invert", &invert);

@@ -253,8 +253,9 @@ void Numeric<T>::factor(const Symbolic& symbolic, Batch batch, const System<T>& 
       useful_threads(batch, symbolic.work + 4 * (values_in(system.groups) + values_in(system.hessians)));
   prefer_huge_pages(values, sizeof(T) * batch.size * symbolic.storage);
   std::fill_n(singular, batch.size * size, false);  // Until the end, it marks the fixed coordinates as well.
-  for (int64_t element = 1; element <= batch.size; ++element)
-    std::fill_n(values + element * symbolic.storage - kPadding, kPadding, T(0));
+  const Supernode last = symbolic.supernodes.empty() ? Supernode{} : symbolic.supernodes.back();
+  for (int64_t element = 0; element < batch.size; ++element)
+    std::fill_n(values + element * symbolic.storage + last.panel + last.height * last.width, kPadding, T(0));
   sweep(
       symbolic, batch.size, threads, false, [&] { return FactorScratch<T>(symbolic.max_width); },
       [&](int64_t element, Task task, Progress* progress, FactorScratch<T>& scratch) {

@@ -11,7 +11,8 @@ from .context import apart_from_hooks, ordinary, solving
 from .covariance import covariance_blocks, samples
 from .evaluate.derivatives import central_differences, step_scale
 from .evaluate.eager import EagerKernel
-from .evaluate.kernels import eager_jacobian
+from .evaluate.kernels import Kernel, eager_jacobian
+from .evaluate.native import NativeKernel
 from .evaluate.presence import Presence
 from .evaluate.problem import Problem
 from .gradients.dlm import dlm
@@ -22,6 +23,7 @@ from .minimize.levenberg_marquardt import INITIAL_DAMPING, LevenbergMarquardt
 from .minimize.linear import Damping, Step, StepSolver, solve_damped
 from .minimize.loop import Stopwatch, initial_state
 from .minimize.model import Model
+from .minimize.slots import Slots, capacity
 from .minimize.state import Learnable, MinimizerOptions, State, Summary, Termination, Tolerances
 from .minimize.strategy import Backtracking, Strategy
 from .minimize.theseus_damping import AdaptiveDamping, FixedDamping
@@ -57,16 +59,19 @@ __all__ = [
     "Dogleg",
     "EagerKernel",
     "FixedDamping",
+    "Kernel",
     "Learnable",
     "LevenbergMarquardt",
     "MinimizerOptions",
     "Model",
+    "NativeKernel",
     "Operands",
     "Part",
     "Plan",
     "Presence",
     "Problem",
     "ResidualFunction",
+    "Slots",
     "Solution",
     "Sqp",
     "State",
@@ -81,6 +86,7 @@ __all__ = [
     "Values",
     "VariableBlock",
     "apart_from_hooks",
+    "capacity",
     "central_differences",
     "covariance_blocks",
     "detached",

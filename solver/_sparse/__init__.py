@@ -6,6 +6,7 @@ from .matrix import BlockHessian, BlockJacobian
 from .normal_equations import Cotangents, NormalEquations, Source
 from .pattern import Pattern
 from .per_element import PatternPerElement
+from .precision import PIVOTS
 from .solver import Solver, choose
 from .solvers.dense import dense_cholesky, dense_lu
 from .solvers.iterative import conjugate_gradient
@@ -13,6 +14,7 @@ from .solvers.libraries import cholmod, scipy_lu
 from .solvers.supernodal import block_cholesky
 
 __all__ = [
+    "PIVOTS",
     "BlockHessian",
     "BlockJacobian",
     "Cotangents",

@@ -80,6 +80,12 @@ class Symbolic:
     level_starts: np.ndarray  # int64: level i is the supernodes levels[level_starts[i] : level_starts[i + 1]].
     levels: np.ndarray  # int32 (S,)
     def __init__(self, structure: Structure, graph: Graph, order: np.ndarray) -> None: ...
+    def reserve(self, storage: int) -> None:
+        """Leaves room for a larger factor. Call it before any launch is recorded."""
+
+    def assign(self, other: Symbolic) -> None:
+        """Takes the graph of an analysis of the same sizes, as its structure does. Recorded launches follow."""
+
     def factor(
         self,
         blocks: list[Tensor],

@@ -53,17 +53,20 @@ def instances_by_cost(layout: Layout, clique: Clique) -> dict[CostFunction, list
     return touched
 
 
-def prior_of(
-    clique: Clique, neighbours: Sequence[Variable], like: Tensor, name: str | None, widest_whole: int
-) -> LinearPrior | None:
-    """One of more than `widest_whole` coordinates comes in bands."""
+def in_bands(system: Tensor) -> Tensor:
+    """A prior's [A b], (B, m, n + 1) with m ≤ n, as (B, K, n / K, n + 1). The added rows are zero."""
+    size = system.shape[2] - 1
+    bands = min(max(size**2 // _BAND_ENTRIES, _FEWEST_BANDS), _MOST_BANDS, size)
+    return pad(system, (0, 0, 0, size + -size % bands - system.shape[1])).unflatten(1, (bands, -1))
+
+
+def prior_of(clique: Clique, neighbours: Sequence[Variable], like: Tensor, name: str | None) -> LinearPrior | None:
     if not neighbours:
         return None
     matrix, offset = clique.eliminated(like.dtype, _vanishing(like))
-    if (size := offset.shape[1]) <= widest_whole:
+    if offset.shape[1] <= _WIDEST_WHOLE:
         return LinearPrior(neighbours, matrix, offset, name)
-    bands = min(max(size**2 // _BAND_ENTRIES, _FEWEST_BANDS), _MOST_BANDS)
-    rows = pad(torch.cat([matrix, offset[:, :, None]], dim=2), (0, 0, 0, -size % bands)).unflatten(1, (bands, -1))
+    rows = in_bands(torch.cat([matrix, offset[:, :, None]], dim=2))
     return LinearPrior(neighbours, Array(Variable, rows[..., :-1]), Array(Variable, rows[..., -1]), name)
 
 
@@ -82,7 +85,7 @@ def marginalize(objective: Objective, variables: Any, name: str | None) -> Linea
         clique = Clique.at(problem, values, marked)
         _check(objective, layout, clique)
         neighbours = [v[k] if isinstance(v, Array) else v for v, k in elements_at(layout, clique.blocks[clique.stays])]
-        prior = prior_of(clique, neighbours, values[0], name, _WIDEST_WHOLE)
+        prior = prior_of(clique, neighbours, values[0], name)
 
     # The prior comes first, so that its variables never leave, and keep their order, bounds and fixed coordinates.
     if prior is not None:

@@ -130,7 +130,7 @@ def test_data_is_copied_unless_it_is_as_large_as_a_map():
         small.tensor.fill_(value)
         smoother.update(th.AutoDiffCostFunction([x], error, 1, aux_vars=[small, large]))
     assert smoother.estimate(x).tensor.item() == pytest.approx(4)
-    assert len(pickle.dumps(smoother._window.tables.popitem()[1].shared)) < 2 * large.tensor.nbytes
+    assert sum(x.nbytes for x in smoother._state.window.tables.popitem()[1].data) < 2 * large.tensor.nbytes
 
 
 def test_time_keep_and_renew():

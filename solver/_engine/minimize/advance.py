@@ -67,7 +67,7 @@ def advance(
     whole = (options.calls_user or options.keeps_direction or not problem.separable) and not chosen.all()
     if _cuda.on_host(state.values[0]) and runs_natively(problem, state, options, solver) and not whole:
         elements, (constants, of_constants) = chosen.nonzero()[0], flatten(problem.arrays())
-        for form in (_Form.FUSED_USUAL, _Form.FUSED) if _fuses(problem, solver) else (_Form.SEPARATE,):
+        for form in (_Form.FUSED_USUAL, _Form.FUSED) if fuses(problem, solver) else (_Form.SEPARATE,):
             fields, of_state = flatten(state)
             runner = _recorded(problem, (of_constants, of_state), options, solver, form)
             clock.book("set-up")
@@ -144,7 +144,7 @@ def for_each_element(state: State, batch: int) -> State:
     return map_leaves(lambda x: x.expand(batch, *x.shape[1:]), state)
 
 
-def _fuses(problem: Problem, solver: sparse.Solver) -> bool:
+def fuses(problem: Problem, solver: sparse.Solver) -> bool:
     if problem.batch < _FUSED_BATCH or solver.is_precise or problem.plan.constraints:  # Lanes cannot loop.
         return False
     plan, size = problem.plan, problem.plan.pattern.size

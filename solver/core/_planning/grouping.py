@@ -14,7 +14,7 @@ from ..cost_function import CostFunction
 from ..number import Numbers
 from ..structure import Signature, is_builtin
 
-_LARGE = 16_000  # Values. Costs over different images or maps stay apart, since a group copies data for each member.
+LARGE = 16_000  # Values. Costs over different images or maps stay apart, since a group copies data for each member.
 _VALUE_ATTRIBUTES = frozenset({"tensor", "name"})
 
 
@@ -37,7 +37,7 @@ def kind_of(variable: Variable, held: list[Any] | None = None) -> Kind:
         element, shape = variable._prototype, owner(variable).tensor.shape[2:]
     else:
         element, shape = variable, variable.tensor.shape[1:]
-    alone = id(variable) if shape.numel() > _LARGE and not isinstance(element, Manifold) else None
+    alone = id(variable) if shape.numel() > LARGE and not isinstance(element, Manifold) else None
     dtype = owner(variable).tensor.dtype
     layout = shape, None if dtype.is_floating_point else dtype.is_complex or dtype  # The precision is the objective's.
     if type(element) is Numbers:

@@ -6,33 +6,20 @@ import torch
 
 from solver._engine import COST, Summary
 from solver.core import Array, CostFunction, Objective
-from solver.core._planning.layout import Layout
 
 from .window import Window
 
 
-def check_names_unread(layout: Layout) -> None:
-    """A table's costs are evaluated under one name, and their variables under those of its arrays."""
-    for group in layout.groups:
-        if group.residual.name_reads:
-            raise ValueError(
-                f"A {type(group.members.costs[0]._innermost()).__name__} reads its own name or a variable's, which a "
-                "smoother does not keep. Hold what it looks up in an attribute, or in an auxiliary variable."
-            )
-
-
 @torch.no_grad()
-def why_refused(window: Window, given: Objective, layout: Layout, summary: Summary) -> str:
+def why_refused(window: Window, given: Objective, summary: Summary) -> str:
     """`given` holds the update's costs."""
     element, problem = int(summary.failed.argmax()), summary.problem
     where = f" for batch element {element}" * (problem.batch > 1)
-    names = {table.form.cost: table.names for table in window.tables.values()}
     costs, jacobians = problem.evaluate(COST, summary.values), problem.linearize(summary.values)[1].blocks
     for what, parts in (("Cost", costs), ("The Jacobian of cost", jacobians)):
-        for g, part in enumerate(parts):
+        for table, part in zip(window.tables.values(), parts):
             if len(bad := (~part[element].isfinite()).nonzero()):
-                form, row = layout.cost_at(g, int(bad[0, 0]))
-                cause = _blame(given.get_cost_function(name := names[form][row]))
+                cause = _blame(given.get_cost_function(name := table.names[int(bad[0, 0])]))
                 return f"{what} {name!r} is not finite{where}, so the update is refused; {cause}."
     return f"The sum of the costs overflows{where}, so the update is refused; scale the weights down."
 

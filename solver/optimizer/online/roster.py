@@ -6,7 +6,8 @@ has seen under it is alive. So a variable that has left is recognised, and yet m
 
 from __future__ import annotations
 
-from weakref import WeakKeyDictionary, WeakValueDictionary
+from collections.abc import Callable
+from weakref import WeakKeyDictionary, WeakSet, WeakValueDictionary
 
 import numpy as np
 
@@ -18,15 +19,25 @@ UNSEEN = -1
 
 
 class Record:
-    """The serial number of each element of a variable or array."""
+    """The serial number of each element of a variable or array.
 
-    __slots__ = ("__weakref__", "is_array", "name", "serials")
+    Attributes:
+        source: Gives the variable from which an element last entered, while that is alive.
+    """
+
+    __slots__ = ("__weakref__", "claimed", "is_array", "name", "serials", "source")
 
     def __init__(self, name: str, is_array: bool, serials: np.ndarray) -> None:
         self.name, self.is_array, self.serials = name, is_array, serials
+        self.claimed = False  # `name` is the very string that some variable holds, and not one from a pickle.
+        self.source: Callable[[], Variable | None] = lambda: None
 
     def label(self, serial: int) -> str:
         return repr(self.name) + (f"[{np.flatnonzero(self.serials == serial)[0]}]" if self.is_array else "")
+
+    def is_other_copy(self, name: str) -> bool:
+        """Each `copy()` makes its name anew, whereas an estimate or a detached variable holds the same string."""
+        return self.claimed and name is not self.name and name.endswith("_copy")
 
 
 class Roster:
@@ -34,6 +45,7 @@ class Roster:
         self._resumed = resumed  # The variables of a stored smoother may be alive without its having seen them.
         self._by_name = WeakValueDictionary({record.name: record for record in resumed})
         self._by_variable: WeakKeyDictionary[Variable, Record] = WeakKeyDictionary()
+        self.estimates: WeakSet[Variable] = WeakSet()
         for record in resumed:
             _reserve_name(record.name)
 
@@ -48,13 +60,26 @@ class Roster:
         if not isinstance(variable, Variable):
             raise ValueError(f"A smoother takes variables, arrays and selections, but got a {type(variable).__name__}.")
         whole = owner(variable)
-        size = length(whole)
-        if (record := self._by_name.get(whole.name)) is None:
-            record = self._by_name[whole.name] = Record(whole.name, isinstance(whole, Array), np.full(size, UNSEEN))
-        self._by_variable[whole] = record
+        name, size = whole.name, length(whole)
+        if (record := self._by_name.get(name)) is None:
+            record = self._by_name[name] = Record(name, isinstance(whole, Array), np.full(size, UNSEEN))
+        elif record.is_other_copy(name) and record.serials.max(initial=UNSEEN) != UNSEEN:
+            raise ValueError(
+                f"Two copies of one variable are both named {name!r}, and the smoother would take them for one "
+                "unknown. Give each its own name, with copy(new_name)."
+            )
+        self._by_variable[whole], record.name, record.claimed = record, name, True
         if size > len(record.serials):  # Doubling keeps the cost of an array that grows row by row constant.
             record.serials = np.append(record.serials, np.full(size, UNSEEN))
         rows = variable.rows if isinstance(variable, Selection) else np.arange(size)
         if rows.ndim > 1:
-            raise ValueError(f"A smoother has one graph for the whole batch, but an Index of {whole.name!r} differs.")
+            raise ValueError(f"A smoother has one graph for the whole batch, but an Index of {name!r} differs.")
         return record, rows
+
+    def is_stale(self, data: Variable) -> bool:
+        """Whether an auxiliary variable stands for an unknown, whose estimate it does not hold."""
+        whole = owner(data)
+        if (record := self._by_name.get(whole.name)) is None or record.is_other_copy(whole.name):
+            return False
+        rows = data.rows if isinstance(data, Selection) else np.arange(length(whole))
+        return whole not in self.estimates and bool((record.serials[rows[rows < len(record.serials)]] != UNSEEN).any())

@@ -1,10 +1,11 @@
-"""The fixed-lag smoother: add the new costs, solve, and marginalise what has grown old."""
+"""The smoother: add the new costs, solve, and marginalise what has grown old."""
 
 from __future__ import annotations
 
 import math
+import weakref
 from collections.abc import Hashable, Iterable
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch
@@ -12,26 +13,31 @@ from torch import Tensor
 
 from solver import _engine as engine
 from solver import _sparse as sparse
+from solver._messages import NO_TRANSFORMS
+from solver._torch import in_func_transform
 from solver.core import Array, CostFunction, Objective
-from solver.core import _access as access
-from solver.core._marginalization import elements_at, instances_by_cost, prior_of
 from solver.core._planning.grouping import kind_of
-from solver.core._planning.layout import Layout
-from solver.core.array import owner, specimen
+from solver.core.array import owner
 from solver.core.cost_function import common_batch
 from solver.core.structure import Opaque
 from solver.geometry import Variable
 
 from ..nonlinear.methods import LevenbergMarquardt
 from ..options import number
-from .refusals import check_names_unread, why_refused
+from .forms import Space
+from .past import Past
+from .priors import Priors
+from .refusals import why_refused
 from .roster import UNSEEN, Record, Roster
-from .window import Window, empty_array, rows_at
+from .window import EMPTY, Pool, Window, rows_at
 
 V = TypeVar("V", bound=Variable)
 Variables = Variable | Iterable[Variable]
 
-_WIDEST_WHOLE = 16  # Coordinates. A window's prior takes many shapes, and each is traced sooner in bands.
+# Unknowns that have left stay in the solve until they are this share of it, and are then marginalised together. That
+# takes about as long as for one, and they have settled further by then.
+_SHARE_LEFT = 1 / 3
+_FEW = 64  # Unknowns. Up to so many, solving them all is as quick as recalling some.
 _IMPLICIT = engine.Backward(engine.BackwardMode.IMPLICIT)
 
 
@@ -43,13 +49,30 @@ class _Warm(engine.LevenbergMarquardt):
         return super().start(damping)._replace(restart=engine.INITIAL_DAMPING)
 
 
+class _State(NamedTuple):
+    """What an update leaves. With a `past`, the window holds only what has come since."""
+
+    window: Window
+    past: Past | None = None
+    differentiable: bool = False  # Gradients were enabled.
+
+    @property
+    def older(self) -> Window:
+        return EMPTY if self.past is None else self.past.window
+
+
 class Smoother(Opaque):
     """Solves again at each `update`, and then marginalises the variables that are older than `lag`.
 
-    `lag` counts updates, or the units of their `time`; with None everything is kept. An update runs Levenberg-Marquardt
-    from the last estimate, until less than `rel_err_tolerance` of the cost is left to gain, or for `max_iterations`.
-    Estimates are differentiable in the data of all the updates since the last `detach`.
+    `lag` counts updates, or the units of their `time`. An update runs Levenberg-Marquardt from the last estimate, until
+    less than `rel_err_tolerance` of the cost is left to gain, or for `max_iterations`. Estimates are differentiable in
+    the data of all the updates since the last `detach`.
+
+    With `lag=None` everything is kept. A large graph is then solved in whole at least at every `relinearize_every`-th
+    update, and the updates between see it as a Gaussian around that solution.
     """
+
+    relinearize_every = 32  # Of a smoother that was stored without it.
 
     def __init__(
         self,
@@ -58,18 +81,21 @@ class Smoother(Opaque):
         *,
         max_iterations: int = 20,
         rel_err_tolerance: float = 1e-8,
+        relinearize_every: int = 32,
     ) -> None:
         if lag is not None and not number("lag", lag) >= 0:
             raise ValueError(f"lag must be zero or more, or None to keep everything, not {lag!r}.")
-        if not (isinstance(max_iterations, (int, np.integer)) and max_iterations >= 1):
-            raise ValueError(f"max_iterations must be a whole number, one or more, not {max_iterations!r}.")
+        for name, count in (("max_iterations", max_iterations), ("relinearize_every", relinearize_every)):
+            if not (isinstance(count, (int, np.integer)) and count >= 1):
+                raise ValueError(f"{name} must be a whole number, one or more, not {count!r}.")
         if not number("rel_err_tolerance", rel_err_tolerance) >= 0:
             raise ValueError(f"rel_err_tolerance must be zero or more, not {rel_err_tolerance!r}.")
         self.lag, self.dtype = lag, dtype or torch.get_default_dtype()
         self.max_iterations, self.rel_err_tolerance = max_iterations, rel_err_tolerance
+        self.relinearize_every = relinearize_every
         self.time: float | None = None  # Of the last update.
         self._timed, self._serials = False, 0  # Whether updates give their times; how many unknowns have entered.
-        self._roster, self._window, self._objective = Roster([]), Window({}, {}), Objective(self.dtype)
+        self._roster, self._state, self._priors, self._slots = Roster([]), _State(EMPTY), Priors(), engine.Slots()
 
     def update(
         self,
@@ -89,14 +115,14 @@ class Smoother(Opaque):
         inference, entered = torch.is_inference_mode_enabled(), list[tuple[Record, np.ndarray]]()
         try:
             with engine.solving(given.device):
-                window = self._joined(given, now, entered)
+                window, wanted = self._joined(given, now, entered)
                 window = self._dated(self._dated(window, renew, now), keep, math.inf)
-                window, converged = self._solved(window, given, now, inference)
+                state, converged = self._advanced(window, wanted, given, now, inference)
         except BaseException:
             for record, rows in entered:
                 record.serials[rows] = UNSEEN
             raise
-        self._window, self.time, self._timed = window, now, time is not None
+        self._state, self.time, self._timed = state, now, time is not None
         return torch.from_numpy(converged)
 
     def _now(self, time: float | None) -> float:
@@ -108,28 +134,51 @@ class Smoother(Opaque):
             raise ValueError(f"time must be finite and must not go back, but is {now} after {self.time}.")
         return now
 
+    def _horizon(self, now: float | None) -> float:
+        """The unknowns whose time is before this have left."""
+        if self.lag is None or now is None:
+            return -math.inf
+        # Round-off must not evict a variable that is just as old as the lag: 0.4 - 0.3 is above 0.1.
+        return now - float(self.lag) - 2 * math.ulp(abs(now) + float(self.lag))
+
+    def _pools(self) -> list[Pool]:
+        return [*self._state.window.pools.values(), *self._state.older.pools.values()]
+
+    def _batch(self) -> int:
+        return next((pool.values.shape[0] for pool in self._pools()), 1)
+
     def _admitted(self, costs: Iterable[CostFunction]) -> Objective:
         """An objective of the new costs, which checks their names, dtypes and shapes."""
-        costs, given = list(costs), Objective(self.dtype)
-        first = next((v for cost in costs if isinstance(cost, CostFunction) for v in cost.optim_vars), None)
-        if first is not None and not self._window.pools:
-            self._objective = Objective(self.dtype).to(owner(first).device)
-        given.device = self._objective.device
+        if in_func_transform():
+            raise NotImplementedError(NO_TRANSFORMS)
+        costs, given, pools = list(costs), Objective(self.dtype), self._pools()
+        if pools:
+            given.device = pools[0].values.device
+        elif first := next((v for cost in costs if isinstance(cost, CostFunction) for v in cost.optim_vars), None):
+            given.to(owner(first).device)
         for cost in costs:
             given.add(cost)
-        variables = [*given.optim_vars.values(), *given.aux_vars.values()]
-        held = max([pool.values.shape[0] for pool in self._window.pools.values()], default=1)
+        variables, held = [*given.optim_vars.values(), *given.aux_vars.values()], self._batch()
         common_batch(variables)
         for v in variables:
             if v.device != given.device:
                 raise ValueError(f"Variable {v.name!r} is on {v.device}, but the smoother is on {given.device}.")
             if not v.shape[0] or (held != 1 and v.shape[0] not in (1, held)):
                 raise ValueError(f"Variable {v.name!r} has a batch of {v.shape[0]}, but the smoother's is {held}.")
+        for cost in costs:
+            for v in filter(self._roster.is_stale, cost._variables(False) + cost.weight._variables(False)):
+                raise ValueError(
+                    f"Cost {cost.name!r} has the unknown {v.name!r} as data, and would not see it move. Optimise both "
+                    "in one cost, such as th.Between, or give smoother.estimate(variable) or variable.copy()."
+                )
         return given
 
-    def _joined(self, given: Objective, now: float, entered: list[tuple[Record, np.ndarray]]) -> Window:
-        """The window with the new costs and their new unknowns, whose records it notes in `entered`."""
-        window, serials = self._window, dict[Variable, np.ndarray]()
+    def _joined(
+        self, given: Objective, now: float, entered: list[tuple[Record, np.ndarray]]
+    ) -> tuple[Window, dict[Hashable, np.ndarray]]:
+        """The window with the new costs and their new unknowns, whose records it notes in `entered`. Also the rows of
+        the past's pools that those costs touch, and that the window lacks."""
+        window, serials, wanted = self._state.window, dict[Variable, np.ndarray](), dict[Hashable, np.ndarray]()
         costs: dict[CostFunction, Any] = {cost: cost.name for cost in given if cost._count()}
         for cost in costs:
             for variable in cost._variables(True):
@@ -137,108 +186,161 @@ class Smoother(Opaque):
                     continue
                 record, rows = self._roster.find(variable)
                 if len(new := rows[record.serials[rows] == UNSEEN]):
-                    entered.append((record, new := np.unique(new)))
+                    entered.append((record, new := np.unique(new) if len(new) > 1 else new))
                     window = self._with_elements(window, owner(variable), record, new, now)
-                serials[variable] = self._places(window, variable, f"Cost {cost.name!r} is on")[2]
-        return window.with_costs(costs, serials)
+                serials[variable] = own = record.serials[rows]
+                kind, _, recent = self._places(window, variable, record, rows, f"Cost {cost.name!r} is on")
+                if np.count_nonzero(recent) < len(recent):
+                    old = self._state.older.pools[kind].find(own[~recent])[0]
+                    wanted[kind] = np.union1d(wanted.get(kind, old), old)
+        return window.with_costs(costs, serials, self._state.older), wanted
 
     def _with_elements(self, window: Window, whole: Variable, record: Record, rows: np.ndarray, now: float) -> Window:
-        values = rows_at(whole.tensor, rows) if isinstance(whole, Array) else whole.tensor.unsqueeze(1)
+        values = rows_at(whole.tensor, rows) if isinstance(whole, Array) else whole.tensor.unsqueeze(1).clone()
         if not values.isfinite().all():
             raise ValueError(f"Variable {whole.name!r} enters with NaN or infinity; give it a finite starting value.")
         record.serials[rows] = serials = np.arange(self._serials, self._serials + len(rows))
-        self._serials += len(rows)
-        return window.with_unknowns(whole, values, serials, np.full(len(rows), now), np.array([record] * len(rows)))
+        self._serials, record.source = self._serials + len(rows), weakref.ref(whole)
+        known = window.pools.get(kind := kind_of(whole).key) or self._state.older.pools.get(kind)
+        columns = serials, np.full(len(rows), now), np.full(len(rows), record)
+        return window.with_unknowns(kind, Pool(known.space if known else Space(whole), values, *columns))
 
-    def _places(self, window: Window, variable: Variable, subject: str) -> tuple[Hashable, np.ndarray, np.ndarray]:
-        """The pool of a variable's elements, their rows in it, and their serial numbers."""
-        record, elements = self._roster.find(variable)
-        serials, pool = record.serials[elements], window.pools.get(kind := kind_of(variable).key)
-        held = np.array([UNSEEN - 1]) if pool is None else pool.serials
-        rows = np.minimum(held.searchsorted(serials), len(held) - 1)
-        if len(missing := np.flatnonzero(held[rows] != serials)):
-            serial = serials[missing[0]]
-            if serial == UNSEEN:
-                cause = "is not in the smoother; first give it a cost on that variable"
-            elif any(serial in other.serials for other in window.pools.values()):
-                cause = "has the name of a variable of another class or size; rename it"
-            else:
-                cause = f"has left the smoother, being older than lag={self.lag}; raise that, or use keep= or renew="
-            element = f"[{elements[missing[0]]}]" if isinstance(variable, Array) else ""
-            raise ValueError(f"{subject} {variable.name!r}{element}, which {cause}.")
-        return kind, rows, serials
+    def _held(self, window: Window, kind: Hashable, serials: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The rows of these unknowns in the window's pool, and whether each is there and has not left."""
+        if (pool := window.pools.get(kind)) is None:
+            return serials, np.zeros(len(serials), bool)
+        rows, held = pool.find(serials)
+        return rows, held if self.lag is None else held & (pool.times[rows] >= self._horizon(self.time))
+
+    def _places(
+        self, window: Window, variable: Variable, record: Record, elements: np.ndarray, subject: str
+    ) -> tuple[Hashable, np.ndarray, np.ndarray]:
+        """The pool of a variable's elements, and the result of `_held`. Any that the window lacks are in the past."""
+        serials, kind = record.serials[elements], kind_of(variable).key
+        rows, held = self._held(window, kind, serials)
+        if np.count_nonzero(held) < len(held):
+            for missing in np.flatnonzero(~held & ~self._held(self._state.older, kind, serials)[1]):
+                others = [pool for w in (window, self._state.older) for k, pool in w.pools.items() if k != kind]
+                if serials[missing] == UNSEEN:
+                    cause = "is not in the smoother; first give it a cost on that variable"
+                elif any(serials[missing] in pool.serials for pool in others):
+                    cause = "has the name of a variable of another class or size; rename it"
+                else:
+                    cause = (
+                        f"has left the smoother, being older than lag={self.lag}; raise that, or use keep= or renew="
+                    )
+                element = f"[{elements[missing]}]" if isinstance(variable, Array) else ""
+                raise ValueError(f"{subject} {variable.name!r}{element}, which {cause}.")
+        return kind, rows, held
 
     def _dated(self, window: Window, variables: Variables, time: float) -> Window:
-        pools = dict(window.pools)
         for variable in [variables] if isinstance(variables, Variable) else variables:
-            kind, rows, _ = self._places(window, variable, "keep or renew has")
-            if len(rows):
-                times = pools[kind].times.copy()
+            kind, rows, held = self._places(window, variable, *self._roster.find(variable), "keep or renew has")
+            if len(rows := rows[held]):
+                times = window.pools[kind].times.copy()
                 times[rows] = np.maximum(times[rows], time)
-                pools[kind] = pools[kind]._replace(times=times)
-        return Window(pools, window.tables)
+                window = Window({**window.pools, kind: window.pools[kind]._replace(times=times)}, window.tables)
+        return window
 
-    def _solved(self, window: Window, given: Objective, now: float, inference: bool) -> tuple[Window, np.ndarray]:
-        if not window.tables:
-            return window, np.ones(1, bool)
-        window.present(self._objective)
-        layout, problem, start = access.bind(self._objective, inference=inference)
-        check_names_unread(layout)
-        pattern, epsilon = layout.plan.pattern, torch.finfo(self.dtype).eps
+    def _advanced(
+        self, window: Window, wanted: dict[Hashable, np.ndarray], given: Objective, now: float | None, inference: bool
+    ) -> tuple[_State, np.ndarray]:
+        """The state once the window is solved, and which batch elements have converged."""
+        starts: Iterable[Window]
+        past, starts, differentiable = self._state.past, [window], torch.is_grad_enabled()
+        if past is not None:
+            fresh = past.updates + 1 < self.relinearize_every and self.lag is None and given.cost_functions
+            if fresh and (recalled := past.recall(wanted, window, self._priors)):
+                past, starts = recalled[0], [recalled[1]]
+            else:
+                starts, past = past.wholes(window), None
+        for window in starts:
+            if not window.tables:
+                return _State(window, past, differentiable), np.ones(1, bool)
+            solution, solver = self._solve(window, inference)
+            if not (summary := solution.summary).failed.any():
+                break
+        else:
+            raise ValueError(why_refused(window, given, summary))
+        window = window.with_values(solution.values)
+        if self.lag is not None:
+            leaving = window.column(lambda pool: pool.times) < self._horizon(now)
+            if np.count_nonzero(leaving) >= _SHARE_LEFT * len(leaving):
+                clique = engine.Clique.at(summary.problem, solution.values, leaving)
+                if clique.undefined():  # The last step of a solve is not linearised.
+                    raise ValueError(why_refused(window, given, summary))
+                window = self._priors.marginalized(window, clique, leaving)
+        elif past is None and self.relinearize_every > 1 and len(window) > _FEW and summary.converged.all():
+            window, past = EMPTY, Past.of(window, summary.problem, solver)
+        return _State(window, past, differentiable), summary.converged
+
+    def _solve(self, window: Window, inference: bool) -> tuple[engine.Solution, sparse.Solver]:
+        problem, start = window.problem(self._batch(), inference)
+        pattern, epsilon = problem.plan.pattern, torch.finfo(self.dtype).eps
         solver = sparse.Solver(pattern, self.dtype, sparse.choose(pattern, problem.batch, self.dtype, start[0].device))
         tolerances = engine.Tolerances(0.0, max(float(self.rel_err_tolerance), 16 * epsilon), True)
         options = engine.MinimizerOptions(_Warm(epsilon), tolerances, int(self.max_iterations))
-        solution = engine.solve_problem(problem, start, options, engine.Learnable(), solver, _IMPLICIT, None)
-        if solution.summary.failed.any():
-            raise ValueError(why_refused(window, given, layout, solution.summary))
-        values = {stack.variables[0]: x for stack, x in zip(layout.pools, solution.values)}
-        window = Window({k: p._replace(values=values[p.array]) for k, p in window.pools.items()}, window.tables)
-        if self.lag is not None:
-            # Round-off must not evict a variable that is just as old as the lag: 0.4 - 0.3 is above 0.1.
-            before = now - float(self.lag) - 2 * math.ulp(abs(now) + float(self.lag))
-            times = {pool.array: pool.times for pool in window.pools.values()}
-            if (leaving := np.concatenate([times[array] for array in values]) < before).any():  # type: ignore[index]
-                clique = engine.Clique.at(problem, solution.values, leaving)
-                if clique.undefined():  # The last step of a solve is not linearised.
-                    raise ValueError(why_refused(window, given, layout, solution.summary))
-                window = _marginalized(window, layout, clique, solution.values[0], before)
-        return window, solution.summary.converged
+        learnable = engine.Learnable()
+        return engine.solve_problem(problem, start, options, learnable, solver, _IMPLICIT, None, self._slots), solver
+
+    def _whole(self) -> Window:
+        """All the unknowns. If updates have come since the past was solved, that takes a solve, as the last of them
+        would have made it."""
+        window, past, differentiable = self._state
+        if past is not None and window.tables:
+            inference = torch.is_inference_mode_enabled()
+            with engine.solving(self._pools()[0].values.device), torch.set_grad_enabled(differentiable):
+                self._state = self._advanced(window, {}, Objective(self.dtype), self.time, inference)[0]
+        return self._state.window if self._state.past is None else self._state.older
+
+    def _located(self, variables: list[Variable], subject: str) -> tuple[Window, list[tuple[Hashable, np.ndarray]]]:
+        """A window that holds the variables, and their pools and rows in it."""
+        window, found = self._state.window, [(v, *self._roster.find(v), subject) for v in variables]
+        places = [self._places(window, *x) for x in found]
+        if any(np.count_nonzero(held) < len(held) for _, _, held in places):
+            window = self._whole()
+            places = [self._places(window, *x) for x in found]
+        return window, [place[:2] for place in places]
 
     def _meant(self, variable: V | str) -> V:
         """A name stands for a plain variable."""
         if not isinstance(variable, str):
             return variable
         if (record := self._roster.named(variable)) and not record.is_array:
-            for pool in self._window.pools.values():
+            for pool in self._pools():
                 if record.serials[0] in pool.serials:
-                    return specimen(pool.array)._like(pool.values[:, 0], variable)
+                    return pool.space.empty._prototype._like(pool.values[:, 0], record.name)  # type: ignore[return-value]
         raise ValueError(f"The smoother holds no variable {variable!r}. For an array, give it or a selection of it.")
 
     def estimate(self, variable: V | str) -> V:
         """A variable of the same class and name that holds the present estimate. A selection gives an array."""
         variable = self._meant(variable)
-        kind, rows, serials = self._places(self._window, variable, "An estimate is asked of")
-        values = rows_at(self._window.pools[kind].values, rows) if len(rows) else empty_array(variable).tensor
+        window, [(kind, rows)] = self._located([variable], "An estimate is asked of")
+        values = rows_at(window.pools[kind].values, rows) if len(rows) else Space(variable).empty.tensor
         found: Any
-        if owner(variable) is not variable:
-            found = owner(variable)._result(values)
-        else:
+        if owner(variable) is variable:
             found = variable._like(values if isinstance(variable, Array) else values[:, 0])
+        else:
+            found = owner(variable)._result(values)
         record, elements = self._roster.find(found)
-        record.serials[elements] = serials  # A selection's estimate has a new name, yet stands for the same unknowns.
+        if len(rows):  # A selection's estimate has a new name, yet stands for the same unknowns.
+            record.serials[elements] = window.pools[kind].serials[rows]
+        self._roster.estimates.add(found)
         return found
 
     def covariance(self, variable: Variable | str, other: Variable | str | None = None) -> Tensor:
         """As an optimizer's: (B, d, d) for a variable, (B, d, e) for two, and (B, K, d, e) with arrays."""
-        variables, window = [self._meant(v) for v in (variable, variable if other is None else other)], self._window
-        places = [self._places(window, v, "A covariance is asked of") for v in variables]
-        window.present(self._objective)
+        variables = [self._meant(v) for v in (variable, variable if other is None else other)]
+        window, places = self._located(variables, "A covariance is asked of")
+        (arrays, costs), objective = window.as_costs(), Objective(self.dtype).to(self._pools()[0].values.device)
+        for cost in costs:
+            objective.add(cost)
         try:
-            blocks = LevenbergMarquardt(self._objective).covariance(*[window.pools[k].array[i] for k, i, _ in places])
+            blocks = LevenbergMarquardt(objective).covariance(*[arrays[kind][rows] for kind, rows in places])
         except RuntimeError as error:
-            for pool in window.pools.values():
+            for kind, pool in window.pools.items():
                 for row, (serial, record) in enumerate(zip(pool.serials, pool.records)):
-                    if f"{pool.array.name!r}[{row}]" in str(error):
+                    if f"{arrays[kind].name!r}[{row}]" in str(error):
                         raise RuntimeError(
                             f"The covariance is undefined, since the costs do not determine {record.label(serial)}. "
                             "Anchor the problem with a prior, such as th.Difference, or add measurements."
@@ -249,61 +351,50 @@ class Smoother(Opaque):
     def __contains__(self, variable: Variable) -> bool:
         """Whether the variable, or every element of the array or selection, has entered and not yet left."""
         record, rows = self._roster.find(variable)
-        pool = self._window.pools.get(kind_of(variable).key)
-        return pool is not None and bool(np.isin(record.serials[rows], pool.serials).all())
+        kind, serials, (window, _, _) = kind_of(variable).key, record.serials[rows], self._state
+        return bool((self._held(window, kind, serials)[1] | self._held(self._state.older, kind, serials)[1]).all())
 
     def __len__(self) -> int:
         """How many variables and elements of arrays it holds."""
-        return sum(len(pool.serials) for pool in self._window.pools.values())
+        past, horizon = self._state.past, self._horizon(self.time)
+        held = sum(np.count_nonzero(pool.times >= horizon) for pool in self._pools())
+        return int(held) - (sum(map(len, past.recalled.values())) if past else 0)
 
     def __bool__(self) -> bool:
         return True
 
     def detach(self) -> Smoother:
         """Cuts what it holds from the graph, in place, so that later gradients stop here. Gives the smoother."""
-        self._window = self._window.mapped(Tensor.detach)
-        self._window.present(self._objective)
+        window, past, _ = self._state
+        self._state = _State(window.detached(), past and past.detached())
         return self
 
     def __getstate__(self) -> dict[str, Any]:
-        window, records = self._window, self._roster.records()
-        window.present(self._objective)
-        state = {name: value for name, value in vars(self).items() if name not in ("_roster", "_window", "_objective")}
+        window, records = self._whole(), self._roster.records()
+        arrays, costs = window.as_costs()
+        derived = "_roster", "_state", "_priors", "_slots"
+        state = {name: value for name, value in vars(self).items() if name not in derived}
         state["records"] = [(record.name, record.is_array, record.serials.tolist()) for record in records]
         state["pools"] = [
-            (pool.array, pool.serials.tolist(), pool.times.tolist(), [record.name for record in pool.records])
-            for pool in window.pools.values()
+            (arrays[kind], pool.serials.tolist(), pool.times.tolist(), [record.name for record in pool.records])
+            for kind, pool in window.pools.items()
         ]
-        state["tables"] = [(t.form.cost, t.serials.tolist(), t.names.tolist()) for t in window.tables.values()]
+        state["tables"] = [(c, t.serials.tolist(), t.names.tolist()) for c, t in zip(costs, window.tables.values())]
         return state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update({name: value for name, value in state.items() if name not in ("records", "pools", "tables")})
         records = {name: Record(name, is_array, np.array(x, np.int64)) for name, is_array, x in state["records"]}
-        self._roster, window, self._objective = Roster(list(records.values())), Window({}, {}), Objective(self.dtype)
+        self._roster, self._priors, self._slots, window = (
+            Roster(list(records.values())),
+            Priors(),
+            engine.Slots(),
+            EMPTY,
+        )
         for array, serials, times, names in state["pools"]:
             columns = np.array(serials, np.int64), np.array(times), np.array([records[name] for name in names])
-            window = window.with_unknowns(array, array.tensor, *columns)
-            self._objective.to(array.device)
+            window = window.with_unknowns(kind_of(array).key, Pool(Space(array), array.tensor.clone(), *columns))
         for cost, serials, names in state["tables"]:
             touched = dict(zip(dict.fromkeys(cost._variables(True)), np.array(serials, np.int64).T))
-            window = window.with_costs({cost: np.array(names, object)}, touched)
-        self._window = window
-
-
-def _marginalized(window: Window, layout: Layout, clique: engine.Clique, like: Tensor, before: float) -> Window:
-    """With a prior in place of the clique, and without the unknowns whose time is before that."""
-    by_array = {pool.array: pool for pool in window.pools.values()}
-    serials = {
-        array._prototype._like(by_array[array].values[:, row]): by_array[array].serials[row]
-        for array, row in elements_at(layout, clique.blocks[clique.stays])
-    }
-    prior, gone = prior_of(clique, list(serials), like, "prior", _WIDEST_WHOLE), instances_by_cost(layout, clique)
-    tables = {
-        key: table.only(np.delete(np.arange(len(table.names)), gone[table.form.cost]))
-        if table.form.cost in gone
-        else table
-        for key, table in window.tables.items()
-    }
-    window = Window({k: pool.only(np.flatnonzero(pool.times >= before)) for k, pool in window.pools.items()}, tables)
-    return (window if prior is None else window.with_costs({prior: prior.name}, serials)).pruned()
+            window = window.with_costs({cost: np.array(names, object)}, touched, EMPTY)
+        self._state = _State(window, None, True)

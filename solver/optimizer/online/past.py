@@ -1,0 +1,160 @@
+"""Without a lag: the graph as it was last solved in whole, which later updates see only through its marginals.
+
+Its costs are held as a Gaussian around that solution, with the information H = JᵀJ factored once. When a new cost
+touches one of its unknowns, a solve with that factor gives the unknown's columns of H⁻¹. The recalled unknowns'
+covariance Σ then makes a prior, which is all that the new costs need to know of the old. On a linear problem that is
+exact. Otherwise its error is of second order in the moves since, which the next solve of the whole graph removes.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Hashable, Iterator
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from solver import _engine as engine
+from solver import _sparse as sparse
+
+from .priors import Priors
+from .window import Window, rows_at
+
+_PRIOR = "past"  # The key of the prior's table.
+_MOST_RECALLED = 16  # Unknowns. The prior is dense, so with more an update takes as long as its share of a whole solve.
+
+
+@dataclass(frozen=True, eq=False)
+class Gaussian:
+    """A solved window, and its costs' Jacobian."""
+
+    window: Window
+    problem: engine.Problem  # Without data, for its variable blocks.
+    jacobian: sparse.BlockJacobian  # In float64.
+    factored: Callable[[], sparse.Factor]  # At the first need, since updates that each recall too much have none.
+
+    @staticmethod
+    def of(window: Window, problem: engine.Problem, solver: sparse.Solver) -> Gaussian:
+        pattern, blocks = problem.plan.pattern, problem.linearize(window.values)[1].blocks
+        constant = sparse.BlockJacobian(pattern, engine.detached(blocks))
+        factored = functools.cache(lambda: solver.precise.factor(constant, None, None).widest)
+        jacobian = sparse.BlockJacobian(pattern, [J.double() for J in blocks])
+        return Gaussian(window, replace(problem, data=(), kernels=()), jacobian, factored)
+
+    @property
+    def factor(self) -> sparse.Factor:
+        return self.factored()
+
+    def detached(self) -> Gaussian:
+        jacobian = sparse.BlockJacobian(self.jacobian.pattern, engine.detached(self.jacobian.blocks))
+        return replace(self, window=self.window.detached(), jacobian=jacobian)
+
+    def solve(self, rhs: Tensor) -> Tensor:
+        """H⁻¹ rhs, for (B, N, R)."""
+        if torch.is_grad_enabled() and any(x.requires_grad for x in self.jacobian.blocks):
+            return torch.stack([sparse.solve(self.factor, self.jacobian, None, x) for x in rhs.unbind(2)], dim=2)
+        return self.factor.solve(rhs)
+
+    def coordinates(self, kind: Hashable, rows: np.ndarray) -> np.ndarray:
+        block = self.problem.plan.variable_blocks[list(self.window.pools).index(kind)]
+        return (block.start + block.dof * rows[:, None] + np.arange(block.dof)).ravel()
+
+
+@dataclass(frozen=True, eq=False)
+class Past:
+    """A smoother's window holds the costs that came after this, with their unknowns, and the prior."""
+
+    gaussian: Gaussian
+    recalled: dict[Hashable, np.ndarray]  # Rows of its pools, in the order of the prior.
+    coordinates: np.ndarray  # Theirs, in the order in which they were recalled.
+    covariance: Tensor | None  # Of those.
+    updates: int = 0  # Since it was solved.
+
+    @staticmethod
+    def of(window: Window, problem: engine.Problem, solver: sparse.Solver) -> Past:
+        return Past(Gaussian.of(window, problem, solver), {}, np.zeros(0, np.int64), None)
+
+    @property
+    def window(self) -> Window:
+        return self.gaussian.window
+
+    def detached(self) -> Past:
+        covariance = None if self.covariance is None else self.covariance.detach()
+        return replace(self, gaussian=self.gaussian.detached(), covariance=covariance)
+
+    def recall(self, wanted: dict[Hashable, np.ndarray], recent: Window, priors: Priors) -> tuple[Past, Window] | None:
+        """Brings the unknowns in these rows into the recent window. None if that is not worth it, or if they have no
+        covariance, as in a graph without an anchor."""
+        if recent.batch > self.window.batch:
+            return None
+        if not wanted:
+            return replace(self, updates=self.updates + 1), recent
+        gaussian, recalled = self.gaussian, dict(self.recalled)
+        for kind, rows in wanted.items():
+            recalled[kind] = np.concatenate([recalled.get(kind, rows[:0]), rows])
+        if sum(map(len, recalled.values())) > _MOST_RECALLED or not gaussian.factor.ok.all():
+            return None
+        new = np.concatenate([gaussian.coordinates(kind, rows) for kind, rows in wanted.items()])
+        coordinates, factor = np.concatenate([self.coordinates, new]), gaussian.factor
+        units = torch.zeros(factor.batch, factor.pattern.size, len(new), dtype=factor.dtype, device=factor.device)
+        units[:, new, np.arange(len(new))] = 1
+        covariance = rows_at(gaussian.solve(units), coordinates)
+        if self.covariance is not None:
+            left = torch.cat([self.covariance, covariance[:, : len(self.coordinates)].mT], dim=1)
+            covariance = torch.cat([left, covariance], dim=2)
+        if (root := _information_root(covariance)) is None:
+            return None
+        past = Past(gaussian, recalled, coordinates, covariance, self.updates + 1)
+        like = self.window.values[0]
+        matrix = rows_at(root.mT, past._order()).mT.to(like.dtype)
+        for kind, rows in wanted.items():
+            recent = recent.with_unknowns(kind, self.window.pools[kind].only(rows))
+        table = priors.table(self.window, recalled, matrix, matrix.new_zeros(matrix.shape[:2]))[1]
+        return past, Window(recent.pools, {**recent.tables, _PRIOR: table})
+
+    def _order(self) -> np.ndarray:
+        """For each column of the prior, its place among `coordinates`."""
+        columns = np.concatenate([self.gaussian.coordinates(kind, rows) for kind, rows in self.recalled.items()])
+        order = self.coordinates.argsort()
+        return order[self.coordinates[order].searchsorted(columns)]
+
+    def wholes(self, recent: Window) -> Iterator[Window]:
+        """The whole graph, from two starts. In the first the past has followed the recalled unknowns. A prior knows
+        nothing of where its costs are defined, so in the second the past is where it was."""
+        last = max([pool.serials[-1] for pool in self.window.pools.values()])
+        for whole in (self._followed(recent), self.window):
+            for kind, pool in recent.pools.items():
+                if len(rows := np.flatnonzero(pool.serials > last)):
+                    whole = whole.with_unknowns(kind, pool.only(rows))
+            for key, table in recent.tables.items():
+                whole = whole if key == _PRIOR else whole.with_table(key, table)
+            yield whole
+
+    @torch.no_grad()
+    def _followed(self, recent: Window) -> Window:
+        """Back-substitution: with E the recalled coordinates' columns of the identity, δ = H⁻¹ E Σ⁻¹ Eᵀδ."""
+        gaussian, values = self.gaussian, self.window.values
+        if self.covariance is None:
+            return self.window
+        moves = []
+        for kind, rows in self.recalled.items():
+            old, new = self.window.pools[kind], recent.pools[kind]
+            pair = rows_at(old.values, rows), rows_at(new.values, new.find(old.serials[rows])[0])
+            moves.append(old.space.maps.local(*[x.flatten(0, 1) for x in pair]).reshape(len(pair[0]), -1))
+        moved = rows_at(torch.cat(moves, dim=1), self._order().argsort()).double()
+        forces = moved.new_zeros(len(moved), gaussian.factor.pattern.size)
+        forces[:, self.coordinates] = torch.linalg.solve(self.covariance, moved)
+        step = gaussian.factor.solve(forces).to(values[0].dtype)
+        return self.window.with_values(gaussian.problem.retract(values, step))
+
+
+def _information_root(covariance: Tensor) -> Tensor | None:
+    """A, with AᵀA = Σ⁻¹. None if rounding Σ has cost that half of its digits, as beside a very stiff cost."""
+    lower, failed = torch.linalg.cholesky_ex(covariance)
+    pivots, diagonal = lower.diagonal(0, 1, 2).square(), covariance.diagonal(0, 1, 2)
+    if failed.any() or not (pivots > sparse.PIVOTS[torch.float64].doubtful * diagonal).all():
+        return None
+    identity = torch.eye(lower.shape[1], dtype=lower.dtype, device=lower.device)
+    return torch.linalg.solve_triangular(lower, identity, upper=False)

@@ -1,0 +1,66 @@
+"""The Gaussian priors that stand in a window for the costs outside it."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Mapping
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from solver import _engine as engine
+from solver.core import Array, LinearPrior
+from solver.core._marginalization import in_bands
+from solver.core._planning.grouping import group
+from solver.core.information import _vanishing
+from solver.geometry import Variable
+
+from .forms import Form
+from .window import Table, Window, rows_at
+
+
+class Priors:
+    """Makes tables of priors. Each shape of prior is traced apart, so the unknowns of each kind are padded to one of a
+    few counts, with repeats of the last one, which the matrix ignores."""
+
+    def __init__(self) -> None:
+        self._forms: dict[Hashable, tuple[Hashable, Form]] = {}
+
+    def table(
+        self, window: Window, rows: Mapping[Hashable, np.ndarray], matrix: Tensor, offset: Tensor
+    ) -> tuple[Hashable, Table]:
+        """The key and the table of a `LinearPrior` on these rows of the window's pools, at their values."""
+        serials, points, columns, start, size = [], [], [], 0, matrix.shape[2]
+        for kind, own in rows.items():
+            pool, padded = window.pools[kind], own.take(np.arange(engine.capacity(len(own))), mode="clip")
+            serials.append(pool.serials[padded])
+            points.append(rows_at(pool.values, padded))
+            width = len(own) * pool.space.maps.dof
+            columns += [np.arange(start, start + width), np.full((len(padded) - len(own)) * pool.space.maps.dof, size)]
+            start += width
+        # A column of zeros stands at `size`.
+        system = torch.cat([matrix, torch.zeros_like(offset)[:, :, None], offset[:, :, None]], dim=2)
+        chosen = torch.from_numpy(np.concatenate([*columns, [size + 1]])).to(matrix.device)
+        bands = in_bands(system.index_select(2, chosen))
+        if (shape := tuple(zip(rows, map(len, serials)))) not in self._forms:
+            likes = [window.pools[kind].space.empty._prototype for kind in rows]
+            variables = [like._result(x) for like, point in zip(likes, points) for x in point.detach().unbind(1)]
+            prior = LinearPrior(variables, Array(Variable, bands[..., :-1]), Array(Variable, bands[..., -1]), "prior")
+            (members,) = group([(prior, None)], ())
+            self._forms[shape] = members.key, Form.of(members, [False] * 4)
+        (key, form), count = self._forms[shape], bands.shape[1]
+        point = torch.cat([x.flatten(1) for x in points], dim=1)[:, None].expand(-1, count, -1)
+        data = tuple([x.contiguous() for x in (bands[..., :-1], bands[..., -1], point, bands.new_ones(1, count, 1))])
+        return (key,), Table(
+            form, np.concatenate(serials)[None].repeat(count, 0), np.full(count, "prior", object), data
+        )
+
+    def marginalized(self, window: Window, clique: engine.Clique, leaving: np.ndarray) -> Window:
+        """With a prior in place of the clique, and without the `leaving` blocks."""
+        rest, blocks, starts = window.without(leaving, clique.instances), clique.blocks[clique.stays], window.starts
+        if not len(blocks):
+            return rest
+        parts = zip(window.pools, np.split(blocks, blocks.searchsorted(starts[1:-1])), starts)
+        rows = {kind: part - start for kind, part, start in parts if len(part)}
+        like = window.values[0]
+        return rest.with_table(*self.table(window, rows, *clique.eliminated(like.dtype, _vanishing(like))))

@@ -1,0 +1,115 @@
+"""Whatever a smoother could mistake for something else, or see change behind its back, is refused by name."""
+
+import pickle
+import types
+
+import numpy as np
+import pytest
+import torch
+from torch.testing import assert_close
+
+import solver as th
+
+F64 = torch.float64
+ONE = th.ScaleCostWeight(1.0)
+
+
+def vector(value, name=None):
+    return th.Vector(tensor=torch.tensor([[value]], dtype=F64), name=name)
+
+
+def value(smoother, variable):
+    return smoother.estimate(variable).tensor.item()
+
+
+@pytest.mark.parametrize("start", [vector(0.0, "x"), th.Array(th.Vector, torch.zeros(1, 1, 1, dtype=F64), "x")])
+def test_two_copies_of_a_variable_are_not_taken_for_one(start):
+    smoother, first = th.Smoother(dtype=F64), start.copy()
+    smoother.update(th.Difference(first, vector(1.0), ONE))
+    for use in (lambda v: smoother.update(th.Difference(v, vector(5.0), ONE)), smoother.estimate):
+        with pytest.raises(ValueError, match="both named 'x_copy'"):
+            use(start.copy())
+    smoother.update(th.Difference(smoother.estimate(first).detach(), vector(3.0), ONE))
+    smoother.update(th.Difference(second := start.copy("y"), start.copy(), ONE))
+    resumed = pickle.loads(pickle.dumps(smoother))
+    assert [value(resumed, first), value(resumed, second)] == pytest.approx([2, 0])
+    with pytest.raises(ValueError, match="both named 'x_copy'"):
+        resumed.estimate(start.copy())
+
+
+def test_an_unknown_is_not_read_as_data():
+    smoother, x, y = th.Smoother(dtype=F64), vector(0.0, "x"), vector(0.0)
+    marks = th.Array(th.Vector, torch.full((1, 2, 1), 7.0, dtype=F64), "marks")
+    smoother.update([th.Difference(v, vector(3.0), ONE) for v in (x, marks[0])])
+    for cost, words in [
+        (th.Difference(y, x, ONE, "tie"), "'tie' has the unknown 'x' as data"),
+        (th.Difference(y, vector(1.0), th.ScaleCostWeight(x)), "unknown 'x' as data"),
+        (th.Difference(y, marks[0], ONE), "unknown 'marks' as data"),
+        (th.AutoDiffCostFunction([y], lambda v, _: v[0].tensor - x.tensor, 1), "reads the unknown 'x' from outside"),
+    ]:
+        with pytest.raises(ValueError, match=words):
+            smoother.update(cost)
+    start = x.tensor
+    fixed = th.AutoDiffCostFunction([y], lambda v, _: v[0].tensor - start, 1)
+    smoother.update([th.Difference(y, smoother.estimate(x), ONE), th.Difference(y, marks[1], ONE), fixed])
+    assert value(smoother, y) == pytest.approx((3 + 7 + 0) / 3)
+
+
+CHANGES = {
+    "written": lambda outside: outside.tensor.add_(1),
+    "written through NumPy": lambda outside: outside.tensor.numpy().fill(9),
+    "replaced": lambda outside: setattr(outside, "tensor", outside.tensor + 1),
+    "number": lambda outside: setattr(outside, "number", 2.5),
+    "array": lambda outside: outside.array.fill(9),
+}
+
+
+@pytest.mark.parametrize(("change", "eager"), [*((c, False) for c in CHANGES), ("written", True), ("replaced", True)])
+def test_what_a_cost_reads_from_outside_may_not_change(change, eager):
+    outside = types.SimpleNamespace(tensor=torch.ones(1, 1, dtype=F64), number=1.5, array=np.ones(1))
+
+    def error(optim_vars, aux_vars):
+        x = optim_vars[0].tensor
+        sign = -1 if eager and x.sum().item() > 1e9 else 1
+        return sign * x - outside.tensor - outside.number - torch.tensor(outside.array)
+
+    smoother, x = th.Smoother(3, F64), vector(0.0)
+    smoother.update(th.AutoDiffCostFunction([x], error, 1, name="first"))
+    outside.tensor = outside.tensor.clone()
+    smoother.update([])
+    CHANGES[change](outside)
+    with pytest.raises(ValueError, match="'first' reads .* from outside that has changed"):
+        smoother.update(th.AutoDiffCostFunction([vector(0.0)], error, 1))
+    assert value(smoother, x) == pytest.approx(3.5)
+
+
+def test_a_parameter_may_change():
+    gain, smoother, x = torch.ones((), dtype=F64, requires_grad=True), th.Smoother(dtype=F64), vector(0.0)
+    smoother.update(th.AutoDiffCostFunction([x], lambda v, _: v[0].tensor - gain, 1))
+    with torch.no_grad():
+        gain += 1
+    smoother.detach().update([])
+    assert value(smoother, x) == pytest.approx(2)
+
+
+def test_detach_refuses_a_graph_that_it_cannot_cut():
+    gain, smoother, x = torch.ones((), dtype=F64, requires_grad=True), th.Smoother(dtype=F64), vector(0.0)
+    output = 3 * gain
+    smoother.update(th.AutoDiffCostFunction([x], lambda v, _: v[0].tensor - output, 1, name="learned"))
+    with pytest.raises(ValueError, match="'learned' reads a computed tensor"):
+        smoother.detach()
+    assert_close(torch.autograd.grad(smoother.estimate(x).tensor, gain)[0].item(), 3.0)
+
+
+def test_a_map_is_watched_and_cut():
+    def error(optim_vars, aux_vars):
+        return optim_vars[0].tensor - aux_vars[0].tensor[:, :1]
+
+    gain, smoother, x = torch.ones((), dtype=F64, requires_grad=True), th.Smoother(dtype=F64), vector(0.0)
+    large = th.Variable(gain * torch.ones(1, 20_000, dtype=F64), "map")
+    for _ in range(3):
+        smoother.detach().update(th.AutoDiffCostFunction([x], error, 1, aux_vars=[large]))
+    assert_close(torch.autograd.grad(smoother.estimate(x).tensor, gain)[0].item(), 1 / 3)
+    large.tensor.add_(1)
+    with pytest.raises(ValueError, match="'map' has been written to"):
+        smoother.update([])

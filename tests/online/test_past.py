@@ -1,0 +1,144 @@
+"""Without a lag, most updates of a large graph solve only its recent part."""
+
+import pickle
+
+import numpy as np
+import pytest
+import torch
+from torch.testing import assert_close
+
+import solver as th
+from solver._engine.minimize import slots
+from solver.optimizer.online import smoother as module
+from tests.online.test_smoother import F64, TIGHT, batch_solve, draw, fed
+
+COUNT = 18
+
+
+@pytest.fixture(autouse=True)
+def few(monkeypatch):
+    monkeypatch.setattr(module, "_FEW", 4)
+
+
+def loops(kind, noise, seed=0):
+    """A walk from a prior, in which most variables also see a random earlier one. `noise` is (B, COUNT, 2, dof)."""
+    random, weight, dtype = np.random.default_rng(seed), th.ScaleCostWeight(2.0), noise.dtype
+    truth = [kind.exp_map(torch.from_numpy(random.normal(size=(1, noise.shape[3]))).to(dtype)) for _ in range(COUNT)]
+    x = [v.copy(f"x{t}") for t, v in enumerate(truth)]
+    updates = [[th.Difference(x[0], truth[0].retract(noise[:, 0, 0]), weight)]]
+    for t in range(1, COUNT):
+        seen = enumerate([t - 1, random.integers(t)][: 1 + (t % 3 > 0)])
+        updates.append(
+            [th.Between(x[s], x[t], truth[s].between(truth[t]).retract(noise[:, t, k]), weight) for k, s in seen]
+        )
+    return x, updates
+
+
+def arrivals(smoother, x, updates):
+    return torch.stack([fed(smoother, [costs]).estimate(v).tensor for v, costs in zip(x[-len(updates) :], updates)])
+
+
+def test_a_linear_problem_is_solved_exactly():
+    noise = draw(2, COUNT, 2, 2).requires_grad_()
+    (x, updates), scale = loops(th.Point2, noise), th.Vector(1, dtype=F64)
+
+    def error(optim_vars, aux_vars):
+        return optim_vars[0].tensor - optim_vars[1].tensor
+
+    for t in (1, 9, 16):  # Unknowns of two kinds are recalled.
+        updates[t].append(th.AutoDiffCostFunction([x[t // 2], scale], error, 2))
+    smoother = fed(th.Smoother(dtype=F64, relinearize_every=8), updates)
+    online = smoother.estimate(x[-1]).tensor, smoother.covariance(x[-1])
+    assert len(smoother._state.past.recalled) == 2
+    assert len(smoother) == COUNT + 1 and all(v in smoother for v in x)
+    with torch.no_grad():
+        every = [smoother.estimate(v).tensor for v in x]
+    online = *online, smoother.estimate(x[2]).tensor
+    optimizer = batch_solve(updates)
+    batch = x[-1].tensor, optimizer.covariance(x[-1]), x[2].tensor
+    assert_close((online, every), (batch, [v.tensor for v in x]), **TIGHT)
+    losses = [sum(part.sin().sum() for part in parts) for parts in (online, batch)]
+    assert_close(*[torch.autograd.grad(loss, noise, retain_graph=True) for loss in losses], **TIGHT)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, F64])
+def test_the_error_is_of_second_order_until_the_whole_is_solved(dtype):
+    noise, errors = draw(1, COUNT, 2, 3).to(dtype), []
+    for size in (0.1, 0.01):
+        x, updates = loops(th.SE2, size * noise)
+        quick, exact = (th.Smoother(dtype=dtype, relinearize_every=every) for every in (32, 1))
+        errors.append((arrivals(quick, x, updates) - arrivals(exact, x, updates)).abs().max())
+        for smoother in (quick, exact):
+            smoother.update([])
+        assert_close(*[s.estimate(x[-1]).tensor for s in (quick, exact)], rtol=0, atol=size * 1e-2)
+    assert 0 < errors[1] < errors[0] / 50
+
+
+def test_gradients_match_finite_differences():
+    def last(noise):
+        x, updates = loops(th.SE2, noise)
+        smoother = th.Smoother(dtype=F64, rel_err_tolerance=1e-14)
+        found = arrivals(smoother, x[:9], updates[:9])[-1]
+        assert smoother._state.past.updates == 4
+        return found
+
+    assert torch.autograd.gradcheck(last, [(0.05 * draw(1, COUNT, 2, 3)).requires_grad_()], eps=1e-4, fast_mode=True)
+
+
+def test_detach_cuts_the_past_off():
+    noise = draw(1, COUNT, 2, 2).requires_grad_()
+    x, updates = loops(th.Point2, noise)
+    smoother = fed(th.Smoother(dtype=F64), updates[:9])
+    smoother.estimate(x[8]).tensor.sum().backward()
+    fed(smoother.detach(), loops(th.Point2, noise)[1][9:])
+    (gradient,) = torch.autograd.grad(smoother.estimate(x[-1]).tensor.sum(), noise)
+    assert not gradient[:, :9].any() and gradient[:, 9].any()
+
+
+@pytest.mark.parametrize("trouble", ["no anchor", "stiff", "larger batch"])
+def test_a_past_without_a_usable_covariance_is_solved_in_whole(trouble):
+    x, updates = loops(th.Point2, draw(1, COUNT, 2, 2))
+    if trouble == "no anchor":
+        updates[0] = []
+    elif trouble == "stiff":
+        updates[3][0].weight = th.ScaleCostWeight(2e5)
+    else:
+        updates[7].append(th.Difference(x[1], th.Point2(draw(3, 2)), th.ScaleCostWeight(1.0)))
+    found = []
+    for every in (32, 1):
+        smoother = fed(th.Smoother(dtype=F64, relinearize_every=every), updates)
+        found.append(smoother.estimate(x[-1]).tensor - smoother.estimate(x[-2]).tensor)
+    assert_close(*found, rtol=0, atol=1e-6)
+
+
+def test_a_move_out_of_an_old_costs_domain_is_taken_back():
+    x, updates = loops(th.Point2, draw(1, COUNT, 2, 2))
+    rate = th.Vector(tensor=torch.ones(1, 1, dtype=F64))
+    updates[0].append(th.AutoDiffCostFunction([rate], lambda v, _: v[0].tensor.log(), 1))
+    smoother = fed(th.Smoother(dtype=F64, max_iterations=100), updates[:6])
+    smoother.update(th.Difference(rate, th.Vector(tensor=-3 * rate.tensor), th.ScaleCostWeight(1.0)))
+    assert smoother.update([]).all()
+    found = smoother.estimate(rate).tensor.item()
+    assert np.log(found) / found + found + 3 == pytest.approx(0, abs=1e-2)
+
+
+def test_a_refusal_and_a_pickle_lose_nothing():
+    x, updates = loops(th.Point2, draw(1, COUNT, 2, 2))
+    smoother = fed(th.Smoother(dtype=F64), updates[:9])
+    broken = th.Between(x[1], x[9], th.Point2(draw(1, 2) * torch.nan), th.ScaleCostWeight(1.0), "broken")
+    with pytest.raises(ValueError, match="'broken' is not finite"):
+        smoother.update(broken)
+    smoother = fed(pickle.loads(pickle.dumps(fed(smoother, updates[9:12]))), updates[12:])
+    batch_solve(updates)
+    assert_close(smoother.estimate(x[-1]).tensor, x[-1].tensor, **TIGHT)
+
+
+@pytest.mark.parametrize("seed", range(2))
+def test_padding_to_a_recorded_size_changes_nothing(seed, monkeypatch):
+    x, updates = loops(th.SE2, 0.1 * draw(2, COUNT, 2, 3), seed)
+    missing = th.SE2(tensor=torch.full((1, 4), torch.nan, dtype=F64), disable_checks=True)
+    updates[5].append(th.Between(x[1], x[5], missing, th.ScaleCostWeight(0.0)))
+    padded = arrivals(smoother := th.Smoother(dtype=F64, relinearize_every=1), x, updates)
+    assert 0 < len(smoother._slots._plans) < COUNT - 4
+    monkeypatch.setattr(slots, "_LARGEST", 0)
+    assert_close(padded, arrivals(th.Smoother(dtype=F64, relinearize_every=1), x, updates), **TIGHT)
