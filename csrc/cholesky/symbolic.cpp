@@ -12,6 +12,7 @@ constexpr double kScatterCost = 6;      // Of subtracting one value of an update
 constexpr double kUpdateCost = 600;     // Of starting an update.
 constexpr double kSupernodeCost = 2e3;  // Of starting a supernode.
 constexpr double kSmallestTask = 3e5;   // Worth handing to another thread.
+constexpr int kTwinColumns = 12;  // Of a supernode of twins. The zeros between them grow with its square.
 constexpr double kSubtreeShare = 1.0 / 64;
 
 class Analysis {
@@ -56,6 +57,16 @@ class Analysis {
     column_.push_back(out_.size());
   }
 
+  // Siblings without children that have the same neighbours, as the depths of one frame do. Side by side they
+  // make one update, and each is too little work to repay its own.
+  bool are_twins(int a, int b) const {
+    const auto is_leaf = [&](int node) { return node == 0 || tree_.parent[node - 1] != node; };
+    const auto own = graph_.neighbours[tree_.block_of_node[a]],
+               other = graph_.neighbours[tree_.block_of_node[b]];
+    return tree_.parent[a] >= 0 && is_leaf(a) && is_leaf(b) &&
+           std::equal(own.first, own.last, other.first, other.last);
+  }
+
   // Chains of nodes with equal structure, each joined to its last child where multiplying the zeros that this
   // adds costs less than a separate update. Returns the first node of each, and then the number of nodes.
   std::vector<int32_t> amalgamate() const {
@@ -64,6 +75,9 @@ class Analysis {
       for (end = first + 1; end < nodes() && tree_.parent[end - 1] == end &&
                             tree_.height[end - 1] == size(end - 1) + tree_.height[end];)
         ++end;
+      if (first > 0 && end == first + 1 && width(firsts.back(), end) <= kTwinColumns &&
+          are_twins(first - 1, first))
+        continue;
       if (first > 0 && tree_.parent[first - 1] == first) {
         const double columns = width(firsts.back(), first);
         const double rows = tree_.height[first - 1] - size(first - 1), joined_rows = tree_.height[first];

@@ -45,6 +45,9 @@ AWKWARD = {
     "wide blocks": lambda: _pattern([130, 5, 70], [[0, 1]], [[1, 2]], [[2, 2]]),
     "many wide costs": lambda: _pattern([50], [[0]] * 30),
     "hub": lambda: _pattern([1] * 201, [[i, i + 1, 200] for i in range(199)]),
+    "twin depths": lambda: _pattern(
+        [6] * 4 + [1] * 60, [[k // 30, 2 + e, 4 + k] for e in range(2) for k in range(60 - 7 * e)]
+    ),
     "no links": lambda: _pattern([2] * 40, np.arange(40)[:, None]),
     "repeated pair": lambda: _pattern([2, 3, 2, 3], [[2, 1, 2, 1], [0, 3, 2, 1]]),
     "pair in some costs": lambda: _pattern([2] * 6, [[0, 1], [2, 3], [4, 5]], [[3]]),

@@ -64,7 +64,12 @@ def test_a_trajectory_with_a_shared_unknown_has_linear_fill():
 
 def test_points_are_eliminated_before_cameras():
     layout = symbolic.analyse(p.bundle_pattern(cameras=6, points=200, views=2))
-    assert (layout.supernodes[:, 1] == 3).sum() >= 190 and layout.supernodes[:, 2].max() <= 6 * 9 + 3
+    _, widths, heights = layout.supernodes[:-1, :3].T
+    assert widths.sum() >= 190 * 3 and (heights - widths).max() <= 2 * 9 and layout.supernodes[-1, 2] <= 6 * 9 + 3
+
+
+def test_depths_with_the_same_neighbours_share_supernodes():
+    assert len(symbolic.analyse(p.AWKWARD["twin depths"]()).supernodes) <= 10
 
 
 def test_nested_dissection_competes_on_a_mesh(monkeypatch):
