@@ -169,7 +169,10 @@ Source<T> read_operand(const Argument& buffer, py::handle tensor, py::handle ind
     return {data, operand};
   }
   operand.index = Buffer(index, "an index").as<int64_t>(count);
+  int64_t signs = 0;  // Without a branch, the compiler checks whole vectors.
   for (int64_t k = 0; k < count; ++k)
+    signs |= operand.index[k] | int64_t(rows - 1 - uint64_t(operand.index[k]));
+  for (int64_t k = 0; signs < 0 && k < count; ++k)
     if (uint64_t(operand.index[k]) >= uint64_t(rows))
       fail("has " + std::to_string(rows) + " rows, but its index holds " + std::to_string(operand.index[k]));
   return {data, operand};

@@ -33,12 +33,19 @@ def solve_and_save(ctx: Any, factor: Factor, rhs: Tensor, *others: Tensor | None
     return x
 
 
+def released(ctx: Any, name: str) -> Any:
+    """An attribute for a backward pass, which the node then drops unless the graph is retained. Autograd frees only
+    saved tensors, and the node lives as long as the loss does."""
+    value = getattr(ctx, name)
+    if not backward_retains_graph():
+        setattr(ctx, name, None)
+    return value
+
+
 def saved_factor(ctx: Any) -> tuple[Factor, Callable[[Tensor], Tensor]]:
     """For its backward pass: the factor, and a function that takes NaN out of the batch elements that failed, since a
     zero cotangent would not stop that."""
-    factor = ctx.factor
-    if not backward_retains_graph():
-        ctx.factor = None  # Autograd frees only saved tensors; the node lives as long as the loss does.
+    factor = released(ctx, "factor")
     # Testing `ok` would make the host wait for an accelerator.
     healthy = factor.device.type == "cpu" and bool(factor.ok.all())
 

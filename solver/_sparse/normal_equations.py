@@ -17,7 +17,7 @@ from torch import Tensor
 
 from solver._messages import NO_FORWARD_MODE
 
-from .autograd import saved_factor, solve, solve_and_save
+from .autograd import released, saved_factor, solve, solve_and_save
 from .factor import Factor
 from .matrix import BlockJacobian
 from .pattern import Pattern
@@ -120,10 +120,10 @@ class _Products(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *cotangents: Tensor | None) -> tuple[Tensor | None, ...]:
-        needed = ctx.needs_input_grad[2:]
+        needed, tensors, source = ctx.needs_input_grad[2:], ctx.saved_tensors, released(ctx, "source")
         if all(cotangent is None for cotangent in cotangents):
             return (None,) * (2 + len(needed))
-        return None, None, *ctx.source.pull_back(ctx.saved_tensors, needed, Cotangents(*cotangents))
+        return None, None, *source.pull_back(tensors, needed, Cotangents(*cotangents))
 
     @staticmethod
     def jvp(ctx: Any, *tangents: Any) -> NoReturn:
@@ -141,9 +141,9 @@ class _Step(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, cotangent: Tensor) -> tuple[Tensor | None, ...]:
         step, damping, *tensors = ctx.saved_tensors
-        factor, finite = saved_factor(ctx)
+        (factor, finite), source = saved_factor(ctx), released(ctx, "source")
         if torch.is_grad_enabled():
-            adjoint = solve(factor, ctx.source.jacobian(tensors), damping, cotangent)
+            adjoint = solve(factor, source.jacobian(tensors), damping, cotangent)
         else:
             adjoint = factor.solve(cotangent)
         step, adjoint = finite(step), finite(adjoint)
