@@ -52,7 +52,7 @@ def test_an_excursion_that_bounds_lead_back_to_its_start_ends():
     assert all(th.LevenbergMarquardt(objective, max_iterations=300).optimize().status == CONVERGED)
 
 
-def test_costs_with_kinks_end_about_as_low_as_under_fixed_damping():
+def test_costs_with_kinks_end_lower_than_under_fixed_damping():
     """Trajectories among boxes. The obstacle cost is a hinge on an interpolated distance field."""
     rng, maps, knots = np.random.default_rng(0), 32, 40
     occupied = torch.zeros(maps, 80, 80)
@@ -69,4 +69,4 @@ def test_costs_with_kinks_end_about_as_low_as_under_fixed_damping():
     layer, start = th.TheseusLayer(th.LevenbergMarquardt(objective, max_iterations=50)), {"x": line, "v": v.tensor}
     fixed = layer(start, {"damping": 0.1, "adaptive_damping": False, "track_best_solution": True})[1].best_err
     ratios = layer(start)[1].last_err / fixed
-    assert ratios.median() <= 1.05 and (ratios > 2).sum() <= maps // 5
+    assert ratios.log().mean() < 0 and ratios.median() <= 1.05 and (ratios > 2).sum() <= maps // 5

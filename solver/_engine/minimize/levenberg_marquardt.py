@@ -6,7 +6,9 @@ The damping rises after a poor step and falls after a good one (Marquardt, 1963)
 
 A monotone rule crawls on long, soft graphs, where the undamped step raises the cost and the next few settle it, and it
 gets stuck at kinks. So a step may go uphill, and the solve returns to its best point if the next few find no better
-(the watchdog of Chamberlain, Powell, Lemaréchal and Pedersen, 1982).
+(the watchdog of Chamberlain, Powell, Lemaréchal and Pedersen, 1982). The first such excursion is undamped. Its failure
+suggests kinks, at which a step stops on the edge of a hinge and the next falls back in. So later ones begin with
+reflections, steps of twice the length (Motzkin and Schoenberg, 1954), and then settle with plain steps.
 
 Such boldness is fatal where a parameter can run off to a plateau, as a decay rate can. The sign of that danger is a
 step that changes the norms of J's columns. It is taken back, and the element is cautious from then on: it only goes
@@ -40,9 +42,9 @@ _EXACT_GAIN, _DROP = 0.01, 1e-3  # A gain this near to one shows a linear proble
 _LIGHT_DAMPING, _SCALE_DECAY = 1e-3, 0.25
 _UNSTABLE = 0.3  # The mean of |new − old| / (new + old) over the diagonal: about a doubling of every entry.
 _LARGEST_RISE = 1e6  # Of the cost over the best one. Beyond that a step has diverged.
-# The first excursion is undamped, and ends soon if it is to succeed. Its failure suggests kinks, which take a longer
-# walk with a little damping.
-_FIRST_PATIENCE, _LATER_PATIENCE = 6, 16
+_FIRST_PATIENCE, _LATER_PATIENCE = 6, 14  # Uphill steps, in the first excursion and in later ones.
+_REFLECTIONS = 8
+_REFLECTION_DAMPING = 2e-4  # An undamped reflection keeps the model's cost as it is, and would never come to rest.
 # Where the model offers less than this share of the cost, a poor step means curvature that JᵀJ lacks. Damping stands in
 # for that, and no walk starts.
 _NEARLY_THERE = 0.02
@@ -74,6 +76,7 @@ class LevenbergMarquardt(Strategy):
         memory = state.strategy
         scale, metric, changes = _rescaled(model.diagonal, state.scale, memory.damping)
         step = solve(model, Damping(learned_damping(memory.damping, memory.inherited, state), metric))
+        step = step._replace(direction=_reflected(step.direction, memory))
         with torch.no_grad():
             size = number(metric.shape[1], metric.dtype, metric.device)
             undamped, unstable = _flags(memory, state.history.iterations, total(changes), size)
@@ -84,7 +87,8 @@ class LevenbergMarquardt(Strategy):
         """A step is one of three kinds, which sets the next damping.
 
         success   It finds a new best point.                    Raised after a poor gain, lowered after a good one.
-        uphill    It does not, but the watchdog lets it pass.   None in the first excursion, and light in later ones.
+        uphill    It does not, but the watchdog lets it pass.   None in the first excursion. Later, a reflection's,
+                                                                and then lowered at each step.
         rejected  The solve returns to its best point.          Raised from what it was at that point.
         """
         gain, from_best, initial_cost = trial.gain, trial.from_best, memory.initial_cost.maximum(trial.best_cost)
@@ -105,7 +109,8 @@ class LevenbergMarquardt(Strategy):
         reset = at_start & cautious & ~memory.cautious & (raised < _CAUTIOUS_DAMPING)
         after_rejection = torch.where(reset, _CAUTIOUS_DAMPING, raised)
         after_success = torch.where(gain < _POOR_GAIN, raised, self._lowered(memory.damping, gain, cautious))
-        after_uphill = torch.where(memory.has_failed, INITIAL_DAMPING, 0 * memory.damping)
+        in_walk = torch.where(memory.uphill < _REFLECTIONS, _REFLECTION_DAMPING, memory.damping * _LOWER)
+        after_uphill = torch.where(memory.has_failed, in_walk, 0)
         damping = torch.where(success, after_success, torch.where(uphill, after_uphill, after_rejection))
 
         steps = torch.where(success, 0, torch.where(given_up, torch.inf, memory.uphill + uphill))
@@ -123,6 +128,12 @@ def _watchdog_allows(memory: Memory, trial: Trial) -> Tensor:
     patient = memory.uphill < torch.where(memory.has_failed, _LATER_PATIENCE, _FIRST_PATIENCE)
     nearly_there = trial.predicted < _NEARLY_THERE * trial.cost
     return patient & ~(memory.has_failed & trial.from_best & nearly_there)
+
+
+@pointwise
+def _reflected(direction: Tensor, memory: Memory) -> Tensor:
+    reflects = memory.has_failed & (memory.uphill > 0) & (memory.uphill <= _REFLECTIONS)
+    return torch.where(reflects, 2 * direction, direction)
 
 
 @pointwise
