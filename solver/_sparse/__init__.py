@@ -5,7 +5,7 @@ from .factor import Factor, Factoriser
 from .matrix import BlockHessian, BlockJacobian
 from .normal_equations import Cotangents, NormalEquations, Source
 from .pattern import Pattern
-from .per_element import PatternPerElement
+from .per_element import PatternPerElement, pack, spread
 from .precision import PIVOTS
 from .solver import Solver, choose
 from .solvers.dense import dense_cholesky, dense_lu
@@ -31,6 +31,8 @@ __all__ = [
     "conjugate_gradient",
     "dense_cholesky",
     "dense_lu",
+    "pack",
     "scipy_lu",
     "solve",
+    "spread",
 ]

@@ -17,7 +17,7 @@ def solve(factor: Factor, matrix: BlockJacobian, damping: Tensor | None, rhs: Te
 
     Differentiable to every order in `matrix.blocks`, `damping` and `rhs`, with no further factorisation.
     """
-    if torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in (rhs, damping, *matrix.blocks)):
+    if torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in (rhs, damping, *matrix.stored)):
         matrix.check_vector("rhs", rhs)
         return _Solve.apply(factor, damping, rhs, *matrix.blocks)
     return factor.solve(rhs)

@@ -11,6 +11,7 @@ from solver._program import pointwise
 
 from . import backend
 from .pattern import Pattern, add_at
+from .per_element import PatternPerElement
 
 _WHOLE_SQUARE = 512  # Columns. Products of narrower halves lose more speed than they save work.
 
@@ -21,26 +22,38 @@ def _flushed(x: Tensor) -> Tensor:
 
 
 class _BlockMatrix:
+    """`stored` holds each group's blocks as they were given, in either of the pattern's layouts."""
+
     def __init__(self, pattern: Pattern, blocks: Sequence[Tensor]) -> None:
         if len(blocks) != len(pattern.groups) or not blocks:
             raise ValueError(
                 f"expected a tensor for each of {len(pattern.groups)} groups (1 or more), got {len(blocks)}"
             )
         self.pattern = pattern
-        self.batch, self.dtype, self.device = blocks[0].shape[0], blocks[0].dtype, blocks[0].device
+        self.batch = pattern.batch if isinstance(pattern, PatternPerElement) else blocks[0].shape[0]
+        self.dtype, self.device = blocks[0].dtype, blocks[0].device
         if self.dtype not in (torch.float32, torch.float64):
             raise ValueError(f"blocks must be float32 or float64, not {self.dtype}")
-        self.blocks = tuple(blocks)
+        self.stored = tuple(blocks)
         for g, block in enumerate(blocks):
             shape, count, width = block.shape, len(pattern.groups[g]), pattern.widths[g]
-            if len(shape) != 4 or shape[0] != self.batch or shape[1] != count or (count and shape[3] != width):
+            if len(shape) != 4 or shape[:2] not in pattern.layouts(g, self.batch) or (count and shape[3] != width):
                 raise ValueError(f"group {g} needs blocks ({self.batch}, {count}, rows, {width}), not {tuple(shape)}")
             if block.dtype != self.dtype or block.device != self.device:
                 raise ValueError(
                     f"group {g} is {block.dtype} on {block.device}, but group 0 is {self.dtype} on {self.device}"
                 )
             if not count:  # The pattern cannot know the width of a group without costs.
-                self.blocks = (*self.blocks[:g], block[..., :0], *self.blocks[g + 1 :])
+                self.stored = (*self.stored[:g], block[..., :0], *self.stored[g + 1 :])
+
+    @property
+    def blocks(self) -> tuple[Tensor, ...]:
+        """(B, K, rows, d) for each group."""
+        return tuple(self.pattern.spread(self.stored))
+
+    def for_kernels(self, parts: Sequence[Tensor] | None = None) -> list[Tensor]:
+        """The blocks, or other values for each group, packed and contiguous."""
+        return contiguous(self.pattern.packed(self.stored if parts is None else parts))
 
     def check_vector(self, name: str, vector: Tensor, dtype: torch.dtype | None = None) -> None:
         """Raises unless `vector` is (B, N), on this matrix's device and of its dtype (or the one given)."""
@@ -66,7 +79,7 @@ class _BlockMatrix:
 
     def _sum_squares(self, squares: Sequence[Tensor]) -> Tensor:
         size = self.pattern.size
-        total = self.blocks[0].new_zeros(self.batch, size * size, dtype=torch.float64)
+        total = self.stored[0].new_zeros(self.batch, size * size, dtype=torch.float64)
         for g, square in enumerate(squares):
             columns = self.pattern.columns(g, self.device)
             total = add_at(total, (columns[..., None] * size + columns[..., None, :]).flatten(-3), square.flatten(1))
@@ -81,38 +94,39 @@ class BlockJacobian(_BlockMatrix):
 
     def double(self) -> "BlockJacobian":
         """In float64, without the entries whose squares underflow: a column of those is zero in the diagonal too."""
-        blocks = [_flushed(block.flatten(1)).reshape(*block.shape) for block in self.blocks]
+        blocks = [_flushed(block.flatten(1)).reshape(*block.shape) for block in self.stored]
         return BlockJacobian(self.pattern, [block.to(torch.float64) for block in blocks])
 
     def _kernels(self, *operands: Tensor) -> backend.Products | None:
-        if torch.is_grad_enabled() and any(t.requires_grad for t in (*self.blocks, *operands)):
+        if torch.is_grad_enabled() and any(t.requires_grad for t in (*self.stored, *operands)):
             return None
         return backend.products(self.pattern, self.device)
 
     def _vector(self) -> Tensor:
-        return self.blocks[0].new_empty(self.batch, self.pattern.size)
+        return self.stored[0].new_empty(self.batch, self.pattern.size)
 
     def _rmatvec(
         self, kernels: backend.Products, rs: Sequence[Tensor], gradient: Tensor | None, diagonal: Tensor | None
     ) -> None:
         kernels.rmatvec(
-            contiguous(self.blocks), contiguous(rs), gradient, diagonal, self.batch, torch.get_num_threads()
+            self.for_kernels(), self.for_kernels(rs), gradient, diagonal, self.batch, torch.get_num_threads()
         )
 
     def _check_residuals(self, rs: Sequence[Tensor]) -> None:
-        if len(rs) != len(self.blocks):
+        if len(rs) != len(self.stored):
             raise ValueError(f"expected residuals for each of {len(self.blocks)} groups, got {len(rs)}")
-        for g, (r, block) in enumerate(zip(rs, self.blocks)):
-            if r.shape != block.shape[:3]:
-                raise ValueError(f"group {g} needs residuals {tuple(block.shape[:3])}, not {tuple(r.shape)}")
+        for g, (r, block) in enumerate(zip(rs, self.stored)):
+            if r.shape != (shape := (self.batch, len(self.pattern.groups[g]), block.shape[2])):
+                raise ValueError(f"group {g} needs residuals {shape}, not {tuple(r.shape)}")
 
     def matvec(self, x: Tensor) -> tuple[Tensor, ...]:
         """J x: (B, N) to one (B, K, m) tensor for each group."""
         self.check_vector("x", x)
         if kernels := self._kernels(x):
-            out = [block.new_empty(*block.shape[:3]) for block in self.blocks]
-            kernels.matvec(contiguous(self.blocks), x.contiguous(), out, self.batch, torch.get_num_threads())
-            return tuple(out)
+            blocks = self.for_kernels()
+            out = [block.new_empty(*block.shape[:3]) for block in blocks]
+            kernels.matvec(blocks, x.contiguous(), out, self.batch, torch.get_num_threads())
+            return tuple(self.pattern.spread(out))
         return tuple((block * part[:, :, None]).sum(3) for block, part in zip(self.blocks, self.pattern.gather(x)))
 
     def rmatvec(self, rs: Sequence[Tensor]) -> Tensor:
@@ -207,8 +221,9 @@ class BlockHessian(_BlockMatrix):
     """H, a sum of symmetric blocks: one (B, K, d, d) tensor for each group of the pattern."""
 
     def __init__(self, pattern: Pattern, blocks: Sequence[Tensor]) -> None:
-        super().__init__(pattern, [block if block.shape[1] else block[:, :, :0] for block in blocks])
-        for g, block in enumerate(self.blocks):
+        super().__init__(pattern, blocks)
+        self.stored = tuple(x if x.shape[3] else x[:, :, :0] for x in self.stored)
+        for g, block in enumerate(self.stored):
             if block.shape[2] != block.shape[3]:
                 raise ValueError(f"group {g} needs square blocks, not {tuple(block.shape)}")
 
@@ -223,7 +238,7 @@ class BlockHessian(_BlockMatrix):
     def apply(self, x: Tensor) -> Tensor:
         """H x, (B, N)."""
         self.check_vector("x", x)
-        return self.pattern.scatter(BlockJacobian(self.pattern, self.blocks).matvec(x))
+        return self.pattern.scatter(BlockJacobian(self.pattern, self.stored).matvec(x))
 
     def squares(self) -> tuple[Tensor, ...]:
         """Each cost's share of H: the blocks themselves."""

@@ -89,12 +89,11 @@ class NormalEquations:
         self, jacobian: BlockJacobian, residuals: Sequence[Tensor], source: tuple[Source, Sequence[Any]] | None = None
     ) -> None:
         self._jacobian, self._ports = jacobian, None
-        stored = *jacobian.blocks, *residuals
-        if not (torch.is_grad_enabled() and any(x.requires_grad for x in stored)):
+        if not (torch.is_grad_enabled() and any(x.requires_grad for x in (*jacobian.stored, *residuals))):
             self.gradient, self.diagonal = jacobian.rmatvec_and_diagonal(residuals)
             return
         self._source: Source = source[0] if source else _Stored(jacobian.pattern)
-        self._tensors: Sequence[Any] = source[1] if source else stored
+        self._tensors: Sequence[Any] = source[1] if source else (*jacobian.blocks, *residuals)
         self.gradient, self.diagonal, *self._ports = _Products.apply(
             self._source, (jacobian, residuals), *self._tensors
         )

@@ -75,6 +75,18 @@ class Pattern:
 
         return self.cached(("columns", g, device), make)
 
+    def layouts(self, g: int, batch: int) -> tuple[tuple[int, ...], ...]:
+        """The first two axes that values for group g's costs may have: as `spread` and as `packed` give them."""
+        return ((batch, len(self.groups[g])),)
+
+    def packed(self, parts: Sequence[Tensor]) -> Sequence[Tensor]:
+        """Each group's values as the kernels take them. That differs only where each element has its own graph."""
+        return parts
+
+    def spread(self, parts: Sequence[Tensor]) -> Sequence[Tensor]:
+        """Each group's values as (B, K, ...)."""
+        return parts
+
     def repeats(self, g: int) -> bool:
         """Whether some cost of group g touches a block twice."""
 

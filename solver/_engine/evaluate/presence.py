@@ -6,8 +6,9 @@ from __future__ import annotations
 import functools
 from collections.abc import Sequence
 
-import torch
 from torch import Tensor
+
+from solver._sparse import pack, spread
 
 
 class Presence:
@@ -34,9 +35,8 @@ class Presence:
 
     def packed(self, x: Tensor) -> Tensor:
         """(B, K, ...) to (1, present, ...)."""
-        return x.flatten(0, 1)[self.places][None]
+        return pack(x, self.places)
 
     def spread(self, x: Tensor) -> Tensor:
         """(1, present, ...) to (B, K, ...)."""
-        zeros = torch.zeros(self.mask.numel(), *x.shape[2:], dtype=x.dtype, device=x.device)
-        return zeros.index_copy_(0, self.places, x[0]).unflatten(0, self.mask.shape)
+        return spread(x, self.places, self.mask.shape)

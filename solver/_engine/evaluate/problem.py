@@ -45,8 +45,11 @@ def _operands(group: CostGroup, tensors: Sequence[Tensor], batch: int) -> Operan
     return Operands(tuple([x.flatten(0, 1)[None] for x in inputs]), indices, 1, len(presence.places))
 
 
-def _finished(presence: Presence | None, padding: Tensor | None, result: Tensor) -> Tensor:
-    """A kernel's result as (B, count, ...), with zeros for the instances that are absent or padding."""
+def _finished(presence: Presence | None, padding: Tensor | None, result: Tensor, *, blocks: bool = False) -> Tensor:
+    """A kernel's result as (B, count, ...), with zeros for the instances that are absent or padding. The `blocks` of a
+    matrix may stay packed."""
+    if blocks and padding is None:
+        return result
     if presence is not None:
         result = presence.spread(result)
     elif padding is not None and result.shape[:2] != padding.shape:  # It was redirected.
@@ -132,7 +135,7 @@ class Problem:
         arrays = map_leaves(lambda x: x if len(x) == 1 else x[rows], self._held())
         return replace(self.with_arrays(arrays, len(rows)), plan=self.plan.take(rows))
 
-    def each(self, values: Values) -> Iterator[tuple[Kernel, Operands, Callable[[Tensor], Tensor]]]:
+    def each(self, values: Values) -> Iterator[tuple[Kernel, Operands, Callable[..., Tensor]]]:
         """Each group's kernel and operands, and the function that its results must go through."""
         tensors = values + self.data
         for group, kernel, padding in zip(self.plan.groups, self.kernels, self.paddings):
@@ -168,7 +171,7 @@ class Problem:
         for kernel, operands, finished in self.each(values):
             residual, block = kernel.linearize(operands)
             residuals.append(finished(residual))
-            blocks.append(finished(block))
+            blocks.append(finished(block, blocks=True))
         return tuple(residuals), BlockJacobian(self.plan.pattern, blocks)
 
     def source(self, values: Values) -> tuple[Source, list[Any]] | None:
@@ -211,7 +214,7 @@ class Problem:
             part = kernel.hessian(operands)
             if values[0].dtype is torch.float32:  # A curvature that underflows there is flat, as it is in JᵀJ.
                 part = torch.nn.functional.hardshrink(part, 2.0**-150)
-            parts.append(finished(part).double())
+            parts.append(finished(part, blocks=True).double())
         return BlockHessian(self.plan.pattern, tuple(parts))
 
     def retract(self, values: Values, step: Tensor) -> Values:

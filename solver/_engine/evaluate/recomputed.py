@@ -19,13 +19,12 @@ from solver._sparse import BlockJacobian, Cotangents, Pattern
 
 from ..plan import ERROR, SCALE, Operands, Plan
 from .native import program_of
-from .presence import Presence
 
 
 class _Group(NamedTuple):
     trace: Trace
     unknowns: tuple[int, ...]  # The variable block of each of its first inputs.
-    presence: Presence | None
+    packed: bool  # The present costs of all batch elements run as one element.
     batch: int
     count: int  # type: ignore[assignment]
     span: slice  # Of the source's tensors: its operands, and then as many indices.
@@ -75,7 +74,7 @@ class Recomputed:
         for group, trace, operands in zip(plan.groups, traces, arguments):
             unknowns = tuple([source for source in group.sources if source < len(blocks)])
             span = slice(len(tensors), len(tensors) + 2 * len(operands.tensors))
-            groups.append(_Group(trace, unknowns, group.presence, operands.batch, operands.count, span))
+            groups.append(_Group(trace, unknowns, group.presence is not None, operands.batch, operands.count, span))
             tensors += [x if x is None else saveable(x) for x in operands.tensors + operands.indices]
         dofs, parts = zip(*[(block.dof, block.part) for block in blocks])
         return Recomputed(plan.pattern, dofs, parts, tuple(groups)), tensors
@@ -86,10 +85,10 @@ class Recomputed:
             yield group, own[: len(own) // 2], own[len(own) // 2 :]
 
     def jacobian(self, tensors: Sequence[Any]) -> BlockJacobian:
-        blocks = []
-        for group, operands, indices in self._each(tensors):
-            block = program_of(group.trace, "linearize")(operands, indices, group.batch, group.count)[1]
-            blocks.append(group.presence.spread(block) if group.presence else block)
+        blocks = [
+            program_of(group.trace, "linearize")(operands, indices, group.batch, group.count)[1]
+            for group, operands, indices in self._each(tensors)
+        ]
         return BlockJacobian(self.pattern, blocks)
 
     def pull_back(self, tensors: Sequence[Any], needed: Sequence[bool], given: Cotangents) -> list[Tensor | None]:
@@ -100,7 +99,7 @@ class Recomputed:
             dofs = tuple([self.dofs[block] for block in group.unknowns])
             program = program_of(group.trace, (dofs, terms), lambda: _scalar(group.trace, dofs, terms))  # noqa: B023
             parts = [vector[block] for vector, block in itertools.product(vectors, group.unknowns)]
-            if group.presence:
+            if group.packed:
                 parts = [x.flatten(0, 1)[None] for x in parts]
             rows = [*indices, *list(indices[: len(dofs)]) * len(vectors)]
             gradients += program.pull_back(

@@ -11,7 +11,7 @@ from solver._missing import REMEDY
 
 from .. import backend, memory, symbolic
 from ..factor import Factor, check_arguments, through_cpu
-from ..matrix import BlockHessian, Matrix, contiguous
+from ..matrix import BlockHessian, Matrix
 
 NOT_BUILT = f"the native extension solver._sparse._native is not built; {REMEDY}"
 
@@ -28,11 +28,11 @@ class NativeFactor(Factor):
         tolerance: float,
         hessians: Sequence[Tensor] = (),
     ) -> None:
-        like, batch = matrix.blocks[0], matrix.batch
+        like, batch = matrix.stored[0], matrix.batch
         singular = like.new_empty(batch, matrix.pattern.size, dtype=torch.bool)
         super().__init__(matrix, singular, singular.new_empty(batch))
         self._kernels, self._values = kernels, like.new_empty(batch, kernels.storage)
-        blocks, added = contiguous(matrix.blocks), contiguous(hessians)
+        blocks, added = matrix.for_kernels(), matrix.for_kernels(hessians)
         kernels.factor(
             *(([], blocks) if isinstance(matrix, BlockHessian) else (blocks, added)),
             None if damping is None else damping.contiguous(),

@@ -280,7 +280,4 @@ def _pattern(sizes: np.ndarray, touched: list[np.ndarray]) -> Pattern:
     batch = max([len(blocks) for blocks in touched if blocks.ndim == 3], default=0)
     if not batch:
         return Pattern(sizes, touched)
-    # An absent cost's Jacobian is zero. It is placed on its group's lowest blocks, where it adds next to no fill.
-    each = [np.broadcast_to(blocks, (batch, *blocks.shape[-2:])) for blocks in touched]
-    lowest = [np.where(blocks == ABSENT, len(sizes), blocks).min((0, 1)) for blocks in each]
-    return PatternPerElement(sizes, [np.where(blocks == ABSENT, low, blocks) for blocks, low in zip(each, lowest)])
+    return PatternPerElement(sizes, [np.broadcast_to(blocks, (batch, *blocks.shape[-2:])) for blocks in touched])
