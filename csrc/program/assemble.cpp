@@ -181,6 +181,7 @@ Code assemble(const Graph& graph, const std::vector<Refs>& operands, const std::
     code.operand_sizes.push_back(table ? table : operand.size());
   }
   for (const Refs& output : outputs) code.output_sizes.push_back(output.size());
+  code.sums.assign(outputs.size(), -1);
   schedule(Selector(graph, code).run(operands, outputs), code);
   return code;
 }

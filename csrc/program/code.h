@@ -16,14 +16,17 @@ struct Code {
   std::vector<Access> accesses;
   std::vector<int64_t> operand_sizes, output_sizes;  // Scalars per instance.
   int registers = 1;
-  size_t prologue = 0;  // This many instructions need not run again while the shared operands stay the same.
+  // For each output, the operand whose gradient it is, or -1. Such an output matters only as a sum over the
+  // instances that read one row of that operand, so one of them may be given the others' shares.
+  std::vector<int> sums;
+  size_t prologue = 0, epilogue = 0;  // Their numbers of instructions: see hoist.cpp.
 
-  // The same program, with all that depends only on constants and on the `shared` operands as its prologue.
-  const Code& with_prologue(const std::vector<bool>& shared) const;
+  // The same program, in parts that run once for all the blocks in which the `shared` operands stay the same.
+  const Code& in_parts(const std::vector<bool>& shared, bool with_epilogue) const;
 
   struct Hoisted {
     std::mutex mutex;
-    std::map<std::vector<bool>, std::unique_ptr<Code>> by_shared;
+    std::map<std::pair<std::vector<bool>, bool>, std::unique_ptr<Code>> known;
   };
   std::shared_ptr<Hoisted> hoisted = std::make_shared<Hoisted>();
 };

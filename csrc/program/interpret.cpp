@@ -18,6 +18,9 @@ namespace {
 constexpr int kWideBytes = 256, kMediumBytes = 128, kCacheBytes = 512 << 10;
 // Instructions times bytes of lanes that pay for waking a thread: about 20 microseconds.
 constexpr int64_t kWorkPerThread = 1 << 20;
+// An epilogue runs at least once for each span of blocks, so that its sums do not depend on the number of
+// threads. There are enough spans for all of those, and none is so long that a float32 sum loses digits.
+constexpr int64_t kFewestSpans = 16, kLongestSpan = 64;
 
 constexpr double factorial(int n) { return n < 2 ? 1 : n * factorial(n - 1); }
 
@@ -48,8 +51,8 @@ struct Workspace {
   T* registers;
   const Rows<const T>* operands;
   const Rows<T>* outputs;
-  int active;    // The lanes that are not spare.
-  size_t start;  // The first instruction to run.
+  int active;         // The lanes that are not spare.
+  size_t start, end;  // The instructions to run.
 };
 
 #define SOLVER_KERNELS "program/kernels.h"
@@ -76,11 +79,34 @@ class Worker {
       outputs_[j].size = code.output_sizes[j], outputs_[j].each = each;
   }
 
+  // An epilogue's sums end with these blocks.
+  void run(int64_t begin, int64_t end) {
+    for (int64_t block = begin; block < end; ++block) run(block);
+    finish_sums();
+  }
+
+ private:
+  struct alignas(64) Line {
+    T values[64 / sizeof(T)];
+  };
+
+  void execute(size_t start, size_t end) {
+    const Workspace<T> space{
+        reinterpret_cast<T*>(registers_.get()), operands_.data(), outputs_.data(), active_, start, end};
+    SOLVER_DISPATCH(run_block<T>(code_, space, bytes_));
+  }
+
+  // The last block's instances get the sums of their lanes.
+  void finish_sums() {
+    if (code_.epilogue && std::exchange(prepared_, false))
+      execute(code_.instructions.size() - code_.epilogue, code_.instructions.size());
+  }
+
   void run(int64_t block) {
     const int64_t first = block * lanes_;
     const int active = int(std::min<int64_t>(lanes_, call_.batch * call_.count - first));
     const int64_t element = first / call_.count, member = first % call_.count;
-    bool unchanged = std::exchange(has_run_, true);
+    bool unchanged = prepared_ && !(code_.epilogue && active < lanes_);
     for (size_t i = 0; i < operands_.size(); ++i) {
       const Rows<const T> before = operands_[i];
       Rows<const T>& rows = operands_[i];
@@ -92,10 +118,12 @@ class Worker {
       } else {
         locate(operand, element, member, active, rows);
       }
-      if (code_.prologue && shared_[i])
+      if (!shared_.empty() && shared_[i])
         unchanged &=
             before.spread == Spread::kUniform && rows.spread == before.spread && rows.first == before.first;
     }
+    if (!unchanged) finish_sums();
+    prepared_ = true, active_ = active;
     for (size_t j = 0; j < outputs_.size(); ++j) {
       Rows<T>& rows = outputs_[j];
       const auto [data, flags] = call_.outputs[j];
@@ -103,18 +131,13 @@ class Worker {
       rows.spread = active == lanes_ ? Spread::kConsecutive : Spread::kScattered;
       for (int lane = 0; active < lanes_ && lane < lanes_; ++lane)
         rows.each[lane] = rows.first + std::min(lane, active - 1) * rows.size;
+      if (code_.epilogue && code_.sums[j] >= 0 && shared_[code_.sums[j]])
+        std::fill_n(rows.first, active * rows.size, T(0));
     }
-    const Workspace<T> space{reinterpret_cast<T*>(registers_.get()), operands_.data(), outputs_.data(),
-                             active, unchanged ? code_.prologue : 0};
-    SOLVER_DISPATCH(run_block<T>(code_, space, bytes_));
+    execute(unchanged ? code_.prologue : 0, code_.instructions.size() - code_.epilogue);
     for (size_t j = 0; j < outputs_.size(); ++j)
       if (bool* flags = call_.outputs[j].flags) std::copy_n(outputs_[j].first, active, flags + first);
   }
-
- private:
-  struct alignas(64) Line {
-    T values[64 / sizeof(T)];
-  };
 
   static int64_t offset(const Operand<T>& operand, int64_t element, int64_t member) {
     return element * operand.batch_stride +
@@ -160,7 +183,8 @@ class Worker {
   const Call<T>& call_;
   const std::vector<bool>& shared_;
   const int bytes_, lanes_;
-  bool has_run_ = false;
+  bool prepared_ = false;  // The registers hold a prologue's results, and the sums since.
+  int active_ = 0;
   std::unique_ptr<Line[]> registers_;
   std::unique_ptr<T*[]> pointers_;
   std::unique_ptr<T[]> masks_;  // The lanes of each operand or output that is a mask, as numbers.
@@ -196,20 +220,22 @@ void interpret(const Code& code, const Call<T>& call, int threads) {
   const int bytes = share <= narrow                                                      ? narrow
                     : share <= kMediumBytes || code.registers > kCacheBytes / kWideBytes ? kMediumBytes
                                                                                          : kWideBytes;
-  const int64_t blocks = (total + bytes - 1) / bytes, chunk = std::max<int64_t>(1, blocks / (8 * threads));
+  const int64_t blocks = (total + bytes - 1) / bytes;
+  const int64_t span = std::clamp<int64_t>(blocks / kFewestSpans, 1, kLongestSpan);
   std::vector<bool> shared;
   const Code* chosen = &code;
-  if (blocks > threads) {
+  if (blocks > 1) {
     for (const Operand<T>& operand : call.operands)
       shared.push_back(is_shared(operand, call.count, bytes / sizeof(T)));
-    if (const Code& split = code.with_prologue(shared); split.registers <= kCacheBytes / bytes)
-      chosen = &split;
+    if (const Code& parts = code.in_parts(shared, span > 1); parts.registers <= kCacheBytes / bytes)
+      chosen = &parts;
   }
+  const int64_t chunk = chosen->epilogue ? span : std::max<int64_t>(1, blocks / (8 * threads));
   std::atomic<int64_t> next{0};
   parallel(int(std::min<int64_t>(threads, blocks)), [&](int) {
     Worker<T> worker(*chosen, call, shared, bytes);
     for (int64_t start; (start = next.fetch_add(chunk)) < blocks;)
-      for (int64_t block = start; block < std::min(start + chunk, blocks); ++block) worker.run(block);
+      worker.run(start, std::min(start + chunk, blocks));
   });
 }
 

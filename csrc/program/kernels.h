@@ -34,7 +34,7 @@ struct Block {
 
   static void run(const Code& code, const Workspace<T>& space) {
     V* const registers = reinterpret_cast<V*>(space.registers);
-    const Instruction* const end = code.instructions.data() + code.instructions.size();
+    const Instruction* const end = code.instructions.data() + space.end;
     for (const Instruction* at = code.instructions.data() + space.start; at != end; ++at) {
 #define SOLVER_REGISTER(number) (registers + ptrdiff_t(number) * kVectors)
 #define SOLVER_CASE(name, value)                                                                        \
@@ -48,7 +48,7 @@ struct Block {
         results[u] = value;                                                                             \
       }                                                                                                 \
       _Pragma("GCC unroll 16") for (int u = 0; u < kVectors; ++u) target[u] = results[u];               \
-      if (at[1].op != Op::k##name) break; /* The last instruction is a store. */                        \
+      if (at[1].op != Op::k##name) break; /* No range ends in arithmetic. */                            \
     }                                                                                                   \
     break
       switch (at->op) {

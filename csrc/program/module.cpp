@@ -116,12 +116,18 @@ std::vector<Nodes> splice(Graph& graph, const Code& code, const std::vector<Node
   return outputs;
 }
 
-Code assemble_arrays(Graph& graph, const std::vector<Nodes>& operands, const std::vector<Nodes>& outputs) {
+Code assemble_arrays(Graph& graph, const std::vector<Nodes>& operands, const std::vector<Nodes>& outputs,
+                     const std::vector<int>& sums) {
   Rewriter symbolic(graph), values(graph, {}, true);
   std::vector<Refs> from, to;
   for (const Nodes& operand : operands) from.push_back(checked_inputs(graph, operand));
   for (const Nodes& output : outputs) to.push_back(values(symbolic(checked(graph, output))));
-  return assemble(graph, from, to);
+  Code code = assemble(graph, from, to);
+  require(sums.size() <= to.size() &&
+              std::all_of(sums.begin(), sums.end(), [&](int i) { return i < int(from.size()); }),
+          "a sum names an output or an operand that does not exist");
+  std::copy(sums.begin(), sums.end(), code.sums.begin());
+  return code;
 }
 
 // Where a launch finds an array of numbers, or a mask.
@@ -313,7 +319,8 @@ PYBIND11_MODULE(_native, module) {
            })
       .def("splice", splice)
       .def("resolve", resolve)
-      .def("assemble", assemble_arrays);
+      .def("assemble", assemble_arrays, py::arg("operands"), py::arg("outputs"),
+           py::arg("sums") = std::vector<int>());
 }
 
 }  // namespace solver::program

@@ -49,14 +49,22 @@ class Program:
         size: The number of instructions, loads and stores included.
     """
 
-    def __init__(self, graph: native.Graph, operands: Sequence[np.ndarray], outputs: Sequence[np.ndarray]) -> None:
+    def __init__(
+        self,
+        graph: native.Graph,
+        operands: Sequence[np.ndarray],
+        outputs: Sequence[np.ndarray],
+        *,
+        sums: Sequence[int] = (),
+    ) -> None:
+        """`sums` marks the first outputs as gradients of operands, as `csrc/program/code.h` explains."""
         self._graph = graph
         self._operands = tuple(operands)
         self._outputs = tuple(outputs)
         self._shapes = [output.shape for output in outputs]
         self._adjoints: dict[tuple[tuple[int, ...], tuple[int, ...]], tuple[Program, dict[int, Reads]]] = {}
         self._on_device: dict[torch.device, Code] = {}
-        self.code = graph.copy().assemble(operands, outputs)
+        self.code = graph.copy().assemble(operands, outputs, sums)
         self.size = self.code.size
 
     def is_zero(self, output: int) -> np.ndarray:
@@ -154,7 +162,11 @@ class Program:
                 reads = {i: Reads(part, *found[i][1:]) for i, part in zip(wanted, parts) if i in found}
                 outputs = [reads[i].cotangents if i in reads else part for i, part in zip(wanted, parts)]
                 outputs += [table.addresses for table in reads.values()]
-                self._adjoints[wanted, given] = Program(graph, [*self._operands, *cotangents], outputs), reads
+                sums = [-1 if i in reads else i for i in wanted]
+                self._adjoints[wanted, given] = (
+                    Program(graph, [*self._operands, *cotangents], outputs, sums=sums),
+                    reads,
+                )
         return self._adjoints[wanted, given]
 
 

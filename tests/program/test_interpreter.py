@@ -108,6 +108,38 @@ def test_work_that_instances_share_gives_the_bits_that_each_would_get_alone(dtyp
     torch.testing.assert_close(together.flatten(0, 1)[:, :10], expected)
 
 
+@dtypes
+@pytest.mark.parametrize("seed", range(4))
+def test_gradients_of_shared_operands_are_torchs_whatever_the_threads(dtype, seed):
+    def function(pose, gain, point):
+        turn = (pose.sin() * gain)[..., None] * pose.cos()[..., None, :] / (2 + gain[..., None].tanh())
+        moved = (turn * point[..., None, :]).sum(-1) - pose
+        return torch.where(pose > 0, moved.sin(), pose - moved) + gain
+
+    generator = torch.Generator().manual_seed(seed)
+    runs = torch.randint(1, 1500, (7,), generator=generator)
+    edges, count = torch.randint(3, (7,), generator=generator).repeat_interleave(runs), int(runs.sum())
+    shapes = (1 + seed % 2, 3, 3), (1 + seed // 2, 1, 1), (2, count, 3)
+    pose, gain, point = inputs = [random(*s, seed=seed + k, dtype=dtype).requires_grad_() for k, s in enumerate(shapes)]
+    trace = trace_of(function, *(x[0, 0] for x in inputs))
+    program, threads = trace.compile(trace.outputs), torch.get_num_threads()
+
+    def two_orders(y):
+        first = torch.autograd.grad(y.cos().mean(), inputs, create_graph=True)
+        return *first, *torch.autograd.grad(sum(x.sin().sum() for x in first), inputs)
+
+    cotangent, found = random(2, count, 3, dtype=dtype), []
+    try:
+        for used in 1, 3:
+            torch.set_num_threads(used)
+            found.append(program.pull_back(inputs, [edges, None, None], 2, count, {0: cotangent}, [True])[0])
+    finally:
+        torch.set_num_threads(threads)
+    assert torch.equal(*found)
+    expected = two_orders(function(pose[:, edges], gain, point))
+    torch.testing.assert_close(two_orders(program(inputs, [edges, None, None], 2, count)[0]), expected)
+
+
 @pytest.mark.parametrize("isa", ["portable", "avx2"])
 @pytest.mark.slow
 def test_narrower_instruction_sets(isa):
