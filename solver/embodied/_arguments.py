@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 from torch import Tensor
@@ -14,6 +15,7 @@ from solver.core.number import Numbers, as_scalar
 from solver.geometry import Manifold, Variable, Vector
 
 Scalar = float | Tensor | Variable
+Data = Sequence[float] | Tensor | Variable
 
 
 def _describe(value: Any) -> str:

@@ -8,17 +8,10 @@ import torch
 from torch import Tensor
 
 from solver.core import CostFunction, CostWeight, ScaleCostWeight
-from solver.core.array import specimen
 from solver.geometry import SE3, Variable
 from solver.lie import se3
 
-from ._arguments import hold, mismatch, require_class, require_vector
-
-
-def _require_data(cost: CostFunction, size: int, /, **variables: Variable) -> None:
-    for name, variable in variables.items():
-        if not isinstance(variable, Variable) or specimen(variable).shape[1:] != (size,):
-            raise mismatch(cost, name, f"a th.Variable of shape (B, {size})", variable)
+from ._arguments import Data, data, hold, require_class, require_vector
 
 
 def _projected(point: Tensor, intrinsics: Tensor) -> Tensor:
@@ -40,18 +33,15 @@ class KnownPointReprojection(CostFunction):
     def __init__(
         self,
         pose: Variable,
-        point: Variable,
-        pixel: Variable,
-        intrinsics: Variable,
+        point: Data,
+        pixel: Data,
+        intrinsics: Data,
         weight: CostWeight | None = None,
         name: str | None = None,
     ) -> None:
         super().__init__(ScaleCostWeight(1.0) if weight is None else weight, name)
         require_class(self, SE3, pose=pose)
-        _require_data(self, 3, point=point)
-        _require_data(self, 2, pixel=pixel)
-        _require_data(self, 4, intrinsics=intrinsics)
-        hold(self, {"pose": pose}, {"point": point, "pixel": pixel, "intrinsics": intrinsics})
+        hold(self, {"pose": pose}, data(self, point=(point, 3), pixel=(pixel, 2), intrinsics=(intrinsics, 4)))
 
     def dim(self) -> int:
         return 2
@@ -81,19 +71,17 @@ class InverseDepthReprojection(CostFunction):
         host_pose: Variable,
         target_pose: Variable,
         inverse_depth: Variable,
-        host_pixel: Variable,
-        target_pixel: Variable,
-        intrinsics: Variable,
+        host_pixel: Data,
+        target_pixel: Data,
+        intrinsics: Data,
         weight: CostWeight | None = None,
         name: str | None = None,
     ) -> None:
         super().__init__(ScaleCostWeight(1.0) if weight is None else weight, name)
         require_class(self, SE3, host_pose=host_pose, target_pose=target_pose)
         require_vector(self, 1, inverse_depth=inverse_depth)
-        _require_data(self, 2, host_pixel=host_pixel, target_pixel=target_pixel)
-        _require_data(self, 4, intrinsics=intrinsics)
-        unknowns = {"host_pose": host_pose, "target_pose": target_pose, "inverse_depth": inverse_depth}
-        hold(self, unknowns, {"host_pixel": host_pixel, "target_pixel": target_pixel, "intrinsics": intrinsics})
+        known = data(self, host_pixel=(host_pixel, 2), target_pixel=(target_pixel, 2), intrinsics=(intrinsics, 4))
+        hold(self, {"host_pose": host_pose, "target_pose": target_pose, "inverse_depth": inverse_depth}, known)
 
     def dim(self) -> int:
         return 2

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -13,9 +12,7 @@ from solver.core.array import specimen
 from solver.geometry import SE2, SE3, UnitVector, Variable, Vector
 from solver.lie import se3
 
-from ._arguments import Scalar, data, hold, mismatch, require_class, require_vector, scalar
-
-Data = Sequence[float] | Tensor | Variable
+from ._arguments import Data, Scalar, data, hold, mismatch, require_class, require_vector, scalar
 
 
 def _dimension(cost: CostFunction, name: str, variable: Variable, points: bool = False) -> int:

@@ -1,3 +1,4 @@
+import pytest
 import torch
 
 import solver as th
@@ -28,3 +29,10 @@ def test_both_costs_project_as_a_camera_matrix_does():
     unknowns = th.SE3(tensor=host), th.SE3(tensor=target), th.Vector(tensor=points[:, 3:] / depth)
     cost = th.eb.InverseDepthReprojection(*unknowns, th.Variable(first), th.Variable(second - offset), lens)
     torch.testing.assert_close(cost.error(), offset)
+
+
+def test_data_may_be_plain_numbers_and_a_wrong_size_is_named():
+    cost = th.eb.KnownPointReprojection(th.SE3(), [1.0, 2, 4], torch.tensor([440.0, 480]), INTRINSICS.float())
+    assert cost.error().tolist() == [[5, 0]]
+    with pytest.raises(ValueError, match=r"pixel.*\(B, 2\)"):
+        th.eb.KnownPointReprojection(th.SE3(), [1.0, 2, 4], th.Point3(), INTRINSICS.float())
