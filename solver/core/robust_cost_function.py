@@ -5,6 +5,7 @@ from __future__ import annotations
 import warnings
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from solver._messages import caller
@@ -15,7 +16,10 @@ from .cost_function import CostFunction, Jacobians
 from .cost_weight import CostWeight
 from .function import Function
 from .number import as_scalar
-from .robust_loss import GUARD, GNCRobustLoss, RobustLoss
+from .robust_loss import MIN_WEIGHT, GNCRobustLoss, RobustLoss
+
+# Is added to ρ, so that the reported error, its root, has two finite derivatives at zero.
+_FLOOR = {torch.float32: 1e-20, torch.float64: 1e-100}
 
 
 class RobustCostFunction(CostFunction):
@@ -77,8 +81,9 @@ class RobustCostFunction(CostFunction):
         else:
             squares = squares.sum(1, keepdim=True)
         rho, slope = self.loss.evaluate(squares, *self._parameters()), self.loss.linearize(squares, *self._parameters())
-        reported = (rho / (error.shape[1] // rho.shape[1]) + GUARD).sqrt().expand(-1, error.shape[1])
-        return scale * (slope + GUARD).sqrt(), rho, reported
+        floor = _FLOOR.get(rho.dtype, _FLOOR[torch.float32])
+        reported = (rho / (error.shape[1] // rho.shape[1]) + floor).sqrt().expand(-1, error.shape[1])
+        return scale * (slope + MIN_WEIGHT).sqrt(), rho, reported
 
     def weighted_error(self) -> Tensor:
         """Residuals whose squares sum to ρ."""

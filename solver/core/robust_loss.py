@@ -8,16 +8,21 @@ from abc import ABC, abstractmethod
 import torch
 from torch import Tensor
 
-GUARD = 1e-20  # Keeps divisions and roots, and their derivatives, finite at zero.
+# Is added to ρ′, so that the root of an outlier's weight has a finite derivative and its Jacobian keeps its rank.
+MIN_WEIGHT = 1e-20
 
 
 def _radius(log_radius: Tensor) -> Tensor:
-    """Limited so that the product of two radii is finite. At that limit, 5e18 in float32, no error is an outlier."""
-    return log_radius.clamp(max=math.log(torch.finfo(torch.result_type(log_radius, 1.0)).max / 16) / 2).exp()
+    """The radius c, limited so that the product of two radii is finite and not zero: 2e-19 to 5e18 in float32."""
+    limit = math.log(torch.finfo(torch.result_type(log_radius, 1.0)).max / 16) / 2
+    return log_radius.clamp(-limit, limit).exp()
 
 
 class RobustLoss(ABC):
-    """A subclass gives ρ as `_evaluate_impl(x, radius)` and its derivative ρ′ as `_linearize_impl(x, radius)`."""
+    """A function ρ(s) that grows more slowly than the squared norm s, so that outliers count for less.
+
+    A subclass gives ρ as `_evaluate_impl(x, radius)` and its derivative ρ′ as `_linearize_impl(x, radius)`.
+    """
 
     @classmethod
     def evaluate(cls, x: Tensor, log_radius: Tensor, *args: Tensor) -> Tensor:
@@ -43,15 +48,15 @@ class WelschLoss(RobustLoss):
 
     @staticmethod
     def _evaluate_impl(x: Tensor, radius: Tensor) -> Tensor:
-        return -radius * torch.expm1(-x / (radius + GUARD))
+        return -radius * torch.expm1(-x / radius)
 
     @staticmethod
     def _linearize_impl(x: Tensor, radius: Tensor) -> Tensor:
-        return torch.exp(-x / (radius + GUARD))
+        return torch.exp(-x / radius)
 
 
 def _beyond(x: Tensor, radius: Tensor) -> Tensor:
-    return torch.where(x > radius, x, radius) + GUARD
+    return torch.where(x > radius, x, radius)
 
 
 class HuberLoss(RobustLoss):
@@ -71,7 +76,7 @@ class HingeLoss(RobustLoss):
 
     @staticmethod
     def _evaluate_impl(x: Tensor, radius: Tensor) -> Tensor:
-        return _beyond(x, radius).sqrt() - (radius + GUARD).sqrt()
+        return _beyond(x, radius).sqrt() - radius.sqrt()
 
     @staticmethod
     def _linearize_impl(x: Tensor, radius: Tensor) -> Tensor:
@@ -83,11 +88,11 @@ class CauchyLoss(RobustLoss):
 
     @staticmethod
     def _evaluate_impl(x: Tensor, radius: Tensor) -> Tensor:
-        return radius * torch.log1p(x / (radius + GUARD))
+        return radius * torch.log1p(x / radius)
 
     @staticmethod
     def _linearize_impl(x: Tensor, radius: Tensor) -> Tensor:
-        return 1 / (1 + x / (radius + GUARD))
+        return 1 / (1 + x / radius)
 
 
 class TukeyLoss(RobustLoss):
@@ -95,12 +100,12 @@ class TukeyLoss(RobustLoss):
 
     @staticmethod
     def _evaluate_impl(x: Tensor, radius: Tensor) -> Tensor:
-        u = (x / (radius + GUARD)).clamp(max=1)
+        u = (x / radius).clamp(max=1)
         return radius * u * (1 - u * (1 - u / 3))
 
     @staticmethod
     def _linearize_impl(x: Tensor, radius: Tensor) -> Tensor:
-        return (1 - (x / (radius + GUARD)).clamp(max=1)).square()
+        return (1 - (x / radius).clamp(max=1)).square()
 
 
 class GNCRobustLoss(RobustLoss):
@@ -128,16 +133,16 @@ class GemanMcClureLoss(GNCRobustLoss):
 
     @staticmethod
     def _evaluate_impl(x: Tensor, radius: Tensor, mu: Tensor) -> Tensor:  # type: ignore[override]
-        return mu * radius * x / (mu * radius + x + GUARD)
+        return mu * radius * x / (mu * radius + x + torch.finfo(x.dtype).tiny)
 
     @staticmethod
     def _linearize_impl(x: Tensor, radius: Tensor, mu: Tensor) -> Tensor:  # type: ignore[override]
-        return (mu * radius / (mu * radius + x + GUARD)).square()
+        return (mu * radius / (mu * radius + x + torch.finfo(x.dtype).tiny)).square()
 
 
 def _barron(x: Tensor, radius: Tensor, shape: Tensor) -> tuple[Tensor, Tensor]:
     """cb and log(1 + s/(cb)), with b = |α − 2| rounded off so that α can be learned through 2."""
-    width = radius * ((shape - 2).square() + 1e-12).sqrt() + GUARD
+    width = radius * ((shape - 2).square() + 1e-12).sqrt()
     return width, torch.log1p(x / width)
 
 
