@@ -93,7 +93,8 @@ class Array(Variable):
         rows = _positions(self._choice(index), self.name, len(self))
         if rows.ndim != 1:
             raise IndexError(f"Index {index.name!r} differs between batch elements; write to {self.name!r}.tensor.")
-        super().__setitem__((slice(None), int(rows[0]) if isinstance(index, int) else torch.from_numpy(rows)), value)
+        single = not isinstance(index, (slice, Index)) and np.ndim(index) == 0
+        super().__setitem__((slice(None), int(rows[0]) if single else torch.from_numpy(rows)), value)
 
     def _choice(self, index: Any) -> Choice:
         if isinstance(index, (slice, Index)):

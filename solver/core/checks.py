@@ -18,7 +18,9 @@ def _random(variable: Variable) -> Variable:
     value = prototype(variable)._like(element.tensor[:1].detach())
     if isinstance(value, Manifold) and not isinstance(value, Vector):
         return value.retract(torch.randn(1, value.dof(), dtype=value.dtype, device=value.device))
-    return value._like(torch.rand_like(value.tensor))
+    if value.dtype.is_floating_point or value.dtype.is_complex:
+        return value._like(torch.rand_like(value.tensor))
+    return value  # Integers and masks are kept, since a random index could be out of range.
 
 
 def check_jacobians(cf: CostFunction, num_checks: int = 1, tol: float = 1e-3) -> None:

@@ -220,7 +220,9 @@ class CostFunction(Function, ABC):
 
 def masked_jacobians(cost_fn: CostFunction, mask: Tensor) -> Jacobians:
     """`cost_fn.jacobians()` for the batch elements where `mask` is true, and zeros for the others."""
-    with masked_variables({owner(v): None for v in cost_fn._all_variables()}, mask):
+    variables = list(cost_fn._all_variables())
+    batched = [*map(owner, variables), *(index for index in indices_of(variables) if index.ndim == 2)]
+    with masked_variables(batched, mask):
         jacobians, error = cost_fn.jacobians()
 
     def spread(part: Tensor) -> Tensor:

@@ -77,6 +77,13 @@ def _typed(values: Iterable[Any]) -> list[Tensor | np.ndarray]:
     return found
 
 
+def _holds_large_integer(value: Any) -> bool:
+    """Whether nested containers hold a Python integer that float32 may round."""
+    if isinstance(value, (list, tuple, range, Mapping)):
+        return any(map(_holds_large_integer, value.values() if isinstance(value, Mapping) else value))
+    return isinstance(value, int) and abs(value) >= _EXACT_IN_FLOAT32
+
+
 def _is_double(array: Tensor | np.ndarray) -> bool | None:
     """None for integers that float32 can hold."""
     if isinstance(array, Tensor):
@@ -96,7 +103,8 @@ class Converter:
         arrays = _typed(arguments)
         doubles = set(map(_is_double, arrays)) - {None}
         tensors = [array for array in arrays if isinstance(array, Tensor)]
-        self.dtype = torch.float32 if tensors and doubles == {False} else torch.float64
+        single = tensors and doubles == {False} and not _holds_large_integer(arguments)
+        self.dtype = torch.float32 if single else torch.float64
         self.device = next((x.device for x in tensors if not x.is_cpu), torch.device("cpu"))
         self.has_tensors, self.has_numpy = bool(tensors), len(tensors) < len(arrays)
 

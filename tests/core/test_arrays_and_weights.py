@@ -1,5 +1,6 @@
 import math
 
+import numpy as np
 import pytest
 import torch
 from hypothesis import given
@@ -50,6 +51,19 @@ def test_arrays_and_variables_of_one_class_together(native):
     objective.add(th.Between(centre, points, th.Point2(dtype=F64), th.ScaleCostWeight(1.0)))
     out, mean = th.TheseusLayer(th.GaussNewton(objective))()[0], goals.mean(1)
     torch.testing.assert_close(out, {"points": (goals + mean[:, None]) / 2, "centre": mean})
+
+
+@pytest.mark.parametrize("index", [1, np.int64(1), torch.tensor(1)])
+def test_any_integer_writes_one_element(index):
+    array, values = th.Array(th.Vector, torch.zeros(2, 3, 4)), torch.rand(2, 4)
+    array[index] = values
+    assert torch.equal(array.tensor[:, 1], values) and not array.tensor[:, [0, 2]].any()
+
+
+def test_masked_jacobians_with_a_graph_for_each_element():
+    array, index = th.Array(th.Vector, torch.arange(6.0).view(2, 3, 1)), th.Index([[0, 1], [2, 1]])
+    cost = th.Difference(array[index], th.Vector(1), th.ScaleCostWeight(1.0))
+    assert th.masked_jacobians(cost, torch.tensor([False, True]))[1][..., 0].tolist() == [[0, 0], [5, 4]]
 
 
 def test_bad_arrays():
@@ -123,6 +137,16 @@ def test_losses_and_their_slopes(loss):
     rho = loss.evaluate(s, log_radius)
     assert rho.tolist() == pytest.approx([LOSSES[loss](v, 1.5) for v in s.tolist()], abs=1e-14)
     torch.testing.assert_close(loss.linearize(s, log_radius), torch.autograd.grad(rho.sum(), s)[0])
+
+
+@pytest.mark.parametrize(("dtype", "unit"), [(torch.float32, 1e-18), (F64, 1e-60), (F64, 1e60)])
+@pytest.mark.parametrize("loss", [*LOSSES, th.GemanMcClureLoss, th.BarronLoss])
+def test_a_loss_has_the_same_shape_in_any_unit(loss, dtype, unit):
+    s, shape = torch.tensor([0, 0.4, 1.9, 30], dtype=dtype), [torch.ones((), dtype=dtype)] * (loss not in LOSSES)
+    growth = unit**0.5 if loss is th.HingeLoss else unit
+    for function, factor in ((loss.evaluate, growth), (loss.linearize, growth / unit)):
+        found = function(s * unit, s.new_tensor(math.log(unit)), *shape) / factor
+        torch.testing.assert_close(found, function(s, s.new_zeros(()), *shape), atol=0, rtol=1e-4)
 
 
 @pytest.mark.parametrize(

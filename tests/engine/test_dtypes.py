@@ -105,3 +105,12 @@ def test_weights_and_losses_of_a_complex_residual(native):
     assert objective.error_metric().item() == pytest.approx(expected)
     assert robust.weighted_error().square().sum().item() / 2 == pytest.approx(expected)
     assert layer_of(objective)()[0]["x"].item() == pytest.approx(13 / 5)
+
+
+def test_the_multipliers_of_a_complex_constraint_start_the_next_solve():
+    x, objective = th.Vector(2, dtype=F64), th.Objective(dtype=F64)
+    objective.add(th.Difference(x, x.copy(), th.ScaleCostWeight(1.0)))
+    objective.add_constraint(th.AutoDiffCostFunction([x], lambda x, _: x[0].tensor * GAIN - TARGET[:1], 2, name="c"))
+    optimizer = th.LevenbergMarquardt(objective)
+    info = optimizer.optimize(multipliers=optimizer.optimize().multipliers)
+    torch.testing.assert_close(info.multipliers["c"][:, [0, 3]], tensor([[-1.0, -3.0]]))

@@ -326,7 +326,7 @@ def test_masks_hold_in_a_list_of_curves():
     assert_like_scipy(fit, 1, T[kept], y[1, kept], START)
 
 
-@pytest.mark.parametrize("convert", [np.asarray, torch.tensor])
+@pytest.mark.parametrize("convert", [np.asarray, torch.tensor, np.ndarray.tolist])
 def test_time_stamps_are_not_rounded(convert):
     stamps = convert(1_700_000_000 + 10 * np.arange(9))
     fit = th.curve_fit(lambda t, a, b: a * (t - 1_700_000_000) + b, stamps, torch.arange(9.0))

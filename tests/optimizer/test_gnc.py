@@ -1,3 +1,5 @@
+import math
+
 import pytest
 import torch
 
@@ -88,6 +90,41 @@ def test_fixed_values_keep_their_gradients():
     assert th.GraduatedNonConvexity(th.LevenbergMarquardt(objective)).optimize(backward_mode="implicit").annealed
     places.tensor[0, 1, 0].backward()
     torch.testing.assert_close(origin.grad.flatten(), torch.tensor([1.0, 0]).double())
+
+
+def test_a_fixed_parameter_is_followed_and_gets_its_gradient_once():
+    origin = torch.nn.Parameter(torch.zeros(1, 2, dtype=torch.float64))
+    anchor, x = th.Vector(tensor=origin), th.Vector(tensor=POINTS[:, 5])
+    cost, objective = th.Between(anchor, x, th.Array(th.Vector, POINTS), th.ScaleCostWeight(1.0)), th.Objective(x.dtype)
+    objective.add(th.GNCRobustCostFunction(cost, th.GemanMcClureLoss, 0.0, 1.0))
+    objective.fix(anchor)
+    gnc = th.GraduatedNonConvexity(th.LevenbergMarquardt(objective))
+    for annealed in (True, False, False):
+        assert gnc.optimize(backward_mode="implicit").annealed == annealed
+        torch.testing.assert_close(x.tensor, origin + reference(POINTS), atol=1e-3, rtol=0)
+        torch.testing.assert_close(torch.autograd.grad(x.tensor.sum(), origin)[0], torch.ones_like(origin))
+        origin.data += 0.25
+
+
+def test_inliers_do_not_depend_on_the_units():
+    unit = 1e-12
+    x, gnc = location(POINTS * unit, POINTS[:, 5] * unit)
+    gnc.objective.cost_functions["all"].log_loss_radius.tensor += 2 * math.log(unit)
+    assert gnc.optimize().inliers["all"].tolist() == [INLIERS]
+    torch.testing.assert_close(x.tensor / unit, reference(POINTS), atol=1e-3, rtol=0)
+
+
+def test_complex_errors():
+    def error(optim_vars, aux_vars):
+        return torch.complex(*optim_vars[0].tensor.split(1, dim=1)) - aux_vars[0].tensor
+
+    x, objective = th.Vector(tensor=POINTS[:, 5]), th.Objective(torch.float64)
+    cost = th.AutoDiffCostFunction(
+        [x], error, 1, aux_vars=[th.Array(th.Variable, torch.view_as_complex(POINTS)[..., None])]
+    )
+    objective.add(th.GNCRobustCostFunction(cost, th.GemanMcClureLoss, 0.0, 1.0, name="all"))
+    assert th.GraduatedNonConvexity(th.LevenbergMarquardt(objective)).optimize().inliers["all"].tolist() == [INLIERS]
+    torch.testing.assert_close(x.tensor, reference(POINTS), atol=1e-3, rtol=0)
 
 
 def test_progress_counts_through_the_whole_schedule():

@@ -28,6 +28,17 @@ def test_check_jacobians_tells_right_from_wrong():
     assert torch.equal(pose.tensor, before)
 
 
+def test_check_jacobians_keeps_integer_data():
+    seen, places = [], th.Variable(torch.tensor([[0, 2]]))
+
+    def chosen(optim_vars, aux_vars):
+        seen.append(aux_vars[0].tensor.tolist())
+        return optim_vars[0].tensor.gather(1, aux_vars[0].tensor)
+
+    utils.check_jacobians(th.AutoDiffCostFunction([th.Vector(3)], chosen, 2, aux_vars=[places]))
+    assert seen and all(found == [[0, 2]] for found in seen)
+
+
 @pytest.mark.parametrize("group", [th.SO2, th.SE2, th.SO3, th.SE3, th.Point3])
 def test_numeric_jacobian_of_composition(group):
     a, b = group.rand(1, dtype=F64), group.rand(3, dtype=F64)

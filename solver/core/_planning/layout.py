@@ -19,6 +19,7 @@ from solver._sparse import Pattern, PatternPerElement
 from solver.geometry import Variable
 
 from ..array import Array, owner, specimen
+from ..complex_errors import width_of
 from ..cost_function import CostFunction
 from ..index import ABSENT, Index
 from .functions import cost_function, manifold_functions
@@ -239,7 +240,7 @@ class Layout:
                 spans[cost] = (start, count * residual.dim)
                 start += count * residual.dim
         pairs = [
-            spans.get(cost) or (start, cost._count() * cost.dim()) for cost, relation in self.costs if not relation
+            spans.get(cost) or (start, cost._count() * width_of(cost)) for cost, relation in self.costs if not relation
         ]
         starts, sizes = np.array(pairs, np.int64).reshape(-1, 2).T
         rows = np.repeat(starts - (np.cumsum(sizes) - sizes), sizes) + np.arange(sizes.sum())

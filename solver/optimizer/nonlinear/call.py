@@ -32,6 +32,7 @@ from solver._sparse import Solver
 from solver.core import Array, CostFunction, Objective
 from solver.core import _access as access
 from solver.core._planning.stack import Stack
+from solver.core.complex_errors import width_of
 
 from ..diagnosis import why_failed
 from ..options import Options
@@ -93,7 +94,7 @@ class Call:
         like, batch, parts = self.start[0], self.problem.batch, []
         for g in self.layout.plan.constraints:
             for cost, count in zip(self.layout.members[g].costs, self.layout.counts[g]):
-                shape = (batch, count, cost.dim()) if _over_arrays(cost) else (batch, cost.dim())
+                shape = (batch, count, width_of(cost)) if _over_arrays(cost) else (batch, width_of(cost))
                 part = torch.as_tensor(given.get(cost.name, 0.0), dtype=like.dtype, device=like.device).detach()
                 try:
                     parts.append(part.expand(shape).flatten(1))

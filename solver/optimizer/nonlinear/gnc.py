@@ -11,6 +11,7 @@ from torch import Tensor
 from solver.core import GemanMcClureLoss, GNCRobustCostFunction
 from solver.core import _access as access
 from solver.core.array import Array, owner, present
+from solver.core.complex_errors import width_of
 from solver.geometry import Variable
 
 from ..optimizer import Optimizer
@@ -118,10 +119,10 @@ class GraduatedNonConvexity(Optimizer):
         finally:
             _assign(controls, torch.ones(1))
         every, ratios = self.objective.cost_functions, {}
-        parts = dict(zip(every, squares.split([cost._count() * cost.dim() for cost in every.values()], dim=1)))
+        parts = dict(zip(every, squares.split([cost._count() * width_of(cost) for cost in every.values()], dim=1)))
         for name, cost in self._costs().items():
             radius = cost.log_loss_radius.tensor.exp()
-            ratio = parts[name].unflatten(1, (cost._count(), cost.dim())) / radius.flatten(1)[:, :, None]
+            ratio = parts[name].unflatten(1, (cost._count(), width_of(cost))) / radius.flatten(1)[:, :, None]
             ratio = ratio.where(present(cost._all_variables()).to(ratio.device)[:, :, None], absent)
             ratio = ratio if cost.flatten_dims else ratio.sum(2)
             ratios[name] = ratio if any(isinstance(v, Array) for v in cost._all_variables()) else ratio[:, 0]
@@ -147,12 +148,14 @@ class GraduatedNonConvexity(Optimizer):
         return iterations
 
     def _reconnect_fixed(self, starts: dict[Variable, Tensor]) -> None:
-        """The stages ran without a graph, but the solution depends on the fixed values."""
+        """Puts the fixed values back in the graph: the stages ran without one, but the solution depends on them."""
         for variable, fixed in access.fixed(self.objective).items():
             start = starts[variable]
-            if start.requires_grad:
+            if fixed.all():  # It may be a Parameter, which the variable must go on following.
+                variable.tensor = start
+            elif start.requires_grad:
                 rows = torch.from_numpy(fixed.any(2)).to(start).view(len(fixed), -1, *[1] * (start.ndim - 2))
-                variable.tensor = variable.tensor + rows * (start - start.detach())
+                variable.tensor = variable.tensor.detach() + rows * (start - start.detach())
 
 
 def _restore(values: dict[Variable, Tensor], elements: Tensor | None = None) -> None:
