@@ -15,7 +15,8 @@ MIN_WEIGHT = 1e-20
 def _radius(log_radius: Tensor) -> Tensor:
     """The radius c, limited so that the product of two radii is finite and not zero: 2e-19 to 5e18 in float32."""
     limit = math.log(torch.finfo(torch.result_type(log_radius, 1.0)).max / 16) / 2
-    return log_radius.clamp(-limit, limit).exp()
+    # `clamp` would trace into more instructions, for its derivative at the limits.
+    return torch.where(log_radius > limit, limit, torch.where(log_radius < -limit, -limit, log_radius)).exp()
 
 
 class RobustLoss(ABC):
