@@ -1,6 +1,6 @@
 // Assembles and factors one supernode, left-looking. Compiled once for each instruction set.
 
-constexpr int kTileColumns = 9;
+constexpr int kTileColumns = 9, kUpdatesAhead = 3;
 constexpr int kTermsAhead = 12,
               kBytesAhead = 768;  // Costs are read in elimination order, which no hardware foresees.
 
@@ -26,9 +26,8 @@ struct SumTerms {
           const Term& ahead = term[kTermsAhead];
           if (ahead.row == ahead.column) {
             const Blocks<T>& group = (hessians ? hessians : groups)[ahead.group];
-            const char* from = reinterpret_cast<const char*>(group.of(element, ahead.cost));
-            const int64_t bytes = std::min<int64_t>(kBytesAhead, sizeof(T) * group.rows * group.width);
-            for (int64_t i = 0; i < bytes; i += 64) __builtin_prefetch(from + i);
+            prefetch(group.of(element, ahead.cost),
+                     std::min<int64_t>(kBytesAhead, sizeof(T) * group.rows * group.width));
           }
         }
         const Blocks<T>& group = groups[term->group];
@@ -67,6 +66,20 @@ void assemble(const Symbolic& symbolic, const Supernode& node, const System<T>& 
   }
 }
 
+// Sources lie all over the factor. Their records are fetched first, and their values some updates later.
+template <class T>
+SOLVER_INLINE void prefetch_updates(const Symbolic& symbolic, size_t u, const T* values) {
+  if (u + 2 * kUpdatesAhead >= symbolic.updates.size()) return;
+  __builtin_prefetch(&symbolic.supernodes[symbolic.updates[u + 2 * kUpdatesAhead].source].panel);
+  const Update& update = symbolic.updates[u + kUpdatesAhead];
+  const Supernode& source = symbolic.supernodes[update.source];
+  if (source.width > kMostRows) return;  // A deep update's own work hides the wait.
+  __builtin_prefetch(symbolic.rows.data() + source.rows_begin + update.row);
+  for (int64_t k = 0; k < source.width; ++k)
+    prefetch(values + source.panel + k * source.height + update.row,
+             std::min<int64_t>(kBytesAhead, sizeof(T) * (source.height - update.row)));
+}
+
 // Factors a task's supernodes. With `progress`, other threads are working on the same element.
 template <class T>
 void factor_task(const Symbolic& symbolic, Task task, const System<T>& system, int64_t element, T* values,
@@ -98,6 +111,7 @@ void factor_task(const Symbolic& symbolic, Task task, const System<T>& system, i
     }
 
     for (int64_t u = node.updates_begin; u < node.updates_end; ++u) {
+      prefetch_updates(symbolic, u, values);
       const Update& update = symbolic.updates[u];
       const Supernode& source = symbolic.supernodes[update.source];
       const int32_t* rows = symbolic.rows.data() + source.rows_begin + update.row;

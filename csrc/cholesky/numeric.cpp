@@ -175,16 +175,21 @@ template <class T>
 void Numeric<T>::matvec(const Structure& structure, Batch batch, const std::vector<Blocks<T>>& groups,
                         const T* x, const std::vector<T*>& out) {
   const int64_t size = structure.size();
+  const int threads = useful_threads(batch, 4 * values_in(groups));
+  const int64_t parts = batch.size < threads ? threads : 1;  // Of each element's costs.
   share_evenly(
-      batch.size, useful_threads(batch, 4 * values_in(groups)),
-      [&] { return std::vector<T>(structure.reordered ? size : 0); },
-      [&](int64_t element, std::vector<T>& reordered) {
+      batch.size * parts, threads, [&] { return std::vector<T>(structure.reordered ? size : 0); },
+      [&](int64_t item, std::vector<T>& reordered) {
+        const int64_t element = item / parts, part = item % parts;
         const T* vector = x + element * size;
         for (size_t i = 0; i < reordered.size(); ++i) reordered[i] = vector[structure.unknowns[i]];
         if (structure.reordered) vector = reordered.data();
-        for (size_t g = 0; g < groups.size(); ++g)
-          SOLVER_DISPATCH(multiply(structure, structure.groups[g], groups[g].of(element, 0), groups[g].rows,
-                                   vector, out[g] + element * groups[g].costs * groups[g].rows));
+        for (size_t g = 0; g < groups.size(); ++g) {
+          const int64_t costs = groups[g].costs, rows = groups[g].rows;
+          SOLVER_DISPATCH(multiply(structure, structure.groups[g], costs * part / parts,
+                                   costs * (part + 1) / parts, groups[g].of(element, 0), rows, vector,
+                                   out[g] + element * costs * rows));
+        }
       });
 }
 

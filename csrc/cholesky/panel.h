@@ -71,8 +71,28 @@ struct MultiplyRows {
   }
 };
 
+// A landmark's update has too few products for each value to repay the accumulators and their masks. Its rows
+// of `a` stay in registers instead, and the target passes through.
+template <class T, int kDepth>
+struct SubtractShallow {
+  static void run(const Product<T>& p) {
+    const T *a = p.a, *b = p.b;
+    T* const* targets = p.columns;
+    const int64_t a_stride = p.a_stride, b_stride = p.b_stride;
+    for (const Run* run = p.runs; run != p.runs_end; ++run)
+      for_segments(run->length, [&](int start, auto length) SOLVER_INLINE_LAMBDA {
+        const int64_t row = run->source_row + start, offset = run->target_row + start;
+        const int columns =
+            p.lower ? std::min<int>(p.column_count, row + length - p.runs->source_row) : p.column_count;
+        add_outer_products<T, length, kDepth, -1>(a + row, a_stride, b, b_stride, columns,
+                                                  [&](int j) { return targets[j] + offset; });
+      });
+  }
+};
+
 template <class T>
 void subtract(const Product<T>& p) {
+  if (p.depth <= kMostRows) return with_count<SubtractShallow, T, kMostRows>(p.depth, p);
   const Run* run = p.runs;
   const int first = run->source_row, end = p.runs_end[-1].source_row + p.runs_end[-1].length;
   Pieces<T> pieces;

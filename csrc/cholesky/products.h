@@ -48,6 +48,8 @@ struct MultiplyCosts {
       for (int j = 0; j < width; j += kLanes<T>) {
         const Lanes lanes = first_lanes<T>(width - j);
         const Vector<T> v = gather(x, cost, j);
+        SOLVER_UNROLL for (int i = 0; i < kRows; ++i)
+            __builtin_prefetch(blocks + (cost * rows + i) * width + j + kValuesAhead);
         SOLVER_UNROLL for (int i = 0; i < kRows; ++i) sums[i] +=
             load(blocks + (cost * rows + i) * width + j, lanes) * v;
       }
@@ -63,14 +65,15 @@ inline int64_t cached_costs(int64_t rows, int64_t width) {
 }
 
 template <class T>
-void multiply(const Structure& structure, const Group& group, const T* blocks, int rows, const T* x, T* out) {
+void multiply(const Structure& structure, const Group& group, int64_t begin, int64_t end, const T* blocks,
+              int rows, const T* x, T* out) {
   constexpr int kRows = 6;
   const Gather<T> gather(structure, group);
   const int width = group.width();
-  for (int64_t first = 0, chunk = cached_costs(rows, width); first < group.costs; first += chunk)
+  for (int64_t first = begin, chunk = cached_costs(rows, width); first < end; first += chunk)
     for (int64_t i = 0; i < rows; i += kRows)
-      with_count<MultiplyCosts, T, kRows>(rows - i, gather, first, std::min(group.costs, first + chunk), rows,
-                                          width, blocks + i * width, x, out + i);
+      with_count<MultiplyCosts, T, kRows>(rows - i, gather, first, std::min(end, first + chunk), rows, width,
+                                          blocks + i * width, x, out + i);
 }
 
 // Adds J' r to `gradient` and the squared norms of J's columns to `diagonal`. For compensated sums, `carries`
@@ -79,32 +82,34 @@ template <class T, bool kGradient, bool kDiagonal>
 void multiply_transposed(const Structure& structure, const Group& group, const T* blocks, int rows,
                          const T* residuals, T* gradient, T* diagonal, T* carries) {
   const int64_t width = group.width(), slots = group.slots, chunk = cached_costs(rows, width);
+  const int64_t ahead = chunk * rows * width;
   for (int64_t first = 0; first < group.costs; first += chunk) {
     const int64_t end = std::min(group.costs, first + chunk);
     for (int slot = 0; slot < slots; ++slot) {
       const int32_t* members = group.blocks.data() + slot;
-      for (int j = 0; j < group.slot_size(slot); j += kLanes<T>) {
-        const Lanes lanes = first_lanes<T>(group.slot_size(slot) - j);
+      for_segments(group.slot_size(slot), [&](int j, auto length) {
+        using Row = Segment<T, length>;
         const T* row = blocks + first * rows * width + group.slot_columns[slot] + j;
         // Successive costs often share a block, whose sums then stay in registers.
         for (int64_t cost = first, i = first * rows; cost < end;) {
           const int block = members[cost * slots];
           while (++cost < end && members[cost * slots] == block) continue;
           const int at = structure.offsets[block] + j;
-          const auto add = [&](T* sums, int64_t carry_at, Vector<T> run) __attribute__((always_inline)) {
-            Vector<T> total = load(sums + at, lanes);
+          const auto add = [&](T* sums, int64_t carry_at, Row run) SOLVER_INLINE_LAMBDA {
+            Row total = Row::at(sums + at);
             if constexpr (kCompensated<T>) {
-              store(carries + carry_at, add_run(total, run + load(carries + carry_at, lanes)), lanes);
+              add_run(total, run + Row::at(carries + carry_at)).store(carries + carry_at);
             } else {
               total += run;
             }
-            store(sums + at, total, lanes);
+            total.store(sums + at);
           };
           while (i < cost * rows) {
-            Vector<T> products{}, squares{};
+            Row products{}, squares{};
             for (const int64_t run_end = std::min(cost * rows, i + kTermsInRun); i < run_end;
                  ++i, row += width) {
-              const Vector<T> v = load(row, lanes);
+              __builtin_prefetch(row + ahead);
+              const Row v = Row::at(row);
               if constexpr (kGradient) products += v * residuals[i];
               if constexpr (kDiagonal) squares += v * v;
             }
@@ -112,7 +117,7 @@ void multiply_transposed(const Structure& structure, const Group& group, const T
             if constexpr (kDiagonal) add(diagonal, structure.size() + at, squares);
           }
         }
-      }
+      });
     }
   }
 }

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <cstring>
 #include <stdexcept>
 #include <type_traits>
 #include <utility>
@@ -23,7 +24,7 @@ constexpr int64_t kValuesPerSum = 8;
 }  // namespace
 
 SchurLayout::SchurLayout(const Structure& structure, const Graph& graph, const bool* is_landmark)
-    : structure(structure), graph(graph), start(structure.blocks(), -1) {
+    : structure(structure), graph(graph), start(structure.blocks(), -1), diagonal_at(structure.blocks()) {
   for (int32_t block = 0; block < structure.blocks(); ++block) {
     (is_landmark[block] ? landmarks : kept).push_back(block);
     if (is_landmark[block]) continue;
@@ -32,6 +33,7 @@ SchurLayout::SchurLayout(const Structure& structure, const Graph& graph, const b
     unknowns.insert(unknowns.end(), first, first + structure.block_size(block));
   }
   std::vector<int32_t> row;
+  int64_t at = 0;
   for (int32_t block = 0; block < structure.blocks(); pairs.end_list(), ++block) {
     if (is_landmark[block]) continue;
     row.assign(1, block);
@@ -39,25 +41,31 @@ SchurLayout::SchurLayout(const Structure& structure, const Graph& graph, const b
       if (!is_landmark[other]) row.push_back(other);
     std::sort(row.begin(), row.end());
     for (const int32_t other : row) {
-      pairs.items.push_back({other, pair_values});
-      pair_values += int64_t{structure.block_size(block)} * structure.block_size(other);
+      pairs.items.push_back({other, at});
+      if (other == block) diagonal_at[block] = narrow(at);
+      at += int64_t{other == block ? 2 : 1} * structure.block_size(block) * structure.block_size(other);
     }
   }
-  square_at.resize(size());
-  for (const int32_t block : kept) {
-    square_at[start[block]] = pair_values + square_values;
-    square_values += int64_t{structure.block_size(block)} * structure.block_size(block);
-  }
-  landmark_at.push_back(pair_values + square_values);
+  landmark_at.push_back(at);
+  reserve(links.items, graph.neighbours.items.size() / 2);
   for (const int32_t block : landmarks) {
-    int64_t width = structure.block_size(block);
+    int64_t width = 0;
     for (const int32_t other : graph.neighbours[block]) {
       if (is_landmark[other]) throw std::invalid_argument("two landmarks share a cost");
-      links.items.push_back({start[other], structure.block_size(other)});
+      links.items.push_back({start[other], structure.block_size(other), diagonal_at[other]});
       width += structure.block_size(other);
     }
     links.end_list();
-    landmark_at.push_back(landmark_at.back() + width * structure.block_size(block));
+    widths.push_back(narrow(width));
+    const int64_t size = structure.block_size(block);
+    landmark_at.push_back(landmark_at.back() + (size + width) * size);
+  }
+  for (int32_t g = 0; g < narrow(structure.groups.size()); ++g) {
+    const Group& group = structure.groups[g];
+    const int32_t* blocks = group.blocks.data();
+    for (int32_t cost = 0; cost < group.costs; ++cost, blocks += group.slots)
+      if (std::none_of(blocks, blocks + group.slots, [&](int32_t block) { return is_landmark[block]; }))
+        other_costs.push_back({g, cost, 0});
   }
   parts = std::clamp<int64_t>(storage() / (kValuesPerSum * landmark_at[0] + 1), 1, kMostParts);
 }

@@ -9,11 +9,12 @@
 
 namespace solver {
 
-// Where one batch element's values lie: U, the preconditioner's factors, and then each landmark's L and E.
-// The blocks that are not landmarks are "kept"; their unknowns make the reduced system.
+// Where one batch element's values lie: U with the preconditioner's factors, and then each landmark's L and
+// E. The blocks that are not landmarks are "kept"; their unknowns make the reduced system.
 struct SchurLayout {
   struct Link {
     int32_t start, size;  // A kept block's unknowns in the reduced system.
+    int32_t diagonal_at;  // As in `diagonal_at`.
   };
   struct Pair {
     int32_t block;
@@ -27,10 +28,11 @@ struct SchurLayout {
   std::vector<int32_t> unknowns;  // The Pattern's unknown behind each reduced one.
   Lists<Link> links;              // By landmark, in the order of E's columns.
   Lists<Pair> pairs;              // By block: its row of U, ascending.
-  std::vector<int64_t>
-      square_at;  // By reduced unknown that starts a block: its square in the preconditioner.
+  std::vector<int32_t>
+      diagonal_at;  // By kept block: its square of U, and right after that the preconditioner's.
   std::vector<int64_t> landmark_at;
-  int64_t pair_values = 0, square_values = 0;
+  std::vector<int32_t> widths;   // By landmark: E's columns.
+  std::vector<Use> other_costs;  // Those without a landmark.
   // Landmarks are split into parts that each have their own sums. Their number does not follow the threads',
   // so neither does the result.
   int parts = 1;

@@ -1,42 +1,33 @@
 // The kernels of schur.h. for_each_isa.h includes this file once for each instruction set.
 
-// Calls work(size), with the size as a constant where it is a pixel's, a point's, a pose's or a camera's, so
-// that the short loops over it unroll.
-template <class Work>
-inline void with_size(int size, Work&& work) {
-  if (size == 9) return work(std::integral_constant<int, 9>());
-  if (size == 6) return work(std::integral_constant<int, 6>());
-  if (size == 3) return work(std::integral_constant<int, 3>());
-  if (size == 2) return work(std::integral_constant<int, 2>());
-  work(size);
+// clang-format off
+#include "cholesky/simd.h"
+#include "cholesky/segment.h"
+// clang-format on
+
+constexpr int64_t kValuesAhead = 256;  // The hardware alone does not fetch E fast enough.
+constexpr int64_t kLinksAhead = 6;
+
+// The values of thousands of cameras do not fit in the cache, so they are fetched a few links early.
+SOLVER_INLINE const SchurLayout::Link& link_ahead(const SchurLayout& s, const SchurLayout::Link& link) {
+  return (&link)[std::min<int64_t>(kLinksAhead, &s.links.items.back() - &link)];
 }
 
-constexpr int kShortLanes = 4;  // Rows of 6 or 9 values would leave wider vectors half empty.
-
-template <class T>
-struct Short {
-  typedef T Vector __attribute__((vector_size(kShortLanes * sizeof(T)), aligned(sizeof(T)), may_alias));
-};
-using Doubles = Short<double>::Vector;
+SOLVER_INLINE void prefetch_ahead(const SchurLayout& s, const SchurLayout::Link& link, const double* vector) {
+  const auto& ahead = link_ahead(s, link);
+  __builtin_prefetch(vector + ahead.start);
+  __builtin_prefetch(vector + ahead.start + ahead.size - 1);
+}
 
 // out (height x size) += a'b, for a (rows x height) and b (rows x size), whose rows are `stride` apart.
 template <class T>
-inline void add_product(double* __restrict out, int64_t out_stride, const T* a, const T* b, int64_t stride,
-                        int rows, int height, int size) {
-  with_size(size, [&](auto n) {
-    with_size(rows, [&](auto count) {
-      for (int i = 0; i < height; ++i, out += out_stride) {
-        int j = 0;
-        for (; j + kShortLanes <= n; j += kShortLanes) {
-          Doubles sum = *(Doubles*)(out + j);
-          for (int r = 0; r < count; ++r)
-            sum += double{a[r * stride + i]} *
-                   __builtin_convertvector(*(const typename Short<T>::Vector*)(b + r * stride + j), Doubles);
-          *(Doubles*)(out + j) = sum;
-        }
-        for (; j < n; ++j)
-          for (int r = 0; r < count; ++r) out[j] += double{a[r * stride + i]} * b[r * stride + j];
-      }
+inline void add_product(double* out, int64_t out_stride, const T* a, const T* b, int64_t stride, int rows,
+                        int height, int size) {
+  for_rows(rows, [&](int r, auto depth) SOLVER_INLINE_LAMBDA {
+    for_segments(size, [&](int j, auto length) SOLVER_INLINE_LAMBDA {
+      add_outer_products<double, length, decltype(depth)::value, 1>(
+          b + r * stride + j, stride, a + r * stride, stride, height,
+          [&](int i) { return out + i * out_stride + j; });
     });
   });
 }
@@ -100,7 +91,7 @@ struct Landmark {
 
   Landmark(const SchurLayout& s, int64_t l)
       : size(s.structure.block_size(s.landmarks[l])),
-        width((s.landmark_at[l + 1] - s.landmark_at[l]) / size - size),
+        width(s.widths[l]),
         lower_at(s.landmark_at[l]),
         rows_at(lower_at + size * size),
         unknowns(&s.structure.unknowns[s.structure.offsets[s.landmarks[l]]]) {}
@@ -132,26 +123,33 @@ inline void for_landmarks(const SchurLayout& s, int64_t part, Work&& work) {
 }
 
 inline int64_t pair_at(const SchurLayout& s, int32_t row, int32_t column) {
+  if (row == column) return s.diagonal_at[row];
   const auto pairs = s.pairs[row];
   return std::partition_point(pairs.begin(), pairs.end(), [&](auto& p) { return p.block < column; })->at;
 }
 
-// Sums U, and the diagonal blocks of E'E after it, over one part of the costs and of the landmarks.
+// Adds one cost's share of U.
+template <class T>
+inline void add_kept(const SchurLayout& s, const SchurSystem<T>& system, int g, int64_t cost, double* sums) {
+  const Group& group = s.structure.groups[g];
+  const int32_t* blocks = group.blocks.data() + cost * group.slots;
+  for (int a = 0; a < group.slots; ++a) {
+    if (s.start[blocks[a]] < 0) continue;
+    for (int b = 0; b < group.slots; ++b)
+      if (s.start[blocks[b]] >= 0)
+        add_share(sums + pair_at(s, blocks[a], blocks[b]), group.slot_size(b), system.groups[g],
+                  system.hessian, group, cost, a, b);
+  }
+}
+
+// Sums U, and the diagonal blocks of E'E, over one part of the landmarks and of the other costs.
 template <class T>
 void prepare_part(const SchurLayout& s, const SchurSystem<T>& system, int64_t part, double* values,
                   double* sums, bool* singular) {
   const Structure& structure = s.structure;
-  for (size_t g = 0; g < structure.groups.size(); ++g) {
-    const Group& group = structure.groups[g];
-    for (int64_t k = part_start(s, part, group.costs); k < part_start(s, part + 1, group.costs); ++k) {
-      const int32_t* blocks = group.blocks.data() + k * group.slots;
-      for (int a = 0; a < group.slots; ++a)
-        for (int b = 0; b < group.slots; ++b)
-          if (s.start[blocks[a]] >= 0 && s.start[blocks[b]] >= 0)
-            add_share(sums + pair_at(s, blocks[a], blocks[b]), group.slot_size(b), system.groups[g],
-                      system.hessian, group, k, a, b);
-    }
-  }
+  const int64_t others = s.other_costs.size();
+  for (int64_t k = part_start(s, part, others); k < part_start(s, part + 1, others); ++k)
+    add_kept(s, system, s.other_costs[k].group, s.other_costs[k].cost, sums);
   std::vector<int32_t> column_of(s.size());
   const int64_t count = s.landmarks.size();
   for (int64_t l = part_start(s, part, count); l < part_start(s, part + 1, count); ++l) {
@@ -162,10 +160,15 @@ void prepare_part(const SchurLayout& s, const SchurSystem<T>& system, int64_t pa
     for (const auto& link : s.links[l]) column_of[link.start] = std::exchange(column, column + link.size);
     for (const Use& use : s.graph.uses[s.landmarks[l]]) {
       const Group& group = structure.groups[use.group];
+      const int32_t* blocks = group.blocks.data() + int64_t{use.cost} * group.slots;
+      const Blocks<T>& matrix = system.groups[use.group];
+      prefetch(matrix.of(0, use.cost) + kValuesAhead, sizeof(T) * matrix.rows * matrix.width);
+      if (std::find(blocks, blocks + use.slot, blocks[use.slot]) == blocks + use.slot)  // Once for each cost.
+        add_kept(s, system, use.group, use.cost, sums);
       for (int slot = 0; slot < group.slots; ++slot) {
-        const int32_t start = s.start[group.blocks[int64_t{use.cost} * group.slots + slot]];
-        add_share(start < 0 ? lower : rows + column_of[start], start < 0 ? m.size : m.width,
-                  system.groups[use.group], system.hessian, group, use.cost, use.slot, slot);
+        const int32_t start = s.start[blocks[slot]];
+        add_share(start < 0 ? lower : rows + column_of[start], start < 0 ? m.size : m.width, matrix,
+                  system.hessian, group, use.cost, use.slot, slot);
       }
     }
     for (int i = 0; i < m.size; ++i) lower[i * (m.size + 1)] += system.damping[m.unknowns[i]];
@@ -173,8 +176,10 @@ void prepare_part(const SchurLayout& s, const SchurSystem<T>& system, int64_t pa
                   [&](int i) { return lower[i * (m.size + 1)]; });
     solve_lower(lower, m.size, rows, m.width);
     for (const auto& link : s.links[l]) {
-      add_product(sums + s.square_at[link.start], link.size, rows, rows, m.width, m.size, link.size,
-                  link.size);
+      const auto& ahead = link_ahead(s, link);
+      prefetch(sums + ahead.diagonal_at, 2 * sizeof(double) * ahead.size * ahead.size);
+      add_product(sums + link.diagonal_at + link.size * link.size, link.size, rows, rows, m.width, m.size,
+                  link.size, link.size);
       rows += link.size;
     }
   }
@@ -203,7 +208,7 @@ void zero_entries(const SchurLayout& s, int threads, double* values, Deleted&& d
 template <class T>
 void prepare(const SchurLayout& s, int threads, const SchurSystem<T>& system, double* values,
              bool* singular) {
-  const int64_t head = s.pair_values + s.square_values;
+  const int64_t head = s.landmark_at[0];
   prefer_huge_pages(values, sizeof(double) * s.storage());
   std::fill_n(values, head, 0.0);
   sum_over_parts(s, threads, head, values,
@@ -211,7 +216,7 @@ void prepare(const SchurLayout& s, int threads, const SchurSystem<T>& system, do
   for (const int32_t block : s.kept) {
     const int n = s.structure.block_size(block);
     const int32_t* unknowns = &s.unknowns[s.start[block]];
-    double *own = values + pair_at(s, block, block), *square = values + s.square_at[s.start[block]];
+    double *own = values + s.diagonal_at[block], *square = own + n * n;
     for (int i = 0; i < n; ++i) own[i * (n + 1)] += system.damping[unknowns[i]];
     for (int i = 0; i < n * n; ++i) square[i] = own[i] - square[i];
     factor_square(square, n, unknowns, system.fixed, system.tolerance, singular,
@@ -223,36 +228,42 @@ void prepare(const SchurLayout& s, int threads, const SchurSystem<T>& system, do
 }
 
 // t = E x
-template <class Size>
-inline void gather(const SchurLayout& s, int64_t l, const double* rows, int64_t width, Size size,
-                   const double* x, double* __restrict t) {
-  std::fill_n(t, int{size}, 0.0);
-  for (const auto& link : s.links[l]) {
-    with_size(link.size, [&](auto n) {
-      for (int i = 0; i < size; ++i) {
-        double sum = 0;
-        for (int j = 0; j < n; ++j) sum += rows[i * width + j] * x[link.start + j];
-        t[i] += sum;
-      }
-    });
-    rows += link.size;
-  }
+inline void gather(const SchurLayout& s, int64_t l, const Landmark& m, const double* values, const double* x,
+                   double* t) {
+  for_rows(m.size, [&](int first, auto count) SOLVER_INLINE_LAMBDA {
+    constexpr int kCount = count;
+    const double* rows = values + m.rows_at + first * m.width;
+    Accumulator<double> sums[kCount] = {};
+    for (const auto& link : s.links[l]) {
+      prefetch_ahead(s, link, x);
+      for_segments(link.size, [&](int j, auto length) SOLVER_INLINE_LAMBDA {
+        using Row = Segment<double, length>;
+        const Row v = Row::at(x + link.start + j);
+        SOLVER_UNROLL for (int i = 0; i < kCount; ++i) {
+          __builtin_prefetch(rows + i * m.width + j + kValuesAhead);
+          sums[i].accumulate(Row::at(rows + i * m.width + j) * v);
+        }
+      });
+      rows += link.size;
+    }
+    SOLVER_UNROLL for (int i = 0; i < kCount; ++i) t[first + i] = sums[i].sum();
+  });
 }
 
 // y -= E't
-template <class Size>
-inline void scatter(const SchurLayout& s, int64_t l, const double* rows, int64_t width, Size size,
-                    const double* t, double* __restrict y) {
-  for (const auto& link : s.links[l]) {
-    with_size(link.size, [&](auto n) {
-      for (int j = 0; j < n; ++j) {
-        double sum = 0;
-        for (int i = 0; i < size; ++i) sum += rows[i * width + j] * t[i];
-        y[link.start + j] -= sum;
-      }
-    });
-    rows += link.size;
-  }
+inline void scatter(const SchurLayout& s, int64_t l, const Landmark& m, const double* values, const double* t,
+                    double* y) {
+  for_rows(m.size, [&](int first, auto count) SOLVER_INLINE_LAMBDA {
+    const double* rows = values + m.rows_at + first * m.width;
+    for (const auto& link : s.links[l]) {
+      prefetch_ahead(s, link, y);
+      for_segments(link.size, [&](int j, auto length) SOLVER_INLINE_LAMBDA {
+        add_outer_products<double, length, decltype(count)::value, -1>(
+            rows + j, m.width, t + first, 1, 1, [&](int) { return y + link.start + j; });
+      });
+      rows += link.size;
+    }
+  });
 }
 
 inline void multiply(const SchurLayout& s, int threads, const double* values, const double* x, double* y) {
@@ -266,10 +277,8 @@ inline void multiply(const SchurLayout& s, int threads, const double* values, co
     }
   sum_over_parts(s, threads, s.size(), y, [&](int64_t part, double* sums) {
     for_landmarks(s, part, [&](int64_t l, const Landmark& m, double* t) {
-      with_size(m.size, [&](auto size) {
-        gather(s, l, values + m.rows_at, m.width, size, x, t);
-        scatter(s, l, values + m.rows_at, m.width, size, t, sums);
-      });
+      gather(s, l, m, values, x, t);
+      scatter(s, l, m, values, t, sums);
     });
   });
 }
@@ -278,8 +287,9 @@ inline void precondition(const SchurLayout& s, const double* values, const doubl
   std::copy_n(residual, s.size(), step);
   for (const int32_t block : s.kept) {
     const int32_t start = s.start[block], n = s.structure.block_size(block);
-    solve_lower(values + s.square_at[start], n, step + start, 1);
-    solve_upper(values + s.square_at[start], n, step + start);
+    const double* lower = values + s.diagonal_at[block] + n * n;
+    solve_lower(lower, n, step + start, 1);
+    solve_upper(lower, n, step + start);
   }
 }
 
@@ -291,7 +301,8 @@ inline void reduce(const SchurLayout& s, int threads, const double* values, cons
       for (int i = 0; i < m.size; ++i) t[i] = rhs[m.unknowns[i]];
       solve_lower(values + m.lower_at, m.size, t, 1);
       for (int i = 0; i < m.size; ++i) half[m.unknowns[i]] = t[i];
-      with_size(m.size, [&](auto size) { scatter(s, l, values + m.rows_at, m.width, size, t, sums); });
+      prefetch(values + m.lower_at + kValuesAhead, sizeof(double) * m.size * (m.size + m.width));
+      scatter(s, l, m, values, t, sums);
     });
   });
 }
@@ -301,7 +312,7 @@ inline void expand(const SchurLayout& s, int threads, const double* values, cons
   for (int64_t i = 0; i < s.size(); ++i) half[s.unknowns[i]] = reduced[i];
   parallel_for(s.parts, threads, [&](int64_t part, int) {
     for_landmarks(s, part, [&](int64_t l, const Landmark& m, double* t) {
-      with_size(m.size, [&](auto size) { gather(s, l, values + m.rows_at, m.width, size, reduced, t); });
+      gather(s, l, m, values, reduced, t);
       for (int i = 0; i < m.size; ++i) t[i] = half[m.unknowns[i]] - t[i];
       solve_upper(values + m.lower_at, m.size, t);
       for (int i = 0; i < m.size; ++i) half[m.unknowns[i]] = t[i];

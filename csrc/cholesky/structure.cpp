@@ -99,7 +99,7 @@ Structure::Structure(const int64_t* block_sizes, int64_t count, const std::vecto
 
   for (const Members& given : members) {
     Group group{narrow(given.costs), 0, {}, {0}};
-    group.blocks.reserve(given.costs * given.slots);
+    reserve(group.blocks, given.costs * given.slots);
     for (int64_t i = 0; i < given.costs * given.slots; ++i)
       if (fused[given.blocks[i]] != kNone) group.blocks.push_back(fused[given.blocks[i]]);
     group.slots = given.costs ? narrow(group.blocks.size() / given.costs) : 0;
@@ -120,7 +120,7 @@ Graph::Graph(const Structure& structure) {
     }
   });
   std::vector<int32_t> seen_by(structure.blocks(), -1);
-  neighbours.items.reserve(uses.items.size());
+  reserve(neighbours.items, uses.items.size());
   for (int block = 0; block < structure.blocks(); ++block) {
     seen_by[block] = block;
     for (const Use& use : uses[block]) {

@@ -4,7 +4,16 @@
 #include <cstdint>
 #include <vector>
 
+#include "common/pages.h"
+
 namespace solver {
+
+// For a list that may be long.
+template <class T>
+void reserve(std::vector<T>& list, size_t count) {
+  list.reserve(count);
+  prefer_huge_pages(list.data(), sizeof(T) * count);
+}
 
 struct Group {
   int64_t costs = 0;
@@ -65,6 +74,7 @@ struct Lists {
     lists.starts.assign(count + 2, 0);
     generate([&](int64_t list, const T&) { ++lists.starts[list + 2]; });
     for (int64_t i = 0; i < count; ++i) lists.starts[i + 2] += lists.starts[i + 1];
+    reserve(lists.items, lists.starts.back());
     lists.items.resize(lists.starts.back());
     generate([&](int64_t list, const T& item) { lists.items[lists.starts[list + 1]++] = item; });
     lists.starts.pop_back();

@@ -15,6 +15,8 @@ constexpr double kSmallestTask = 3e5;   // Worth handing to another thread.
 constexpr int kTwinColumns = 12;  // Of a supernode of twins. The zeros between them grow with its square.
 constexpr double kSubtreeShare = 1.0 / 64;
 
+constexpr size_t kUsualRuns = 4;  // In an update, at most. Room for them costs nothing until it is used.
+
 class Analysis {
  public:
   Analysis(const Structure& structure, const Graph& graph, const EliminationTree& tree, Symbolic& out)
@@ -24,9 +26,10 @@ class Analysis {
     find_rows();
     const Lists<Source> sources = find_sources();
     tile_of_node_.assign(nodes(), -1);
-    out_.terms.reserve(graph.uses.items.size() * 3 / 2);
-    out_.tiles.reserve(graph.neighbours.items.size() / 2 + nodes());
-    out_.updates.reserve(sources.items.size());
+    reserve(out_.terms, graph.uses.items.size() * 3 / 2);
+    reserve(out_.tiles, graph.neighbours.items.size() / 2 + nodes());
+    reserve(out_.updates, sources.items.size());
+    reserve(out_.runs, kUsualRuns * sources.items.size());
     for (int s = 0; s < count(); ++s) {
       index_panel(s);
       list_updates(s, sources[s]);
@@ -108,7 +111,7 @@ class Analysis {
   // A supernode's rows are its nodes' neighbours and its children's rows.
   void find_rows() {
     std::vector<int32_t> seen_by(nodes(), -1), first_child(count(), -1), sibling(count(), -1), found;
-    out_.supernodes.reserve(count());
+    reserve(out_.supernodes, count());
     for (int s = 0; s < count(); ++s) {
       const int first = first_node_[s], end = first_node_[s + 1];
       found.clear();
@@ -138,7 +141,9 @@ class Analysis {
       out_.max_height = std::max<int>(out_.max_height, supernode.height);
     }
     out_.storage += kPadding;
-    if (count()) out_.rows.resize(out_.supernodes.back().rows_begin + out_.supernodes.back().height);
+    const int64_t rows = count() ? out_.supernodes.back().rows_begin + out_.supernodes.back().height : 0;
+    reserve(out_.rows, rows);
+    out_.rows.resize(rows);
   }
 
   Lists<Source> find_sources() const {
