@@ -3,15 +3,19 @@
 from __future__ import annotations
 
 import numpy as np
+import torch
 from scipy.spatial.transform import Rotation
 
+import solver as th
+
 from ..harness import Result
+from .meters import peak_mb, timed
 
 _VIEWS = 5
 
 
-def write_scene(path: str, kind: str, cameras: int, points: int) -> Result:
-    """A BAL file. In a "collection" any cameras share points; along a "street" only neighbours do."""
+def scene(kind: str, cameras: int, points: int) -> th.io.BALProblem:
+    """In a "collection" any cameras share points; along a "street" only neighbours do."""
     rng, point = np.random.default_rng(0), np.arange(points).repeat(_VIEWS)
     if kind == "collection":
         turns, places = Rotation.random(cameras, rng), rng.normal(size=(points, 3))
@@ -31,8 +35,21 @@ def write_scene(path: str, kind: str, cameras: int, points: int) -> Result:
         rng.normal(focal, 5),
         np.zeros((cameras, 2)),
     ]
-    with open(path, "w") as file:
-        print(cameras, points, len(point), file=file)
-        np.savetxt(file, np.column_stack([camera, point, pixels]), "%d %d %.4f %.4f")
-        np.savetxt(file, np.r_[np.column_stack(start).ravel(), rng.normal(places, 0.05).ravel()], "%.10g")
-    return {"observations": len(point)}
+    return th.io.BALProblem(np.column_stack(start), rng.normal(places, 0.05), np.column_stack([camera, point]), pixels)
+
+
+def write_scene(path: str, kind: str, cameras: int, points: int) -> Result:
+    th.io.write(path, scene(kind, cameras, points))
+    return {}
+
+
+@torch.no_grad()
+def solve(path: str, iterations: int = 200) -> Result:
+    """As `solver solve` does, with the cost after each iteration and the memory that the problem and its solve take."""
+    torch.set_default_dtype(torch.float64)  # Of the history.
+    before, data = peak_mb(), th.io.read(path)
+    seconds, info = timed(
+        lambda: th.LevenbergMarquardt(data.objective(), max_iterations=iterations).optimize(track_err_history=True)
+    )
+    costs = info.err_history[0, : int(info.iterations) + 1].tolist()
+    return {"seconds": seconds, "costs": costs, "memory": peak_mb() - before}

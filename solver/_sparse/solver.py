@@ -9,7 +9,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from solver import _cuda
 from solver._missing import warn_not_built
 
 from . import backend, memory, symbolic
@@ -18,7 +17,7 @@ from .matrix import BlockHessian, BlockJacobian, Matrix
 from .pattern import Pattern
 from .per_element import PatternPerElement
 from .precision import PIVOTS, SINGULAR_IN_HESSIAN, SINGULAR_IN_KKT
-from .solvers.budgeted import DECREMENT_LIMITS, STEP_LIMITS, iterating_is_faster, iterative_schur
+from .solvers.budgeted import DECREMENT_LIMITS, STEP_LIMITS, factor_or_iterate, iterative_schur
 from .solvers.dense import DENSE_COPIES, dense_cholesky, dense_qr
 from .solvers.iterative import conjugate_gradient
 from .solvers.libraries import scipy_lu
@@ -26,7 +25,6 @@ from .solvers.supernodal import block_cholesky
 
 _WIDE = 512  # Torch squares Jacobian blocks this wide faster than the native assembly, which is made for small ones.
 _DENSE_WITHOUT_KERNELS = 1500  # Unknowns.
-_FACTOR_SHARE = 0.4  # Of memory. The factor's padding, the Jacobians and a backward pass need the rest.
 
 
 def choose(pattern: Pattern, batch: int, dtype: torch.dtype, device: torch.device | str) -> Factoriser:
@@ -41,11 +39,7 @@ def choose(pattern: Pattern, batch: int, dtype: torch.dtype, device: torch.devic
     if not symbolic.BUILT:
         warn_not_built()
         return scipy_lu
-    home = device if backend.serves(device) else torch.device("cpu")
-    nonzeros = symbolic.ordering(pattern, _cuda.serves(device)).nonzeros
-    if batch * nonzeros * dtype.itemsize > _FACTOR_SHARE * memory.capacity(home):
-        return conjugate_gradient
-    return iterative_schur if iterating_is_faster(pattern, device) else block_cholesky
+    return factor_or_iterate(pattern, batch, dtype, device)
 
 
 @dataclass(frozen=True)

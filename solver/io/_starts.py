@@ -97,8 +97,8 @@ def chordal(poses: Tensor, held: np.ndarray, edges: np.ndarray, measured: Tensor
 def rigid_fit(own: np.ndarray, wanted: np.ndarray, information: np.ndarray, turning: np.ndarray) -> Tensor:
     """The motion (1, ...) that takes the (K, dim) positions `own` to `wanted`, with that information along each axis.
 
-    `turning` is Σ weight·R over the rotations R that are asked of it. The fit is Kabsch's, under a smooth Huber loss so that a
-    false position cannot drag it. It is reweighted until that gains less than one standard deviation.
+    `turning` is Σ weight·R over the rotations R that are asked of it. The fit is Kabsch's, under a smooth Huber loss
+    so that a false position cannot drag it. It is reweighted until that gains less than one standard deviation.
     """
     measured, weight, turn, cost = information > 0, information, np.eye(own.shape[1]), np.inf
     while True:

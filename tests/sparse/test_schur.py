@@ -1,11 +1,13 @@
 """Conjugate gradients on the native Schur complement, and the factor that takes over from them."""
 
+import math
+
 import numpy as np
 import pytest
 import torch
 
 import solver as th
-from benchmarks.jobs.bundles import write_scene
+from benchmarks.jobs import bundles
 from solver import _sparse as sparse
 from solver._sparse import BlockHessian, BlockJacobian, Pattern
 from solver._sparse.solvers import budgeted, schur
@@ -27,10 +29,10 @@ def mixed_pattern():
     return Pattern(np.r_[[6] * 5, 4, 4, [3] * 200], groups)
 
 
-@pytest.mark.parametrize("budget", [0, 500])
+@pytest.mark.parametrize("budget", [0, 500, math.inf])
 @pytest.mark.parametrize("hessian", [False, True])
 def test_solves_equal_dense_ones(monkeypatch, hessian, budget):
-    monkeypatch.setattr(budgeted, "_affordable_iterations", lambda *_: budget)
+    monkeypatch.setattr(budgeted, "_budget", lambda *_: budget)
     jacobian = p.random_jacobian(mixed_pattern(), rows=2)
     assert schur.layout(jacobian.pattern, CPU).size == 38
     damping, rhs = p.random_damping(jacobian), p.random_vector(jacobian)
@@ -46,26 +48,53 @@ def test_solves_equal_dense_ones(monkeypatch, hessian, budget):
     assert factor.ok.all() and ("_factor" in vars(factor)) == (budget == 0)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize("camera_size", range(1, 21))
+def test_blocks_of_any_size(camera_size, dtype):
+    """The kernels cut a block into segments, and a landmark's rows into threes."""
+    point_size, rows, point = 1 + camera_size % 7, 1 + camera_size % 5, 4 + np.arange(24).repeat(2)
+    camera = (point + np.arange(48) % 2) % 4
+    pattern = Pattern(np.r_[[camera_size] * 4, [point_size] * 24], [np.column_stack([camera, point])])
+    jacobian = BlockJacobian(pattern, [torch.randn(1, 48, rows, camera_size + point_size, dtype=dtype)])
+    assert schur.layout(pattern, CPU).size == 4 * camera_size
+    dense, x = jacobian.to_dense().double(), torch.randn(1, pattern.size, dtype=dtype)
+    product, tolerance = (dense.mT @ dense @ x.double()[..., None])[..., 0], 1e-3 if dtype is torch.float32 else 1e-8
+    p.assert_near(jacobian.apply(x).double(), product, tolerance)
+    for method in (sparse.block_cholesky, sparse.conjugate_gradient):
+        p.assert_near(method(jacobian, torch.ones_like(x)).solve(product.to(dtype) + x), x, tolerance)
+
+
 @pytest.fixture(scope="module")
-def scene(tmp_path_factory):
-    write_scene(path := tmp_path_factory.mktemp("scene") / "bal", "collection", 240, 2400)
-    return th.io.read(path)
+def scene():
+    return bundles.scene("collection", 240, 2400)
 
 
 def test_a_gauge_is_flagged_as_by_the_factor(monkeypatch):
     """Each cost sees only the differences between a camera and a point."""
-    monkeypatch.setattr(budgeted, "_affordable_iterations", lambda *_: 500)
+    monkeypatch.setattr(budgeted, "_budget", lambda *_: 500)
     pattern = p.bundle_pattern(camera_sizes=(3,))
     half = torch.randn(1, len(pattern.groups[0]), 2, 3, dtype=torch.float64)
     factor = budgeted.iterative_schur(BlockJacobian(pattern, [torch.cat([half, -half], 3)]), tolerance=1e-8)
     assert factor.singular.sum() == 3 and not factor.ok
 
 
-def test_the_choice_follows_the_predicted_time(tmp_path, scene):
-    write_scene(tmp_path / "street", "street", 240, 2400)
-    for data, name in ((scene, "iterative_schur"), (th.io.read(tmp_path / "street"), "block_cholesky")):
+def test_the_choice_follows_the_predicted_time(scene):
+    for data, name in ((scene, "iterative_schur"), (bundles.scene("street", 240, 2400), "block_cholesky")):
         pattern = Pattern(np.r_[[9] * 240, [3] * 2400], [data.observations + [0, 240]])
         assert sparse.choose(pattern, 1, torch.float64, CPU).__name__ == name
+
+
+def test_a_bundle_whose_factor_does_not_fit_is_solved_without_it(monkeypatch):
+    scene = bundles.scene("collection", 30, 400)
+
+    def solved(**options):
+        with torch.no_grad():
+            return th.LevenbergMarquardt(scene.objective(), **options).optimize()
+
+    expected = solved(linear_solver_cls=th.BlockCholeskySolver)
+    monkeypatch.setattr(budgeted.memory, "capacity", lambda _: 1e4)
+    assert (info := solved()).status[0].name == "CONVERGED"
+    p.assert_near(info.last_err, expected.last_err, 1e-7)
 
 
 def test_inexact_steps_reach_the_optimum_and_gradients_stay_exact(monkeypatch, scene):
@@ -79,9 +108,8 @@ def test_inexact_steps_reach_the_optimum_and_gradients_stay_exact(monkeypatch, s
         return info.last_err, torch.autograd.grad(values["points"].square().sum(), pixels)[0]
 
     expected = solved(linear_solver_cls=th.BlockCholeskySolver)
-    monkeypatch.setattr(budgeted, "_affordable_iterations", lambda *_: 200)
+    monkeypatch.setattr(budgeted, "_budget", lambda *_: 200)
     monkeypatch.setattr(budgeted, "block_cholesky", None)
-    monkeypatch.setattr(budgeted, "_FLOPS_PER_ITERATION", 0)
     for actual, wanted in zip(solved(), expected):
         p.assert_near(actual, wanted, 1e-7)
 
@@ -99,7 +127,7 @@ def test_steps_that_no_cost_judges_are_exact(monkeypatch, scene, kind):
     expected = stepped(linear_solver_cls=th.BlockCholeskySolver)
     assert expected.abs().max() > 1e-3
     asked = []
-    monkeypatch.setattr(budgeted, "_affordable_iterations", lambda *_: 200)
+    monkeypatch.setattr(budgeted, "_budget", lambda *_: 200)
     monkeypatch.setattr(budgeted, "block_cholesky", None)
     monkeypatch.setattr(budgeted, "check_arguments", lambda *_: asked.append(True))
     p.assert_near(stepped(), expected, 1e-7)

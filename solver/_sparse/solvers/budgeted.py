@@ -1,45 +1,56 @@
-"""Conjugate gradients for as long as they are cheaper than the Cholesky factor: the default for large bundles.
+"""One rule chooses between conjugate gradients and the factor: iterate for no longer than the factor would take.
 
-How many iterations a system needs cannot be told from its pattern, but the time of one, and that of the factor, can.
-So the factor is made once the iterations have taken as long as it will, which bounds the loss at a factor of two.
+The pattern gives that time as a number of iterations, the budget. Where it is below what a step usually needs, no
+iteration is started. A system that needs more than its budget is factored after all, which at most doubles its time.
 """
 
 from __future__ import annotations
 
 import functools
+import math
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from .. import symbolic
-from ..factor import Factor, check_arguments
+from solver import _cuda
+
+from .. import backend, memory, symbolic
+from ..factor import Factor, Factoriser, check_arguments
 from ..matrix import BlockJacobian, Matrix
 from ..pattern import Pattern
 from . import schur
-from .iterative import RELATIVE_TOLERANCE, IterativeFactor
+from .iterative import RELATIVE_TOLERANCE, IterativeFactor, conjugate_gradient
 from .supernodal import block_cholesky
 
 # A product reads each stored value once from memory. In that time the dense kernels do about this many flops.
-_FLOPS_PER_VALUE = 40
+_FLOPS_PER_VALUE = 20
 _FLOPS_PER_ITERATION = 1e7  # Likewise, in the time of an iteration's Python calls.
 _USUAL_ITERATIONS = 60  # In a step, with their preparation and the final test's share counted in.
+_FACTOR_SHARE = 0.4  # Of memory. The factor's padding, the Jacobians and a backward pass need the rest.
 # Relative residuals. A step need only be good enough for the next linearisation; the test of convergence needs the
 # decrement, whose relative error is at most the square of this times the preconditioned condition number.
 STEP_LIMITS = (("relative_tolerance", 1e-2),)
 DECREMENT_LIMITS = (("relative_tolerance", 1e-4),)
 
 
-def iterating_is_faster(pattern: Pattern, device: torch.device) -> bool:
-    """Whether the factor is predicted to take longer than a step's usual number of native iterations."""
-    large = symbolic.ordering(pattern).flops > _USUAL_ITERATIONS * _FLOPS_PER_ITERATION  # Else spare the layout.
-    return large and _affordable_iterations(pattern, device) > _USUAL_ITERATIONS
+def factor_or_iterate(pattern: Pattern, batch: int, dtype: torch.dtype, device: torch.device) -> Factoriser:
+    """The sparse factoriser that the budget calls for."""
+    if _budget(pattern, batch, dtype, device) <= _USUAL_ITERATIONS:
+        return block_cholesky
+    return conjugate_gradient if schur.layout(pattern, device) is None else iterative_schur
 
 
-def _affordable_iterations(pattern: Pattern, device: torch.device) -> int:
-    if (kernels := schur.layout(pattern, device)) is None:
+def _budget(pattern: Pattern, batch: int, dtype: torch.dtype, device: torch.device) -> float:
+    """Infinite if the factor does not fit in memory. Zero if it does and the iterations have no native kernels."""
+    ordering = symbolic.ordering(pattern, _cuda.serves(device))
+    home = device if backend.serves(device) else torch.device("cpu")
+    if batch * ordering.nonzeros * dtype.itemsize > _FACTOR_SHARE * memory.capacity(home):
+        return math.inf
+    cheap = ordering.flops <= _USUAL_ITERATIONS * _FLOPS_PER_ITERATION  # It is then not worth making the layout.
+    if cheap or (kernels := schur.layout(pattern, device)) is None:
         return 0
-    return int(symbolic.ordering(pattern).flops / (_FLOPS_PER_VALUE * kernels.storage + _FLOPS_PER_ITERATION))
+    return ordering.flops / (_FLOPS_PER_VALUE * kernels.storage + _FLOPS_PER_ITERATION)
 
 
 def iterative_schur(
@@ -53,12 +64,15 @@ def iterative_schur(
     """A `Factoriser` whose solves are inexact only if `relative_tolerance` is given and no graph is being recorded.
 
     Without it the result is as `block_cholesky`'s, to a relative residual of 1e-10. Conjugate gradients see no gauge or
-    negative curvature that a right-hand side does not excite, so they must first solve for a random one.
+    negative curvature that a right-hand side does not excite, so they must first solve for a random one. Where the
+    factor does not fit in memory, it is as `conjugate_gradient`'s.
     """
     check_arguments(matrix, damping, fixed, tolerance)
     recorded = torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in (damping, *matrix.blocks))
     accuracy = RELATIVE_TOLERANCE[torch.float64] if relative_tolerance is None or recorded else relative_tolerance
-    return _BudgetedFactor(matrix, damping, fixed, tolerance, accuracy, certify=relative_tolerance is None)
+    if (budget := _budget(matrix.pattern, matrix.batch, torch.float64, matrix.device)) == math.inf:
+        return IterativeFactor(matrix, damping, fixed, tolerance, None, accuracy)
+    return _BudgetedFactor(matrix, damping, fixed, tolerance, accuracy, int(budget), certify=relative_tolerance is None)
 
 
 class _BudgetedFactor(IterativeFactor):
@@ -69,10 +83,11 @@ class _BudgetedFactor(IterativeFactor):
         fixed: Tensor | None,
         tolerance: float,
         accuracy: float,
+        budget: int,
         certify: bool,
     ) -> None:
         super().__init__(matrix, damping, fixed, tolerance, None, accuracy)
-        self._budget = _affordable_iterations(matrix.pattern, matrix.device)
+        self._budget = budget
         self._direct = torch.zeros_like(self.ok)  # The batch elements that have gone over to the factor.
         if certify:
             self._use_factor(~(self.ok & self._is_regular()))
