@@ -48,8 +48,8 @@ def python_with(setup: Setup, module: str) -> str:
 
 
 def ceres(setup: Setup) -> str:
-    if not setup.ceres_driver.exists():
-        prefix, source = setup.ceres_driver.parent, setup.program("ceres_driver.cc")
+    prefix, source = setup.ceres_driver.parent, setup.program("ceres_driver.cc")
+    if not setup.ceres_driver.exists() or setup.ceres_driver.stat().st_mtime < os.path.getmtime(source):
         if not (prefix / "include/ceres").exists():
             _build("Ceres", ["micromamba", "create", "-qy", "-p", str(prefix), "-c", "conda-forge", _CERES])
         flags = ["-O3", "-march=native", "-DNDEBUG", "-DGLOG_USE_GLOG_EXPORT", "-std=c++17"]

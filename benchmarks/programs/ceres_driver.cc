@@ -1,5 +1,7 @@
-// Times Ceres on a 3D g2o pose graph or a BAL problem: ceres_driver {g2o|bal|bal-iterative} FILE ITERATIONS
-// THREADS
+// Times Ceres on a 3D g2o pose graph or a BAL problem:
+//   ceres_driver {g2o|bal|bal-sparse|bal-iterative} FILE ITERATIONS THREADS [RADIUS COST SECONDS]
+// The solvers for BAL are the dense, the sparse and the iterative Schur complement. Given the last three
+// arguments, it starts with that trust region and stops at that cost. After that time it gives up, and prints {}.
 #include <ceres/ceres.h>
 #include <ceres/rotation.h>
 #include <Eigen/Dense>
@@ -7,6 +9,7 @@
 #include <fstream>
 #include <map>
 #include <sstream>
+#include <thread>
 using Q = Eigen::Quaterniond;
 using V3 = Eigen::Vector3d;
 using M6 = Eigen::Matrix<double, 6, 6>;
@@ -42,13 +45,29 @@ struct Pixel {
   }
 };
 
-int main(int, char** argv) {
+struct Goal : ceres::IterationCallback {
+  double cost = -1;
+  ceres::CallbackReturnType operator()(const ceres::IterationSummary& s) override {
+    return s.step_is_successful && s.cost <= cost ? ceres::SOLVER_TERMINATE_SUCCESSFULLY : ceres::SOLVER_CONTINUE;
+  }
+};
+
+// Ceres looks at its own time limit only between iterations, and one of those may take minutes.
+void give_up_after(double seconds) {
+  std::this_thread::sleep_for(std::chrono::duration<double>(seconds));
+  puts("{}");
+  fflush(stdout);
+  std::_Exit(0);
+}
+
+int main(int argc, char** argv) {
+  const std::string method = argv[1];
   std::ifstream in(argv[2]);
   ceres::Problem problem;
   ceres::Solver::Options o;
   std::map<int, std::array<double, 7>> poses;
   std::vector<double> x;
-  if (std::string(argv[1]) == "g2o") {
+  if (method == "g2o") {
     for (std::string line, tag; std::getline(in, line);) {
       std::istringstream s(line);
       int i, j;
@@ -87,9 +106,23 @@ int main(int, char** argv) {
                                &x[9 * nc + 3 * p]);
     }
     for (double& v : x) in >> v;
-    o.linear_solver_type = std::string(argv[1]) == "bal" ? ceres::DENSE_SCHUR : ceres::ITERATIVE_SCHUR;
+    o.linear_solver_type = method == "bal"          ? ceres::DENSE_SCHUR
+                           : method == "bal-sparse" ? ceres::SPARSE_SCHUR
+                                                    : ceres::ITERATIVE_SCHUR;
     o.preconditioner_type = ceres::SCHUR_JACOBI;
+    // Ceres is told which blocks are the points, which spares it the search for them.
+    o.linear_solver_ordering = std::make_shared<ceres::ParameterBlockOrdering>();
+    for (int i = 0; i < 9 * nc + 3 * np; i += i < 9 * nc ? 9 : 3)
+      if (problem.HasParameterBlock(&x[i])) o.linear_solver_ordering->AddElementToGroup(&x[i], i < 9 * nc);
+    if (method == "bal") o.dense_linear_algebra_library_type = ceres::LAPACK;
   }
+  Goal goal;
+  if (argc > 7) {
+    o.initial_trust_region_radius = atof(argv[5]);
+    goal.cost = atof(argv[6]);
+    std::thread(give_up_after, atof(argv[7])).detach();
+  }
+  o.callbacks.push_back(&goal);
   o.max_num_iterations = atoi(argv[3]);
   o.num_threads = atoi(argv[4]);
   o.function_tolerance = o.gradient_tolerance = o.parameter_tolerance = 0;
