@@ -92,7 +92,7 @@ def solve_problem(
         log = Log(problem.batch, max(1, options.max_iterations if unrolled else backward.steps))
     with torch.set_grad_enabled(graph and unrolled):
         values = problem.feasible(start if torch.is_grad_enabled() else detached(start))
-        if slots is not None and observe is None and log is None and slots.serve(problem, values, options, solver):
+        if slots is not None and observe is None and log is None and slots.serve(problem, values, solver):
             summary = slots.iterate(problem, values, options, learnable, solver)
         else:
             summary = iterate(problem, values, options, learnable, solver, observe, log)

@@ -49,7 +49,8 @@ def log(x: Tensor) -> Tensor:
 
 def compose(a: Tensor, b: Tensor) -> Tensor:
     """a·b."""
-    return torch.cat([act(a, b[..., :2]), so2.compose(a[..., 2:], b[..., 2:])], -1)
+    (tx, ty, cos, sin), (x, y, c, s) = a.unbind(-1), b.unbind(-1)
+    return torch.stack([cos * x - sin * y + tx, sin * x + cos * y + ty, cos * c - sin * s, sin * c + cos * s], -1)
 
 
 def inverse(x: Tensor) -> Tensor:

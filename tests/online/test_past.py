@@ -9,7 +9,7 @@ from torch.testing import assert_close
 
 import solver as th
 from solver._engine.minimize import slots
-from solver.optimizer.online import smoother as module
+from solver.optimizer.online import state
 from tests.online.test_smoother import F64, TIGHT, batch_solve, draw, fed
 
 COUNT = 18
@@ -17,7 +17,7 @@ COUNT = 18
 
 @pytest.fixture(autouse=True)
 def few(monkeypatch):
-    monkeypatch.setattr(module, "_FEW", 4)
+    monkeypatch.setattr(state, "_FEW", 4)
 
 
 def loops(kind, noise, seed=0):
@@ -139,6 +139,6 @@ def test_padding_to_a_recorded_size_changes_nothing(seed, monkeypatch):
     missing = th.SE2(tensor=torch.full((1, 4), torch.nan, dtype=F64), disable_checks=True)
     updates[5].append(th.Between(x[1], x[5], missing, th.ScaleCostWeight(0.0)))
     padded = arrivals(smoother := th.Smoother(dtype=F64, relinearize_every=1), x, updates)
-    assert 0 < len(smoother._slots._plans) < COUNT - 4
+    assert 0 < len(smoother._updater._slots._plans) < COUNT // 2
     monkeypatch.setattr(slots, "_LARGEST", 0)
     assert_close(padded, arrivals(th.Smoother(dtype=F64, relinearize_every=1), x, updates), **TIGHT)

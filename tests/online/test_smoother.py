@@ -10,6 +10,8 @@ import torch
 from torch.testing import assert_close
 
 import solver as th
+from solver import _engine
+from solver.optimizer.online import state
 
 F64 = torch.float64
 TIGHT = {"rtol": 1e-9, "atol": 1e-9}
@@ -271,6 +273,66 @@ def test_it_agrees_with_gtsams_fixed_lag_smoother():
         ours.update(costs)
         assert len(ours) == theirs.calculateEstimate().size()
         assert np.abs(theirs.calculateEstimatePose2(t).localCoordinates(pose(ours.estimate(x[t])))).max() < 1e-4
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, F64])
+def test_only_costs_that_are_met_to_round_off_need_no_solve(dtype, monkeypatch):
+    solves, solve, weight = [], _engine.solve_problem, th.ScaleCostWeight(3.0)
+    monkeypatch.setattr(_engine, "solve_problem", lambda *arguments: solves.append(1) or solve(*arguments))
+    smoother, pose, small = th.Smoother(dtype=dtype), th.SE2.randn(2, dtype=dtype), 1000 * torch.finfo(dtype).eps
+    smoother.update(th.Difference(pose, pose.copy(), weight))
+    for t in range(12):
+        true = pose.compose(odometry := th.SE2.randn(2, dtype=dtype))
+        new = true.retract(torch.tensor([[0, 0, 0], [small * (t > 9), 0, 0]], dtype=dtype))
+        assert smoother.update(th.Between(pose, new, odometry, weight)).tolist() == [True, True]
+        assert_close((pose := smoother.estimate(new)).tensor, true.tensor, rtol=0, atol=small / 10)
+    assert len(solves) == 4  # The first prior, the first edge, and the two that start off.
+
+
+class Angle(th.Manifold):
+    """A user's manifold, with an attribute."""
+
+    def __init__(self, value, scale=2.0):
+        super().__init__(tensor=value)
+        self.scale = scale
+
+    _init_tensor = None
+
+    def dof(self):
+        return 1
+
+    def _retract_impl(self, delta):
+        return Angle(self.tensor + self.scale * delta, self.scale)
+
+    def _local_impl(self, variable2, jacobians=None):
+        return (variable2.tensor - self.tensor) / self.scale
+
+
+def gap(optim_vars, aux_vars):
+    return optim_vars[1].tensor - optim_vars[0].tensor - aux_vars[0].tensor
+
+
+LINKS = {
+    "own manifold": (gap, {}),
+    "complex": (lambda x, z: gap(x, z) * (1 + 2j), {}),
+    "NumPy": (lambda x, z: torch.from_numpy(gap(x, z).numpy(force=True) * 2), {"autograd_mode": "numeric"}),
+    "integer data": (lambda x, z: gap(x, z) * z[1].tensor, {"pure": True}),
+}
+
+
+@pytest.mark.parametrize("lag", [1, None])
+@pytest.mark.parametrize("case", LINKS)
+def test_users_classes_and_residuals_of_every_kind(case, lag, monkeypatch):
+    monkeypatch.setattr(state, "_FEW", 2)
+    (error, options), one = LINKS[case], th.ScaleCostWeight(1.0)
+    x = [Angle(draw(2, 1)) if case == "own manifold" else th.Vector(tensor=draw(2, 1)) for _ in range(6)]
+    updates = [[th.Difference(v, v.copy(), one)] for v in x]
+    for t in range(1, 6):
+        data = [th.Variable(draw(2, 1)), th.Variable(torch.tensor([[t]]))]
+        updates[t].append(th.AutoDiffCostFunction(x[t - 1 : t + 1], error, 1, aux_vars=data, **options))
+    online = fed(copy.deepcopy(fed(th.Smoother(lag, F64), updates[:3])), updates[3:]).estimate(x[5]).tensor
+    batch_solve(updates)
+    assert_close(online, x[5].tensor, rtol=0, atol=1e-7)
 
 
 def test_a_poor_start_is_damped():

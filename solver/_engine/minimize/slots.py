@@ -8,8 +8,11 @@ into those of an earlier one. The spare unknowns are fixed, and the spare costs 
 from __future__ import annotations
 
 import functools
-from collections.abc import Hashable
+import itertools
+import operator
+from collections.abc import Hashable, Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -27,36 +30,78 @@ from .loop import iterate
 from .state import Learnable, MinimizerOptions, Summary
 
 _LARGEST = 2000  # Coordinates in the whole batch. Beyond that, iterating on the padding takes longer than recording.
+_SPARE = 200  # Coordinates that may be padding, whatever the size. Otherwise at most half of them are.
+_LEAST = 8  # Costs, which fill a vector register.
 _KEPT = 32  # Plans.
 
 
-@functools.lru_cache(1024)
 def capacity(count: int) -> int:
-    """The least of 1, 2, 4, 8, 12, 16, 24, 32, 48, … that is not below `count`."""
+    """The least of 1, 2, 3, 4, 6, 8, 12, 16, 24, … that is not below `count`."""
     power = 1 << (count - 1).bit_length()
-    return power * 3 // 4 if 8 < count <= power * 3 // 4 else power
+    return power * 3 // 4 if count <= power * 3 // 4 else power
+
+
+class _Filling(NamedTuple):
+    """How some rows fill more slots: the last one is repeated."""
+
+    rows: np.ndarray
+    as_tensor: Tensor
+    spare: Tensor  # bool (1, slots)
+
+    def of(self, x: Tensor) -> Tensor:
+        return x if x.shape[1] == len(self.rows) else x.index_select(1, self.as_tensor)
 
 
 @functools.lru_cache(1024)
-def _filling(count: int) -> tuple[np.ndarray, Tensor, Tensor]:
-    """For each slot, the row that it holds, as an array and as a tensor, and whether it is spare, (1, slots)."""
-    slots = np.arange(capacity(count))
-    rows = slots.clip(max=count - 1)
-    return rows, torch.from_numpy(rows), torch.from_numpy(slots[None] >= count)
+def _filling(count: int, slots: int) -> _Filling:
+    rows = np.arange(slots).clip(max=count - 1)
+    return _Filling(rows, torch.from_numpy(rows), torch.from_numpy(np.arange(slots)[None] >= count))
 
 
-def _padded(x: Tensor) -> Tensor:
-    return x if capacity(x.shape[1]) == x.shape[1] else x.index_select(1, _filling(x.shape[1])[1])
+class _Roomy:
+    """A plan like a given one, with so many slots for each variable block and then for each group."""
+
+    def __init__(self, like: Plan, slots: list[int]) -> None:
+        self.slots = slots
+        self.plan: Plan | None = None
+        counts, dofs = slots[: len(like.variable_blocks)], [block.dof for block in like.variable_blocks]
+        self._sizes, self._firsts = np.repeat(dofs, counts), np.array([0, *itertools.accumulate(counts)])
+        starts = [0, *itertools.accumulate(map(operator.mul, dofs, counts))]
+        self.blocks = tuple([replace(b, count=n, start=x) for b, n, x in zip(like.variable_blocks, counts, starts)])
+        self.size = starts[-1]
+        self._pools = [np.array(g.sources[: x.shape[1]]) for g, x in zip(like.groups, like.pattern.groups)]
+        self._indices = [np.zeros((len(pools), n), np.int64) for pools, n in zip(self._pools, slots[len(counts) :])]
+        self._groups = tuple(
+            [
+                replace(group, count=len(x.T), indices=(*torch.from_numpy(x).unbind(), *group.indices[len(x) :]))
+                for group, x in zip(like.groups, self._indices)
+            ]
+        )
+
+    def hold(self, given: Plan, fillings: Sequence[_Filling]) -> Plan:
+        """Takes the graph of a plan that fits."""
+        firsts, touched = np.array([0, *itertools.accumulate([block.count for block in given.variable_blocks])]), []
+        for blocks, filling, pools, indices in zip(given.pattern.groups, fillings, self._pools, self._indices):
+            indices.T[...] = rows = blocks.take(filling.rows, 0) - firsts[pools]
+            touched.append(rows + self._firsts[pools])
+        pattern = sparse.Pattern(self._sizes, touched)
+        analysis = symbolic.analyse(pattern)
+        if self.plan is not None and analysis.storage <= (recorded := symbolic.analyse(self.plan.pattern)).storage:
+            recorded.assign(analysis)
+        else:
+            analysis.reserve(4 * analysis.storage)  # Room that a factor leaves unused takes no time.
+            self.plan = Plan(self.blocks, self._groups, pattern)
+        return self.plan
 
 
 class Slots:
     """The plans that have been recorded for one run of problems. Threads must not share it."""
 
     def __init__(self) -> None:
-        self._plans: dict[Hashable, tuple[Plan, list[np.ndarray]]] = {}
+        self._plans: dict[Hashable, _Roomy] = {}
 
     @staticmethod
-    def serve(problem: Problem, values: Values, options: MinimizerOptions, solver: sparse.Solver) -> bool:
+    def serve(problem: Problem, values: Values, solver: sparse.Solver) -> bool:
         """The problem must have no bounds or constraints, an index for each cost's unknowns, and none for data."""
         small = problem.batch * problem.plan.pattern.size <= _LARGEST
         return small and problem.native and solver.is_native and _cuda.on_host(values[0]) and not fuses(problem, solver)
@@ -65,51 +110,37 @@ class Slots:
         self, problem: Problem, values: Values, options: MinimizerOptions, learnable: Learnable, solver: sparse.Solver
     ) -> Summary:
         """As `loop.iterate`."""
-        plan, fixed, paddings = self._holding(problem.plan), [], []
-        for block in problem.plan.variable_blocks:
-            fixed.append(np.arange(capacity(block.count) * block.dof) >= block.count * block.dof)
-        for group, padding in zip(problem.plan.groups, problem.paddings):
-            spare = _filling(group.count)[2]
-            paddings.append(spare.expand(problem.batch, -1) if padding is None else _padded(padding) | spare)
-        bounds = Bounds(plan.variable_blocks, torch.from_numpy(np.concatenate(fixed)[None]), (None,) * len(fixed))
-        data = tuple(map(_padded, problem.data))
+        given, pools = problem.plan, len(values)
+        counts = [block.count for block in given.variable_blocks] + [group.count for group in given.groups]
+        roomy = self._fitting(given, counts)
+        fillings = list(map(_filling, counts, roomy.slots))
+        plan, fixed = roomy.hold(given, fillings[pools:]), np.ones((1, roomy.size), bool)
+        for block, count in zip(plan.variable_blocks, counts):
+            fixed[0, block.start : block.start + count * block.dof] = False
+        tensors, paddings = [*map(_Filling.of, fillings, values), *problem.data], []
+        for group, filling, padding in zip(given.groups, fillings[pools:], problem.paddings):
+            spare = filling.spare if problem.batch == 1 else filling.spare.expand(problem.batch, -1)
+            paddings.append(spare if padding is None else filling.of(padding) | spare)
+            for i in group.sources:
+                if i >= pools and tensors[i].shape[1] > 1:  # One row serves any count.
+                    tensors[i] = filling.of(tensors[i])
+        bounds = Bounds(plan.variable_blocks, torch.from_numpy(fixed), (None,) * pools)
+        data, start = tuple(tensors[pools:]), tuple(tensors[:pools])
         padded = Problem(plan, data, problem.batch, problem.kernels, tuple(paddings), problem.retractions, bounds)
         solver = sparse.Solver(plan.pattern, solver.dtype, sparse.block_cholesky)
-        summary = iterate(padded, tuple(map(_padded, values)), options, learnable, solver)
-        found = [x[:, : old.shape[1]].contiguous() for x, old in zip(summary.values, values)]
+        summary = iterate(padded, start, options, learnable, solver)
+        found = [x.narrow(1, 0, count).contiguous() for x, count in zip(summary.values, counts)]
         return replace(summary, problem=problem, values=tuple(found))
 
-    def _holding(self, plan: Plan) -> Plan:
-        """A plan of round sizes, which has this one's graph."""
-        dofs, counts = zip(*[(block.dof, capacity(block.count)) for block in plan.variable_blocks])
-        spare = [slots - block.count for slots, block in zip(counts, plan.variable_blocks)]
-        firsts, shifts = np.cumsum([0, *counts]), np.cumsum([0, *spare])
-        pools = [list(group.sources[: blocks.shape[1]]) for group, blocks in zip(plan.groups, plan.pattern.groups)]
-        touched = [blocks[_filling(len(blocks))[0]] + shifts[p] for blocks, p in zip(plan.pattern.groups, pools)]
-        pattern = sparse.Pattern(np.repeat(dofs, counts), touched)
-        analysis = symbolic.analyse(pattern)
-        storage = 1 << analysis.storage.bit_length()
-        key = dofs, counts, storage, *[(g.function.dim, capacity(g.count), g.sources) for g in plan.groups]
-        if (known := self._plans.get(key)) is None:
-            if len(self._plans) >= _KEPT:
-                del self._plans[next(iter(self._plans))]
-            analysis.reserve(storage)
-            known = self._plans[key] = _blank(plan, pattern)
-        else:
-            symbolic.analyse(known[0].pattern).assign(analysis)
-        for indices, blocks, p in zip(known[1], touched, pools):
-            indices[...] = (blocks - firsts[p]).T
-        return known[0]
-
-
-def _blank(like: Plan, pattern: sparse.Pattern) -> tuple[Plan, list[np.ndarray]]:
-    """A plan of the pattern's sizes, and for each group the (unknowns, slots) array of which its indices are views."""
-    blocks, groups, start = [], [], 0
-    for block in like.variable_blocks:
-        blocks.append(replace(block, count=capacity(block.count), start=start))
-        start += capacity(block.count) * block.dof
-    arrays = [np.zeros(touched.shape[::-1], np.int64) for touched in pattern.groups]
-    for group, array in zip(like.groups, arrays):
-        indices = *torch.from_numpy(array).unbind(), *group.indices[len(array) :]
-        groups.append(replace(group, count=len(array.T), indices=indices))
-    return Plan(tuple(blocks), tuple(groups), pattern), arrays
+    def _fitting(self, plan: Plan, counts: list[int]) -> _Roomy:
+        """Slots only grow, so that a window whose size swings is soon recorded for good."""
+        key = *[block.dof for block in plan.variable_blocks], *[(g.function.dim, g.sources) for g in plan.groups]
+        known, size = self._plans.pop(key, None), plan.pattern.size
+        if known is not None and known.size > size + max(size, _SPARE):
+            known = None
+        if known is None or any(map(operator.gt, counts, known.slots)):
+            least = known.slots if known else [1] * len(plan.variable_blocks) + [_LEAST] * len(plan.groups)
+            known = _Roomy(plan, list(map(max, map(capacity, counts), least)))
+        if len(self._plans) >= _KEPT:
+            del self._plans[next(iter(self._plans))]
+        return self._plans.setdefault(key, known)

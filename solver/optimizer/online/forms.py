@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+import functools
+import itertools
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from solver._engine import Kernel, ResidualFunction
+from solver._engine import Kernel, NativeKernel, ResidualFunction
 from solver.core import Array, CostFunction, Objective
 from solver.core import _access as access
 from solver.core._planning.functions import cost_function, manifold_functions
@@ -45,12 +47,19 @@ class Form:
     name: str  # Of the first such cost.
     template: CostFunction  # Over `inputs`, which hold no values.
     inputs: list[Variable]
-    kinds: list[object]  # For each unknown, the key of its pool.
+    kinds: list[Hashable]  # For each unknown, the key of its pool.
     large: list[bool]  # For each datum, whether it is as large as a map, and so is not copied for each cost.
     residual: Residual
     function: ResidualFunction
     watch: Watch
     held: object  # The objects whose ids the table's key holds.
+    kernel: NativeKernel | None = None  # Of a built-in function, once it has been solved as programs.
+
+    @functools.cached_property
+    def runs(self) -> list[tuple[Hashable, slice]]:
+        """Each run of unknowns of one kind."""
+        ends = list(itertools.accumulate([len(list(run)) for _, run in itertools.groupby(self.kinds)], initial=0))
+        return [(self.kinds[start], slice(start, end)) for start, end in itertools.pairwise(ends)]
 
     @staticmethod
     def of(members: Members, large: list[bool]) -> Form:
@@ -76,6 +85,8 @@ class Form:
                 f"A {type(self.template._innermost()).__name__} reads its own name or a variable's, which a smoother "
                 "does not keep. Hold what it looks up in an attribute, or in an auxiliary variable."
             )
+        if self.function.pure and isinstance(kernel, NativeKernel):
+            self.kernel = kernel
         if not self.function.pure or any(self.large):
             self.watch.check(kernel, sources, again)
 
@@ -88,7 +99,8 @@ class Form:
         return cost
 
 
-def joined(parts: Sequence[Tensor]) -> Tensor:
+def joined(parts: list[Tensor]) -> Tensor:
     """A copy of (B or 1, n, ...) tensors, end to end."""
-    batch = max([part.shape[0] for part in parts])
-    return torch.cat([x if x.shape[0] == batch else x.expand(batch, *x.shape[1:]) for x in parts], dim=1)
+    if len(batches := {part.shape[0] for part in parts}) > 1:
+        parts = [x.expand(max(batches), *x.shape[1:]) for x in parts]
+    return torch.cat(parts, 1)

@@ -141,7 +141,7 @@ class Past:
         moves = []
         for kind, rows in self.recalled.items():
             old, new = self.window.pools[kind], recent.pools[kind]
-            pair = rows_at(old.values, rows), rows_at(new.values, new.find(old.serials[rows])[0])
+            pair = rows_at(old.values, rows), rows_at(new.values, new.rows(old.serials[rows]))
             moves.append(old.space.maps.local(*[x.flatten(0, 1) for x in pair]).reshape(len(pair[0]), -1))
         moved = rows_at(torch.cat(moves, dim=1), self._order().argsort()).double()
         forces = moved.new_zeros(len(moved), gaussian.factor.pattern.size)

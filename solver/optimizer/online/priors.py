@@ -19,6 +19,11 @@ from .forms import Form
 from .window import Table, Window, rows_at
 
 
+def _padded(count: int) -> int:
+    """A short prior takes much less time to run than to trace, so those have the fewest shapes."""
+    return next((few for few in (1, 4, 8, 16) if count <= few), engine.capacity(count))
+
+
 class Priors:
     """Makes tables of priors. Each shape of prior is traced apart, so the unknowns of each kind are padded to one of a
     few counts, with repeats of the last one, which the matrix ignores."""
@@ -32,7 +37,7 @@ class Priors:
         """The key and the table of a `LinearPrior` on these rows of the window's pools, at their values."""
         serials, points, columns, start, size = [], [], [], 0, matrix.shape[2]
         for kind, own in rows.items():
-            pool, padded = window.pools[kind], own.take(np.arange(engine.capacity(len(own))), mode="clip")
+            pool, padded = window.pools[kind], own.take(np.arange(_padded(len(own))), mode="clip")
             serials.append(pool.serials[padded])
             points.append(rows_at(pool.values, padded))
             width = len(own) * pool.space.maps.dof

@@ -5,13 +5,14 @@ from __future__ import annotations
 import torch
 
 from solver._engine import COST, Summary
-from solver.core import Array, CostFunction, Objective
+from solver.core import Array, CostFunction
+from solver.core.registry import Registry
 
 from .window import Window
 
 
 @torch.no_grad()
-def why_refused(window: Window, given: Objective, summary: Summary) -> str:
+def why_refused(given: Registry, window: Window, summary: Summary) -> str:
     """`given` holds the update's costs."""
     element, problem = int(summary.failed.argmax()), summary.problem
     where = f" for batch element {element}" * (problem.batch > 1)

@@ -2,43 +2,37 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import weakref
 from collections.abc import Hashable, Iterable
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from solver import _engine as engine
-from solver import _sparse as sparse
 from solver._messages import NO_TRANSFORMS
 from solver._torch import in_func_transform
 from solver.core import Array, CostFunction, Objective
 from solver.core._planning.grouping import kind_of
 from solver.core.array import owner
 from solver.core.cost_function import common_batch
+from solver.core.registry import Registry
 from solver.core.structure import Opaque
 from solver.geometry import Variable
 
 from ..nonlinear.methods import LevenbergMarquardt
 from ..options import number
 from .forms import Space
-from .past import Past
-from .priors import Priors
 from .refusals import why_refused
 from .roster import UNSEEN, Record, Roster
+from .state import NotFinite, Rows, State, Updater
 from .window import EMPTY, Pool, Window, rows_at
 
 V = TypeVar("V", bound=Variable)
 Variables = Variable | Iterable[Variable]
-
-# Unknowns that have left stay in the solve until they are this share of it, and are then marginalised together. That
-# takes about as long as for one, and they have settled further by then.
-_SHARE_LEFT = 1 / 3
-_FEW = 64  # Unknowns. Up to so many, solving them all is as quick as recalling some.
-_IMPLICIT = engine.Backward(engine.BackwardMode.IMPLICIT)
 
 
 class _Warm(engine.LevenbergMarquardt):
@@ -49,20 +43,15 @@ class _Warm(engine.LevenbergMarquardt):
         return super().start(damping)._replace(restart=engine.INITIAL_DAMPING)
 
 
-class _State(NamedTuple):
-    """What an update leaves. With a `past`, the window holds only what has come since."""
-
-    window: Window
-    past: Past | None = None
-    differentiable: bool = False  # Gradients were enabled.
-
-    @property
-    def older(self) -> Window:
-        return EMPTY if self.past is None else self.past.window
+@functools.lru_cache(64)
+def _options(dtype: torch.dtype, tolerance: float, max_iterations: int) -> engine.MinimizerOptions:
+    epsilon = torch.finfo(dtype).eps
+    tolerances = engine.Tolerances(0.0, max(tolerance, 16 * epsilon), True)
+    return engine.MinimizerOptions(_Warm(epsilon), tolerances, max_iterations)
 
 
 class Smoother(Opaque):
-    """Solves again at each `update`, and then marginalises the variables that are older than `lag`.
+    """Solves again at each `update`, and marginalises the variables that are older than `lag`, several at a time.
 
     `lag` counts updates, or the units of their `time`. An update runs Levenberg-Marquardt from the last estimate, until
     less than `rel_err_tolerance` of the cost is left to gain, or for `max_iterations`. Estimates are differentiable in
@@ -95,7 +84,7 @@ class Smoother(Opaque):
         self.relinearize_every = relinearize_every
         self.time: float | None = None  # Of the last update.
         self._timed, self._serials = False, 0  # Whether updates give their times; how many unknowns have entered.
-        self._roster, self._state, self._priors, self._slots = Roster([]), _State(EMPTY), Priors(), engine.Slots()
+        self._roster, self._state, self._updater = Roster([]), State(), Updater()
 
     def update(
         self,
@@ -109,7 +98,7 @@ class Smoother(Opaque):
 
         Variables that it has not seen enter at their present values, and their age counts from now. So does that of
         the variables in `renew`, while those in `keep` stay for good. The costs' data is copied, and no variable is
-        written to. An update that raises leaves the smoother as it was.
+        written to. An update that raises leaves the smoother as it was. One without costs solves the whole graph.
         """
         now, given = self._now(time), self._admitted([costs] if isinstance(costs, CostFunction) else costs)
         inference, entered = torch.is_inference_mode_enabled(), list[tuple[Record, np.ndarray]]()
@@ -117,7 +106,9 @@ class Smoother(Opaque):
             with engine.solving(given.device):
                 window, wanted = self._joined(given, now, entered)
                 window = self._dated(self._dated(window, renew, now), keep, math.inf)
-                state, converged = self._advanced(window, wanted, given, now, inference)
+                state, converged = self._advanced(
+                    window, wanted if given.cost_functions else None, given, now, inference
+                )
         except BaseException:
             for record, rows in entered:
                 record.serials[rows] = UNSEEN
@@ -141,30 +132,24 @@ class Smoother(Opaque):
         # Round-off must not evict a variable that is just as old as the lag: 0.4 - 0.3 is above 0.1.
         return now - float(self.lag) - 2 * math.ulp(abs(now) + float(self.lag))
 
-    def _pools(self) -> list[Pool]:
-        return [*self._state.window.pools.values(), *self._state.older.pools.values()]
-
-    def _batch(self) -> int:
-        return next((pool.values.shape[0] for pool in self._pools()), 1)
-
-    def _admitted(self, costs: Iterable[CostFunction]) -> Objective:
-        """An objective of the new costs, which checks their names, dtypes and shapes."""
+    def _admitted(self, costs: Iterable[CostFunction]) -> Registry:
+        """A registry of the new costs, which checks their names, dtypes and shapes."""
         if in_func_transform():
             raise NotImplementedError(NO_TRANSFORMS)
-        costs, given, pools = list(costs), Objective(self.dtype), self._pools()
+        costs, given, pools = list(costs), Registry(self.dtype), self._state.pools
         if pools:
             given.device = pools[0].values.device
         elif first := next((v for cost in costs if isinstance(cost, CostFunction) for v in cost.optim_vars), None):
-            given.to(owner(first).device)
+            given.device = owner(first).device
         for cost in costs:
             given.add(cost)
-        variables, held = [*given.optim_vars.values(), *given.aux_vars.values()], self._batch()
+        variables, held = [*given.optim_vars.values(), *given.aux_vars.values()], self._state.batch
         common_batch(variables)
         for v in variables:
-            if v.device != given.device:
+            if (tensor := v.tensor).device != given.device:
                 raise ValueError(f"Variable {v.name!r} is on {v.device}, but the smoother is on {given.device}.")
-            if not v.shape[0] or (held != 1 and v.shape[0] not in (1, held)):
-                raise ValueError(f"Variable {v.name!r} has a batch of {v.shape[0]}, but the smoother's is {held}.")
+            if (batch := tensor.shape[0]) != 1 and (not batch or held not in (1, batch)):
+                raise ValueError(f"Variable {v.name!r} has a batch of {batch}, but the smoother's is {held}.")
         for cost in costs:
             for v in filter(self._roster.is_stale, cost._variables(False) + cost.weight._variables(False)):
                 raise ValueError(
@@ -173,13 +158,11 @@ class Smoother(Opaque):
                 )
         return given
 
-    def _joined(
-        self, given: Objective, now: float, entered: list[tuple[Record, np.ndarray]]
-    ) -> tuple[Window, dict[Hashable, np.ndarray]]:
+    def _joined(self, given: Registry, now: float, entered: list[tuple[Record, np.ndarray]]) -> tuple[Window, Rows]:
         """The window with the new costs and their new unknowns, whose records it notes in `entered`. Also the rows of
         the past's pools that those costs touch, and that the window lacks."""
-        window, serials, wanted = self._state.window, dict[Variable, np.ndarray](), dict[Hashable, np.ndarray]()
-        costs: dict[CostFunction, Any] = {cost: cost.name for cost in given if cost._count()}
+        window, older, serials, wanted = self._state.window, self._state.older, dict[Variable, np.ndarray](), Rows()
+        costs = {cost: count for cost in given if (count := cost._count())}
         for cost in costs:
             for variable in cost._variables(True):
                 if variable in serials:
@@ -189,38 +172,32 @@ class Smoother(Opaque):
                     entered.append((record, new := np.unique(new) if len(new) > 1 else new))
                     window = self._with_elements(window, owner(variable), record, new, now)
                 serials[variable] = own = record.serials[rows]
-                kind, _, recent = self._places(window, variable, record, rows, f"Cost {cost.name!r} is on")
-                if np.count_nonzero(recent) < len(recent):
-                    old = self._state.older.pools[kind].find(own[~recent])[0]
-                    wanted[kind] = np.union1d(wanted.get(kind, old), old)
-        return window.with_costs(costs, serials, self._state.older), wanted
+                if len(new) < len(rows):
+                    kind, _, recent = self._places(window, variable, record, rows, f"Cost {cost.name!r} is on")
+                    if np.count_nonzero(recent) < len(recent):
+                        old = older.pools[kind].rows(own[~recent])
+                        wanted[kind] = np.union1d(wanted.get(kind, old), old)
+        return window.with_costs(costs, serials, older), wanted
 
     def _with_elements(self, window: Window, whole: Variable, record: Record, rows: np.ndarray, now: float) -> Window:
-        values = rows_at(whole.tensor, rows) if isinstance(whole, Array) else whole.tensor.unsqueeze(1).clone()
-        if not values.isfinite().all():
+        values = rows_at(whole.tensor, rows) if isinstance(whole, Array) else whole.tensor.unsqueeze(1)
+        if np.count_nonzero(np.isfinite(values.numpy(force=True))) < values.numel():
             raise ValueError(f"Variable {whole.name!r} enters with NaN or infinity; give it a finite starting value.")
         record.serials[rows] = serials = np.arange(self._serials, self._serials + len(rows))
         self._serials, record.source = self._serials + len(rows), weakref.ref(whole)
         known = window.pools.get(kind := kind_of(whole).key) or self._state.older.pools.get(kind)
-        columns = serials, np.full(len(rows), now), np.full(len(rows), record)
+        columns = serials, np.array([now] * len(rows)), np.array([record] * len(rows), object)
         return window.with_unknowns(kind, Pool(known.space if known else Space(whole), values, *columns))
-
-    def _held(self, window: Window, kind: Hashable, serials: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The rows of these unknowns in the window's pool, and whether each is there and has not left."""
-        if (pool := window.pools.get(kind)) is None:
-            return serials, np.zeros(len(serials), bool)
-        rows, held = pool.find(serials)
-        return rows, held if self.lag is None else held & (pool.times[rows] >= self._horizon(self.time))
 
     def _places(
         self, window: Window, variable: Variable, record: Record, elements: np.ndarray, subject: str
     ) -> tuple[Hashable, np.ndarray, np.ndarray]:
-        """The pool of a variable's elements, and the result of `_held`. Any that the window lacks are in the past."""
-        serials, kind = record.serials[elements], kind_of(variable).key
-        rows, held = self._held(window, kind, serials)
+        """The pool of a variable's elements, their rows in it, and which the window holds. The rest are in the past."""
+        state, serials, kind = self._state, record.serials[elements], kind_of(variable).key
+        rows, held = state.find(window, kind, serials)
         if np.count_nonzero(held) < len(held):
-            for missing in np.flatnonzero(~held & ~self._held(self._state.older, kind, serials)[1]):
-                others = [pool for w in (window, self._state.older) for k, pool in w.pools.items() if k != kind]
+            for missing in np.flatnonzero(~held & ~state.find(state.older, kind, serials)[1]):
+                others = [pool for w in (window, state.older) for k, pool in w.pools.items() if k != kind]
                 if serials[missing] == UNSEEN:
                     cause = "is not in the smoother; first give it a cost on that variable"
                 elif any(serials[missing] in pool.serials for pool in others):
@@ -243,55 +220,24 @@ class Smoother(Opaque):
         return window
 
     def _advanced(
-        self, window: Window, wanted: dict[Hashable, np.ndarray], given: Objective, now: float | None, inference: bool
-    ) -> tuple[_State, np.ndarray]:
-        """The state once the window is solved, and which batch elements have converged."""
-        starts: Iterable[Window]
-        past, starts, differentiable = self._state.past, [window], torch.is_grad_enabled()
-        if past is not None:
-            fresh = past.updates + 1 < self.relinearize_every and self.lag is None and given.cost_functions
-            if fresh and (recalled := past.recall(wanted, window, self._priors)):
-                past, starts = recalled[0], [recalled[1]]
-            else:
-                starts, past = past.wholes(window), None
-        for window in starts:
-            if not window.tables:
-                return _State(window, past, differentiable), np.ones(1, bool)
-            solution, solver = self._solve(window, inference)
-            if not (summary := solution.summary).failed.any():
-                break
-        else:
-            raise ValueError(why_refused(window, given, summary))
-        window = window.with_values(solution.values)
-        if self.lag is not None:
-            leaving = window.column(lambda pool: pool.times) < self._horizon(now)
-            if np.count_nonzero(leaving) >= _SHARE_LEFT * len(leaving):
-                clique = engine.Clique.at(summary.problem, solution.values, leaving)
-                if clique.undefined():  # The last step of a solve is not linearised.
-                    raise ValueError(why_refused(window, given, summary))
-                window = self._priors.marginalized(window, clique, leaving)
-        elif past is None and self.relinearize_every > 1 and len(window) > _FEW and summary.converged.all():
-            window, past = EMPTY, Past.of(window, summary.problem, solver)
-        return _State(window, past, differentiable), summary.converged
-
-    def _solve(self, window: Window, inference: bool) -> tuple[engine.Solution, sparse.Solver]:
-        problem, start = window.problem(self._batch(), inference)
-        pattern, epsilon = problem.plan.pattern, torch.finfo(self.dtype).eps
-        solver = sparse.Solver(pattern, self.dtype, sparse.choose(pattern, problem.batch, self.dtype, start[0].device))
-        tolerances = engine.Tolerances(0.0, max(float(self.rel_err_tolerance), 16 * epsilon), True)
-        options = engine.MinimizerOptions(_Warm(epsilon), tolerances, int(self.max_iterations))
-        learnable = engine.Learnable()
-        return engine.solve_problem(problem, start, options, learnable, solver, _IMPLICIT, None, self._slots), solver
+        self, window: Window, wanted: Rows | None, given: Registry, now: float | None, inference: bool
+    ) -> tuple[State, np.ndarray]:
+        options = _options(self.dtype, float(self.rel_err_tolerance), int(self.max_iterations))
+        try:
+            return self._updater.advance(
+                self._state, window, wanted, self._horizon(now), options, self.relinearize_every, inference
+            )
+        except NotFinite as failure:
+            raise ValueError(why_refused(given, *failure.args)) from None
 
     def _whole(self) -> Window:
         """All the unknowns. If updates have come since the past was solved, that takes a solve, as the last of them
         would have made it."""
-        window, past, differentiable = self._state
-        if past is not None and window.tables:
-            inference = torch.is_inference_mode_enabled()
-            with engine.solving(self._pools()[0].values.device), torch.set_grad_enabled(differentiable):
-                self._state = self._advanced(window, {}, Objective(self.dtype), self.time, inference)[0]
-        return self._state.window if self._state.past is None else self._state.older
+        state, inference = self._state, torch.is_inference_mode_enabled()
+        if state.past is not None and state.window.tables:
+            with engine.solving(state.pools[0].values.device), torch.set_grad_enabled(state.differentiable):
+                self._state = state = self._advanced(state.window, None, Registry(self.dtype), self.time, inference)[0]
+        return state.window if state.past is None else state.older
 
     def _located(self, variables: list[Variable], subject: str) -> tuple[Window, list[tuple[Hashable, np.ndarray]]]:
         """A window that holds the variables, and their pools and rows in it."""
@@ -307,7 +253,7 @@ class Smoother(Opaque):
         if not isinstance(variable, str):
             return variable
         if (record := self._roster.named(variable)) and not record.is_array:
-            for pool in self._pools():
+            for pool in self._state.pools:
                 if record.serials[0] in pool.serials:
                     return pool.space.empty._prototype._like(pool.values[:, 0], record.name)  # type: ignore[return-value]
         raise ValueError(f"The smoother holds no variable {variable!r}. For an array, give it or a selection of it.")
@@ -332,7 +278,7 @@ class Smoother(Opaque):
         """As an optimizer's: (B, d, d) for a variable, (B, d, e) for two, and (B, K, d, e) with arrays."""
         variables = [self._meant(v) for v in (variable, variable if other is None else other)]
         window, places = self._located(variables, "A covariance is asked of")
-        (arrays, costs), objective = window.as_costs(), Objective(self.dtype).to(self._pools()[0].values.device)
+        (arrays, costs), objective = window.as_costs(), Objective(self.dtype).to(self._state.pools[0].values.device)
         for cost in costs:
             objective.add(cost)
         try:
@@ -351,28 +297,25 @@ class Smoother(Opaque):
     def __contains__(self, variable: Variable) -> bool:
         """Whether the variable, or every element of the array or selection, has entered and not yet left."""
         record, rows = self._roster.find(variable)
-        kind, serials, (window, _, _) = kind_of(variable).key, record.serials[rows], self._state
-        return bool((self._held(window, kind, serials)[1] | self._held(self._state.older, kind, serials)[1]).all())
+        state, place = self._state, (kind_of(variable).key, record.serials[rows])
+        return bool((state.find(state.window, *place)[1] | state.find(state.older, *place)[1]).all())
 
     def __len__(self) -> int:
         """How many variables and elements of arrays it holds."""
-        past, horizon = self._state.past, self._horizon(self.time)
-        held = sum(np.count_nonzero(pool.times >= horizon) for pool in self._pools())
-        return int(held) - (sum(map(len, past.recalled.values())) if past else 0)
+        return self._state.count()
 
     def __bool__(self) -> bool:
         return True
 
     def detach(self) -> Smoother:
         """Cuts what it holds from the graph, in place, so that later gradients stop here. Gives the smoother."""
-        window, past, _ = self._state
-        self._state = _State(window.detached(), past and past.detached())
+        self._state = self._state.detached()
         return self
 
     def __getstate__(self) -> dict[str, Any]:
         window, records = self._whole(), self._roster.records()
         arrays, costs = window.as_costs()
-        derived = "_roster", "_state", "_priors", "_slots"
+        derived = "_roster", "_state", "_updater"
         state = {name: value for name, value in vars(self).items() if name not in derived}
         state["records"] = [(record.name, record.is_array, record.serials.tolist()) for record in records]
         state["pools"] = [
@@ -385,16 +328,11 @@ class Smoother(Opaque):
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update({name: value for name, value in state.items() if name not in ("records", "pools", "tables")})
         records = {name: Record(name, is_array, np.array(x, np.int64)) for name, is_array, x in state["records"]}
-        self._roster, self._priors, self._slots, window = (
-            Roster(list(records.values())),
-            Priors(),
-            engine.Slots(),
-            EMPTY,
-        )
+        self._roster, self._updater, window = Roster(list(records.values())), Updater(), EMPTY
         for array, serials, times, names in state["pools"]:
             columns = np.array(serials, np.int64), np.array(times), np.array([records[name] for name in names])
-            window = window.with_unknowns(kind_of(array).key, Pool(Space(array), array.tensor.clone(), *columns))
+            window = window.with_unknowns(kind_of(array).key, Pool(Space(array), array.tensor, *columns))
         for cost, serials, names in state["tables"]:
             touched = dict(zip(dict.fromkeys(cost._variables(True)), np.array(serials, np.int64).T))
-            window = window.with_costs({cost: np.array(names, object)}, touched, EMPTY)
-        self._state = _State(window, None, True)
+            window = window.with_costs({cost: len(names)}, touched, EMPTY, np.array(names, object))
+        self._state = State(window, None, self._horizon(self.time))

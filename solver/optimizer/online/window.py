@@ -9,7 +9,6 @@ from __future__ import annotations
 import functools
 import itertools
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
@@ -24,7 +23,8 @@ from solver.geometry import Variable
 
 from .forms import Form, Space, array_of, joined
 
-_CUT = "cut"
+_CUT = "cut"  # Marks the key of a table whose maps have been detached.
+_ROUNDING = 4  # Epsilons. Composing two poses, and comparing the result with them, leaves this much.
 
 
 def _as_rows(variable: Variable, count: int) -> Tensor:
@@ -34,7 +34,8 @@ def _as_rows(variable: Variable, count: int) -> Tensor:
 
 
 def rows_at(tensor: Tensor, rows: np.ndarray) -> Tensor:
-    return tensor.index_select(1, torch.from_numpy(rows).to(tensor.device))
+    index = torch.from_numpy(rows)
+    return tensor.index_select(1, index if tensor.is_cpu else index.to(tensor.device))
 
 
 class Pool(NamedTuple):
@@ -53,10 +54,16 @@ class Pool(NamedTuple):
         both = Pool(self.space, joined([self.values, other.values]), *map(np.concatenate, zip(self[2:], other[2:])))
         return both if self.serials[-1] < other.serials[0] else both.only(both.serials.argsort())
 
-    def find(self, serials: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Their rows, and whether it holds each."""
-        rows = self.serials[:-1].searchsorted(serials)
-        return rows, self.serials[rows] == serials
+    def magnitudes(self, rows: np.ndarray) -> np.ndarray:
+        """(B, K, n·dof): for each coordinate of (K, n) unknowns, the size of the stored values that it moves."""
+        sizes = np.abs(self.values.numpy().take(rows, 1)).reshape(self.values.shape[0], *rows.shape, -1)
+        if self.space.retraction is not None:
+            sizes = np.maximum.reduce(sizes, 3, keepdims=True).repeat(self.space.maps.dof, 3)
+        return sizes.reshape(*sizes.shape[:2], -1)
+
+    def rows(self, serials: np.ndarray) -> np.ndarray:
+        """Where these lie, if it holds them."""
+        return self.serials[:-1].searchsorted(serials)
 
 
 class Table(NamedTuple):
@@ -77,15 +84,16 @@ class Table(NamedTuple):
         return Table(self.form, np.concatenate([self.serials, serials]), np.concatenate([self.names, names]), (*both,))
 
 
-@dataclass(frozen=True, eq=False)
-class Window:
+class Window(NamedTuple):
     """No pool or table is empty. The engine's blocks are the pools' unknowns, end to end."""
 
     pools: dict[Hashable, Pool]
     tables: dict[Hashable, Table]
 
     def with_unknowns(self, kind: Hashable, new: Pool) -> Window:
-        return Window({**self.pools, kind: self.pools[kind].plus(new) if kind in self.pools else new}, self.tables)
+        """It copies their values."""
+        pool = self.pools[kind].plus(new) if kind in self.pools else new._replace(values=new.values.clone())
+        return Window({**self.pools, kind: pool}, self.tables)
 
     def with_table(self, key: Hashable, new: Table) -> Window:
         if (old := self.tables.get(key)) is not None:
@@ -93,18 +101,22 @@ class Window:
         return Window(self.pools, {**self.tables, key: new})
 
     def with_costs(
-        self, costs: Mapping[CostFunction, str | np.ndarray], serials: Mapping[Variable, np.ndarray], past: Window
+        self,
+        costs: Mapping[CostFunction, int],
+        serials: Mapping[Variable, np.ndarray],
+        past: Window,
+        stored_names: np.ndarray | None = None,
     ) -> Window:
-        """Takes the costs with their names, and the serial numbers of their unknowns. It copies their data, and uses
-        the forms that the `past` has."""
+        """Takes the costs with their counts, and the serial numbers of their unknowns. It copies their data, and uses
+        the forms that the `past` has. A stored table is one cost, with a name for each row."""
         tables = dict(self.tables)
         for members in group([(cost, None) for cost in costs], ()):
-            unknowns = len(set(members.costs[0]._variables(True)))
-            counts, slots = [cost._count() for cost in members.costs], list(zip(*members.slots))[unknowns:]
+            unknowns, counts = len(set(members.costs[0]._variables(True))), [costs[cost] for cost in members.costs]
+            slots = list(zip(*members.slots))[unknowns:]
             touched, names, end = np.empty((sum(counts), unknowns), np.int64), np.empty(sum(counts), object), 0
             for cost, variables, count in zip(members.costs, members.slots, counts):
                 start, end = end, end + count
-                names[start:end] = costs[cost]
+                names[start:end] = cost.name if stored_names is None else stored_names
                 for i in range(unknowns):
                     touched[start:end, i] = serials[variables[i]]
             large = [not isinstance(slot[0], Array) and kind_of(slot[0]).alone is not None for slot in slots]
@@ -143,7 +155,9 @@ class Window:
             window = window.with_table((key, _CUT) if apart else key, table._replace(data=engine.detached(table.data)))
         return window
 
-    def __len__(self) -> int:
+    @property
+    def size(self) -> int:
+        """How many unknowns it has."""
         return sum([len(pool.serials) for pool in self.pools.values()])
 
     @property
@@ -164,13 +178,25 @@ class Window:
         """An entry for each block."""
         return np.concatenate([of(pool) for pool in self.pools.values()])
 
-    def rows(self, table: Table) -> np.ndarray:
-        """(unknowns, K): where a table's unknowns lie in their pools."""
-        rows, start = np.empty(table.serials.shape[::-1], np.int64), 0
-        for kind, run in itertools.groupby(table.form.kinds):
-            end = start + len(list(run))
-            rows[start:end], start = self.pools[kind].serials.searchsorted(table.serials.T[start:end]), end
+    def rows(self, form: Form, serials: np.ndarray) -> np.ndarray:
+        """(unknowns, K): where the unknowns of K costs lie in their pools."""
+        rows = np.empty(serials.shape[::-1], np.int64)
+        for kind, run in form.runs:
+            rows[run] = self.pools[kind].serials.searchsorted(serials.T[run])
         return rows
+
+    def is_met(self, table: Table, first: int) -> bool:
+        """Whether the residuals of a table's costs, from this row on, are no more than the rounding of their unknowns
+        can make. The table has a native kernel, and no large data."""
+        form, rows = table.form, self.rows(table.form, table.serials[first:])
+        assert form.kernel is not None
+        tensors, costs = (*[self.pools[k].values for k in form.kinds], *table.data), np.arange(first, len(table.names))
+        indices = *map(torch.from_numpy, rows), *[torch.from_numpy(costs)] * len(table.data)
+        operands = engine.Operands(tensors, indices, tensors[0].shape[0], len(costs))
+        residuals, jacobian = [np.abs(x.numpy()) for x in form.kernel.linearize(operands)]
+        sizes = np.concatenate([self.pools[kind].magnitudes(rows[run].T) for kind, run in form.runs], axis=2)
+        noise = _ROUNDING * np.finfo(sizes.dtype).eps * (jacobian @ sizes[..., None])[..., 0]
+        return np.count_nonzero((residuals <= noise) & (noise < np.inf)) == residuals.size
 
     def problem(self, least_batch: int, inference: bool) -> tuple[engine.Problem, engine.Values]:
         """The engine's view of it. Call this within `solving`; `inference` is torch's mode outside that."""
@@ -183,7 +209,7 @@ class Window:
             )
             column += len(serials) * space.maps.dof
         for table in self.tables.values():
-            form, rows, first = table.form, self.rows(table), len(values) + len(data)
+            form, rows, first = table.form, self.rows(table.form, table.serials), len(values) + len(data)
             pools = [places[kind] for kind in form.kinds]
             data += table.data
             sources = *pools, *range(first, first + len(table.data))
@@ -211,8 +237,8 @@ class Window:
         """An array for each pool, and a cost for each table."""
         arrays = {kind: array_of(pool.space.empty, pool.values) for kind, pool in self.pools.items()}
         return arrays, [
-            table.form.cost([arrays[kind][x] for kind, x in zip(table.form.kinds, self.rows(table))], table.data)
-            for table in self.tables.values()
+            form.cost([arrays[kind][x] for kind, x in zip(form.kinds, self.rows(form, serials))], data)
+            for form, serials, _, data in self.tables.values()
         ]
 
 

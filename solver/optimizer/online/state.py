@@ -1,0 +1,149 @@
+"""What a smoother holds between two updates, and how a window with new costs becomes the next of those."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Hashable, Iterable
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from solver import _engine as engine
+from solver import _sparse as sparse
+
+from .past import Past
+from .priors import Priors
+from .window import EMPTY, Pool, Window
+
+# Unknowns that have left stay in the solve until they are this share of it, and are then marginalised together. That
+# takes about as long as for one, and they have settled further by then.
+_SHARE_LEFT = 1 / 2
+_FEW = 64  # Unknowns. Up to so many, solving them all is as quick as recalling some.
+_IMPLICIT = engine.Backward(engine.BackwardMode.IMPLICIT)
+
+Rows = dict[Hashable, np.ndarray]  # Of each pool.
+
+
+class NotFinite(Exception):
+    """Its arguments are a window, and the summary of the solve in which one of its costs was not finite."""
+
+
+class State(NamedTuple):
+    """With a `past`, the window holds only what has come since."""
+
+    window: Window = EMPTY
+    past: Past | None = None
+    horizon: float = -math.inf  # The unknowns whose time is before this have left.
+    differentiable: bool = True  # Gradients were enabled in the last update.
+    settled: bool = False  # The last solve converged, for every batch element.
+
+    @property
+    def older(self) -> Window:
+        return EMPTY if self.past is None else self.past.window
+
+    @property
+    def pools(self) -> list[Pool]:
+        return [*self.older.pools.values(), *self.window.pools.values()]
+
+    @property
+    def batch(self) -> int:
+        return pools[0].values.shape[0] if (pools := self.pools) else 1
+
+    def count(self) -> int:  # type: ignore[override]
+        held = sum([int(np.count_nonzero(pool.times >= self.horizon)) for pool in self.pools])
+        return held - (sum(map(len, self.past.recalled.values())) if self.past else 0)
+
+    def find(self, window: Window, kind: Hashable, serials: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The rows of these unknowns in a window's pool, and whether each is there and has not left."""
+        if (pool := window.pools.get(kind)) is None:
+            return serials, np.zeros(len(serials), bool)
+        rows = pool.rows(serials)
+        return rows, (pool.serials[rows] == serials) & (pool.times[rows] >= self.horizon)
+
+    def detached(self) -> State:
+        return State(self.window.detached(), self.past and self.past.detached(), self.horizon, False, self.settled)
+
+
+class Updater:
+    """Solves windows. It keeps what serves from one update to the next, none of which affects a result."""
+
+    def __init__(self) -> None:
+        self._priors, self._slots = Priors(), engine.Slots()
+
+    def advance(
+        self,
+        state: State,
+        window: Window,
+        wanted: Rows | None,
+        horizon: float,
+        options: engine.MinimizerOptions,
+        relinearize_every: int,
+        inference: bool,
+    ) -> tuple[State, np.ndarray]:
+        """The next state, and which batch elements have converged.
+
+        `window` is the state's, with the new costs. `wanted` is what those touch in the past, and the window lacks.
+        None asks for a solve of the whole graph.
+        """
+        starts: Iterable[Window] = [window]
+        past, lagged = state.past, horizon > -math.inf
+        if past is not None:
+            fresh = past.updates + 1 < relinearize_every and not lagged
+            if fresh and wanted is not None and (recalled := past.recall(wanted, window, self._priors)):
+                past, starts = recalled[0], [window := recalled[1]]
+            else:
+                starts, past, wanted = past.wholes(window), None, None
+        summarises = not lagged and past is None and relinearize_every > 1
+        outgrown = window.size > _FEW if summarises else _leaving(window, horizon) is not None
+        if wanted == {} and not outgrown and _agrees(window, state):
+            return State(window, past, horizon, torch.is_grad_enabled(), True), np.ones(state.batch, bool)
+        for window in starts:
+            if not window.tables:
+                return state._replace(horizon=horizon), np.ones(1, bool)
+            problem, start = window.problem(state.batch, inference)
+            pattern, like = problem.plan.pattern, start[0]
+            solver = sparse.Solver(pattern, like.dtype, sparse.choose(pattern, problem.batch, like.dtype, like.device))
+            solution = engine.solve_problem(
+                problem, start, options, engine.Learnable(), solver, _IMPLICIT, None, self._slots
+            )
+            if not np.count_nonzero(solution.summary.failed):
+                break
+        else:
+            raise NotFinite(window, solution.summary)
+        window, converged = window.with_values(solution.values), solution.summary.converged
+        settled = np.count_nonzero(converged) == len(converged)
+        if (leaving := _leaving(window, horizon)) is not None:
+            clique = engine.Clique.at(problem, solution.values, leaving)
+            if clique.undefined():  # The last step of a solve is not linearised.
+                raise NotFinite(window, solution.summary)
+            window = self._priors.marginalized(window, clique, leaving)
+        elif summarises and window.size > _FEW and settled:
+            window, past = EMPTY, Past.of(window, problem, solver)
+        return State(window, past, horizon, torch.is_grad_enabled(), bool(settled)), converged
+
+
+def _leaving(window: Window, horizon: float) -> np.ndarray | None:
+    """The blocks that have left, if it is time to marginalise them."""
+    if horizon == -math.inf or not window.pools:
+        return None
+    left = window.column(lambda pool: pool.times) < horizon
+    return left if np.count_nonzero(left) >= _SHARE_LEFT * len(left) else None
+
+
+def _agrees(window: Window, before: State) -> bool:
+    """Whether the new costs' residuals are round-off, as when a pose starts from its odometry. They then add nothing to
+    the gradient, so the last solution stands. Only a solve can attach gradients, or see what a user's code does now."""
+    forms = [table.form for table in window.tables.values()]
+    if not before.settled or not all(form.kernel and not any(form.large) for form in forms):
+        return False
+    tensors = [*window.values, *[x for table in window.tables.values() for x in table.data]]
+    if not tensors or not tensors[0].is_cpu or any(x.requires_grad for x in tensors):
+        return False
+    if {x.shape[0] for x in window.values} != {batch := before.batch} or window.batch != batch:
+        return False
+    for key, table in window.tables.items():
+        known = len(before.window.tables[key].names) if key in before.window.tables else 0
+        if known < len(table.names) and not window.is_met(table, known):
+            return False
+    return True
