@@ -95,6 +95,25 @@ def test_detach_cuts_the_past_off():
     assert not gradient[:, :9].any() and gradient[:, 9].any()
 
 
+def test_after_detach_a_parameter_is_read_again_by_the_past():
+    gain, (x, updates) = torch.ones((), dtype=F64, requires_grad=True), loops(th.Point2, draw(1, COUNT, 2, 2))
+    updates[1].append(th.AutoDiffCostFunction([x[1]], lambda v, _: v[0].tensor - gain, 2))
+    smoother = fed(th.Smoother(dtype=F64), updates[:7]).detach()
+    with torch.no_grad():
+        gain += 1
+    online = fed(smoother, updates[7:9]).estimate(x[8]).tensor
+    batch_solve(updates[:9])
+    assert_close(*[(y, torch.autograd.grad(y.sum(), gain)) for y in (online, x[8].tensor)], **TIGHT)
+
+
+def test_padding_keeps_a_small_problems_precision_fallback():
+    """Five vectors of nine would be padded to more coordinates than QR serves."""
+    x, start = [th.Vector(9, dtype=F64) for _ in range(5)], th.Vector(tensor=draw(1, 9))
+    costs = [th.Between(a, b, th.Vector(9, dtype=F64), th.ScaleCostWeight(1e9)) for a, b in zip(x, x[1:])]
+    smoother = fed(th.Smoother(dtype=F64), [[*costs, th.Difference(x[0], start, th.ScaleCostWeight(1.0))]])
+    assert_close(smoother.estimate(x[4]).tensor, start.tensor, rtol=0, atol=1e-6)
+
+
 @pytest.mark.parametrize("trouble", ["no anchor", "stiff", "larger batch"])
 def test_a_past_without_a_usable_covariance_is_solved_in_whole(trouble):
     x, updates = loops(th.Point2, draw(1, COUNT, 2, 2))

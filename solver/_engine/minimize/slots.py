@@ -134,13 +134,16 @@ class Slots:
 
     def _fitting(self, plan: Plan, counts: list[int]) -> _Roomy:
         """Slots only grow, so that a window whose size swings is soon recorded for good."""
-        key = *[block.dof for block in plan.variable_blocks], *[(g.function.dim, g.sources) for g in plan.groups]
-        known, size = self._plans.pop(key, None), plan.pattern.size
-        if known is not None and known.size > size + max(size, _SPARE):
-            known = None
-        if known is None or any(map(operator.gt, counts, known.slots)):
-            least = known.slots if known else [1] * len(plan.variable_blocks) + [_LEAST] * len(plan.groups)
-            known = _Roomy(plan, list(map(max, map(capacity, counts), least)))
+        pools, size = len(plan.variable_blocks), plan.pattern.size
+        # Only a small problem has a precision fallback in float64, and padding must not take that away.
+        most = symbolic.SMALL if (small := size <= symbolic.SMALL) else size + max(size, _SPARE)
+        key = small, *[block.dof for block in plan.variable_blocks], *[(g.function.dim, g.sources) for g in plan.groups]
+        known = self._plans.pop(key, None)
+        if known is None or known.size > most or any(map(operator.gt, counts, known.slots)):
+            least = known.slots if known and known.size <= most else [1] * pools + [_LEAST] * len(plan.groups)
+            slots = list(map(max, map(capacity, counts), least))
+            if (known := _Roomy(plan, slots)).size > most:
+                known = _Roomy(plan, counts[:pools] + slots[pools:])
         if len(self._plans) >= _KEPT:
             del self._plans[next(iter(self._plans))]
         return self._plans.setdefault(key, known)

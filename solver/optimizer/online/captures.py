@@ -106,6 +106,10 @@ class Watch:
                 "its starting value. Make it one of the cost's optimisation variables."
             )
 
+    @property
+    def has_parameters(self) -> bool:
+        return self._first is not None and any(_is_parameter(seen.tensor) for seen in self._first[1])
+
     def check_detachable(self) -> None:
         if self._first and any(seen.tensor.grad_fn is not None for seen in self._first[1]):
             raise ValueError(

@@ -9,6 +9,7 @@ exact. Otherwise its error is of second order in the moves since, which the next
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, replace
 
@@ -70,7 +71,7 @@ class Past:
     recalled: dict[Hashable, np.ndarray]  # Rows of its pools, in the order of the prior.
     coordinates: np.ndarray  # Theirs, in the order in which they were recalled.
     covariance: Tensor | None  # Of those.
-    updates: int = 0  # Since it was solved.
+    updates: float = 0  # Since it was solved.
 
     @staticmethod
     def of(window: Window, problem: engine.Problem, solver: sparse.Solver) -> Past:
@@ -81,8 +82,12 @@ class Past:
         return self.gaussian.window
 
     def detached(self) -> Past:
+        """A user's cost may capture a parameter, which still gets a gradient, and is about to change. Only a solve of
+        the whole graph reads that again."""
         covariance = None if self.covariance is None else self.covariance.detach()
-        return replace(self, gaussian=self.gaussian.detached(), covariance=covariance)
+        captures = any(table.form.watch.has_parameters for table in self.window.tables.values())
+        updates = math.inf if captures else self.updates
+        return replace(self, gaussian=self.gaussian.detached(), covariance=covariance, updates=updates)
 
     def recall(self, wanted: dict[Hashable, np.ndarray], recent: Window, priors: Priors) -> tuple[Past, Window] | None:
         """Brings the unknowns in these rows into the recent window. None if that is not worth it, or if they have no

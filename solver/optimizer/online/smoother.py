@@ -106,9 +106,7 @@ class Smoother(Opaque):
             with engine.solving(given.device):
                 window, wanted = self._joined(given, now, entered)
                 window = self._dated(self._dated(window, renew, now), keep, math.inf)
-                state, converged = self._advanced(
-                    window, wanted if given.cost_functions else None, given, now, inference
-                )
+                state, converged = self._advanced(window, wanted, given, now, inference)
         except BaseException:
             for record, rows in entered:
                 record.serials[rows] = UNSEEN
@@ -158,9 +156,11 @@ class Smoother(Opaque):
                 )
         return given
 
-    def _joined(self, given: Registry, now: float, entered: list[tuple[Record, np.ndarray]]) -> tuple[Window, Rows]:
+    def _joined(
+        self, given: Registry, now: float, entered: list[tuple[Record, np.ndarray]]
+    ) -> tuple[Window, Rows | None]:
         """The window with the new costs and their new unknowns, whose records it notes in `entered`. Also the rows of
-        the past's pools that those costs touch, and that the window lacks."""
+        the past's pools that those costs touch, and that the window lacks; None if there are no costs."""
         window, older, serials, wanted = self._state.window, self._state.older, dict[Variable, np.ndarray](), Rows()
         costs = {cost: count for cost in given if (count := cost._count())}
         for cost in costs:
@@ -177,7 +177,7 @@ class Smoother(Opaque):
                     if np.count_nonzero(recent) < len(recent):
                         old = older.pools[kind].rows(own[~recent])
                         wanted[kind] = np.union1d(wanted.get(kind, old), old)
-        return window.with_costs(costs, serials, older), wanted
+        return window.with_costs(costs, serials, older), wanted if costs else None
 
     def _with_elements(self, window: Window, whole: Variable, record: Record, rows: np.ndarray, now: float) -> Window:
         values = rows_at(whole.tensor, rows) if isinstance(whole, Array) else whole.tensor.unsqueeze(1)

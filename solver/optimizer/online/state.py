@@ -66,7 +66,7 @@ class State(NamedTuple):
 
 
 class Updater:
-    """Solves windows. It keeps what serves from one update to the next, none of which affects a result."""
+    """Solves windows. It keeps the priors' functions and the recorded steps from one update to the next."""
 
     def __init__(self) -> None:
         self._priors, self._slots = Priors(), engine.Slots()
