@@ -45,10 +45,12 @@ class TheseusLayer(nn.Module):
 
     @property
     def device(self) -> torch.device:
+        """The objective's device."""
         return self.objective.device
 
     @property
     def dtype(self) -> torch.dtype:
+        """The objective's dtype."""
         return self.objective.dtype
 
     def forward(
@@ -59,7 +61,7 @@ class TheseusLayer(nn.Module):
         Returns each optimisation variable's final value by name, and the optimizer's info. Values persist: a
         variable that is left out starts from the previous solution.
         """
-        # There is nothing in a solve for torch.compile to trace. Saying so imports it, which takes over a second.
+        # There is nothing in a solve for torch.compile to trace. Saying so would import it, which takes over a second.
         solve = _uncompiled() if compiler_imported() else _solve
         return solve(self.optimizer, input_tensors, optimizer_kwargs or {})
 
@@ -105,7 +107,7 @@ def _solve(
     with access.given(objective, inputs):
         info = optimizer.optimize(**options)
     values = {name: variable.tensor for name, variable in objective.optim_vars.items()}
-    for variable in access.fixed(objective):  # One that is wholly fixed still holds what it was given.
+    for variable in access.fixed(objective):  # A wholly fixed variable still holds the tensor that it was given.
         values[variable.name] = variable.tensor.expand(len(info.status), *variable.shape[1:]).clone()
     return values, info
 

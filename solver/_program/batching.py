@@ -57,13 +57,15 @@ class _Entry(NamedTuple):
 
 
 class _Call(NamedTuple):
+    """A call in a log, with an `_Entry` for each tensor."""
+
     function: Any
     args: tuple
     kwargs: dict[str, Any]
     results: list[_Entry]
 
 
-# Code often makes these calls only where batch sizes differ. So a result is logged as its source.
+# Code often makes these calls only where batch sizes differ, so each of their results is logged as its source.
 _REPEATS = {"expand", "expand_as", "broadcast_to", "broadcast_tensors", "clone", "contiguous"}
 
 
@@ -187,6 +189,8 @@ def _same(a: Tensor | None, b: Tensor | None) -> bool:
 
 
 class _Comparison:
+    """Follows the batch axis through two logs, call by call, and notes where values leave their element."""
+
     def __init__(self, size: int) -> None:
         self.size = size
         self.mixing = ""  # How it first passes values between elements.

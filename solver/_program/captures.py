@@ -52,6 +52,8 @@ def captured_by(function: Callable[[], object]) -> tuple[Tensor, ...]:
 
 
 class _CaptureFinder(TorchFunctionMode):
+    """Notes the tensors requiring a gradient that a function reads, and which tensors it makes."""
+
     def __init__(self) -> None:
         super().__init__()
         self.foreign: dict[int, Tensor] = {}  # What requires a gradient, and was made by no call.

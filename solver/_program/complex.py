@@ -18,6 +18,8 @@ _MAX_POWER = 16  # Larger integer powers go by the logarithm.
 
 @dataclass(frozen=True, eq=False)
 class Complex:
+    """An array of complex numbers, as the nodes of its two parts."""
+
     re: Scalars
     im: Scalars
 

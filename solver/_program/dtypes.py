@@ -30,7 +30,7 @@ def is_integer(dtype: torch.dtype) -> bool:
 
 
 def common_dtype(operands: Sequence[tuple[torch.dtype, int] | complex]) -> torch.dtype:
-    """That in which torch compares numbers, and tensors of these dtypes and ranks."""
+    """The dtype in which torch compares these operands: numbers, and tensors given by dtype and rank."""
     samples: list[Any] = [
         torch.empty([0] * x[1], dtype=x[0], device="cpu") if isinstance(x, tuple) else x for x in operands
     ]
@@ -55,7 +55,7 @@ class Precision:
             self._integer_inputs = np.append(self._integer_inputs, nodes)
 
     def add_choice(self, chosen: Scalars, options: Scalars, dtype: torch.dtype) -> None:
-        """What is chosen among integers is only as exact as they are."""
+        """Notes integers that are chosen among `options`, and so are only as exact as those are."""
         if is_integer(dtype) and not self._is_exact(options):
             self.add_input(chosen.nodes, dtype)
 

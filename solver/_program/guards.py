@@ -191,6 +191,8 @@ def _belongs_to_torch(function: Any) -> bool:
 
 
 class _GuardChecker(_CallDescriber):
+    """Compares each call of a run with its guard. `passing` stays true while they are equal."""
+
     def __init__(
         self, guards: Guards, part: Part, inputs: Sequence[Tensor], fallback: Callable[[], TorchFunctionMode]
     ) -> None:

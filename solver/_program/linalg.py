@@ -1,4 +1,4 @@
-"""Products and small factorisations in terms of scalar instructions. The conventions are those of `_elementwise`.
+"""Products and small factorisations in terms of scalar instructions. The conventions are those of `elementwise`.
 
 Where torch raises because a matrix is singular or indefinite, a program gives infinity or NaN for that instance.
 """

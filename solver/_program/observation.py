@@ -134,6 +134,8 @@ def _memory(tensor: Tensor) -> int:
 
 
 class _CallObserver(Findings):
+    """The findings that torch's Python calls give without a tape."""
+
     def __init__(self, inputs: Sequence[Tensor]) -> None:
         super().__init__()
         self._known = {id(x): x for x in inputs}  # Holding the tensors keeps identities and addresses from reuse.
@@ -156,7 +158,7 @@ class _CallObserver(Findings):
         return _memory(tensor) in self._live
 
     def expose(self, tensor: Tensor) -> None:
-        """Only a tape could go stale by a write from outside torch."""
+        """Does nothing, since only a tape could go stale by a write from outside torch."""
 
     def call(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if func in QUERIES:

@@ -76,6 +76,8 @@ def _memory(tensor: Tensor) -> int:
 
 
 class _Traits(NamedTuple):
+    """What the recorder must know of an aten operation. An `alien` one is not torch's own."""
+
     name: str
     writes: tuple[tuple[int, str], ...] = ()  # The position and name of each argument that is written.
     random: bool = False
@@ -99,6 +101,8 @@ def _traits(op: Any) -> _Traits:
 
 
 class _Recorder(Findings, _torch.DispatchMode):
+    """Tapes the aten operations of one run, and follows which memory depends on its inputs."""
+
     def __init__(self, inputs: Sequence[Tensor]) -> None:
         super().__init__()
         self.dispatched = 0  # How many operations the function has dispatched.

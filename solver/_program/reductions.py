@@ -1,4 +1,4 @@
-"""Aten operations along axes, in terms of scalar instructions. The conventions are those of `_elementwise`."""
+"""Aten operations along axes, in terms of scalar instructions. The conventions are those of `elementwise`."""
 
 from __future__ import annotations
 

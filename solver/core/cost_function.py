@@ -23,6 +23,8 @@ Jacobians = tuple[list[Tensor], Tensor]
 
 
 class ErrFnType(Protocol):
+    """An `err_fn`: from a tuple of optimisation variables and one of auxiliary variables to the (B, dim) error."""
+
     def __call__(self, optim_vars: Any, aux_vars: Any) -> Tensor: ...
 
 
@@ -103,6 +105,7 @@ class CostFunction(Function, ABC):
 
     @property
     def weight(self) -> CostWeight:
+        """The linear map that the error passes through."""
         return self._weight
 
     @weight.setter
@@ -176,10 +179,12 @@ class CostFunction(Function, ABC):
 
     @_over_arrays
     def weighted_error(self) -> Tensor:
+        """weight(error), of shape (B, m)."""
         return self.weight.weight_error(self._bare_error())
 
     @_over_arrays
     def weighted_jacobians_error(self) -> Jacobians:
+        """The (B, m, dof) Jacobians of `weighted_error`, and that error."""
         jacobians, error = self.jacobians()
         return self.weight.weight_jacobians_and_error([self._as_counted(J) for J in jacobians], self._as_counted(error))
 

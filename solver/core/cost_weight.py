@@ -38,7 +38,7 @@ class CostWeight(Function, ABC):
         raise NotImplementedError
 
     def _fault(self, variable: Variable, value: Tensor) -> str:
-        """As for a cost."""
+        """Why a value of one of its variables makes the cost NaN, or nothing. See `CostFunction._fault`."""
         return ""
 
     def _check_width(self, width: int, error: Tensor) -> None:
@@ -52,6 +52,8 @@ def _present(ignored: Tensor, values: Tensor) -> Tensor:
 
 
 class _Scaling(CostWeight):
+    """A weight that multiplies the error entry by entry."""
+
     def _factors(self) -> Tensor:
         return self.aux_var_at(0).tensor
 
@@ -137,7 +139,7 @@ class _Information(CostWeight):
 
 
 class DiagonalInformationCostWeight(_Information, DiagonalCostWeight):
-    """What `DiagonalCostWeight.from_information` returns."""
+    """√information ⊙ error. `DiagonalCostWeight.from_information` makes one."""
 
     def __init__(self, information: Sequence[float] | Tensor | Variable, name: str | None = None) -> None:
         CostWeight.__init__(self, name)
@@ -183,7 +185,9 @@ class MatrixCostWeight(CostWeight):
         return self.matrix.tensor
 
     def _masked(self, values: Tensor) -> Tensor:
-        """Unchanged: hiding NaN under a zero column would lengthen the program of every pose graph by a quarter."""
+        """The error or Jacobian as it is. Hiding NaN under a zero column, as `InformationCostWeight` does, would
+        lengthen the program of every pose graph by a quarter.
+        """
         return values
 
     def weight_error(self, error: Tensor) -> Tensor:
@@ -200,7 +204,7 @@ class MatrixCostWeight(CostWeight):
 
 
 class InformationCostWeight(_Information, MatrixCostWeight):
-    """What `MatrixCostWeight.from_information` returns."""
+    """U @ error, where UᵀU is the information. `MatrixCostWeight.from_information` makes one."""
 
     def __init__(self, information: Tensor | Variable, name: str | None = None) -> None:
         CostWeight.__init__(self, name)

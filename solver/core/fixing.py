@@ -18,6 +18,8 @@ Rule = tuple[Variable, tuple[int, ...], bool]
 
 
 class Fixing(Registry):
+    """The part of `Objective` that holds fixed values."""
+
     def __init__(self, dtype: torch.dtype | None) -> None:
         super().__init__(dtype)
         # For each variable, the calls of `fix` and `free` in order. A selection's meaning can change with the inputs.
@@ -53,7 +55,7 @@ class Fixing(Registry):
             self._version.number += 1
 
     def _adopt_masks(self, masks: dict[Variable, np.ndarray]) -> None:
-        """Format 1 stored an (elements, dof) mask for each variable."""
+        """Turns the (elements, dof) masks that older pickles hold for each variable into rules."""
         for variable, mask in masks.items():
             for column in np.flatnonzero(mask.any(0)).tolist():
                 rows = mask[:, column]
@@ -69,12 +71,13 @@ class Fixing(Registry):
 
 
 class Fixed:
-    """What is held still in one layout: what the user has fixed, and what no cost of the present graph touches.
+    """The coordinates that a solve holds still: those that the user has fixed, and those that no cost touches.
 
     Attributes:
+        layout: The layout for which it was made.
         masks: For each variable with such a coordinate, bool (B or 1, elements, dof).
         wholly: The variables of which the user has fixed everything.
-        columns: All of them in the engine's order, bool (B or 1, N). None if there are none.
+        columns: All such coordinates in the engine's order, bool (B or 1, N). None if there are none.
     """
 
     def __init__(self, layout: Layout, fixings: dict[Variable, dict[Hashable, Rule]]) -> None:

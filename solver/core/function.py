@@ -33,6 +33,8 @@ def _registered(optim_names: Names, aux_names: Names, new: tuple[str, ...], opti
 
 
 class Function(Node, Watched):
+    """The base of costs and weights: a named object, some of whose attributes are registered variables."""
+
     _ids = itertools.count()
     _optim_names, _aux_names = Names(), Names()
     _aliases: dict[str, str] = {}  # From a variable's name to its attribute. Replaced, never changed.
@@ -47,6 +49,7 @@ class Function(Node, Watched):
 
     @property
     def name(self) -> str:
+        """Its name, which no other cost of an objective may have."""
         if self._name_reads is not None:
             self._name_reads[:] = [True]
         return self._name
@@ -100,9 +103,11 @@ class Function(Node, Watched):
         self._register([attr_name], False)
 
     def register_optim_vars(self, variable_names: Sequence[str]) -> None:
+        """Marks the variables in these attributes as ones to optimise."""
         self._register(variable_names, True)
 
     def register_aux_vars(self, aux_var_names: Sequence[str]) -> None:
+        """Marks the variables in these attributes as data."""
         self._register(aux_var_names, False)
 
     def register_vars(self, vars: Iterable[Variable], is_optim_vars: bool = False) -> None:
@@ -132,10 +137,12 @@ class Function(Node, Watched):
 
     @property
     def optim_vars(self) -> Iterator[Manifold]:
+        """The optimisation variables, in the order of their registration."""
         yield from self._variables(True)
 
     @property
     def aux_vars(self) -> Iterator[Variable]:
+        """The auxiliary variables, in the order of their registration. A cost's leave out those of its weight."""
         yield from self._variables(False)
 
     def _place(self, optim: bool, index: int) -> tuple[Function, str]:
@@ -146,15 +153,19 @@ class Function(Node, Watched):
         return places[index]
 
     def optim_var_at(self, index: int) -> Manifold:
+        """The optimisation variable at this position."""
         return getattr(*self._place(True, index))
 
     def aux_var_at(self, index: int) -> Variable:
+        """The auxiliary variable at this position."""
         return getattr(*self._place(False, index))
 
     def set_optim_var_at(self, index: int, variable: Manifold) -> None:
+        """Replaces the optimisation variable at this position."""
         self._replace(*self._place(True, index), variable)
 
     def set_aux_var_at(self, index: int, variable: Variable) -> None:
+        """Replaces the auxiliary variable at this position."""
         self._replace(*self._place(False, index), variable)
 
     @staticmethod
@@ -170,9 +181,11 @@ class Function(Node, Watched):
         setattr(holder, attribute, variable)
 
     def num_optim_vars(self) -> int:
+        """The number of optimisation variables."""
         return len(self._places(True))
 
     def num_aux_vars(self) -> int:
+        """The number of auxiliary variables."""
         return len(self._places(False))
 
     def to(self, *args: Any, **kwargs: Any) -> None:
@@ -233,6 +246,7 @@ class Copier:
 
     @staticmethod
     def detaching() -> Copier:
+        """A copier whose copies keep their names, and are cut from the graph."""
         copier = Copier(lambda v: v.detach())
         copier.cuts = True
         return copier

@@ -85,6 +85,7 @@ class Objective(Restrictions):
         return self._vectorized
 
     def disable_vectorization(self) -> None:
+        """Kept for programs written for Theseus. It only clears `vectorized`."""
         self._vectorized = False
 
     def _held_variables(self) -> list[Variable]:
@@ -238,7 +239,7 @@ class Objective(Restrictions):
 
     def _store(self, layout: Layout, values: Values, data: Iterable[Tensor]) -> None:
         """Leaves a solve's result in the variables."""
-        kept = {v: v.tensor for v in self._fixed_in(layout).wholly}  # Each may be a Parameter.
+        kept = {v: v.tensor for v in self._fixed_in(layout).wholly}  # A fixed tensor may be a Parameter.
         for variable, tensor in (layout.named(values) | kept).items():
             variable.tensor = tensor
         if any(x.requires_grad for x in values):
@@ -317,6 +318,7 @@ class Objective(Restrictions):
         return self
 
     def _adopt(self, convert: Callable[[Tensor], Tensor]) -> None:
+        """Takes the dtype and the device that `convert` gives to a tensor."""
         sample = convert(torch.empty(0, dtype=self.dtype, device=self.device))
         if sample.dtype not in (torch.float32, torch.float64):
             raise ValueError(

@@ -23,6 +23,8 @@ from .structure import Opaque
 
 
 class Registry(Opaque):
+    """The part of `Objective` that holds its costs and variables by name, and follows edits to them."""
+
     def __init__(self, dtype: torch.dtype | None) -> None:
         self.dtype = dtype or torch.get_default_dtype()
         self.device = torch.device("cpu")
@@ -43,6 +45,7 @@ class Registry(Opaque):
             self.cost_functions[cost_function.name] = cost_function
 
     def _admit(self, cost: CostFunction) -> bool:
+        """Registers the variables of a cost or constraint. False if it is in the objective already."""
         if not isinstance(cost, CostFunction):
             raise ValueError(f"An objective takes costs, one at a time, but got a {type(cost).__name__}.")
         name = cost.name
@@ -117,6 +120,7 @@ class Registry(Opaque):
             )
 
     def _leave(self, variables: list[Variable]) -> None:
+        """Counts one use less of each variable, and drops those that have none left."""
         for name in {variable.name for variable in variables}:
             self._uses[name] -= 1
             if self._uses[name] <= 0:
@@ -163,21 +167,27 @@ class Registry(Opaque):
         return iter(list(self.cost_functions.values()))
 
     def get_cost_function(self, name: str) -> CostFunction | None:
+        """The cost of this name, or None."""
         return self.cost_functions.get(name)
 
     def get_optim_var(self, name: str) -> Any:
+        """The optimisation variable of this name, or None."""
         return self.optim_vars.get(name)
 
     def get_aux_var(self, name: str) -> Variable | None:
+        """The auxiliary variable of this name, or None."""
         return self.aux_vars.get(name)
 
     def has_cost_function(self, name: str) -> bool:
+        """Whether a cost has this name."""
         return name in self.cost_functions
 
     def has_optim_var(self, name: str) -> bool:
+        """Whether an optimisation variable has this name."""
         return name in self.optim_vars
 
     def has_aux_var(self, name: str) -> bool:
+        """Whether an auxiliary variable has this name."""
         return name in self.aux_vars
 
     def _find(self, variable: Variable | str, optim: bool) -> Variable:
@@ -195,9 +205,11 @@ class Registry(Opaque):
         return [f for f in functions if found in map(owner, f._variables(optim))]
 
     def get_functions_connected_to_optim_var(self, variable: Variable | str) -> list[CostFunction | CostWeight]:
+        """The costs and constraints that use this optimisation variable."""
         return self._connected(variable, True)
 
     def get_functions_connected_to_aux_var(self, aux_var: Variable | str) -> list[CostFunction | CostWeight]:
+        """The costs, constraints and weights that use this auxiliary variable."""
         return self._connected(aux_var, False)
 
     def dim(self) -> int:
@@ -209,10 +221,13 @@ class Registry(Opaque):
         return self.size_cost_functions(), self.size_variables()
 
     def size_cost_functions(self) -> int:
+        """The number of costs. A cost over arrays counts once."""
         return len(self.cost_functions)
 
     def size_variables(self) -> int:
+        """The number of optimisation variables. An array counts once."""
         return len(self.optim_vars)
 
     def size_aux_vars(self) -> int:
+        """The number of auxiliary variables. An array counts once."""
         return len(self.aux_vars)

@@ -29,6 +29,8 @@ def _check_order(variable: Variable, lower: Tensor, upper: Tensor) -> None:
 
 
 class Restrictions(Fixing):
+    """The part of `Objective` that holds bounds and constraints."""
+
     def __init__(self, dtype: torch.dtype | None) -> None:
         super().__init__(dtype)
         self._bounds: dict[Variable, tuple[Variable, Variable]] = {}
@@ -102,6 +104,7 @@ class Restrictions(Fixing):
     erase.__doc__ = Registry.erase.__doc__
 
     def _engine_bounds(self, layout: Layout) -> Bounds | None:
+        """The fixed coordinates and the bounds in the engine's form, or None if there are none."""
         fixed = self._fixed_in(layout)
         if fixed.columns is None and not self._bounds:
             return None
@@ -109,6 +112,7 @@ class Restrictions(Fixing):
         return Bounds(layout.plan.variable_blocks, fixed.columns, boxes)
 
     def _pool_bounds(self, variables: list[Variable], masks: dict[Variable, np.ndarray]) -> Any:
+        """One pool's lower and upper bounds, each (B or 1, rows, dof), or None if it has none."""
         if not self._bounds or not any(v in self._bounds for v in variables):
             return None
         unbounded, parts = (Numbers(-math.inf), Numbers(math.inf)), []

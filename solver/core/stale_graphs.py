@@ -15,7 +15,7 @@ from solver.geometry.variable import ParameterView
 
 
 class _GraphLifetime:
-    """What became of one solve's graph. The graph holds it, and it does not hold the graph."""
+    """Notes whether a backward pass has freed one solve's graph. It does not keep that graph alive."""
 
     def __init__(self, outputs: Iterable[Tensor]) -> None:
         self.freed = False
@@ -32,6 +32,7 @@ class _GraphLifetime:
 
     @property
     def matters(self) -> bool:
+        """Whether the graph has been freed, or still could be."""
         return self.freed or self._hook() is not None
 
 
@@ -47,11 +48,13 @@ def _cut(tensor: Tensor) -> Tensor:
 
 
 class StaleGraphs:
+    """The tensors that solves have left in an objective's variables, and the graphs on which they depend."""
+
     def __init__(self) -> None:
         self._entries: list[_Entry] = []
 
     def note(self, outputs: Iterable[Tensor], unknowns: Iterable[Variable], data: Iterable[Variable]) -> None:
-        """Call after a solve has stored its results in `unknowns`."""
+        """Records what a solve has stored in `unknowns`, and the `data` that it differentiated."""
         lifetime = _GraphLifetime(outputs)
         earlier = {other: None for entry in self._entries for other in entry.lifetimes if other.matters}
         for lifetimes, variables in (([lifetime, *earlier], unknowns), ([lifetime], data)):
@@ -59,6 +62,7 @@ class StaleGraphs:
                 self._entries.append(_Entry(lifetimes, held))
 
     def release(self) -> None:
+        """Detaches the recorded tensors whose graph has been freed, and forgets those that were replaced."""
         entries = []
         for entry in self._entries:
             held = {v: tensor for v, tensor in entry.held.items() if v.tensor is tensor}
@@ -70,10 +74,11 @@ class StaleGraphs:
         self._entries = entries
 
     def holds(self, variable: Variable) -> bool:
+        """Whether the variable still holds a recorded tensor."""
         return any(entry.held.get(variable) is variable.tensor for entry in self._entries)
 
     def carried(self, twin_of: Callable[[Variable], Variable]) -> StaleGraphs:
-        """The same for connected copies of the variables."""
+        """The same record, for copies of the variables that are connected to the graph."""
         twin = StaleGraphs()
         for lifetimes, held in self._entries:
             twin._entries.append(_Entry(lifetimes, {twin_of(v): twin_of(v).tensor for v in held}))

@@ -127,12 +127,14 @@ class Signature:
         self._seen: dict[int, int] = {}
 
     def node(self, node: Node) -> object:
+        """The key of a cost or weight."""
         if id(node) in self._seen:
             return ("again", self._seen[id(node)])
         self._seen[id(node)] = len(self._seen)
         return self.attributes(node, Node._UNCOMPARED)
 
     def attributes(self, holder: Any, ignored: Container[str]) -> object:
+        """The key of an object's class and attributes."""
         outer, self._holder = self._holder, holder
         if not is_builtin(type(holder)):
             self.watched = False
@@ -147,6 +149,7 @@ class Signature:
         return tuple(key)
 
     def of(self, value: Any) -> object:
+        """The key of any value."""
         kind = type(value)
         if kind is Names:
             return value

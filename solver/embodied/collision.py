@@ -32,6 +32,8 @@ class _FieldView(SignedDistanceField2D):
 
 
 class _FieldCost(CostFunction):
+    """A cost of one residual that holds the variables of a signed distance field."""
+
     sdf_origin: Variable
     sdf_data: Variable
     sdf_cell_size: Variable

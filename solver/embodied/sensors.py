@@ -16,7 +16,7 @@ from ._arguments import Data, Scalar, data, hold, mismatch, require_class, requi
 
 
 def _dimension(cost: CostFunction, name: str, variable: Variable, points: bool = False) -> int:
-    """Of the space in which a pose lies or, if that is allowed, a point."""
+    """The dimension of the space in which a pose lies or, given `points`, a point."""
     element = specimen(variable)
     if isinstance(element, (SE2, SE3)):
         return 2 if isinstance(element, SE2) else 3
@@ -31,7 +31,7 @@ def _position(variable: Any) -> Tensor:
 
 
 def _length(x: Tensor) -> Tensor:
-    """With a slope of zero where it is zero, since a beacon may well start where the robot does."""
+    """Each row's norm, with a slope of zero at zero, since a beacon may well start where the robot does."""
     square = x.square().sum(1, keepdim=True)
     return torch.where(square == 0, 0, torch.where(square == 0, 1, square).sqrt())
 

@@ -44,6 +44,8 @@ def as_rows(what: str, tensor: Any, width: int) -> Tensor:
 
 
 class MatrixGroup(LieGroup):
+    """A Lie group whose operations are those of the module `_lie`."""
+
     _lie: Any  # a module of solver.lie
     # The constructor's first argument, from which `_from_coordinates` makes the storage.
     _COORDINATES: ClassVar[str]
@@ -173,6 +175,8 @@ class MatrixGroup(LieGroup):
 
 
 class Rotation(MatrixGroup):
+    """The base of `SO2` and `SO3`."""
+
     def rotate(self, point: Vector | Tensor, jacobians: OptionalJacobians = None) -> Any:
         """R·p: a Point for a Point or (B, n) tensor, and a (B, N, n) tensor for a (B, N, n) cloud.
 
@@ -186,6 +190,8 @@ class Rotation(MatrixGroup):
 
 
 class Transformation(MatrixGroup):
+    """The base of the groups with a translation: `SE2`, `SE3` and `Sim3`."""
+
     def transform_from(self, point: Vector | Tensor, jacobians: OptionalJacobians = None) -> Any:
         """x·p, from the body's frame to the world's: a Point for a Point or (B, n) tensor, a tensor for (B, N, n).
 

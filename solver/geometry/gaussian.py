@@ -62,6 +62,7 @@ class ManifoldGaussian:
 
     @property
     def dof(self) -> int:
+        """D, the sum of the means' dofs."""
         return sum(part.dof() for part in self.mean)
 
     @property

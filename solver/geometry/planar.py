@@ -102,10 +102,12 @@ class SE2(Transformation):
 
     @property
     def rotation(self) -> SO2:
+        """R."""
         return SO2._wrap(self.tensor[..., 2:].clone())
 
     @property
     def translation(self) -> Point2:
+        """(x, y)."""
         return Point2._wrap(self.tensor[..., :2].clone())
 
     def theta(self, jacobians: OptionalJacobians = None) -> Tensor:

@@ -7,6 +7,8 @@ from solver._torch import in_func_transform
 
 
 class _State(threading.local):
+    """One thread's settings."""
+
     # (enabled, silent, silence_internal_warnings)
     check = (True, False, False)
     tangent = False

@@ -56,7 +56,7 @@ class UnitVector(Manifold):
 
     @classmethod
     def normalize(cls, tensor: Tensor) -> Tensor:
-        """A zero becomes the last axis."""
+        """Each row scaled to length one. A row of zeros becomes the last axis."""
         largest = tensor.detach().abs().amax(1, keepdim=True)
         last = torch.arange(tensor.shape[1], device=tensor.device) == tensor.shape[1] - 1
         return _unit(torch.where(largest == 0, last, tensor / torch.where(largest == 0, 1, largest)))
@@ -65,7 +65,7 @@ class UnitVector(Manifold):
         return self.tensor.shape[1] - 1
 
     def _reflected(self, y: Tensor) -> Tensor:
-        """The reflection is its own inverse. Its sign keeps the division away from zero."""
+        """y under the Householder reflection, which is its own inverse. Its sign keeps the divisor from zero."""
         x = self.tensor
         pole = torch.where(x[:, -1:] < 0, -1, 1)
         normal = torch.cat([x[:, :-1], x[:, -1:] + pole], dim=1)

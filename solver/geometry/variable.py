@@ -123,18 +123,22 @@ class Variable:
 
     @property
     def shape(self) -> torch.Size:
+        """The tensor's shape."""
         return self.tensor.shape
 
     @property
     def ndim(self) -> int:
+        """The tensor's number of axes."""
         return self.tensor.ndim
 
     @property
     def dtype(self) -> torch.dtype:
+        """The tensor's dtype."""
         return self.tensor.dtype
 
     @property
     def device(self) -> torch.device:
+        """The tensor's device."""
         return self.tensor.device
 
     def __getitem__(self, index: Any) -> Tensor:

@@ -179,6 +179,8 @@ class Vector(LieGroup):
 
 
 class _Point(Vector):
+    """A Vector whose class fixes its dof."""
+
     _DOF: ClassVar[int]
 
     def __init__(self, tensor: Tensor | None = None, name: str | None = None, dtype: torch.dtype | None = None) -> None:

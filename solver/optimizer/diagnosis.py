@@ -54,6 +54,7 @@ def _bad_jacobian(layout: Layout, model: Model, element: int) -> str:
 
 @torch.no_grad()
 def why_singular(layout: Layout, model: Model, element: int, singular: Tensor, damping_helps: bool = True) -> str:
+    """The likeliest cause of an element's singular system, and a remedy. `singular` is its bool (N,) pivots."""
     if not (model.descent[element] + model.diagonal[element]).isfinite().all():
         return _bad_jacobian(layout, model, element)
     free = torch.ones_like(singular) if model.active is None else ~model.active[element]
@@ -98,6 +99,7 @@ def _floats(layout: Layout, element: int, column: int, free: Tensor) -> bool:
 
 @torch.no_grad()
 def why_failed(layout: Layout, summary: Summary, solver: Solver | None, element: int) -> str:
+    """Why a batch element failed, and a remedy. Without a `solver`, a singular system is not looked for."""
     problem, values, stop = summary.problem, summary.values, summary.termination[element]
     if stop == Termination.BAD_START:
         name, blame = _not_finite(layout, problem, values, problem.evaluate(COST, values), element)

@@ -21,11 +21,13 @@ from .variable_ordering import VariableOrdering
 
 
 class Linearization:
-    """A is the weighted Jacobian and b the negated weighted error, both rescaled by the robust losses.
+    """The linear least-squares problem A δ ≈ b that approximates an objective at its variables' values.
 
-    Rows follow the costs and columns the ordering. The matrices are those of the latest `linearize()` or, when a
-    solve has run since, of the variables' present values. A fixed coordinate has a zero column, and a one on the
-    diagonal of `AtA`.
+    A is the weighted Jacobian and b the negated weighted error, both rescaled by the robust losses.
+
+    Rows follow the costs and columns the ordering. The matrices are those of the latest `linearize()` or, when a solve
+    has run since, of the variables' present values. A fixed coordinate has a zero column, and a one on the diagonal of
+    `AtA`.
     """
 
     def __init__(self, objective: Objective, ordering: VariableOrdering | None = None, **kwargs: Any) -> None:
@@ -38,21 +40,26 @@ class Linearization:
 
     @property
     def var_dims(self) -> list[int]:
+        """Each variable's number of columns, in the ordering."""
         return [length(v) * specimen(v).dof() for v in self.ordering]
 
     @property
     def var_start_cols(self) -> list[int]:
+        """Each variable's first column, in the ordering."""
         return [0, *itertools.accumulate(self.var_dims)][:-1]
 
     @property
     def num_cols(self) -> int:
+        """N, the number of unknowns."""
         return sum(self.var_dims)
 
     @property
     def num_rows(self) -> int:
+        """M, the number of residuals."""
         return self.objective.dim()
 
     def linearize(self) -> None:
+        """Linearises at the variables' present values, and keeps the result."""
         self._system = self._fresh()
 
     def _columns(self, layout: Layout) -> Tensor:
@@ -71,6 +78,7 @@ class Linearization:
 
     @contextmanager
     def _showing(self, system: System) -> Iterator[None]:
+        """A context in which the matrices are those of `system`."""
         before, self._system = self._system, system
         try:
             yield
@@ -79,19 +87,19 @@ class Linearization:
 
     @property
     def A(self) -> Tensor:
-        """(B, M, N)."""
+        """The weighted Jacobian, (B, M, N)."""
         system = self._current()
         return system.layout.in_order(system.free(system.model.jacobian.to_dense()))[:, :, system.columns]
 
     @property
     def b(self) -> Tensor:
-        """(B, M)."""
+        """The negated weighted error, (B, M)."""
         system = self._current()
         return -system.by_cost(system.model.residuals)
 
     @property
     def AtA(self) -> Tensor:
-        """(B, N, N)."""
+        """AᵀA, (B, N, N)."""
         system = self._current()
         gram, active = system.model.jacobian.gram(), system.model.active
         if active is not None:
@@ -100,7 +108,7 @@ class Linearization:
 
     @property
     def Atb(self) -> Tensor:
-        """(B, N, 1)."""
+        """Aᵀb, (B, N, 1)."""
         system = self._current()
         return system.model.descent[:, system.columns, None]
 
@@ -116,6 +124,7 @@ class Linearization:
         return system.model.diagonal[:, system.columns] * v
 
     def hessian_approx(self) -> Tensor:
+        """The same as `AtA`."""
         return self.AtA
 
     def __getstate__(self) -> dict[str, Any]:
@@ -123,11 +132,11 @@ class Linearization:
 
 
 class DenseLinearization(Linearization):
-    """Given to an optimizer without a solver class, it asks for `CholeskyDenseSolver`."""
+    """A `Linearization` which, given to an optimizer without a solver class, selects `CholeskyDenseSolver`."""
 
 
 class SparseLinearization(Linearization):
-    """Also offers A in compressed sparse rows: `A_val` (B, entries), `A_col_ind` and `A_row_ptr`."""
+    """A `Linearization` that also offers A in compressed sparse rows."""
 
     def _entries(self) -> tuple[System, Tensor, Tensor, Tensor]:
         """Each stored entry's row and column, and the order that sorts the engine's entries by both."""
@@ -145,6 +154,7 @@ class SparseLinearization(Linearization):
 
     @property
     def A_val(self) -> Tensor:
+        """The stored entries of A, (B, entries), row by row."""
         system, _, column, order = self._entries()
         values = torch.cat([block.flatten(1) for block in system.model.jacobian.blocks], dim=1)
         active = system.model.active
@@ -152,11 +162,13 @@ class SparseLinearization(Linearization):
 
     @property
     def A_col_ind(self) -> np.ndarray:
+        """The column of each stored entry."""
         _, _, column, order = self._entries()
         return column[order].cpu().numpy()
 
     @property
     def A_row_ptr(self) -> np.ndarray:
+        """(M + 1,): where each row begins among the stored entries."""
         return np.concatenate([[0], self._entries()[1].bincount().cumsum(0).cpu().numpy()])
 
     def structure(self) -> SparseStructure:
@@ -165,6 +177,8 @@ class SparseLinearization(Linearization):
 
 
 class SparseStructure(NamedTuple):
+    """The pattern of a matrix in compressed sparse rows."""
+
     col_ind: np.ndarray
     row_ptr: np.ndarray
     num_rows: int
@@ -178,6 +192,7 @@ class System:
         self.model, self.layout, self.columns = model, layout, columns
 
     def to_engine(self, vector: Tensor) -> Tensor:
+        """A (B, N) vector in the user's order, in the engine's."""
         return torch.zeros_like(vector).index_copy(1, self.columns, vector)
 
     def by_cost(self, parts: Any) -> Tensor:

@@ -21,11 +21,15 @@ from . import recomputation
 
 @dataclass
 class OptimizerInfo:
+    """The outcome of a solve: the best values by name, if they were kept, and each batch element's status."""
+
     best_solution: dict[str, Tensor] | None
     status: np.ndarray
 
 
 class Optimizer(Opaque, ABC):
+    """The base of all optimizers. A subclass gives `_optimize_impl(**kwargs)`, which returns an `OptimizerInfo`."""
+
     def __init__(self, objective: Objective, *args: Any, vectorize: bool = False, **kwargs: Any) -> None:
         self.objective = objective
         self._objectives_version = objective.current_version

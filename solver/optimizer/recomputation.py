@@ -26,7 +26,7 @@ def note_results(objective: Objective) -> None:
 
 
 def check_start(objective: Objective) -> None:
-    """Call before a solve."""
+    """Refuses a repeated solve that would start from an earlier result. Call it before a solve."""
     if in_backward() and torch.is_grad_enabled():
         fixed, results = access.fixed(objective), _results.get(objective, ())
         for name, variable in objective.optim_vars.items():
@@ -35,7 +35,8 @@ def check_start(objective: Objective) -> None:
 
 
 def check_inputs(objective: Objective, names: Collection[str]) -> None:
-    """Call before a layer assigns the inputs of these names."""
+    """Refuses a repeated call that leaves out data which a later one replaced. Call it before a layer assigns inputs.
+    """
     if not (in_backward() and torch.is_grad_enabled()):
         _input_names[objective] = tuple(names)
         return

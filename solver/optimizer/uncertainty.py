@@ -10,18 +10,18 @@ from torch import Tensor
 from solver import _sparse as sparse
 from solver._engine import Conditioned, Model, covariance_blocks, samples, solving
 from solver._messages import caller
+from solver.core import Array
 from solver.core import _access as access
 from solver.core._planning.layout import Layout
 from solver.geometry import Variable
 
-from ..core.array import Array
 from .diagnosis import coordinate_name, why_singular
 from .linear.linear_solver import LinearSolver
 from .linearization import System
 
 
 def _factor(solver: LinearSolver, system: System, fixed: Tensor | None) -> sparse.Factor:
-    """What float32 keeps of an inverse is enough for a step, but is percents off on a long graph."""
+    """A factor of AᵀA in the precision fallback, since a float32 inverse is several percent off on a long graph."""
     jacobian = system.model.jacobian
     return solver._bind(jacobian.pattern, system.model.descent).precise.factor(jacobian, None, fixed)
 
@@ -101,15 +101,15 @@ def covariance(
         message = f"The covariance is NaN for {int((~factor.ok).sum())} of {len(factor.ok)} batch elements. "
         warnings.warn(message + _first_singular(system, factor, "covariance"), RuntimeWarning, stacklevel=caller())
         blocks = blocks.masked_fill(~factor.ok[:, None, None, None], torch.nan)
-    if system.layout.untouched.masks:  # They were held still, though nothing is known of them.
+    if system.layout.untouched.masks:  # Untouched unknowns were held still, though nothing is known of them.
         untouched = system.layout.untouched.blocks.repeat(factor.pattern.block_sizes, axis=1)
         unknown = torch.from_numpy(untouched[:, rows[:, 0]] | untouched[:, columns[:, 0]])
         blocks = blocks.masked_fill(unknown.to(blocks.device)[:, :, None, None], torch.nan)
     return blocks if any(isinstance(v, Array) for v in variables) else blocks[:, 0]
 
 
-def _warn_of_bounds(system: System, pressed: Tensor, asked: list[int]) -> None:
-    if len(found := pressed[:, asked].nonzero()):
+def _warn_of_bounds(system: System, at_bound: Tensor, asked: list[int]) -> None:
+    if len(found := at_bound[:, asked].nonzero()):
         element, place = found[0].tolist()
         warnings.warn(
             f"In batch element {element}, {coordinate_name(system.layout, asked[place])} is held by its bound, so its "

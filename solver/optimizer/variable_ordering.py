@@ -18,6 +18,7 @@ class VariableOrdering:
         self._positions = {variable.name: i for i, variable in enumerate(self._variables)}
 
     def append(self, var: Any) -> None:
+        """Puts an optimisation variable of the objective last."""
         access.unknown(self.objective, var)
         if var.name in self._positions:
             raise ValueError(f"Variable {var.name!r} is already in the ordering.")
@@ -25,20 +26,24 @@ class VariableOrdering:
         self._variables.append(var)
 
     def extend(self, variables: Iterable[Any]) -> None:
+        """Appends each of the variables."""
         for variable in variables:
             self.append(variable)
 
     def remove(self, var: Any) -> None:
+        """Takes a variable out."""
         if var.name not in self._positions:
             raise ValueError(f"Variable {var.name!r} is not in the ordering.")
         del self._variables[self._positions[var.name]]
         self._positions = {variable.name: i for i, variable in enumerate(self._variables)}
 
     def index_of(self, key: str) -> int:
+        """The position of the variable of this name."""
         return self._positions[key]
 
     @property
     def complete(self) -> bool:
+        """Whether it holds every optimisation variable of the objective."""
         return self._positions.keys() == self.objective.optim_vars.keys()
 
     def __getitem__(self, index: int) -> Any:

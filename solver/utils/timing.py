@@ -76,10 +76,12 @@ class Profiler:
         self._profile = cProfile.Profile()
 
     def enable(self) -> None:
+        """Starts profiling."""
         if self.active:
             self._profile.enable()
 
     def disable(self) -> None:
+        """Stops profiling."""
         if self.active:
             self._profile.disable()
 
@@ -89,6 +91,7 @@ class Profiler:
             pstats.Stats(self._profile).sort_stats("cumulative").print_stats()
 
     def create_stats(self) -> None:
+        """Stops profiling and records the results."""
         if self.active:
             self._profile.create_stats()
 

@@ -39,7 +39,8 @@ def _outline(value: Any, depth: int = 3) -> Any:
 
 
 def _last_guards(members: Members) -> dict[int, Any]:
-    """Are shared by the costs that seem to compute the same, in any objective. The guards tell whether they do."""
+    """The trace guards of costs that seem to compute the same, in any objective. Checking them tells whether they do.
+    """
     cost = members.costs[0]._innermost()
     shapes = [specimen(v).shape[1:] for v in members.slots[0]]
     key: Any = type(members.costs[0]), type(cost), *map(_outline, vars(cost).values()), *shapes
@@ -55,7 +56,10 @@ def _warn(culprit: str, message: str) -> None:
 
 
 def cost_function(members: Members, cache: dict[Any, Any]) -> tuple[Residual, ResidualFunction]:
-    """`cache` is what the engine has learned about the group, for a function that is not built in."""
+    """The group's residual, and the engine's view of it.
+
+    `cache` is what the engine has learned about the group, for a function that is not built in.
+    """
     entry: dict[str, Any] = _shared(members.key) if members.builtin else {"cache": cache}
     # A function that has never run may yet raise an error, which must name the cost of this objective.
     if "made" in entry and entry["cache"]:
@@ -78,7 +82,7 @@ def cost_function(members: Members, cache: dict[Any, Any]) -> tuple[Residual, Re
 
 
 def manifold_functions(variable: Variable, kind: Kind) -> tuple[Retraction, ResidualFunction | None]:
-    """The function is None where the retraction is addition."""
+    """A manifold's maps, and the engine's view of its retraction, which is None where that is addition."""
     entry = _shared(kind.key) if kind.builtin else {}
     if "made" not in entry:
         element = specimen(variable)

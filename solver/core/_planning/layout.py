@@ -41,20 +41,27 @@ class Group:
 
 @dataclass(eq=False)
 class Manifolds:
-    """Unknowns of one kind and their functions, shared likewise. `held` keeps the objects whose ids the kind holds."""
+    """The unknowns of one kind, and their retraction. The layouts of one version of an objective share it.
+
+    `held` keeps the objects whose ids the kind holds.
+    """
 
     variables: list[Variable]
 
     def __post_init__(self) -> None:
+        self.read_kind()
+
+    def read_kind(self) -> None:
         self.held: list[Any] = []
         self.kind = kind_of(self.variables[0], self.held)
         self.maps, self.retraction = manifold_functions(self.variables[0], self.kind)
 
 
 class Layout:
-    """Functions, which depend on the costs alone, and a topology, which depends on the indices and the arrays' lengths.
+    """The engine's plan for an objective, with the maps between its arrays and the objective's variables and costs.
 
-    `groups` and `pools` leave out those that are empty in this topology.
+    Its functions depend on the costs alone, and its topology on the indices and the arrays' lengths. A pool stacks the
+    unknowns of one kind. `groups` and `pools` leave out those that are empty in this topology.
     """
 
     plan: Plan
@@ -93,6 +100,7 @@ class Layout:
         return new
 
     def _connect(self, batch: int, previous: Layout | None) -> None:
+        """Makes the topology and the plan. It keeps the pattern of `previous`, and so its analysis, if that fits."""
         counts = [_counts(group.members) for group in self._all_groups]
         pools = [Stack(manifolds.variables) for manifolds in self._all_manifolds]
         filled = [p for p, pool in enumerate(pools) if pool.rows] or [0]
@@ -142,7 +150,7 @@ class Layout:
     def _cost_group(
         self, shared: Group, pools: list[int], stacks: list[Stack], rows: list[np.ndarray], present: np.ndarray
     ) -> CostGroup:
-        """Its data's stacks are the last in `self.data`."""
+        """The engine's view of a group, whose data must be the last stacks in `self.data`."""
         relation, count, sizes = shared.members.relation, present.shape[-1], [stack.rows for stack in stacks]
         if relation is not None:
             self.data += [(1, count, shared.residual.dim)]
@@ -202,7 +210,7 @@ class Layout:
             if any(kind_of(variable) != kind for variable in manifolds.variables[1:]):
                 return False
             if kind != manifolds.kind or not all(map(operator.is_, held, manifolds.held)):
-                manifolds.__post_init__()
+                manifolds.read_kind()
                 self.plan = replace(self.plan, variable_blocks=self._variable_blocks())
         return True
 
@@ -220,6 +228,7 @@ class Layout:
         return self.untouched.replaced(tuple(values)) if self.untouched.masks else tuple(values), tuple(data)
 
     def named(self, values: Values) -> dict[Variable, Tensor]:
+        """Each unknown's own tensor, from the engine's values."""
         parts = {v: part for pool, x in zip(self.pools, values) for v, part in zip(pool.variables, pool.split(x))}
         parts.update({v: self.untouched.restored(v, parts[v]) for v in self.untouched.masks})
         return parts

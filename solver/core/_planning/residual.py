@@ -107,8 +107,11 @@ class Residual:
         return rows
 
     def _stated_terms(self, order: int, delta: Tensor, tensors: Sequence[Tensor]) -> tuple[Tensor, ...]:
-        """With an error that has the cost's own Jacobian as its derivative: by Euler's rule to first order, and by
-        the trapezoidal rule to second."""
+        """The terms of a cost that gives its own Jacobian.
+
+        The error is rebuilt to have that Jacobian as its derivative: by Euler's rule to first order, and by the
+        trapezoidal rule to second.
+        """
         origin = delta.detach() if order == 1 else None
         cost = self._stand_in(tensors, origin)
         slope, start = self._stated(cost)
@@ -139,6 +142,7 @@ class Residual:
         return Terms(error, scale, 0.5 * squares.sum(1), reported)
 
     def weightless(self, operands: Operands) -> Tensor | None:
+        """bool (B or 1, count or 1): the instances whose weight is zero, which are left out. None if none is known."""
         weight = self.template.weight
         if not self.weight_slots:
             return None

@@ -16,7 +16,9 @@ from .stack import Stack
 
 
 class Untouched:
-    """`touched` holds, for each group, the (K, slots) or (B, K, slots) blocks of its costs, or -1.
+    """The unknowns that no cost of the present graph touches.
+
+    `touched` holds, for each group, the (K, slots) or (B, K, slots) blocks of its costs, or -1.
 
     Attributes:
         blocks: bool (B or 1, all the pools' rows).
@@ -36,7 +38,7 @@ class Untouched:
             self.masks |= {variable: part for variable, part in zip(pool.variables, parts) if part.any()}
 
     def replaced(self, values: Values) -> Values:
-        """With a sound value in their place, since the engine still retracts them, by zero."""
+        """The values with a finite, touched one in the place of each untouched one, which the engine still retracts."""
         return tuple(_replaced(x, mask) if mask.any() and len(x) else x for x, mask in zip(values, self._by_pool))
 
     def restored(self, variable: Variable, new: Tensor) -> Tensor:

@@ -18,13 +18,15 @@ from .linear_solver import LinearSolver
 
 
 class LinearOptimizerStatus(enum.Enum):
+    """How a batch element's linear solve ended."""
+
     START = 0
     CONVERGED = 1
     FAIL = -1
 
 
 class LinearOptimizer(Optimizer):
-    """Takes one Gauss-Newton step."""
+    """An optimizer that takes one Gauss-Newton step, which solves a linear problem."""
 
     def __init__(
         self,

@@ -38,7 +38,7 @@ class LinearSolver(Opaque, ABC):
         return sparse.Solver(pattern, like.dtype, method)
 
     def reset(self, **kwargs: Any) -> None:  # noqa: B027
-        """Is called at the start of each solve."""
+        """A hook that is called at the start of each solve."""
 
     @abstractmethod
     def solve(

@@ -70,7 +70,7 @@ class AutomaticSolver(LinearSolver):
 
 
 class DenseSolver(AutomaticSolver):
-    """With `check_singular`, a singular batch element gets a zero step and a warning."""
+    """The base of the dense solvers. With `check_singular`, `solve` warns of a singular element, whose step is zero."""
 
     _default_linearization = DenseLinearization
 

@@ -66,7 +66,10 @@ def _over_arrays(cost: CostFunction) -> bool:
 
 
 class Call:
-    """Make it, and run it, within `solving`."""
+    """One call of `optimize`: it binds the objective, runs the engine, and stores and reports the result.
+
+    It must be made and run within `solving`.
+    """
 
     def __init__(self, optimizer: Any, options: Options, max_iterations: int, inference: bool) -> None:
         began = time.perf_counter()
@@ -102,10 +105,12 @@ class Call:
                     raise ValueError(
                         f"The multipliers of {cost.name!r} must have shape {shape}, not {tuple(part.shape)}."
                     ) from None
-        # Those that an element brings from a failed solve are no start.
+        # An element's multipliers are not finite after a failed solve, and then start at zero.
         return torch.cat(parts, dim=1).nan_to_num(0, 0, 0) if parts else None
 
     def observe(self, summary: Summary) -> tuple[Problem, Values] | None:
+        """Tracks and reports an iteration. If the user's callback has run, gives the problem and values that it left.
+        """
         self.tracker.note(summary)
         if self.verbose:
             print(f"Nonlinear optimizer. Iteration: {summary.iteration}. Error: {summary.cost.mean()}")
@@ -130,6 +135,7 @@ class Call:
         return summary.direction[:, self.optimizer.linear_solver.linearization._columns(self.layout)]
 
     def run(self, options: MinimizerOptions, learnable: Learnable, solver: Solver, backward: Backward) -> Solution:
+        """Solves, and warns of gradients that will be missing or wrong."""
         if not self.layout.plan.groups:
             return self.unsolved(*leaves(learnable))
         watched = self.tracker.needed or self.verbose or self.callback or self.on_progress
@@ -144,6 +150,7 @@ class Call:
         return solution
 
     def unsolved(self, *learned: Tensor) -> Solution:
+        """The start as the solution, for a graph that has no costs."""
         solution = unsolved(self.problem, self.start, *learned)
         self.tracker.note(solution.summary)
         return solution
@@ -166,7 +173,7 @@ class Call:
         return new
 
     def _starts_wanting_gradients(self) -> list[str]:
-        """Leaves out warm starts, and fixed values, which get gradients in every mode."""
+        """The unknowns whose start requires a gradient, apart from warm starts and fixed values."""
         pools = [pool for pool, x in zip(self.layout.pools, self.start) if x.requires_grad]
         chosen = (v for pool in pools for v in pool.variables if v.tensor.requires_grad)
         return [
@@ -204,6 +211,10 @@ class Call:
     def finish(
         self, solution: Solution, solver_name: str, solver: Solver | None, cause: Exception | None
     ) -> NonlinearOptimizerInfo:
+        """Leaves the solution in the variables, makes the info, and warns of failed elements.
+
+        If all have failed and gradients are on, it raises RuntimeError instead.
+        """
         began, summary, plan = time.perf_counter(), solution.summary, self.layout.plan
         failed, why = (summary.failed & (summary.termination != Termination.INFEASIBLE.value)).nonzero()[0], ""
         if len(failed):

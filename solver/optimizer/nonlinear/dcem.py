@@ -253,7 +253,7 @@ class _Search(Call):
 
 
 def _termination(tolerances: Tolerances, before: np.ndarray, after: np.ndarray) -> np.ndarray:
-    """Without a Jacobian there is no model to check, so the change in the metric decides."""
+    """Each element's reason to stop, from its change in the metric alone, since there is no model to check."""
     with np.errstate(invalid="ignore"):
         change = np.abs(before - after)
     reasons = {
@@ -270,6 +270,8 @@ def _flat(values: Values) -> Tensor:
 
 @dataclass(frozen=True)
 class _Sampler:
+    """One iteration of the cross-entropy method: it draws and scores samples, and refits the Gaussian."""
+
     settings: DCEM
     score: Callable[[Tensor], Tensor]
     bounds: Bounds | None
@@ -303,6 +305,7 @@ class _Sampler:
         return centre, _root((weights * (samples - centre).square()).sum(0)), enough
 
     def weights(self, scores: Tensor, counted: Tensor) -> Tensor:
+        """(S, B): each sample's share in the elite, which is zero where it is not `counted`."""
         elites, temp = self.settings.n_elite, self.settings.temp
         if temp is None or temp == math.inf:
             best = scores.masked_fill(~counted, math.inf).topk(elites, dim=0, largest=False).indices

@@ -17,6 +17,12 @@ from ..optimizer import OptimizerInfo
 
 
 class NonlinearOptimizerStatus(enum.Enum):
+    """How a batch element's solve ended. `info.reason` says more.
+
+    `STALLED`: it can make no progress, and is not known to be at a minimum. `INFEASIBLE`: its constraints cannot be met
+    near its values. `FAIL`: a value was not finite, or its linear system was singular.
+    """
+
     START = 0
     CONVERGED = 1
     MAX_ITERATIONS = 2
@@ -47,7 +53,7 @@ _MEANINGS = {
     Termination.BAD_STEP: (NonlinearOptimizerStatus.FAIL, "a step led to a cost that is not finite"),
     Termination.INFEASIBLE: (NonlinearOptimizerStatus.INFEASIBLE, "the constraints cannot be met near this point"),
 }
-# Negative codes index from the end.
+# Row t holds the status and the reason of termination t. Negative codes index from the end.
 _TABLE = np.empty((2 * len(Termination), 2), dtype=object)
 _TABLE[[int(stop) for stop in _MEANINGS]] = list(_MEANINGS.values())
 

@@ -52,7 +52,7 @@ class LevenbergMarquardt(NonlinearLeastSquares):
         floor = number("damping_eps", settings["damping_eps"]) if theseus and ellipsoidal else 0.0
         if theseus and not adaptive:
             return engine.FixedDamping(ellipsoidal, floor), damping
-        if not lowest:  # Zero could never grow.
+        if not lowest:  # A damping of zero could never grow.
             damping = damping + epsilon
         if theseus:
             rule = [number(name, settings[name]) for name in list(settings)[2:]]

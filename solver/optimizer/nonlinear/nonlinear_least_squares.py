@@ -100,7 +100,7 @@ class NonlinearLeastSquares(NonlinearOptimizer):
         self._warned: set[tuple[str, str]] = set()
 
     def reset(self, **kwargs: Any) -> None:
-        """Is called at the start of each solve, with its options."""
+        """A hook that is called at the start of each solve, with its options."""
         self.linear_solver.reset(**kwargs)
 
     def compute_delta(self, **kwargs: Any) -> Tensor:
@@ -147,7 +147,7 @@ class NonlinearLeastSquares(NonlinearOptimizer):
             ]
             if not builtin and any(x is not None for x in by_variable):
                 raise ValueError(f"{type(front).__name__}.solve takes no variable damping; use a built-in solver.")
-            # Theseus's own rules stop where Theseus does, given its tolerances. All else checks what it claims.
+            # Given tolerances, Theseus's rules stop where Theseus does. All others confirm convergence by the model.
             checked = tolerances.checked or (strategy.rejects and not isinstance(strategy, FixedDamping))
             sqp = _read_sqp(options, like.dtype)
             multipliers = call.starting_multipliers(options.get("multipliers"))
@@ -162,7 +162,7 @@ class NonlinearLeastSquares(NonlinearOptimizer):
                 transform=self._transform(options.get("step_callback"), call),
             )
             if hook is None and type(self).reset is NonlinearLeastSquares.reset:
-                options.warn_unknown()  # Otherwise they may be meant for the user's own code.
+                options.warn_unknown()  # Otherwise unknown options may be meant for the user's own code.
             learnable = Learnable(step_size, damping, by_variable[0], by_variable[1], multipliers)
             solution = call.run(settings, learnable, solver, backward)
             self._fell_back = solution.summary.fell_back
@@ -170,6 +170,7 @@ class NonlinearLeastSquares(NonlinearOptimizer):
             return call.finish(solution, name, solver if builtin else None, hook.error if hook else None)
 
     def _transform(self, callback: Callable[..., Tensor] | None, call: Call) -> Callable[[Tensor, int], Tensor] | None:
+        """The user's `step_callback`, as a function of steps in the engine's order."""
         if callback is None:
             return None
         columns = self.linear_solver.linearization._columns(call.layout)

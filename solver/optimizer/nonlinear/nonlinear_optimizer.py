@@ -23,12 +23,15 @@ class DefaultTolerance(float):
 
 @dataclass
 class NonlinearOptimizerParams:
+    """An optimizer's tolerances, iteration limit and step size, as `set_params` changes them."""
+
     abs_err_tolerance: float
     rel_err_tolerance: float
     max_iterations: int
     step_size: float | Tensor
 
     def update(self, params_dict: dict[str, Any]) -> None:
+        """Sets fields by name. If a name is unknown, none is set."""
         names = [f.name for f in fields(self)]
         if unknown := [name for name in params_dict if name not in names]:
             raise ValueError(f"{unknown[0]!r} is not a parameter of an optimizer; choose from {names}.")
@@ -45,6 +48,8 @@ class NonlinearOptimizerParams:
 
 
 class NonlinearOptimizer(Optimizer):
+    """The base of the iterative optimizers, which holds their `params`."""
+
     def __init__(
         self,
         objective: Objective,
