@@ -11,6 +11,8 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from solver._messages import caller
+
 if TYPE_CHECKING:
     from solver._cuda_native import Queue
 
@@ -74,6 +76,6 @@ def _works(index: int) -> bool:
             "systems through the CPU, which is much slower. For the fast path, put an nvcc that suits the driver "
             "and the GPU on the PATH, and reinstall with `SOLVER_BUILD=all pip install .`",
             RuntimeWarning,
-            stacklevel=2,
+            stacklevel=caller(),
         )
     return not reason

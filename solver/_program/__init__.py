@@ -8,7 +8,7 @@ values, jacobians = program(operands, indices, batch, count)
 """
 
 from solver._program.batching import CallLog, Dependence, dependence
-from solver._program.captures import captured_by, map_tensors
+from solver._program.captures import captured_by, map_tensors, outside_reads
 from solver._program.dtypes import as_operand
 from solver._program.fusion import fused
 from solver._program.guards import Part
@@ -58,6 +58,7 @@ __all__ = [
     "name_of_call",
     "number",
     "observe",
+    "outside_reads",
     "rare_work",
     "record",
     "repeat",

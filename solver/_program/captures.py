@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -12,13 +12,15 @@ from torch.overrides import TorchFunctionMode
 
 
 def tensors_in(values: Iterable[Any]) -> list[Tensor]:
-    """The tensors among some values, and in lists and tuples among them."""
+    """The tensors among some values, and in lists, tuples and slices among them."""
     found = []
     for value in values:
         if isinstance(value, Tensor):
             found.append(value)
         elif isinstance(value, (list, tuple)):
             found += tensors_in(value)
+        elif type(value) is slice:
+            found += tensors_in((value.start, value.stop, value.step))
     return found
 
 
@@ -29,6 +31,28 @@ def map_tensors(function: Callable[[Tensor], Tensor], value: Any) -> Any:
     if type(value) is dict:
         return {name: map_tensors(function, item) for name, item in value.items()}
     return function(value) if isinstance(value, Tensor) else value
+
+
+def outside_reads(function: Callable[..., Any], inputs: Sequence[Tensor]) -> tuple[Any, list[Tensor]]:
+    """`function(*inputs)` without a graph, and the tensors of any dtype that it read but neither received nor made."""
+    with torch.no_grad(), _OutsideReads(inputs) as reads:
+        return function(*inputs), reads.outside
+
+
+class _OutsideReads(TorchFunctionMode):
+    def __init__(self, inputs: Sequence[Tensor]) -> None:
+        super().__init__()
+        self.outside: list[Tensor] = []
+        self._met = {id(x): x for x in inputs}  # Holding the tensors keeps their ids from being reused.
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        for tensor in tensors_in((*args, *kwargs.values())):
+            if id(tensor) not in self._met:
+                self.outside.append(self._met.setdefault(id(tensor), tensor))
+        result = func(*args, **kwargs)
+        self._met.update({id(tensor): tensor for tensor in tensors_in((result,))})
+        return result
 
 
 def captured_by(function: Callable[[], object]) -> tuple[Tensor, ...]:

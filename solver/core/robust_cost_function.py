@@ -18,7 +18,7 @@ from .function import Function
 from .number import as_scalar
 from .robust_loss import MIN_WEIGHT, GNCRobustLoss, RobustLoss
 
-# Is added to ρ, so that the reported error, its root, has two finite derivatives at zero.
+# Added to ρ, so that the reported error, its root, has two finite derivatives at zero.
 _FLOOR = {torch.float32: 1e-20, torch.float64: 1e-100}
 
 

@@ -8,7 +8,7 @@ from abc import ABC, abstractmethod
 import torch
 from torch import Tensor
 
-# Is added to ρ′, so that the root of an outlier's weight has a finite derivative and its Jacobian keeps its rank.
+# Added to ρ′, so that the root of an outlier's weight has a finite derivative and its Jacobian keeps its rank.
 MIN_WEIGHT = 1e-20
 
 

@@ -85,7 +85,7 @@ def _holds_large_integer(value: Any) -> bool:
 
 
 def _is_double(array: Tensor | np.ndarray) -> bool | None:
-    """None for integers that float32 can hold."""
+    """Whether the array needs double precision. None for integers that float32 holds, which suit either."""
     if isinstance(array, Tensor):
         if array.is_floating_point() or array.is_complex():
             return array.dtype.to_real() is torch.float64
@@ -109,7 +109,7 @@ class Converter:
         self.has_tensors, self.has_numpy = bool(tensors), len(tensors) < len(arrays)
 
     def seeing(self, *options: Any) -> Converter:
-        """Tensors among these ask for tensors in return, but do not choose the precision."""
+        """Notes further arguments. A tensor among them asks for tensors in return, but does not set the precision."""
         self.has_tensors |= any(isinstance(array, Tensor) for array in _typed(options))
         return self
 
@@ -182,7 +182,7 @@ class Argument(NamedTuple):
 
     @staticmethod
     def cut(name: str, tensor: Tensor, axes: int, batch: Shape, group: Variable | None = None) -> Argument:
-        """The first `axes` of the tensor broadcast to the batch."""
+        """The tensor as rows, given that its first `axes` axes broadcast to the batch."""
         shape, is_complex = tuple(tensor.shape[axes:]), tensor.is_complex()
         tensor = torch.view_as_real(tensor.resolve_conj()) if is_complex else tensor
         own, count = tensor.shape[axes:], math.prod(batch)
@@ -196,7 +196,7 @@ class Argument(NamedTuple):
 
     @property
     def form(self) -> Hashable:
-        """All that a trace depends on."""
+        """Everything about the argument that a trace depends on."""
         kind = None if self.group is None else kind_of(self.group).key
         return self.name, self.shape, self.is_complex, self.rows.dtype, self.rows.ndim, kind
 

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from solver._program import CallLog, dependence, map_tensors
+from solver._program import CallLog, dependence, map_tensors, outside_reads
 
 from ._arrays import Argument
 from ._objective import Task
@@ -22,25 +22,16 @@ from ._objective import Task
 _WIDE = 32  # Unknowns. With fewer, a pass for each column costs less than finding the samples.
 
 
-class _Captures(TorchFunctionMode):
-    """Finds the tensors that a function neither received nor made, and gives it others in the place of some."""
+class _Replacing(TorchFunctionMode):
+    """Gives a function other tensors in the place of some that it captures."""
 
-    def __init__(self, given: Sequence[Tensor] = (), replaced: Sequence[tuple[Tensor, Tensor]] = ()) -> None:
+    def __init__(self, captured: Sequence[Tensor], others: Sequence[Tensor]) -> None:
         super().__init__()
-        self.found: list[Tensor] = []
-        self._met = {id(x): x for x in given}  # Holding them keeps their ids from being reused.
-        self._replaced = {id(old): new for old, new in replaced}
-
-    def _operand(self, x: Tensor) -> Tensor:
-        if id(x) not in self._met:
-            self.found.append(self._met.setdefault(id(x), x))
-        return self._replaced.get(id(x), x)
+        self._others = dict(zip(map(id, captured), others))
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        args, kwargs = map_tensors(self._operand, (args, kwargs or {}))
-        result = func(*args, **kwargs)
-        map_tensors(lambda x: self._met.setdefault(id(x), x), (result,))
-        return result
+        args, kwargs = map_tensors(lambda x: self._others.get(id(x), x), (args, kwargs or {}))
+        return func(*args, **kwargs)
 
 
 def by_sample(task: Task) -> Task:
@@ -53,13 +44,12 @@ def by_sample(task: Task) -> Task:
         return task
     start, data = [part.rows for part in unknowns.parts], [argument.rows for argument in task.data]
     try:
-        with torch.no_grad(), _Captures(start + data) as captures:
-            size = task.error(start, data).shape[1]
-        lengths = [shape[0] for shape in (*(a.shape for a in task.data), *(x.shape for x in captures.found)) if shape]
-        samples = max([n for n in lengths if n and size % n == 0], default=1)
-        cut = _cut(task, [x for x in captures.found if x.shape[:1] == (samples,)], samples)
+        error, captured = outside_reads(lambda *_: task.error(start, data), start + data)
+        lengths = [shape[0] for shape in (*(a.shape for a in task.data), *(x.shape for x in captured)) if shape]
+        samples = max([n for n in lengths if n and error.shape[1] % n == 0], default=1)
+        cut = _cut(task, [x for x in captured if x.shape[:1] == (samples,)], samples)
         return cut if samples > 1 and _independent(cut, start, samples) and _agree(task, cut, start) else task
-    except Exception:  # It needs all its samples. A fault of its own will come again.
+    except Exception:  # The function needs all its samples. If it has a fault of its own, the solve will meet that.
         return task
 
 
@@ -75,7 +65,7 @@ def _cut(task: Task, captured: list[Tensor], samples: int) -> Task:
     def residual(unknowns: Sequence[Tensor], values: Sequence[Any]) -> Tensor:
         if not captured:
             return whole(unknowns, values)
-        with _Captures(replaced=list(zip(captured, values[count:]))):
+        with _Replacing(captured, values[count:]):
             return whole(unknowns, values[:count])
 
     # The captured tensors are looked for at every call, which a pure function's first closure would not follow.
@@ -84,6 +74,8 @@ def _cut(task: Task, captured: list[Tensor], samples: int) -> Task:
 
 
 def _independent(cut: Task, unknowns: list[Tensor], samples: int) -> bool:
+    """Whether the function's torch calls show that it treats each sample by itself."""
+
     def calls(count: int) -> CallLog:
         def values(argument: Argument) -> Any:
             if argument.rows.ndim == 2:
@@ -104,6 +96,7 @@ def _independent(cut: Task, unknowns: list[Tensor], samples: int) -> bool:
 
 @torch.no_grad()
 def _agree(whole: Task, cut: Task, unknowns: list[Tensor]) -> bool:
+    """Whether both tasks have the same residuals at the start, in the same order."""
     rows = [argument.rows for argument in cut.data]
     if any(x.is_floating_point() and x.dtype != unknowns[0].dtype for x in rows):
         return False

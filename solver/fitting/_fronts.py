@@ -4,25 +4,24 @@ from __future__ import annotations
 
 import inspect
 import math
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any, TypeVar
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from solver.geometry import Variable
-
-from ._arrays import Argument, Converter, Shape, broadcast, is_array, leaves, ungrouped
+from ._arrays import Argument, Converter, Shape, broadcast, is_array, leaves
+from ._batch_axes import arrays_among, constants_among, cut_along_batch
 from ._by_sample import by_sample
 from ._losses import Loss, PoissonCost, resolve_loss
-from ._objective import MEMO, Residual, Task
+from ._memo import MEMO
+from ._objective import Residual, Task
 from ._result import CurveFit, Fit
 from ._samples import curve_residual, read_sigma
 from ._solve import Settings, solve
 from ._starts import read_starts
-from ._trial import Array, as_residuals, batch_axes, cut
+from ._trial import as_residuals
 from ._unknowns import Unknowns
 
 F = TypeVar("F", bound=Fit)
@@ -133,7 +132,7 @@ def least_squares(
     positions = len(args)
     convert = Converter(x0, *[x for x in named.values() if is_array(x)]).seeing(bounds, f_scale, starts)
     unknowns = Unknowns("x0", x0, convert, None, batch_ndim)
-    arrays, fill = _arrays(named, convert, keep_integers=True)
+    arrays, fill = arrays_among(named, convert, keep_integers=True)
 
     def residual(x: Sequence[Tensor], values: Sequence[Any]) -> Tensor:
         entries = fill(values)
@@ -141,8 +140,8 @@ def least_squares(
         rest = dict(zip(keywords, given[positions:]))
         return as_residuals("fun", unknowns.call(lambda x: fun(x, *given[:positions], **rest), x))
 
-    key = ("least_squares", _constants(named, arrays), id(unknowns.module))
-    data = _cut_along_batch("fun", fun, key, residual, unknowns, arrays)
+    key = ("least_squares", constants_among(named, arrays), id(unknowns.module))
+    data = cut_along_batch("fun", fun, key, residual, unknowns, arrays)
     limits, scale = unknowns.bounds(bounds, convert), _f_scale(f_scale, kind, convert, unknowns.batch)
     task = Task("fun", fun, residual, key, unknowns, data, limits, kind, scale, settings.pure)
     return _fit(Fit, by_sample(task), settings, convert, starts, None, not absolute_sigma, ())
@@ -198,8 +197,8 @@ def _model(
 ) -> tuple[Residual, list[Argument], Hashable]:
     """`f` as a function of the unknowns' tensors and the predictors' values; the predictors; and its constants."""
     named, nest = leaves("x", _listed(xdata))
-    arrays, fill = _arrays(named, convert, keep_integers=False)
-    keys, constants = [key for key, _, _ in arrays], _constants(named, arrays)
+    arrays, fill = arrays_among(named, convert, keep_integers=False)
+    keys, constants = [key for key, _, _ in arrays], constants_among(named, arrays)
     plain = all(x.shape == y[-1:] for _, x, _ in arrays)  # Then one value is a constant model, and no misread x.
 
     def model(p: Sequence[Tensor], values: Sequence[Any]) -> Tensor:
@@ -215,7 +214,7 @@ def _model(
             )
         return result
 
-    return model, _cut_along_batch("f", f, (constants, y[-1]), model, unknowns, arrays, _PREDICTORS), constants
+    return model, cut_along_batch("f", f, (constants, y[-1]), model, unknowns, arrays, _PREDICTORS), constants
 
 
 def _listed(x: Any) -> Any:
@@ -226,7 +225,7 @@ def _listed(x: Any) -> Any:
 
 
 def _parameter_names(f: Any) -> list[str]:
-    """Those after x. It is empty if the signature does not tell."""
+    """The names of the parameters of `f` after x, or none if its signature does not tell."""
     if (names := MEMO.take(f, "names")) is None:
         names = []
         with suppress(TypeError, ValueError):
@@ -239,7 +238,7 @@ def _parameter_names(f: Any) -> list[str]:
 
 def _check_count(f: Any, names: Sequence[str], start: Tensor) -> None:
     if names and len(names) != start.shape[-1]:
-        try:  # The others may have defaults.
+        try:  # Further parameters may have defaults.
             inspect.signature(f.forward if isinstance(f, torch.nn.Module) else f).bind(*range(1 + start.shape[-1]))
         except TypeError:
             raise TypeError(
@@ -253,45 +252,6 @@ def _inside(lower: Tensor, upper: Tensor) -> Tensor:
     lower, upper = lower.detach(), upper.detach()
     single = torch.where(lower.isfinite(), lower + 1, torch.where(upper.isfinite(), upper - 1, 1))
     return torch.where((upper - lower).isfinite(), (lower + upper) / 2, single)
-
-
-def _arrays(
-    named: Mapping[str, Any], convert: Converter, keep_integers: bool
-) -> tuple[list[Array], Callable[[Sequence[Any]], Iterator[Any]]]:
-    """The arrays among the values, and a function that gives all the values, with others in the arrays' places."""
-    arrays: list[Array] = [
-        (name, *ungrouped(x, convert)) if isinstance(x, Variable) else (name, convert(name, x, keep_integers), None)
-        for name, x in named.items()
-        if is_array(x)
-    ]
-    places = {name: i for i, (name, _, _) in enumerate(arrays)}
-    template = [(places.get(name), None if name in places else x) for name, x in named.items()]
-    return arrays, lambda values: (x if place is None else values[place] for place, x in template)
-
-
-def _constants(named: Mapping[str, Any], arrays: Sequence[Array]) -> Hashable:
-    """Identifies the values that are passed on as they are."""
-    others = named.keys() - {name for name, _, _ in arrays}
-    return tuple((name, repr(x) if np.isscalar(x) else id(x)) for name, x in named.items() if name in others)
-
-
-def _cut_along_batch(
-    name: str,
-    function: Any,
-    key: Hashable,
-    residual: Residual,
-    unknowns: Unknowns,
-    arrays: Sequence[Array],
-    inner: Iterable[int] = (),
-) -> list[Argument]:
-    batch = unknowns.batch
-    if not batch:
-        return cut(arrays, [0] * len(arrays), batch)
-    key = (key, batch, *[part.form for part in unknowns.parts], *[(x.shape, type(group)) for _, x, group in arrays])
-    if (axes := MEMO.take(function, key)) is None:
-        axes = batch_axes(name, residual, unknowns, arrays, inner)
-    MEMO.put(function, key, axes)
-    return cut(arrays, axes, batch)
 
 
 def _refuse_missing(arguments: Sequence[Argument], infinite: bool) -> None:

@@ -11,7 +11,7 @@ from solver import core
 from solver.core import AutoDiffCostFunction, CostFunction, GNCRobustLoss, RobustLoss
 from solver.core.robust_loss import MIN_WEIGHT
 
-# Is added to the mean of a zero count in the steps' weights. Without it a mean at zero has infinite weight, and stays.
+# Added to the mean of a zero count in the steps' weights. A mean of zero would have infinite weight, and never move.
 _MEAN_FLOOR = 1e-4
 
 

@@ -2,18 +2,11 @@
 
 from __future__ import annotations
 
-import functools
-import operator
-import threading
-import weakref
-from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from types import MethodType
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -28,57 +21,25 @@ from solver.optimizer.options import Options
 
 from ._arrays import Argument
 from ._losses import Loss, PoissonCost, robustified
+from ._memo import MEMO
 from ._trial import trial
 from ._unknowns import Unknowns
 
-_KEPT = 64  # Entries for functions and shapes. None holds data, nor a function unless that is declared pure.
 # A network's weights share one unit, and a damping scaled by JᵀJ's diagonal lets those with little effect run off. So
 # it gets Levenberg's, in small factors since its valleys are long. The second value is the starting damping.
 _NETWORK_RULE = engine.AdaptiveDamping(False, 0.0, down=3.0, up=4.0, accept=1e-3, smallest=1e-30, largest=1e30), 0.01
 
 
-class Memo:
-    """What has been learned about users' functions. An entry is taken out while it is used, so threads share none."""
-
-    def __init__(self) -> None:
-        self._entries: OrderedDict[Hashable, tuple[Callable[[], Any], Any]] = OrderedDict()
-        self._lock = threading.Lock()
-
-    @staticmethod
-    def _identity(function: Any, key: Hashable) -> tuple[Any, Hashable]:
-        """A bound method is a new object at every look-up, and is known by its object and its function."""
-        owner, method = (function.__self__, function.__func__) if type(function) is MethodType else (function, None)
-        return owner, (id(owner), method, key)
-
-    def take(self, function: Any, key: Hashable) -> Any:
-        owner, key = self._identity(function, key)
-        with self._lock:
-            entry = self._entries.pop(key, None)
-        return entry[1] if entry and entry[0]() is owner else None
-
-    def put(self, function: Any, key: Hashable, value: Any) -> None:
-        owner, key = self._identity(function, key)
-        try:
-            reference: Callable[[], Any] = weakref.ref(owner)
-        except TypeError:
-            reference = functools.partial(operator.getitem, (owner,), 0)
-        with self._lock:
-            self._entries[key] = reference, value
-            if len(self._entries) > _KEPT:
-                self._entries.popitem(last=False)
-
-
-MEMO = Memo()
 Residual = Callable[[Sequence[Tensor], Sequence[Any]], Tensor]
 """A function of one problem: of its unknowns' tensors, and of its data's values."""
 
 
 @dataclass(frozen=True, eq=False)
 class Task:
-    """A batch of problems as a front states it."""
+    """A batch of least-squares problems, as `curve_fit` or `least_squares` has read it from its arguments."""
 
-    name: str  # Of the user's function, in messages.
-    function: Any  # The user's.
+    name: str  # What messages call the user's function.
+    function: Any  # The user's function.
     residual: Residual
     constants: Hashable  # All else on which the residual depends.
     unknowns: Unknowns
@@ -89,12 +50,12 @@ class Task:
     pure: bool
 
     def error(self, unknowns: Sequence[Tensor], data: Sequence[Tensor]) -> Tensor:
-        """(1, m) and real, from one row of each tensor."""
+        """One problem's real (1, m) residuals, from one row of each tensor."""
         error = self.residual(unknowns, [argument.values(x) for argument, x in zip(self.data, data)])
         return (torch.view_as_real(error.resolve_conj()) if error.dtype.is_complex else error).reshape(1, -1)
 
     def inputs(self) -> list[Tensor]:
-        """In the order of `Fitter.names`."""
+        """The tensors of the objective's variables, in the order of `Fitter.names`."""
         found = [x for tensors in self.unknowns.tensors() for x in tensors] + [argument.rows for argument in self.data]
         if self.f_scale is not None:
             found.append(1 / self.f_scale)
@@ -105,7 +66,7 @@ class Task:
 
 
 class Fitter(LevenbergMarquardt):
-    """Levenberg-Marquardt on the objective of one cost, for any part of a batch, and without a warning for each."""
+    """Levenberg-Marquardt on a task's objective of one cost. It solves any part of the batch, and gives no warnings."""
 
     def __init__(self, task: Task) -> None:
         parts, inputs = task.unknowns.variables(), task.inputs()
@@ -137,13 +98,9 @@ class Fitter(LevenbergMarquardt):
                 limits += [Variable(next(rest), f"{side} bound of {part.name}") for side in ("lower", "upper")]
                 objective.set_bounds(variables[0], *limits[-2:])
         self.is_network = task.unknowns.module is not None
-        # Torch squares the long, dense Jacobian of a network faster than the native assembly does.
+        # Torch forms JᵀJ from the long, dense Jacobian of a network faster than the native assembly does.
         super().__init__(objective, CholeskyDenseSolver if self.is_network else None)
         self.names, self.current = [v.name for v in (*self.unknowns, *data, *scales, *limits)], current
-
-    def columns(self, layout: Layout) -> Tensor:
-        """Where each coordinate of the unknowns, in their own order, lies in the engine's tangent vector."""
-        return torch.from_numpy(np.concatenate([layout.columns(v)[0] for v in self.unknowns])).to(layout.device)
 
     def minimize(
         self, problem: engine.Problem, start: engine.Values, tolerance: float, max_iterations: int
@@ -155,17 +112,17 @@ class Fitter(LevenbergMarquardt):
         return engine.solve_problem(problem, start, options, engine.Learnable(1.0, damping), solver, backward, None)
 
 
-Bound = tuple[Fitter, Layout, engine.Problem, engine.Values]
+_Binding = tuple[Fitter, Layout, engine.Problem, engine.Values]
 
 
 @contextmanager
-def bound(task: Task) -> Iterator[Bound]:
+def evaluating(task: Task) -> Iterator[_Binding]:
     """The task's optimizer, and the engine's view of its objective, which holds while the context lasts."""
     inputs, unknowns = task.inputs(), task.unknowns
     forms = [argument.form for argument in (*unknowns.parts, *task.data)]
     key = (task.constants, task.loss, task.bounds is None, task.pure, inputs[0].device, unknowns.named, *forms)
 
-    def bind(fitter: Fitter) -> Bound:
+    def bind(fitter: Fitter) -> _Binding:
         if not (task.pure and fitter.current):  # The guards of a pure function follow the references to its tensors.
             fitter.current[:] = [task]
         with access.evaluating(fitter.objective, dict(zip(fitter.names, inputs))) as view:
@@ -175,7 +132,7 @@ def bound(task: Task) -> Iterator[Bound]:
     if (fitter := MEMO.take(task.function, key)) is not None:
         try:
             found = bind(fitter)
-        except ValueError:  # What the function captures may have changed its size. A real fault will come again.
+        except ValueError:  # A captured tensor may have changed its size. A new fitter meets any real fault again.
             fitter = None
     found = found or bind(Fitter(task))
     with engine.solving(inputs[0].device):

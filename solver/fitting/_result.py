@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from solver._messages import caller, counted
-from solver.optimizer.nonlinear.info import _TABLE
+from solver.optimizer.nonlinear.info import OUTCOMES
 
 from ._losses import PoissonCost
 from ._objective import Task
@@ -71,11 +71,11 @@ class Fit:
 
     @functools.cached_property
     def status(self) -> Any:
-        return _TABLE[self._termination, 0].reshape(self._batch)[()]
+        return OUTCOMES[self._termination, 0].reshape(self._batch)[()]
 
     @functools.cached_property
     def message(self) -> Any:
-        return _TABLE[self._termination, 1].reshape(self._batch)[()]
+        return OUTCOMES[self._termination, 1].reshape(self._batch)[()]
 
     @functools.cached_property
     def _late(self) -> tuple[Tensor, Tensor]:
@@ -140,10 +140,10 @@ class Fit:
         return text.strip()
 
     def _warn(self, failure: str, failed: np.ndarray) -> None:
-        """The one warning of a batch, which therefore speaks for the covariance too."""
+        """Gives the one warning of a batch that did not all converge. It also covers undetermined covariances."""
         text = f"There is no solution for {self._which(failed)}: {failure} " if failed.any() else ""
         if (unfinished := ~self._converged & ~failed).any():
-            reason = _TABLE[self._termination[unfinished][0], 1].partition(". ")[0]
+            reason = OUTCOMES[self._termination[unfinished][0], 1].partition(". ")[0]
             text += f"There is no convergence for {self._which(unfinished)}: {reason}. "
             text += "Allow more iterations, or try a better start, or several with starts=. "
         if self._converged.any():
@@ -159,7 +159,7 @@ class Fit:
     def summary(self) -> str:
         """A short report: the outcomes, and each parameter with its standard error, or their medians in a batch."""
         lines = [f"{counted(self._count, 'fit')} of {counted(len(self._names), 'parameter')}; {self._path}"]
-        for (status, reason), count in Counter(map(tuple, _TABLE[self._termination])).most_common(5):
+        for (status, reason), count in Counter(map(tuple, OUTCOMES[self._termination])).most_common(5):
             lines.append(f"{count:,} x {status.name}: {reason}")
         if self._flat is None or (self._batch and not self._converged.any()):
             return "\n".join(lines)

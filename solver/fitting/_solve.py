@@ -19,13 +19,13 @@ from solver._program import map_leaves
 from solver.core._planning.layout import Layout
 from solver.optimizer.diagnosis import why_failed
 
-from ._objective import Fitter, Task, bound
+from ._objective import Fitter, Task, evaluating
 from ._starts import Offsets, best_start, within
-from ._uncertainty import Linearized, Uncertainty
+from ._uncertainty import Chunk, Uncertainty
 
 _CHUNK = 1 << 24  # Entries of the Jacobians of the problems that are solved together.
-_PROGRESS_STEPS = 20  # At least, where the batch has so many problems.
-# They choose how SciPy gets to the minimum, or stop it sooner than `ftol` does here.
+_PROGRESS_STEPS = 20  # The fewest steps of a progress bar, where the batch has so many problems.
+# These options choose how SciPy gets to the minimum, or stop it sooner than `ftol` does here.
 _SCIPY_ONLY = {"method", "jac", "x_scale", "xtol", "gtol", "diff_step", "epsfcn", "factor", "diag", "tr_solver"}
 _SCIPY_ONLY |= {"tr_options", "jac_sparsity"}
 _ALIASES = {"maxfev": "max_iterations", "max_nfev": "max_iterations", "rel_err_tolerance": "ftol"}
@@ -33,6 +33,8 @@ _ALIASES = {"maxfev": "max_iterations", "max_nfev": "max_iterations", "rel_err_t
 
 @dataclass(frozen=True)
 class Settings:
+    """The options of a fit. docs/fitting.md describes them."""
+
     max_iterations: int = 2000
     ftol: float = 1e-12  # A cost settles to twice as many digits as the solution.
     chunk_size: int | None = None
@@ -59,30 +61,9 @@ class Settings:
         return settings
 
 
-class Chunk:
-    """A solved part of the batch. Its covariance costs as much as the solve, and so waits until it is wanted."""
-
-    def __init__(self, uncertainty: Uncertainty) -> None:
-        self._uncertainty: Uncertainty | None = uncertainty
-        self._linearized: Linearized | None = None
-        self._graph = any(x.requires_grad for x in uncertainty.values)
-
-    def linearize(self) -> None:
-        if self._uncertainty is not None and self._linearized is None:
-            with torch.inference_mode(False), torch.set_grad_enabled(self._graph):
-                self._linearized = self._uncertainty.linearize()
-
-    def finish(self) -> tuple[Tensor, Tensor]:
-        """The residuals and the covariance. The problem and its Jacobian are then dropped."""
-        self.linearize()
-        if self._uncertainty is not None and self._linearized is not None:
-            with torch.inference_mode(False), torch.set_grad_enabled(self._graph):
-                self._results = self._linearized.residuals, self._uncertainty.covariance(self._linearized)
-            self._uncertainty = self._linearized = None
-        return self._results
-
-
 class Solved(NamedTuple):
+    """A task's solution, with a row for each problem."""
+
     tensors: list[Tensor]  # Of the unknowns' variables.
     cost: Tensor
     summary: Summary  # Of the whole batch, without values.
@@ -94,9 +75,13 @@ class Solved(NamedTuple):
 def solve(
     task: Task, settings: Settings, starts: tuple[int, Offsets] | None, share: Tensor | None, scaled: bool
 ) -> Solved:
-    """`share` is that of each problem's residuals that is not missing. `scaled`: the cost estimates their variance."""
-    with bound(task) as (fitter, layout, whole, start):
-        plan, columns = whole.plan, fitter.columns(layout)
+    """Solves the batch in chunks.
+
+    `share`, (B or 1,), is the share of each problem's residuals that is not missing. If `scaled`, the covariance is
+    scaled by the variance of the residuals.
+    """
+    with evaluating(task) as (fitter, layout, whole, start):
+        plan, columns = whole.plan, layout.ordered_columns(fitter.unknowns)
         tolerance = max(float(settings.ftol), 16 * torch.finfo(start[0].dtype).eps)
         entries = (plan.residuals + plan.pattern.size) * plan.pattern.size * (starts[0] if starts else 1)
         size = settings.chunk_size or max(1, _CHUNK // entries)
@@ -125,16 +110,12 @@ def solve(
             values.append(found)
             costs.append(_cost(summary, found))
             summaries.append(summary if earlier is None else replace(summary, iterations=earlier + summary.iterations))
-            present = (
-                None
-                if not scaled
-                else plan.residuals
-                if share is None
-                else (plan.residuals * within(share, rows)).round()
+            present = plan.residuals if share is None else (plan.residuals * within(share, rows)).round()
+            own_fixed = None if fixed is None else within(fixed, rows)
+            samples = present if scaled else None
+            chunks.append(
+                Chunk(Uncertainty(problem, found, first, summary.failed, columns, own_fixed, task.loss, samples))
             )
-            held = None if fixed is None else within(fixed, rows)
-            uncertainty = Uncertainty(problem, found, first, summary.failed, columns, held, task.loss, present)
-            chunks.append(Chunk(uncertainty))
             if not whole.native:  # Torch evaluates it by calling the function, whose captured state may change.
                 (chunks[-1].linearize if size >= whole.batch else chunks[-1].finish)()
         tensors = _by_variable(fitter, layout, tuple(map(_joined, zip(*values))))

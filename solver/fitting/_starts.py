@@ -30,7 +30,7 @@ def within(rows: Tensor, part: slice) -> Tensor:
 def read_starts(
     starts: Any, unknowns: Unknowns, bounds: tuple[Tensor, Tensor] | None, convert: Converter
 ) -> tuple[int, Offsets] | None:
-    """S and the offsets, or None for a single start."""
+    """The number of starts and their offsets, or None for a single start."""
     if starts is None:
         return None
     origin = unknowns.origin()
@@ -56,8 +56,11 @@ def read_starts(
 
 
 def _spread(count: int, origin: Tensor, bounds: tuple[Tensor, Tensor] | None) -> Offsets:
-    """Uniform between finite bounds, and elsewhere normal about the start. The points are a fixed Sobol sequence, so a
-    fit can be repeated, and each problem of a batch gets the starts that it would get alone."""
+    """The offsets of `count` further starts: uniform between finite bounds, and elsewhere normal about the start.
+
+    The points are a fixed Sobol sequence, so a fit can be repeated, and each problem of a batch gets the starts that it
+    would get alone.
+    """
     size, sobol = origin.shape[1], torch.quasirandom.SobolEngine
     unit = sobol(min(size, sobol.MAXDIM), scramble=True, seed=0).draw(count, dtype=torch.float64)
     normal, unit = (x[:, torch.arange(size) % x.shape[1]].to(origin) for x in (torch.special.ndtri(unit), unit))

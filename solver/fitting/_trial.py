@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import math
 import warnings
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,9 +13,6 @@ from torch.overrides import TorchFunctionMode
 
 from solver._messages import caller
 from solver._program.captures import tensors_in
-
-from ._arrays import Argument, Shape, broadcast
-from ._unknowns import Unknowns
 
 _LONG = 4000  # Torch calls. Tracing so many takes some seconds.
 _TO_NUMPY = (
@@ -95,76 +91,3 @@ def as_residuals(name: str, result: Any) -> Tensor:
         return torch.cat([as_residuals(name, part).reshape(-1) for part in result])
     remedy = "Write it in torch." if isinstance(result, (np.ndarray, np.number)) else ""
     raise TypeError(f"{name} must return a tensor, or a list of them, not a {type(result).__name__}. {remedy}".strip())
-
-
-Array = tuple[str, Tensor, Any]  # A name, a tensor, and the group that it stands for or None.
-
-
-def _choices(array: Array, batch: Shape) -> list[int]:
-    """How many of an array's leading axes could be the batch's, from the most to none."""
-    _, tensor, group = array
-    most = min(len(batch), tensor.ndim - (0 if group is None else group.ndim - 1))
-    return [axes for axes in range(most, -1, -1) if broadcast(tensor.shape[:axes], batch) == batch]
-
-
-def cut(arrays: Sequence[Array], axes: Sequence[int], batch: Shape) -> list[Argument]:
-    return [Argument.cut(name, x, n, batch, group) for (name, x, group), n in zip(arrays, axes)]
-
-
-def batch_axes(
-    name: str, function: Callable[..., Tensor], unknowns: Unknowns, arrays: Sequence[Array], inner: Iterable[int]
-) -> list[int]:
-    """For each array, how many of its leading axes are the batch's. `function(start, values)` is one problem's.
-
-    All the axes that fit the batch are taken to be its. If the function then fails, one array may be read with fewer,
-    as the (2, M) predictors that two curves share are. Where a length of the batch also occurs within a problem, an
-    array may fit by chance, and it is refused if the function makes as much sense of either reading. `inner` gives
-    more such lengths than the arrays and the result show.
-    """
-    batch, dof, start = unknowns.batch, sum(unknowns.sizes), [x for tensors in unknowns.tensors() for x in tensors]
-    choices = [_choices(array, batch) for array in arrays]
-    usual = [own[0] for own in choices]
-    others = [(i, [*usual[:i], n, *usual[i + 1 :]]) for i, own in enumerate(choices) for n in own[1:]]
-
-    def shape_given(axes: list[int]) -> Shape | Exception:
-        own = [
-            (key, x[(0,) * n] if x.shape[:n].numel() else x.new_ones(x.shape[n:]), g)
-            for (key, x, g), n in zip(arrays, axes)
-        ]
-        arguments = cut(own, [0] * len(own), ())
-
-        def call(*rows: Tensor) -> Tensor:
-            return function(rows[: len(start)], [a.values(x) for a, x in zip(arguments, rows[len(start) :])])
-
-        try:
-            return tuple(trial(name, call, [*start, *(a.rows for a in arguments)]).shape)
-        except (RuntimeError, IndexError, ValueError, TypeError) as error:
-            return error
-
-    if not others:
-        return usual
-    found = shape_given(usual)
-    if isinstance(found, Exception):
-        readings = [(i, axes) for i, axes in others if not isinstance(shape_given(axes), Exception)]
-        if not readings:  # The caller will meet the error, which is clearer if no array has been cut into numbers.
-            return [n if n < x.ndim else 0 for n, (_, x, _) in zip(usual, arrays)]
-        if len(readings) == 1:
-            return readings[0][1]
-        i = readings[0][0]
-    else:
-        within = {*found, *inner, *(size for (_, x, _), n in zip(arrays, usual) for size in x.shape[n:])} - {1}
-        scarce = math.prod(found) < dof
-        for i, axes in others:
-            if dropped := set(arrays[i][1].shape[axes[i] : usual[i]]) - {1}:
-                other = shape_given(axes) if dropped <= within or (scarce and not found) else None
-                if other == found or (scarce and isinstance(other, tuple) and math.prod(other) >= dof):
-                    break
-        else:
-            return usual
-    key, shape = arrays[i][0], tuple(arrays[i][1].shape)
-    shared = (1,) * len(batch) + shape
-    raise ValueError(
-        f"{key} has shape {shape} and the batch has shape {batch}, so it is ambiguous whether each problem has its own "
-        f"part of {key}, or all share the whole of it. To share it, give it the shape {shared}, or let {name} capture "
-        f"it. Otherwise give it a last axis of length one."
-    )

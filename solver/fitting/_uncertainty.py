@@ -25,10 +25,10 @@ def _one_block(size: int) -> sparse.Pattern:
 
 
 class Linearized(NamedTuple):
-    """Each field has a row for each problem. The columns are the unknowns' coordinates, in their own order."""
+    """The problems linearised at their solutions, a row each. Columns are the unknowns' coordinates, in their order."""
 
     residuals: Tensor  # (B, m)
-    jacobian: Tensor  # (B, m, P), whose square is the information.
+    jacobian: Tensor  # (B, m, P), such that JᵀJ is the information.
     cost: Tensor  # (B,)
     magnitudes: Tensor  # (B, P), of the solution.
     starting_magnitudes: Tensor
@@ -36,6 +36,8 @@ class Linearized(NamedTuple):
 
 @dataclass(eq=False)
 class Uncertainty:
+    """A solved part of a batch, and all that its covariance needs."""
+
     problem: Problem
     values: Values
     start: Values
@@ -86,6 +88,29 @@ class Uncertainty:
                 spare < 1, torch.inf
             )
         return self._without_failures(covariance.masked_fill(~known[:, None, None], torch.nan))
+
+
+class Chunk:
+    """The residuals and covariance of a part of the batch, computed lazily since they cost as much as its solve."""
+
+    def __init__(self, uncertainty: Uncertainty) -> None:
+        self._uncertainty: Uncertainty | None = uncertainty
+        self._linearized: Linearized | None = None
+        self._graph = any(x.requires_grad for x in uncertainty.values)
+
+    def linearize(self) -> None:
+        if self._uncertainty is not None and self._linearized is None:
+            with torch.inference_mode(False), torch.set_grad_enabled(self._graph):
+                self._linearized = self._uncertainty.linearize()
+
+    def finish(self) -> tuple[Tensor, Tensor]:
+        """The residuals and the covariance. The problem and its Jacobian are then dropped."""
+        self.linearize()
+        if self._uncertainty is not None and self._linearized is not None:
+            with torch.inference_mode(False), torch.set_grad_enabled(self._graph):
+                self._results = self._linearized.residuals, self._uncertainty.covariance(self._linearized)
+            self._uncertainty = self._linearized = None
+        return self._results
 
 
 @torch.no_grad()

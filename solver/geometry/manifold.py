@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import sys
 import warnings
 from abc import ABC, abstractmethod
 from typing import TYPE_CHECKING, Any
@@ -11,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
+from solver._messages import caller
 from solver.geometry import _jacobians
 from solver.geometry._jacobians import OptionalJacobians
 from solver.geometry.switches import _may_read_values, _state
@@ -26,14 +26,6 @@ def _check_batches(operation: str, first: Tensor, second: Tensor) -> None:
     a, b = first.shape[0], second.shape[0]
     if a != b and a != 1 and b != 1:
         raise ValueError(f"{operation} got batch sizes {a} and {b}. They must be equal, or one of them 1.")
-
-
-def _warn(message: str, category: type[Warning] = UserWarning) -> None:
-    """Warns at the first caller outside this package, however many constructors lie between."""
-    frame, level = sys._getframe(), 1
-    while frame.f_back and frame.f_globals.get("__name__", "").startswith("solver.geometry."):
-        frame, level = frame.f_back, level + 1
-    warnings.warn(message, category, stacklevel=level)
 
 
 def _unwrapped(value: Any) -> Any:
@@ -74,7 +66,9 @@ class Manifold(Variable, ABC):
             tensor = _unwrapped(tensor)
             self._check_storage(tensor)
             if dtype is not None and dtype != tensor.dtype:
-                _warn(f"The tensor's dtype {tensor.dtype} overrides the given dtype {dtype}.")
+                warnings.warn(
+                    f"The tensor's dtype {tensor.dtype} overrides the given dtype {dtype}.", stacklevel=caller()
+                )
             if not disable_checks and self._check_tensor_impl is not Manifold._check_tensor_impl:
                 tensor = self._on_manifold(tensor, name, strict_checks)
         self.tensor = tensor
@@ -98,14 +92,14 @@ class Manifold(Variable, ABC):
         kind = type(self).__name__
         if not (enabled or silent):
             remedy = "To hide this warning, turn it off with th.no_lie_group_check(silent=True)."
-            _warn(f"The on-manifold check is off for {kind}. {remedy}", RuntimeWarning)
+            warnings.warn(f"The on-manifold check is off for {kind}. {remedy}", RuntimeWarning, stacklevel=caller())
         if not _may_read_values() or tensor.is_meta or self._check_tensor_impl(tensor):
             return tensor
         problem = f"The tensor{f' of {name!r}' if name else ''} is not a valid {kind}"
         if strict:
             raise ValueError(f"{problem}. {kind}.normalize(tensor) gives the nearest one that is.")
         if not silence_internal:
-            _warn(f"{problem} and has been normalized.")
+            warnings.warn(f"{problem} and has been normalized.", stacklevel=caller())
         return self.normalize(tensor)
 
     @staticmethod

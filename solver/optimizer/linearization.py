@@ -64,8 +64,7 @@ class Linearization:
 
     def _columns(self, layout: Layout) -> Tensor:
         """For each column in the ordering, the engine's."""
-        columns = np.concatenate([layout.columns(v).ravel() for v in self.ordering])
-        return torch.as_tensor(columns, dtype=torch.int64, device=layout.device)
+        return layout.ordered_columns(self.ordering)
 
     def _current(self) -> System:
         return self._fresh() if self._system is None else self._system

@@ -35,8 +35,7 @@ def check_start(objective: Objective) -> None:
 
 
 def check_inputs(objective: Objective, names: Collection[str]) -> None:
-    """Refuses a repeated call that leaves out data which a later one replaced. Call it before a layer assigns inputs.
-    """
+    """Refuses a repeated call that leaves out data which has been replaced. Call it before assigning inputs."""
     if not (in_backward() and torch.is_grad_enabled()):
         _input_names[objective] = tuple(names)
         return

@@ -10,7 +10,6 @@ from torch import Tensor
 
 from solver.core import Objective
 from solver.core import _access as access
-from solver.optimizer import Linearization
 from solver.optimizer.nonlinear import NonlinearOptimizerInfo
 
 from . import _canvas as canvas
@@ -44,7 +43,7 @@ def convergence(
 def sparsity(objective: Objective, *, ax: Any = None, title: str | None = None) -> Figure:
     """The blocks of JᵀJ that are not zero, with the unknowns in the objective's order. No dense matrix is formed."""
     with access.evaluating(objective) as (layout, _, _):
-        pattern, columns = layout.plan.pattern, Linearization(objective)._columns(layout).cpu().numpy()
+        pattern, columns = layout.plan.pattern, layout.ordered_columns(objective.optim_vars.values()).cpu().numpy()
     cells = min(pattern.size, _CELLS)
     first = np.argsort(columns)[pattern.offsets[:-1]]
     low, high = first * cells // pattern.size, (first + pattern.block_sizes - 1) * cells // pattern.size + 1

@@ -9,13 +9,14 @@ from __future__ import annotations
 import functools
 import types
 from collections import ChainMap
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
+
+from solver._program import outside_reads
 
 from ..structure import Opaque
 
@@ -39,10 +40,8 @@ def guard(
     """A check that `function` still has the trace that it has now, or None where only running it can tell."""
     if not all(tensor.is_leaf for tensor in captured):  # Keeping such a tensor would keep its graph.
         return None
-    inputs = [x.detach().clone() for x in inputs]
-    with torch.no_grad(), _OutsideReads(inputs) as reads:
-        function(*inputs)
-    tensors = {id(tensor): tensor for tensor in (*captured, *reads.outside)}
+    _, outside = outside_reads(function, [x.detach().clone() for x in inputs])
+    tensors = {id(tensor): tensor for tensor in (*captured, *outside)}
     references = _references_to(tensors, function)
     if references is None:
         return None
@@ -58,35 +57,6 @@ def guard(
 
 def _layout(tensor: Tensor) -> tuple[Any, ...]:
     return tensor.shape, tensor.dtype, tensor.device, tensor.is_leaf
-
-
-def _tensors(value: Any) -> Iterator[Tensor]:
-    if isinstance(value, Tensor):
-        yield value
-    elif isinstance(value, (list, tuple)):
-        for part in value:
-            yield from _tensors(part)
-    elif isinstance(value, slice):
-        yield from _tensors((value.start, value.stop, value.step))
-
-
-class _OutsideReads(TorchFunctionMode):
-    """Finds the tensors that a function neither received nor made, including those that are no input of its trace."""
-
-    def __init__(self, inputs: Sequence[Tensor]) -> None:
-        super().__init__()
-        self.outside: list[Tensor] = []
-        self._met = {id(x): x for x in inputs}  # Holding them keeps their ids from being reused.
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        for tensor in _tensors((*args, *kwargs.values())):
-            if id(tensor) not in self._met:
-                self._met[id(tensor)] = tensor
-                self.outside.append(tensor)
-        result = func(*args, **kwargs)
-        self._met.update({id(tensor): tensor for tensor in _tensors(result)})
-        return result
 
 
 def _references_to(tensors: Mapping[int, Tensor], root: Any) -> list[Reference] | None:

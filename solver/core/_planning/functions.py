@@ -39,8 +39,7 @@ def _outline(value: Any, depth: int = 3) -> Any:
 
 
 def _last_guards(members: Members) -> dict[int, Any]:
-    """The trace guards of costs that seem to compute the same, in any objective. Checking them tells whether they do.
-    """
+    """The trace guards shared by costs that seem to compute the same, in any objective. A check of them decides."""
     cost = members.costs[0]._innermost()
     shapes = [specimen(v).shape[1:] for v in members.slots[0]]
     key: Any = type(members.costs[0]), type(cost), *map(_outline, vars(cost).values()), *shapes

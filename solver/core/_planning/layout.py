@@ -240,6 +240,10 @@ class Layout:
         block = self.plan.variable_blocks[p]
         return block.start + self.pools[p].rows_of(variable)[..., None] * block.dof + np.arange(block.dof)
 
+    def ordered_columns(self, variables: Iterable[Variable]) -> Tensor:
+        """The `columns` of these variables, one after another."""
+        return self._tensor(np.concatenate([self.columns(v).ravel() for v in variables]))
+
     @functools.cached_property
     def rows(self) -> Tensor:
         """For the residuals of the costs in their order of insertion, the place of each among all groups' rows."""

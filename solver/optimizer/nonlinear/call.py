@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import time
 import warnings
-from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -12,7 +11,6 @@ import torch
 from torch import Tensor
 
 from solver._engine import (
-    REPORTED,
     Backward,
     BackwardMode,
     Learnable,
@@ -23,19 +21,18 @@ from solver._engine import (
     Termination,
     Values,
     solve_problem,
-    spread,
     unsolved,
 )
 from solver._messages import caller, counted
 from solver._program import leaves
 from solver._sparse import Solver
-from solver.core import Array, CostFunction, Objective
+from solver.core import Objective
 from solver.core import _access as access
 from solver.core._planning.stack import Stack
-from solver.core.complex_errors import width_of
 
 from ..diagnosis import why_failed
 from ..options import Options
+from .constraints import report_constraints
 from .info import NonlinearOptimizerInfo, Tracker
 
 _UNCONVERGED = [int(Termination.RUNNING), int(Termination.ITERATION_LIMIT)]
@@ -61,10 +58,6 @@ def read_backward(options: Options, max_iterations: int) -> Backward:
     return Backward(mode, min(steps, max_iterations), epsilon, hessian == "gauss_newton")
 
 
-def _over_arrays(cost: CostFunction) -> bool:
-    return any(isinstance(v, Array) for v in cost._all_variables())
-
-
 class Call:
     """One call of `optimize`: it binds the objective, runs the engine, and stores and reports the result.
 
@@ -83,34 +76,8 @@ class Call:
         self.on_progress = options.get("progress_callback")
         self.set_up = time.perf_counter() - began
 
-    def starting_multipliers(self, given: Mapping[str, Tensor] | None) -> Tensor | None:
-        """(B, constraints), from some or all of the entries of an `info.multipliers`."""
-        if given is None:
-            return None
-        if not isinstance(given, Mapping):
-            raise ValueError(f"multipliers must map names to tensors, as info.multipliers does, not {given!r}.")
-        if unknown := [name for name in given if name not in self.objective.constraints]:
-            known = list(self.objective.constraints)[:5]
-            raise ValueError(
-                f"multipliers has {unknown[0]!r}, which is not among the objective's constraints, {known}."
-            )
-        like, batch, parts = self.start[0], self.problem.batch, []
-        for g in self.layout.plan.constraints:
-            for cost, count in zip(self.layout.members[g].costs, self.layout.counts[g]):
-                shape = (batch, count, width_of(cost)) if _over_arrays(cost) else (batch, width_of(cost))
-                part = torch.as_tensor(given.get(cost.name, 0.0), dtype=like.dtype, device=like.device).detach()
-                try:
-                    parts.append(part.expand(shape).flatten(1))
-                except RuntimeError:
-                    raise ValueError(
-                        f"The multipliers of {cost.name!r} must have shape {shape}, not {tuple(part.shape)}."
-                    ) from None
-        # An element's multipliers are not finite after a failed solve, and then start at zero.
-        return torch.cat(parts, dim=1).nan_to_num(0, 0, 0) if parts else None
-
     def observe(self, summary: Summary) -> tuple[Problem, Values] | None:
-        """Tracks and reports an iteration. If the user's callback has run, gives the problem and values that it left.
-        """
+        """Tracks and reports an iteration. Gives the problem and values that the user's callback left, if it ran."""
         self.tracker.note(summary)
         if self.verbose:
             print(f"Nonlinear optimizer. Iteration: {summary.iteration}. Error: {summary.cost.mean()}")
@@ -233,7 +200,7 @@ class Call:
             f"{size}, {self.objective.dtype} on {self.objective.device}"
         )
         if plan.constraints:
-            self._report_constraints(summary, info)
+            report_constraints(self.layout, summary, info)
             if solution.differentiable is not None:
                 info.differentiable = torch.from_numpy(solution.differentiable)
         if len(failed):
@@ -247,25 +214,3 @@ class Call:
                 stacklevel=caller(),
             )
         return info
-
-    @torch.no_grad()
-    def _report_constraints(self, summary: Summary, info: NonlinearOptimizerInfo) -> None:
-        errors, excess = summary.problem.evaluate(REPORTED, summary.values), {}
-        multipliers = spread(self.layout.plan, summary.memory.multipliers.to(errors[0].dtype, copy=True), errors)
-        for g in self.layout.plan.constraints:
-            members, counts, found = self.layout.members[g], self.layout.counts[g], multipliers[g]
-            beyond = errors[g].abs() if members.relation == "==" else errors[g].relu()
-            for cost, part, error in zip(members.costs, found.split(counts, 1), beyond.split(counts, 1)):
-                info.multipliers[cost.name] = part if _over_arrays(cost) else part[:, 0]
-                excess[cost.name] = error.amax((1, 2))
-        info.violation, worst = torch.stack(list(excess.values())).max(0)
-        if len(infeasible := np.flatnonzero(summary.termination == Termination.INFEASIBLE)):
-            first = int(infeasible[0])
-            warnings.warn(
-                f"The constraints of {len(infeasible)} of {self.problem.batch} batch elements cannot be met, and those "
-                f"get no gradient. For element {first}, {list(excess)[int(worst[first])]!r} is still violated by "
-                f"{info.violation[first]:.3g}, and no small step lowers that. "
-                "Look for constraints that contradict each other, or start elsewhere.",
-                RuntimeWarning,
-                stacklevel=caller(),
-            )

@@ -143,8 +143,7 @@ class _Search(Call):
 
     def __init__(self, optimizer: DCEM, options: Options, max_iterations: int, inference: bool) -> None:
         super().__init__(optimizer, options, max_iterations, inference)
-        columns = np.concatenate([self.layout.columns(v).ravel() for v in optimizer.ordering])
-        self.order = to_device(columns.argsort(), self.start[0])
+        self.order = self.layout.ordered_columns(optimizer.ordering).argsort()
         self.problem = self.bounded(self.problem)
 
     def for_callback(self, summary: Summary) -> dict[str, Tensor]:

@@ -24,8 +24,7 @@ class Hook:
         self.error: RuntimeError | None = None
 
     def step(self, model: Model, function: Callable[[], Tensor], who: str) -> Step:
-        """The step that `function` gives, in the engine's order. A RuntimeError is kept in `error`, and fails the step.
-        """
+        """The step that `function` gives, in the engine's order. A RuntimeError fails it, and is kept in `error`."""
         system, shape = System(model, self.layout, self.columns), model.descent.shape
         try:
             with self.solver.linearization._showing(system):

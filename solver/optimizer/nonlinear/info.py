@@ -54,8 +54,8 @@ _MEANINGS = {
     Termination.INFEASIBLE: (NonlinearOptimizerStatus.INFEASIBLE, "the constraints cannot be met near this point"),
 }
 # Row t holds the status and the reason of termination t. Negative codes index from the end.
-_TABLE = np.empty((2 * len(Termination), 2), dtype=object)
-_TABLE[[int(stop) for stop in _MEANINGS]] = list(_MEANINGS.values())
+OUTCOMES = np.empty((2 * len(Termination), 2), dtype=object)
+OUTCOMES[[int(stop) for stop in _MEANINGS]] = list(_MEANINGS.values())
 
 
 @dataclass
@@ -168,7 +168,7 @@ class Tracker:
         return torch.stack(frames + padding, dim=-1)
 
     def info(self, summary: Summary) -> NonlinearOptimizerInfo:
-        like, meanings = summary.values[0], _TABLE[summary.termination]
+        like, meanings = summary.values[0], OUTCOMES[summary.termination]
         info = NonlinearOptimizerInfo(
             best_solution=None,
             status=meanings[:, 0].copy(),

@@ -31,6 +31,7 @@ from ..options import Options, number, per_element
 from ..uncertainty import covariance
 from ..variable_damping import read_variable_damping
 from .call import Call, read_backward
+from .constraints import starting_multipliers
 from .hooks import Hook
 from .info import NonlinearOptimizerInfo
 from .nonlinear_optimizer import DefaultTolerance, NonlinearOptimizer
@@ -150,7 +151,7 @@ class NonlinearLeastSquares(NonlinearOptimizer):
             # Given tolerances, Theseus's rules stop where Theseus does. All others confirm convergence by the model.
             checked = tolerances.checked or (strategy.rejects and not isinstance(strategy, FixedDamping))
             sqp = _read_sqp(options, like.dtype)
-            multipliers = call.starting_multipliers(options.get("multipliers"))
+            multipliers = starting_multipliers(options.get("multipliers"), call.layout, like)
             settings = MinimizerOptions(
                 sqp if call.layout.plan.constraints else strategy,
                 tolerances._replace(checked=checked),
