@@ -27,13 +27,14 @@ def brightness_error(unknowns, known):
 
 
 def aligner():
-    points, brightness = th.Array(th.Point3, torch.zeros(1, 0, 3), "points"), torch.zeros(1, 0, 1)
-    known = [points, th.Array(th.Variable, brightness, "brightness"), th.Variable(torch.zeros(1, 1, 2, 2), "image")]
-    known.append(th.Variable(torch.zeros(1, 4), "lens"))
-    cost, objective = (
-        th.AutoDiffCostFunction([th.SE3(name="motion")], brightness_error, 1, aux_vars=known),
-        th.Objective(),
-    )
+    known = [
+        th.Array(th.Point3, torch.zeros(1, 0, 3), "points"),
+        th.Array(th.Variable, torch.zeros(1, 0, 1), "brightness"),
+        th.Variable(torch.zeros(1, 1, 2, 2), "image"),
+        th.Variable(torch.zeros(1, 4), "lens"),
+    ]
+    cost = th.AutoDiffCostFunction([th.SE3(name="motion")], brightness_error, 1, aux_vars=known)
+    objective = th.Objective()
     objective.add(th.RobustCostFunction(cost, th.HuberLoss, 2 * np.log(0.05)))  # For pixels that are hidden.
     return th.TheseusLayer(th.LevenbergMarquardt(objective, max_iterations=50))
 

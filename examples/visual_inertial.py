@@ -98,22 +98,16 @@ def odometry(flight):
     """Yields the pose at each image that is used, as estimated at that moment."""
     smoother, mount = th.Smoother(LAG, F64, rel_err_tolerance=1e-5), th.SE3(tensor=flight.mount)
     points = th.Array(th.Point3, torch.zeros(1, 1 + max(ids.max() for _, ids, _ in flight.images), 3, dtype=F64))
-    pose, velocity, bias = (
-        th.SE3(tensor=flight.truth[:1]),
-        th.Vector(tensor=flight.velocity),
-        th.Vector(tensor=flight.bias),
-    )
+    pose = th.SE3(tensor=flight.truth[:1])
+    velocity, bias = th.Vector(tensor=flight.velocity), th.Vector(tensor=flight.bias)
     costs = [
         th.Difference(v, v.copy(), th.ScaleCostWeight(1 / s)) for v, s in zip((pose, velocity, bias), START.values())
     ]
     known, last = np.zeros(len(points), bool), 0
     for sample, ids, coordinates in flight.images[::STRIDE]:
         if sample > last:
-            rates, forces, dt = (
-                flight.gyroscope[last:sample],
-                flight.accelerometer[last:sample],
-                flight.times[last : sample + 1].diff(),
-            )
+            rates, forces = flight.gyroscope[last:sample], flight.accelerometer[last:sample]
+            dt = flight.times[last : sample + 1].diff()
             motion = th.eb.preintegrate(rates[None], forces[None], dt, GYROSCOPE, ACCELEROMETER, bias)
             (next_pose, next_velocity), next_bias = motion.predict(pose, velocity), th.Vector(tensor=bias.tensor)
             walk = th.DiagonalCostWeight(1 / torch.tensor([WALK], dtype=F64))

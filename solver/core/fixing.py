@@ -117,7 +117,10 @@ def _check_holdable(variable: Variable, fixed: np.ndarray) -> None:
     rows = np.unique(fixed[partly], axis=0)
     element = specimen(variable)
     start = element._like(element.tensor[:1].detach().expand(len(rows), *element.shape[1:]))
-    origin = start.between(start) if isinstance(start, LieGroup) else start
+    # A group's own value may be NaN padding, so it is tested at the identity.
+    origin = (
+        start._like(start.exp_map(start.tensor.new_zeros(rows.shape)).tensor) if isinstance(start, LieGroup) else start
+    )
     steps = torch.from_numpy(np.random.default_rng(0).uniform(-0.5, 0.5, (2, *rows.shape)) * ~rows).to(start.tensor)
     drift = origin.local(origin.retract(steps[0]).retract(steps[1])).cpu().numpy() * rows
     if (bad := np.abs(drift).max(1) > 1e-4).any():

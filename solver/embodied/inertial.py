@@ -63,10 +63,8 @@ class InertialMotion(CostFunction):
         start = (v.tensor for v in (self.measurement, self.pose1, self.vel1, self.bias, self.gravity))
         pose, velocity = predicted(*start)
         offset = se3.between(self.pose2.tensor, pose)
-        turn, gained = (
-            so3.log(offset[..., :3]),
-            so3.act_inverse(self.pose2.tensor[..., :3], velocity - self.vel2.tensor),
-        )
+        turn = so3.log(offset[..., :3])
+        gained = so3.act_inverse(self.pose2.tensor[..., :3], velocity - self.vel2.tensor)
         unwound = so3.right_jacobian_inverse(-turn)
         return torch.cat(
             torch.broadcast_tensors(turn, so3.act(unwound, offset[..., 3]), so3.act(unwound, gained)), dim=1

@@ -84,7 +84,7 @@ def _holds_large_integer(value: Any) -> bool:
     return isinstance(value, int) and abs(value) >= _EXACT_IN_FLOAT32
 
 
-def _is_double(array: Tensor | np.ndarray) -> bool | None:
+def needs_double(array: Tensor | np.ndarray) -> bool | None:
     """Whether the array needs double precision. None for integers that float32 holds, which suit either."""
     if isinstance(array, Tensor):
         if array.is_floating_point() or array.is_complex():
@@ -101,7 +101,7 @@ class Converter:
 
     def __init__(self, *arguments: Any) -> None:
         arrays = _typed(arguments)
-        doubles = set(map(_is_double, arrays)) - {None}
+        doubles = set(map(needs_double, arrays)) - {None}
         tensors = [array for array in arrays if isinstance(array, Tensor)]
         single = tensors and doubles == {False} and not _holds_large_integer(arguments)
         self.dtype = torch.float32 if single else torch.float64
@@ -151,7 +151,7 @@ def _from_numpy(name: str, value: Any) -> Tensor:
     if array.dtype.kind not in "biufc":
         raise TypeError(f"{name} must hold numbers, but is a {type(value).__name__} of {array.dtype}.")
     # Torch takes neither extended precision, nor another byte order, nor negative strides, nor read-only memory.
-    plain = {"f": np.float64, "c": np.complex128}.get(array.dtype.kind) if _is_double(array) else None
+    plain = {"f": np.float64, "c": np.complex128}.get(array.dtype.kind) if needs_double(array) else None
     array = np.require(array, plain or array.dtype.newbyteorder("="), ["C", "W"])
     if isinstance(value, np.ma.MaskedArray):
         array = np.where(np.ma.getmaskarray(value), np.nan, array)

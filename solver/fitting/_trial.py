@@ -13,6 +13,9 @@ from torch.overrides import TorchFunctionMode
 
 from solver._messages import caller
 from solver._program.captures import tensors_in
+from solver._program.indexing import INDEXING, name_of_call
+
+from ._arrays import needs_double
 
 _LONG = 4000  # Torch calls. Tracing so many takes some seconds.
 _TO_NUMPY = (
@@ -33,8 +36,12 @@ _LEAKS: dict[Any, str] = {
 _BUILDERS = (torch.tensor, torch.as_tensor, torch.asarray, Tensor.new_tensor)
 
 
+def _is_large_integer(x: Any) -> bool:
+    return isinstance(x, Tensor) and x.dtype is torch.int64 and bool(needs_double(x))
+
+
 class _Watch(TorchFunctionMode):
-    """Counts the calls that make a tensor, and refuses those that would drop a derivative in silence."""
+    """Counts the calls that make a tensor, and refuses those that would drop a derivative, or digits, in silence."""
 
     def __init__(self, name: str) -> None:
         super().__init__()
@@ -58,6 +65,12 @@ class _Watch(TorchFunctionMode):
                 f"{self.name} mixes float32 and float64 tensors: {error}. Its arguments have the widest dtype of the "
                 "fit's, which for lists and NumPy arrays is float64. Convert what it captures, or pass tensors."
             ) from error
+        single = isinstance(result, Tensor) and result.dtype is torch.float32
+        if single and name_of_call(func) not in INDEXING and any(map(_is_large_integer, args)):
+            raise ValueError(
+                f"{self.name} turns integers above 2²⁴, such as time stamps, into float32, which rounds them. Torch "
+                "does that when they meet a Python float. Convert them with .double() first, or pass them as floats."
+            )
         self.calls += isinstance(result, Tensor)
         return result
 

@@ -18,7 +18,7 @@ class LieGroupTensor(Tensor):
 
     Under `enable_lie_tangent()`, `x.add_(u, alpha=a)` performs x ← x.retract(a·x.project(u)), and `addcdiv_` and
     `addcmul_` do likewise, so the steps of SGD, Adam and their kin stay on the manifold. Every other operation treats
-    it as a plain tensor and returns one.
+    it as a plain tensor and returns one, so AdamW's weight decay must be zero.
     """
 
     __torch_function__ = torch.nn.Parameter.__torch_function__  # Turns the protocol off.

@@ -372,3 +372,12 @@ def test_a_closure_that_is_sliced_by_the_batch_is_named(index):
     )
     with pytest.warns(UserWarning, match="Cost 'c' is evaluated on each batch element alone"):
         objective.error()
+
+
+def test_padding_does_not_hide_coordinates_that_cannot_be_fixed_alone():
+    poses, objective = th.Array(th.SE3, torch.eye(3, 4).repeat(1, 2, 1, 1)), th.Objective()
+    poses[0] = torch.nan
+    objective.add(th.Difference(poses[th.Index([1])], th.SE3(), th.ScaleCostWeight(1.0)))
+    objective.fix(poses[1], [0])
+    with pytest.raises(ValueError, match="cannot be fixed alone"):
+        objective.error()

@@ -230,3 +230,10 @@ def test_a_network_learns_a_curve():
     with pytest.warns(RuntimeWarning, match="max_iterations"):
         th.least_squares(lambda net: net(x) - (3 * x).sin(), net, max_iterations=100)
     assert (net(x) - (3 * x).sin()).abs().max() < 1e-3
+
+
+def test_time_stamps_are_not_rounded_inside_the_function():
+    stamps = (1_700_000_000 + np.arange(3),)
+    with pytest.raises(ValueError, match="into float32"):
+        th.least_squares(lambda x, t: x - (t - 1.7e9), [0.0], stamps)
+    assert th.least_squares(lambda x, t: x - (t.double() - 1.7e9), [0.0], stamps).x == pytest.approx([1])

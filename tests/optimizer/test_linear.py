@@ -2,11 +2,13 @@
 
 import importlib.util
 
+import numpy as np
 import pytest
 import scipy.sparse
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from scipy.optimize import lsq_linear
 
 import solver as th
 from solver.optimizer.linear import LinearOptimizerStatus
@@ -203,3 +205,25 @@ def test_linear_optimizer_solves_a_linear_problem_in_one_step(cls):
     assert [status.value for status in info.status] == [1, 1]
     torch.testing.assert_close([x.tensor, info.best_solution["x"]], [expected] * 2)
     torch.testing.assert_close(*(torch.autograd.grad(y.sum(), target) for y in (x.tensor, expected)))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_the_linear_optimizer_finds_the_active_bounds(dtype):
+    random = np.random.default_rng(0)
+    A, b = random.normal(1, 1, (20, 30, 12)), random.normal(0, 3, (20, 30))
+    x, objective = th.Vector(12, dtype=dtype), th.Objective(dtype)
+    data = [th.Variable(torch.tensor(array, dtype=dtype)) for array in (A, b)]
+    objective.add(th.AutoDiffCostFunction([x], lambda x, d: d[0].tensor @ x[0] - d[1].tensor, 30, aux_vars=data))
+    optimizer = th.LinearOptimizer(objective)
+    objective.set_bounds(x, -0.3, 0.3)
+    assert {status.name for status in optimizer.optimize().status} == {"CONVERGED"}
+    expected = [lsq_linear(*problem, (-0.3, 0.3), "bvls").x for problem in zip(A, b)]
+    np.testing.assert_allclose(x.tensor, expected, atol=1e3 * torch.finfo(dtype).eps)
+
+
+def test_the_linear_optimizer_fails_where_constraints_cannot_be_met():
+    x, objective = th.Vector(1), th.Objective()
+    objective.add(th.Difference(x, th.Vector(1), th.ScaleCostWeight(1.0)))
+    objective.add_constraint(th.AutoDiffCostFunction([x], lambda x, _: x[0].tensor - torch.tensor([0, 1.0]), 2))
+    with pytest.warns(RuntimeWarning, match="cannot be met"):
+        assert th.LinearOptimizer(objective).optimize().status[0].name == "FAIL"

@@ -8,13 +8,17 @@ from typing import Any
 import numpy as np
 
 from solver.core import Objective
+from solver.core import _access as access
 
 from ..linearization import Linearization
 from ..nonlinear.info import NonlinearOptimizerStatus
 from ..nonlinear.methods import GaussNewton
+from ..nonlinear.nonlinear_optimizer import DefaultTolerance
 from ..optimizer import Optimizer, OptimizerInfo
 from ..options import Options
 from .linear_solver import LinearSolver
+
+_STEPS_UNDER_BOUNDS = 200  # A step can change many bounds, so this is only a limit for problems that do not settle.
 
 
 class LinearOptimizerStatus(enum.Enum):
@@ -26,7 +30,10 @@ class LinearOptimizerStatus(enum.Enum):
 
 
 class LinearOptimizer(Optimizer):
-    """An optimizer that takes one Gauss-Newton step, which solves a linear problem."""
+    """An optimizer that takes one Gauss-Newton step, which solves a linear problem.
+
+    Under bounds it takes as many steps as it needs to find which of them are active.
+    """
 
     def __init__(
         self,
@@ -47,7 +54,13 @@ class LinearOptimizer(Optimizer):
         self.linear_solver = self._step.linear_solver
 
     def _optimize_impl(self, **kwargs: Any) -> OptimizerInfo:
-        failed = self._step.optimize(**kwargs).status == NonlinearOptimizerStatus.FAIL
-        status = [LinearOptimizerStatus.FAIL if bad else LinearOptimizerStatus.CONVERGED for bad in failed]
+        solved = [NonlinearOptimizerStatus.CONVERGED]
+        if access.has_bounds(self.objective):
+            self._step.set_params(rel_err_tolerance=DefaultTolerance(0), max_iterations=_STEPS_UNDER_BOUNDS)
+        else:
+            self._step.set_params(rel_err_tolerance=0, max_iterations=1)
+            solved.append(NonlinearOptimizerStatus.MAX_ITERATIONS)
+        outcomes = self._step.optimize(**kwargs).status
+        status = [LinearOptimizerStatus.CONVERGED if x in solved else LinearOptimizerStatus.FAIL for x in outcomes]
         solution = {name: v.tensor.detach().cpu().clone() for name, v in self.objective.optim_vars.items()}
         return OptimizerInfo(solution, np.array(status))
