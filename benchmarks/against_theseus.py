@@ -22,14 +22,13 @@ class Workload(NamedTuple):
     tolerance: float = 1e-6
     flags: tuple[str, ...] = ()
     rounds: int = 1  # Of processes. A short one can fall wholly within a slow spell of the machine.
-    same_gradient: bool = True  # See README.md for the one workload where it is not.
 
 
 WORKLOADS = {
     "`pose_graph` sphere2500": Workload("pose_graph", "posegraph/sphere2500.g2o", 20, 4),
     "`pose_graph` parking-garage": Workload("pose_graph", "posegraph/parking-garage.g2o", 40, 4),
     "`bundle` Ladybug-49": Workload("bundle", "bal/problem-49-7776-pre.txt", 50, 4),
-    "`train_pose_graph`": Workload("train_pose_graph", None, 12, memory=1 / 3, same_gradient=False),
+    "`train_pose_graph`": Workload("train_pose_graph", None, 12, memory=1 / 3),
     "`curve_fit`": Workload("curve_fit", None, 15, rounds=3),
     "`smoother`": Workload("smoother", None, 30, memory=1 / 4),
     "`tiny_fit`": Workload("tiny_fit", None, 15, rounds=3),
@@ -62,9 +61,8 @@ def _workload_tables(results: Result) -> list[Table]:
     for name, pair in results.items():
         workload, ours, theirs = WORKLOADS[name], pair["solver"], pair["theseus"]
         require_same(f"{name}, value on solver and on Theseus", ours["value"], theirs["value"], workload.tolerance)
-        if workload.same_gradient:
-            gradients = ours.get("gradient", []), theirs.get("gradient", [])
-            require_close(f"{name}, gradient on solver and on Theseus", *gradients, 1e-5)
+        gradients = ours.get("gradient", []), theirs.get("gradient", [])
+        require_close(f"{name}, gradient on solver and on Theseus", *gradients, 1e-5)
         a, b = theirs["best"], ours["best"]
         speed.append(Row([name, f"{ours['value']:.7g}", seconds(a), seconds(b)], Target(a / b, workload.speed)))
         a, b = (result["build"] + result["first"] for result in (theirs, ours))

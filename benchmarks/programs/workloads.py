@@ -180,6 +180,7 @@ def tiny_fit() -> Run:
 
 def main() -> None:
     torch.manual_seed(0)
+    torch.set_default_dtype(F64)  # Otherwise gradients through Theseus's CHOLMOD solver have only float32's precision.
     began = time.perf_counter()
     job = globals()[sys.argv[2]](*sys.argv[3:])
     built = time.perf_counter()
