@@ -38,7 +38,7 @@ class Conditioned(NamedTuple):
             qp = Subproblem.at(
                 problem, detached(values), like.expand(-1, plan.constraint_rows), like > 0, like, Learnable()
             )
-        allowed, _ = allowed_violation(qp.sizes, qp.sizes, CONSTRAINT_TOLERANCE[qp.dtype], torch.finfo(qp.dtype).eps)
+        allowed, _ = allowed_violation(qp, qp.sizes, CONSTRAINT_TOLERANCE[qp.dtype])
         pressed = qp.inequality & (qp.constraints >= -allowed) & (qp.penalty > 0) & (not equalities_only)
         active = pressed | (~qp.inequality & (qp.penalty > 0))
         residuals, jacobian = problem.linearize(values)

@@ -14,17 +14,32 @@ from ..plan import Values
 from . import rows
 from .blocks import squared
 from .evaluator import Conditions
+from .kkt import over
 from .subproblem import Subproblem
 
 CONSTRAINT_TOLERANCE = {torch.float64: 1e-8, torch.float32: 1e-4}  # The default.
 
 
-@pointwise
-def allowed_violation(seen: Tensor, sizes: Tensor, tolerance: float, epsilon: float) -> tuple[Tensor, Tensor]:
+def allowed_violation(qp: Subproblem, seen: Tensor, tolerance: float) -> tuple[Tensor, Tensor]:
     """The tolerance shrinks for a constraint whose terms have all been small, and is never below their round-off.
-    Also gives the next `seen`: the largest size of those terms so far."""
+    Also gives the next `seen`: the largest size of those terms so far.
+
+    Nor does it shrink below the round-off of a step. Where a constraint's terms are all zero at the solution, as in the
+    first position after a start at rest, that round-off is all there is to see of them.
+    """
+    violation = rows.violated(qp.constraints, qp.inequality)
+    drive = total(over(qp.gradient, qp.metric), over(violation, qp.compliance))
+    return _allowed(seen, qp.sizes, qp.compliance, drive, tolerance, torch.finfo(qp.dtype).eps)
+
+
+@pointwise
+def _allowed(
+    seen: Tensor, sizes: Tensor, compliance: Tensor, drive: Tensor, tolerance: float, epsilon: float
+) -> tuple[Tensor, Tensor]:
     seen = torch.where(sizes.isfinite(), seen.maximum(sizes), seen)
-    return (tolerance * torch.where(seen > 0, seen.clamp(max=1), 1)).maximum(2 * ROUNDING * epsilon * sizes), seen
+    of_step = ROUNDING * torch.finfo(torch.float64).eps * (compliance * drive).sqrt()
+    shrunk = torch.where(of_step > tolerance * seen, of_step, tolerance * seen).clamp(max=tolerance)
+    return torch.where(seen > 0, shrunk, tolerance).maximum(2 * ROUNDING * epsilon * sizes), seen
 
 
 def stationarity(problem: Problem, qp: Subproblem, values: Values, multipliers: Tensor, allowed: Tensor) -> Conditions:

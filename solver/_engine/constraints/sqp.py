@@ -88,7 +88,7 @@ class Sqp(Strategy):
         with torch.no_grad():
             restoring, everyone = _phase(controls.goal)
             qp = Subproblem.at(problem, values, memory.multipliers, restoring, controls.floor, state.learnable)
-            allowed, seen = allowed_violation(memory.seen, qp.sizes, self.tolerance, epsilon)
+            allowed, seen = allowed_violation(qp, memory.seen, self.tolerance)
             clock.book("residuals and Jacobians")
             guess = Curvature(everyone, controls.damping, controls.mending), product(memory.multipliers, controls.reach)
             bounded = bool(problem.bounds and problem.bounds.bounded)
