@@ -29,6 +29,9 @@ class TheseusLayer(nn.Module):
 
     def __init__(self, optimizer: Optimizer, vectorize: bool = True, empty_cuda_cache: bool = False) -> None:
         super().__init__()
+        if not hasattr(optimizer, "objective"):
+            found = f"the class {optimizer.__name__}" if isinstance(optimizer, type) else type(optimizer).__name__
+            raise ValueError(f"TheseusLayer takes an optimizer, as in th.LevenbergMarquardt(objective), not {found}.")
         self.optimizer = optimizer
         self.objective: Objective = optimizer.objective
         if vectorize:

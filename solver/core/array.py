@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from solver.geometry import Manifold, Variable
+from solver.geometry.variable import batch_axis_hint
 
 from .index import ABSENT, Index
 
@@ -81,6 +82,12 @@ class Array(Variable):
         alike = isinstance(new, Tensor) and new.ndim == self.ndim and new.shape[2:] == self.shape[2:]
         if alike and new.dtype == self.dtype and batch_ignore_mask is None:
             self.tensor = new
+        elif isinstance(new, Tensor) and not alike:
+            expected = ", ".join(map(str, ("B", "N", *self.shape[2:])))
+            raise ValueError(
+                f"Array {self.name!r} holds a tensor of shape ({expected}), and cannot be updated with shape "
+                f"{tuple(new.shape)}.{batch_axis_hint(new, self.tensor)}"
+            )
         else:
             super().update(data, batch_ignore_mask)
 

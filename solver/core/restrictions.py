@@ -62,7 +62,8 @@ class Restrictions(Fixing):
     def _as_bound(self, bound: Bound, absent: float) -> Variable:
         if isinstance(bound, (Variable, Tensor)):
             return bound if isinstance(bound, Variable) else Variable(bound)
-        return Numbers(absent if bound is None else bound)
+        values = np.array(bound, dtype=object)
+        return Numbers(np.where(np.equal(values, np.array(None)), absent, values).tolist())
 
     def _expanded(self, variable: Variable, bounds: tuple[Variable, Variable]) -> list[Tensor]:
         """The lower and upper bounds as (B or 1, elements, dof)."""

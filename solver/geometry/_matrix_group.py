@@ -84,7 +84,12 @@ class MatrixGroup(LieGroup):
     def _check_shape(cls, shape: torch.Size) -> None:
         if shape[1:] != cls._lie.SHAPE:
             expected = ", ".join(map(str, cls._lie.SHAPE))
-            raise ValueError(f"{cls.__name__} holds a tensor of shape (B, {expected}), but got {tuple(shape)}.")
+            remedy = f"{cls.__name__}({cls._COORDINATES}=...).tensor makes one from coordinates."
+            if (shape[-2:], cls._lie.SHAPE) == ((4, 4), (3, 4)):
+                remedy = "Of a homogeneous matrix, pass the first three rows."
+            raise ValueError(
+                f"{cls.__name__} holds a tensor of shape (B, {expected}), but got {tuple(shape)}. {remedy}"
+            )
 
     @classmethod
     def _check_tensor_impl(cls, tensor: Tensor) -> bool:

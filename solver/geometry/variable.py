@@ -59,6 +59,12 @@ class ParameterView(NamedTuple):
             return self.parameter.as_strided(self.shape, self.stride, self.offset)
 
 
+def batch_axis_hint(new: Tensor, old: Tensor) -> str:
+    """The end of a message about `new`'s shape, if one more axis might mend it."""
+    lacks_it = new.ndim == old.ndim - 1 and new.shape[-1:] == old.shape[-1:]
+    return " For a single batch element, pass tensor[None]." if lacks_it else ""
+
+
 class _WatchedName:
     """The name of a stand-in for many variables. An ordinary variable's own attribute hides it."""
 
@@ -167,7 +173,7 @@ class Variable:
         if new.shape[1:] != old.shape[1:] or new.ndim != old.ndim:
             raise ValueError(
                 f"Variable {self.name!r} has shape {tuple(old.shape)} and cannot be updated with shape "
-                f"{tuple(new.shape)}: only the batch size, on axis 0, may change."
+                f"{tuple(new.shape)}: only the batch size, on axis 0, may change.{batch_axis_hint(new, old)}"
             )
         if new.dtype != old.dtype:
             raise ValueError(
