@@ -12,6 +12,7 @@ plugins:
         python:
           options:
             show_source: false
+            show_if_no_docstring: true
             show_root_heading: true
             show_root_full_path: false
             merge_init_into_class: true
@@ -24,7 +25,7 @@ nav:
   - Geometry: geometry.md
   - Solving: solving.md
   - Gradients: gradients.md
-  - Constraints: constraints.md
+  - Constraints and control: constraints.md
   - Learned SLAM: learned-slam.md
   - Online estimation: online.md
   - Robotics: robotics.md

@@ -4,6 +4,9 @@
 
 Every problem is generated. A step is 10 Levenberg-Marquardt iterations, then the implicit gradient of a loss in the
 weights. The exception is `DenseBundle`, which programs/baselines.py describes.
+
+The aims, on an H100: 20 ms for 256 poses at batch 128, 130 ms for 2,048 poses at batch 256, and for `DenseBundle` three
+times its baseline's speed.
 """
 
 from __future__ import annotations
