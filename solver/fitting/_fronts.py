@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import inspect
 import math
+import warnings
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
+
+from solver._messages import caller
 
 from ._arrays import Argument, Converter, Shape, broadcast, is_array, leaves
 from ._batch_axes import arrays_among, constants_among, cut_along_batch
@@ -85,7 +88,15 @@ def curve_fit(
     residual, data, share = curve_residual(model, samples, predictors, noise, nan_policy == "omit", kind is PoissonCost)
     key, scale = ("curve_fit", constants), _f_scale(f_scale, kind, convert, unknowns.batch)
     task = Task("f", f, residual, key, unknowns, data, limits, kind, scale, settings.pure)
-    return _fit(CurveFit, task, settings, convert, starts, share, not (absolute_sigma or kind is PoissonCost), names)
+    fit = _fit(CurveFit, task, settings, convert, starts, share, not (absolute_sigma or kind is PoissonCost), names)
+    if y.ndim > 1 and y.shape[-1] == 1 < len(unknowns.coordinate_names()):
+        warnings.warn(
+            f"y has shape {tuple(y.shape)}, so each curve has one sample for several parameters. The samples lie along "
+            "the last axis; if x and y are columns, pass x[..., 0] and y[..., 0].",
+            RuntimeWarning,
+            stacklevel=caller(),
+        )
+    return fit
 
 
 def least_squares(

@@ -40,5 +40,5 @@ def test_none_in_a_list_is_no_bound(target, nearest):
 
 def test_columns_of_samples_get_a_warning_at_once():
     column = np.arange(5.0)[:, None]
-    with pytest.warns(RuntimeWarning, match="each curve has one sample for 2 parameters"):
+    with pytest.warns(RuntimeWarning, match="each curve has one sample for several parameters"):
         th.curve_fit(lambda x, a, b: a * x + b, column, 2 * column + 1)
