@@ -81,6 +81,7 @@ class Bounds(NamedTuple):
         """A clipped step, lengthened by round-off where it ends on a bound, so that it is sure to get there."""
         return self._by_block(_reaching, lambda share: share, step, values, torch.finfo(step.dtype).eps)
 
+    @torch.no_grad()
     def active_set(self, values: Values, gradient: Tensor) -> Tensor:
         """bool (B, N): the coordinates that are fixed, or that descent presses against a bound."""
         pressed = self._by_block(_pressed, _zeros, gradient, values) if self.bounded else _zeros(gradient)

@@ -91,8 +91,8 @@ class Pattern:
         """Whether some cost of group g touches a block twice."""
 
         def make() -> bool:
-            ordered = np.sort(self.groups[g])
-            return bool((ordered[..., 1:] == ordered[..., :-1]).any())
+            slots = np.ascontiguousarray(self.groups[g].T)
+            return any((slots[:k] == slots[k]).any() for k in range(1, len(slots)))
 
         return self.cached(("repeats", g), make)
 
