@@ -159,6 +159,27 @@ def test_the_edge_of_a_hinge_is_approached_from_outside():
     torch.testing.assert_close(torch.cat(found), tensor([[1, 0.5], [2, 0], [0, 1]]), rtol=0, atol=1e-5)
 
 
+HINGES = {  # Each with the projection on the set where it is zero.
+    "above": (lambda x: (x - 0.3).relu(), lambda x: x.clamp(max=0.3)),
+    "below": (lambda x: (x - 0.3).clamp(max=0), lambda x: x.clamp(min=0.3)),
+    "band": (torch.nn.Softshrink(0.5), lambda x: x.clamp(-0.5, 0.5)),
+    "ball": (lambda x: (x.norm(dim=1, keepdim=True) - 1).relu(), lambda x: x.renorm(2, 0, 1)),
+}
+
+
+@pytest.mark.parametrize("native", [True, False])
+@pytest.mark.parametrize(("hinge", "projection"), HINGES.values(), ids=HINGES)
+def test_a_hinge_that_equals_zero_does_not_hold_a_point_on_its_edge(hinge, projection, native):
+    goal, start = torch.randn(2, 30, 3, dtype=torch.float64, generator=torch.Generator().manual_seed(0))
+    objective = vector_problem(lambda x, goal: x - goal, 2 * start, 3, data={"goal": goal}, native=native)
+    constrain(objective, hinge, hinge(goal).shape[1], "==")
+    layer = torch.no_grad()(th.TheseusLayer(th.LevenbergMarquardt(objective)))
+    for target in (goal, goal.roll(1, 0)):  # The second solve starts on the edges where the first has ended.
+        out, info = layer({"goal": target})
+        assert set(info.status) == {Status.CONVERGED}
+        torch.testing.assert_close(out["x"], projection(target), rtol=0, atol=1e-6)
+
+
 def test_an_infinite_limit_always_holds():
     objective = vector_problem(lambda x: x - 3, [[0.0, 0.0]], 2)
     constrain(objective, lambda x, top: x - top, 2, "<=", aux=[th.Variable(tensor([[1, np.inf]]))])

@@ -23,7 +23,7 @@ from ..minimize.state import Tolerances
 from ..minimize.strategy import SUFFICIENT_DECREASE
 from ..minimize.trial import ROUNDING
 from ..plan import Values
-from . import rows
+from . import edges, rows
 from .active_set import Outcome, Solution
 from .subproblem import Subproblem
 
@@ -75,7 +75,7 @@ class _Sums(NamedTuple):
     work: Tensor  # Σ|y·c|
     terms: Tensor  # The size of the terms that cancel in the Lagrangian.
     seen: Tensor  # The squared size of the constraints' terms.
-    flattened: Tensor
+    overshot: Tensor
 
 
 def expectation(
@@ -100,7 +100,7 @@ def expectation(
         total(work),
         total(terms, _size(qp.gradient, magnitudes)),
         dot(seen, seen),
-        total(_flattened(pressed, qp.compliance)),
+        total(edges.overshot(pressed, qp.compliance)),
     )
     start, feasible = _measure(cost, violation, allowed)
     return _expected(start, feasible, qp.restoring, reach, found.outcome, sums, tolerances, torch.finfo(qp.dtype).eps)
@@ -168,12 +168,6 @@ def _size(a: Tensor, b: Tensor) -> Tensor:
 
 
 @pointwise
-def _flattened(pressed: Tensor, compliance: Tensor) -> Tensor:
-    """A hinge, max(c, 0), has no slope where it holds. A solution on its edge can only be approached from outside."""
-    return torch.where(compliance == 0, pressed, 0)
-
-
-@pointwise
 def _of_rows(
     constraints: Tensor, violation: Tensor, multipliers: Tensor, compliance: Tensor, sizes: Tensor
 ) -> tuple[Tensor, ...]:
@@ -201,7 +195,7 @@ def _expected(
     decrease = torch.where(restoring, sums.of_violation, sums.of_cost)
     ceiling = torch.where(sums.seen > 0, _CEILING * sums.seen.sqrt(), torch.inf)
     whole = outcome.bent & ~restoring & (reach > _LEAST_REACH)
-    defined = sums.terms.isfinite() & (sums.flattened == 0)
+    defined = sums.terms.isfinite() & (sums.overshot == 0)
     return Expectation(
         start, feasible, defined, restoring, reach, decrease, sums.repair, sums.pull, ceiling, negligible, whole
     )

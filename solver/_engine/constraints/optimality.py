@@ -11,7 +11,7 @@ from ..evaluate.problem import Problem
 from ..minimize.model import dot, product
 from ..minimize.trial import ROUNDING
 from ..plan import Values
-from . import rows
+from . import edges, rows
 from .blocks import squared
 from .evaluator import Conditions
 from .kkt import over
@@ -42,7 +42,9 @@ def _allowed(
     return torch.where(seen > 0, shrunk, tolerance).maximum(2 * ROUNDING * epsilon * sizes), seen
 
 
-def stationarity(problem: Problem, qp: Subproblem, values: Values, multipliers: Tensor, allowed: Tensor) -> Conditions:
+def stationarity(
+    problem: Problem, qp: Subproblem, values: Values, multipliers: Tensor, allowed: Tensor, hinges: Tensor
+) -> Conditions:
     """At the end of the subproblem's step. It takes a Jacobian, and no factorisation.
 
     The residual is Σ (∂L/∂x)²/metric, over what each entry has beyond its own round-off. So a stiff prior hides nothing
@@ -58,7 +60,9 @@ def stationarity(problem: Problem, qp: Subproblem, values: Values, multipliers: 
     ]
     held = problem.bounds.active_set(values, slope.to(qp.dtype)) if problem.bounds else False
     excess = _excess(slope, squares.rmatvec(terms), qp.metric, x, held, torch.finfo(qp.dtype).eps)
-    residual = total(excess, _slack(rows.gather(plan, errors), multipliers, allowed))
+    constraints = rows.gather(plan, errors)
+    at_edges = edges.unproved(constraints, hinges, multipliers, qp.compliance)
+    residual = total(excess, _slack(constraints, multipliers, allowed), at_edges)
     return Conditions(residual, dot(x, x, qp.metric), dot(multipliers, multipliers, qp.compliance))
 
 

@@ -28,7 +28,7 @@ from ..minimize.model import Model, dot, product
 from ..minimize.state import History, Learnable, MinimizerOptions, State
 from ..minimize.strategy import Strategy
 from ..plan import select_values
-from . import rows
+from . import edges, rows
 from .active_set import Solution, on_bound, solve_subproblem
 from .blocks import rows_weighted
 from .evaluator import FIRST_MENDING, Conditions, Controls, next_controls, next_history
@@ -46,7 +46,8 @@ class Memory(NamedTuple):
 
     multipliers: Tensor  # (B, M)
     seen: Tensor  # (B, M): see `allowed_violation`.
-    pressed: Tensor  # (B, M): see `_pressed`.
+    hinges: Tensor  # (B, M): one for each row that is known for a hinge.
+    pressed: Tensor  # (B, M): see `edges.pressed`.
     filter: Measure
     controls: Controls
 
@@ -67,6 +68,7 @@ class Sqp(Strategy):
         multipliers = zeros[:, :count] if given is None else given.double()
         return Memory(
             multipliers,
+            zeros[:, :count],
             zeros[:, :count],
             zeros[:, :count],
             Measure(empty, empty),
@@ -92,7 +94,9 @@ class Sqp(Strategy):
             clock.book("residuals and Jacobians")
             guess = Curvature(everyone, controls.damping, controls.mending), product(memory.multipliers, controls.reach)
             bounded = bool(problem.bounds and problem.bounds.bounded)
-            found = solve_subproblem(qp.shortened(controls.reach), solver, *guess, allowed, everyone, bounded)
+            known = edges.with_flat_rows(memory.hinges, qp.constraints, qp.compliance)
+            aimed = edges.aimed(qp, known, memory.multipliers, allowed)
+            found = solve_subproblem(aimed.shortened(controls.reach), solver, *guess, allowed, everyone, bounded)
             direction = found.step.to(dtype)
             if options.own_solver or options.own_step:
                 direction = _by_the_user(problem, qp, found, state, options)
@@ -101,7 +105,7 @@ class Sqp(Strategy):
         with torch.no_grad():
             taken, magnitudes = step.double(), problem.magnitudes(values).double()
             expected = expectation(
-                qp,
+                aimed,
                 magnitudes,
                 history.cost,
                 found,
@@ -118,14 +122,19 @@ class Sqp(Strategy):
             share, promising = _consequences(found.outcome.consistent, expected, landing)
             multipliers = _towards(memory.multipliers, found.multipliers, share, controls.reach, restoring)
             clock.book("trial steps")
+
+            def examine() -> tuple[Conditions, Tensor]:
+                hinges = edges.with_edges(problem, qp, candidate, multipliers, allowed, known)
+                return stationarity(problem, qp, candidate, multipliers, allowed, hinges), hinges
+
             unknown = Conditions(*[rows.filled(share, torch.inf)] * 3)
-            conditions = when(promising, lambda: stationarity(problem, qp, candidate, multipliers, allowed), unknown)
+            conditions, hinges = when(promising, examine, (unknown, known))
             clock.book("residuals and Jacobians")
             limits = options.tolerances, options.max_iterations, self.rounds
             history = next_history(*limits, history, controls, expected, landing, conditions, epsilon)
             controls = next_controls(controls, found.outcome, expected, landing, dot(taken, taken, qp.metric), epsilon)
-            pressed = _pressed(qp.constraints, found.multipliers, landing.length, restoring)
-            memory = Memory(multipliers, seen, pressed, next_filter(memory.filter, expected, landing), controls)
+            pressed = edges.pressed(qp.constraints, found.multipliers, landing.length, restoring)
+            memory = Memory(multipliers, seen, hinges, pressed, next_filter(memory.filter, expected, landing), controls)
         assert state.best_values is not None
         last = select_values(expected.defined, values, state.best_values)
         values = select_values(history.accepted, candidate, last)
@@ -169,12 +178,6 @@ def _phase(goal: Tensor) -> tuple[Tensor, Tensor]:
 def _consequences(consistent: Tensor, expected: Expectation, landing: Landing) -> tuple[Tensor, Tensor]:
     """The share of their step that the multipliers take, and whether the new point may be the solution."""
     return torch.where(consistent, landing.length, 0), (landing.length > 0) & ~expected.restoring & landing.feasible
-
-
-@pointwise
-def _pressed(constraints: Tensor, multipliers: Tensor, length: Tensor, restoring: Tensor) -> Tensor:
-    """One for each violated constraint that the step has mended against the cost's pull, and zero for the others."""
-    return torch.where((constraints * multipliers > 0) & (length > 0) & ~restoring, 1.0, 0.0)
 
 
 @pointwise
