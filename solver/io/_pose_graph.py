@@ -16,13 +16,13 @@ from solver.embodied import Between
 from solver.geometry import SE2, SE3, Point2, Point3, Variable
 from solver.lie import se2, se3
 
-from ._building import Builder, Device, Solution, information_roots, solved
+from ._building import Builder, Device, Solution, information_roots, on_cpu, solved
 from ._factors import KINDS, Factors
 from ._factors import sighting_error as _sighting_error  # noqa: F401  Pickles without a version look for it here.
 from ._gauge import hold_gauge, onto_priors
 from ._poses import from_group, to_group
 from ._source import warn
-from ._starts import anchored, chordal, parts, spanning_tree
+from ._starts import Sightings, anchored, chordal, parts, spanning_tree
 
 STARTS = ("auto", "file", "aligned", "tree", "chordal")
 
@@ -224,37 +224,48 @@ class PoseGraph:
     def _start(self, init: str = "file") -> tuple[Tensor, Tensor]:
         """The poses and landmarks to start from."""
         poses, known = to_group(self.poses), ~np.isnan(self.poses).any(1)
-        held, keep = self._fixed_vertices(), np.ones(len(self.landmarks), bool)
+        held, sightings = self._fixed_vertices(), self._sightings()
+        fixed, fixed_landmarks = np.split(held, [len(poses)])
         if not known.all():
-            poses = spanning_tree(poses, known, self.edges, to_group(self.measurements))
-            poses = onto_priors(self, poses, poses.new_empty(0), known)[0]
-        if init in ("tree", "chordal"):
-            fixed, keep = np.split(held, [len(poses)])
-            if len(self.edges):
-                given = poses, anchored(fixed, self.edges), self.edges, to_group(self.measurements)
-                poses = spanning_tree(*given) if init == "tree" else chordal(*given, self.information)
-            if len(self.landmarks):  # The edges do not relate trajectories that share only landmarks.
-                poses = onto_priors(self, poses, poses.new_empty(0), fixed)[0]
-        landmarks = self._landmark_start(keep, poses)
+            poses = self._chained(poses, known, known)
+        if init == "tree" and len(self.edges):
+            poses = self._chained(poses, anchored(fixed, self.edges), fixed)
+        landmarks = self._landmark_start(fixed_landmarks | (init in ("file", "aligned")), poses, sightings)
+        if init == "chordal" and len(self.edges):
+            edges = self.edges, to_group(self.measurements), self.information
+            poses, fitted = chordal(poses, landmarks, fixed, *edges, sightings)
+            landmarks = torch.where(torch.from_numpy(fixed_landmarks)[:, None], landmarks.view_as(fitted), fitted)
         return (poses, landmarks) if init == "file" else onto_priors(self, poses, landmarks, held)
 
-    def _landmark_start(self, keep: np.ndarray, poses: Tensor) -> Tensor:
+    def _chained(self, poses: Tensor, roots: np.ndarray, held: np.ndarray) -> Tensor:
+        """Along a spanning tree from the roots. Each trajectory without a held pose is moved onto its own priors."""
+        poses = spanning_tree(poses, roots, self.edges, to_group(self.measurements))
+        return onto_priors(self, poses, poses.new_empty(0), held)[0]
+
+    def _sightings(self) -> Sightings:
+        group: Any = se2 if self.dim == 2 else se3
+        found = [Sightings(np.empty((0, 2), np.int64), on_cpu(np.empty((0, self.dim))), np.empty(0))]
+        for name, factors in self._all_factors().items():
+            if (locate := KINDS[name].locate) is not None:
+                points = on_cpu(locate(factors.measurements))
+                if len(factors.offsets):
+                    points = group.act(to_group(self.offsets)[factors.offsets], points)
+                found.append(Sightings(factors.vertices, points, np.abs(factors.information.diagonal(0, 1, 2)).min(1)))
+        vertices, places, trust = zip(*found)
+        return Sightings(np.concatenate(vertices), torch.cat(places), np.concatenate(trust))
+
+    def _landmark_start(self, keep: np.ndarray, poses: Tensor, sightings: Sightings) -> Tensor:
         """Where no value is to be kept, the place of the first sighting, or else of a prior."""
         group: Any = se2 if self.dim == 2 else se3
         start = self.landmarks.astype(float)
         placed = keep & ~np.isnan(start).any(1)
-        for name, factors in self._all_factors().items():
-            if KINDS[name].ends[-1] != "landmarks":
-                continue
-            seen, first = np.unique(factors.vertices[:, -1], return_index=True)
-            seen, first = seen[~placed[seen]], first[~placed[seen]]
-            points = factors.measurements[first].astype(float)
-            if (locate := KINDS[name].locate) is not None:
-                local = torch.from_numpy(locate(points))
-                if len(factors.offsets):
-                    local = group.act(to_group(self.offsets)[factors.offsets[first]], local)
-                points = group.act(poses[factors.vertices[first, 0]], local).numpy()
-            start[seen], placed[seen] = points, True
+        if not placed.all():
+            if (priors := self._all_factors().get("landmark_priors")) is not None:
+                seen, first = np.unique(priors.vertices[:, 0], return_index=True)
+                start[seen] = priors.measurements[first]
+            seen, first = np.unique(sightings.vertices[:, 1], return_index=True)
+            start[seen] = group.act(poses[sightings.vertices[first, 0]], sightings.points[first]).numpy()
+            start[placed] = self.landmarks[placed]
         return torch.from_numpy(start)
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -10,6 +10,7 @@ from scipy.sparse import csgraph, csr_matrix
 from torch import Tensor
 
 from solver._sparse import BlockJacobian, Pattern, choose
+from solver._sparse.precision import PIVOTS
 from solver.lie import se2, se3, so3
 
 
@@ -58,40 +59,79 @@ def spanning_tree(poses: Tensor, known: np.ndarray, edges: np.ndarray, measured:
     return chained[:count]
 
 
+def _matrices(poses: Tensor) -> Tensor:
+    return se2.to_matrix(poses)[:, :2] if poses.ndim == 2 else poses
+
+
 def parts(poses: Tensor) -> tuple[Tensor, Tensor]:
     """Rotation matrices and translations."""
-    matrices = se2.to_matrix(poses)[:, :2] if poses.ndim == 2 else poses
+    matrices = _matrices(poses)
     return matrices[:, :, :-1], matrices[:, :, -1]
 
 
-def _linear_fit(
-    pattern: Pattern, start: Tensor, held: np.ndarray, turns: Tensor, steps: Tensor, trust: np.ndarray
-) -> Tensor:
-    """The (N, d, R) x that minimises Σ trust·‖xⱼ − turn·xᵢ − step‖² over the edges, and equals `start` where held."""
-    # The floor keeps a pose attached whose only edge has no information.
-    weight = torch.from_numpy(np.sqrt(np.maximum(trust / max(trust.max(), 1e-300), 1e-8)))[:, None, None]
-    identity = torch.eye(start.shape[1], dtype=start.dtype, device=start.device).expand_as(turns)
-    jacobian = BlockJacobian(pattern, [(weight * torch.cat([-turns, identity], 2))[None]])
-    i, j = pattern.groups[0].T.copy()
-    residuals = weight * (start[j] - turns @ start[i] - steps)
-    gradient = torch.stack([jacobian.rmatvec([column[None]]) for column in residuals.unbind(2)], 2)
-    fixed = torch.from_numpy(held.repeat(start.shape[1]))[None]
-    factor = choose(pattern, 1, start.dtype, start.device)(jacobian, fixed=fixed)
-    return start - factor.solve(gradient).reshape(start.shape)
+class Sightings(NamedTuple):
+    """Every kind of landmark measurement, as points."""
+
+    vertices: np.ndarray  # (L, 2): a pose and a landmark.
+    points: Tensor  # (L, dim), in the pose's frame.
+    trust: np.ndarray  # (L,): the information along any axis.
 
 
-def chordal(poses: Tensor, held: np.ndarray, edges: np.ndarray, measured: Tensor, information: np.ndarray) -> Tensor:
-    """Fits Rⱼ = Rᵢ·Z over all matrices, projects onto rotations, and then fits the translations: two linear solves."""
-    (rotations, translations), (turns, steps) = parts(poses), parts(measured)
-    dim, trust = steps.shape[1], np.abs(information.diagonal(0, 1, 2))
-    pattern = Pattern(np.full(len(poses), dim), [edges])
-    fitted = _linear_fit(pattern, rotations.mT, held, turns.mT, torch.zeros_like(turns), trust[:, dim:].mean(1)).mT
-    rotations = _nearest_rotations(fitted)
-    steps, same = rotations[edges[:, 0]] @ steps[:, :, None], torch.diag_embed(torch.ones_like(steps))
-    translations = _linear_fit(pattern, translations[:, :, None], held, same, steps, trust[:, :dim].mean(1))[:, :, 0]
-    result = _poses(rotations, translations)
-    result[held] = poses[held]
-    return result
+def chordal(
+    poses: Tensor,
+    landmarks: Tensor,
+    held: np.ndarray,
+    edges: np.ndarray,
+    measured: Tensor,
+    information: np.ndarray,
+    sightings: Sightings,
+) -> tuple[Tensor, Tensor]:
+    """Fits Tⱼ = Tᵢ·Z and landmark = T·point over all affine maps T, projects those onto rotations, and then fits the
+    positions: two linear solves. The poses that are `held` stay, and so does the first of a component without one.
+
+    The unknowns are the rows of each T, (dim + 1, dim) when transposed, and then each landmark's (1, dim).
+    """
+    count, dim = len(poses), sightings.points.shape[1]
+    links, diagonal = sightings.vertices + [0, count], np.abs(information.diagonal(0, 1, 2))
+    held = anchored(np.r_[held, np.zeros(len(landmarks), bool)], np.concatenate([edges, links]))
+    # An error of θ in a rotation is one of √2·θ in its matrix.
+    weights = torch.stack([_weight(diagonal[:, dim:].mean(1) / 2)] * dim + [_weight(diagonal[:, :dim].mean(1))], 1)
+    identity = torch.eye(dim + 1, dtype=poses.dtype, device=poses.device).expand(len(edges), -1, -1)
+    motions = torch.cat([_matrices(measured), identity[:, dim:]], 1)
+    one = torch.ones_like(sightings.points[:, :1])
+    blocks = [
+        weights[:, :, None] * torch.cat([-motions.mT, identity], 2),
+        _weight(sightings.trust)[:, None, None] * torch.cat([-sightings.points, -one, one], 1)[:, None],
+    ]
+    groups = [(group, block[None]) for group, block in zip((edges, links), blocks) if len(group)]
+    pattern = Pattern(sizes := np.repeat([dim + 1, 1], [count, len(landmarks)]), [group for group, _ in groups])
+    jacobian = BlockJacobian(pattern, [block for _, block in groups])
+
+    x, fixed = torch.cat([_matrices(poses).mT.flatten(0, 1), landmarks.view(-1, dim)]), held.repeat(sizes)
+    maps = x[: count * (dim + 1)].view(count, dim + 1, dim).mT
+    turns = np.r_[np.tile(np.arange(dim + 1) < dim, count), np.zeros(len(landmarks), bool)]
+    if len(links):
+        x -= _excess(jacobian, x, fixed)
+    else:  # The translations shrink the maps. Only where landmarks close loops do they tell more than they spoil.
+        x -= _excess(BlockJacobian(pattern, [blocks[0][None, :, :dim]]), x, fixed | ~turns)
+    maps[:, :, :dim] = _nearest_rotations(maps[:, :, :dim])
+    x -= _excess(jacobian, x, fixed | turns)
+    result = _poses(maps[:, :, :dim], maps[:, :, dim])
+    result[held[:count]] = poses[held[:count]]
+    return result, x[count * (dim + 1) :]
+
+
+def _weight(trust: np.ndarray) -> Tensor:
+    """The floor keeps a vertex attached whose only measurement has no information."""
+    return torch.from_numpy(np.sqrt(np.maximum(trust, 1e-8 * (trust.max(initial=0) or 1))))
+
+
+def _excess(jacobian: BlockJacobian, x: Tensor, fixed: np.ndarray) -> Tensor:
+    """What each column of x has beyond the minimum of ‖Jx‖². Coordinates that nothing determines have none."""
+    gradient = torch.stack([jacobian.apply(column[None]) for column in x.unbind(1)], 2)
+    factorise = choose(jacobian.pattern, 1, x.dtype, x.device)
+    factor = factorise(jacobian, fixed=torch.from_numpy(fixed)[None], tolerance=PIVOTS[x.dtype].singular)
+    return factor.solve(gradient)[0]
 
 
 def rigid_fit(own: np.ndarray, wanted: np.ndarray, information: np.ndarray, turning: np.ndarray) -> Tensor:

@@ -43,6 +43,7 @@ def test_every_way_reaches_the_optimum(data, run, options):
         ("MIT.g2o", "--init file", "file", 3.5487e9, 385.11949),
         ("MIT.g2o", "--iterations 0", "file", 3.5487e9, 3.5487e9),
         ("torus3D.g2o", "", "chordal", 2400615.17, 12117.637),
+        ("victoria_park.txt", "--noise covariance", "chordal", 66509017.8, 3092.0611),
     ],
 )
 def test_the_default_start_unfolds_public_graphs(data, run, name, options, start, first, last):
