@@ -39,6 +39,8 @@ def choose(pattern: Pattern, batch: int, dtype: torch.dtype, device: torch.devic
     if not symbolic.BUILT:
         warn_not_built()
         return scipy_lu
+    if dense_fits and size < _WIDE:  # The budget would say so too, but only after finding an ordering.
+        return block_cholesky
     return factor_or_iterate(pattern, batch, dtype, device)
 
 

@@ -19,6 +19,7 @@ else:
     BUILT = True
 
 SMALL = 48  # Up to this many unknowns, no ordering saves the time that it takes to find.
+_FLOPS_OF_ORDERING = 2e6  # A few factorisations of this many take as long as ordering a small graph.
 
 
 @dataclass(frozen=True)
@@ -68,6 +69,14 @@ def analyse(pattern: Pattern, parallel: bool = False) -> _native.Symbolic:
         ("symbolic", parallel),
         lambda: _native.Symbolic(structure(pattern), _graph(pattern), ordering(pattern, parallel).blocks),
     )
+
+
+def analyse_for_one_solve(block_sizes: np.ndarray, groups: list[np.ndarray]) -> _native.Symbolic:
+    """Of a pattern that is factored only a few times. The blocks' own order serves, unless finding another pays."""
+    graph = _native.Graph(whole := _native.Structure(block_sizes, groups))
+    if graph.fill(order := np.arange(len(graph.starts) - 1))[1] <= _FLOPS_OF_ORDERING:
+        return _native.Symbolic(whole, graph, order)
+    return analyse(Pattern(block_sizes, groups))
 
 
 def qr(pattern: Pattern) -> _native.Qr:

@@ -84,13 +84,11 @@ class _Roomy:
         for blocks, filling, pools, indices in zip(given.pattern.groups, fillings, self._pools, self._indices):
             indices.T[...] = rows = blocks.take(filling.rows, 0) - firsts[pools]
             touched.append(rows + self._firsts[pools])
-        pattern = sparse.Pattern(self._sizes, touched)
-        analysis = symbolic.analyse(pattern)
-        if self.plan is not None and analysis.storage <= (recorded := symbolic.analyse(self.plan.pattern)).storage:
-            recorded.assign(analysis)
-        else:
-            analysis.reserve(4 * analysis.storage)  # Room that a factor leaves unused takes no time.
-            self.plan = Plan(self.blocks, self._groups, pattern)
+        analysis = symbolic.analyse_for_one_solve(self._sizes, touched)
+        if self.plan is None or analysis.storage > symbolic.analyse(self.plan.pattern).storage:
+            self.plan = Plan(self.blocks, self._groups, sparse.Pattern(self._sizes, touched))
+            symbolic.analyse(self.plan.pattern).reserve(4 * analysis.storage)  # Unused room takes no time.
+        symbolic.analyse(self.plan.pattern).assign(analysis)
         return self.plan
 
 
