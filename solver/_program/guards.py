@@ -30,8 +30,9 @@ _PLAIN_BOUNDS = {int, type(None)}
 # These calls need no guard: whatever they tell a function shows in its later calls.
 QUERIES = {
     *(getattr(Tensor, name).__get__ for name in ("shape", "dtype", "device", "ndim", "layout", "is_cpu", "is_cuda")),
-    *(getattr(Tensor, name) for name in ("dim", "size", "numel", "__len__", "is_floating_point")),
-    torch.device,
+    *(getattr(Tensor, name) for name in ("dim", "ndimension", "size", "nelement", "__len__", "element_size")),
+    *(getattr(owner, name) for owner in (Tensor, torch) for name in ("numel", "is_floating_point", "is_complex")),
+    *(torch.device, torch.result_type, torch.promote_types, torch.can_cast),
     _torch.set_grad_enabled,
 }
 # These calls copy a NumPy array, so its bytes can be guarded. Other calls may go on sharing its memory.

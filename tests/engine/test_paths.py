@@ -425,3 +425,33 @@ def test_jacobians_of_an_overwriting_residual_under_a_callers_hooks():
     cost = vector_problem(lambda x: x.exp().sub_(3), [[0.0]], 1).cost_functions["fit"]
     with torch.autograd.graph.save_on_cpu():
         assert cost.jacobians()[0][0].item() == 1
+
+
+@pytest.mark.parametrize("own_jacobians", [False, True])
+@pytest.mark.parametrize("robust", [False, True])
+def test_a_warm_solve_does_not_tape_a_class_of_the_users_again(monkeypatch, own_jacobians, robust):
+    class Pull(th.CostFunction):
+        def __init__(self, pose, goal):
+            super().__init__(th.ScaleCostWeight(2.0))
+            self.pose, self.goal = pose, goal
+            self.register_optim_var("pose")
+            self.register_aux_var("goal")
+
+        def dim(self):
+            return 6
+
+        def error(self):
+            return self.goal.local(self.pose)
+
+    class WithJacobians(Pull):
+        def jacobians(self):
+            error = self.goal.local(self.pose, both := [])
+            return both[1:], error
+
+    pose, goal = th.SE3(name="pose", dtype=F64), th.SE3.exp_map(tensor([[0.1, 0.2, 0.3, 0.3, 0.2, 0.1]]))
+    cost, objective = (WithJacobians if own_jacobians else Pull)(pose, goal), th.Objective(dtype=F64)
+    objective.add(th.RobustCostFunction(cost, th.HuberLoss, th.Variable(tensor([[0.0]]))) if robust else cost)
+    layer, start = th.TheseusLayer(th.GaussNewton(objective)), {"pose": pose.tensor}
+    layer(start)
+    monkeypatch.delattr("solver._program.recording._Recorder")
+    torch.testing.assert_close(layer(start)[0]["pose"], goal.tensor)
