@@ -5,6 +5,7 @@ import pytest
 import torch
 
 import solver as th
+from benchmarks.jobs import bundles
 from tests.problems import F64, NIST, nist_problem, tensor, vector_problem
 
 CONVERGED = th.NonlinearOptimizerStatus.CONVERGED
@@ -70,3 +71,13 @@ def test_costs_with_kinks_end_lower_than_under_fixed_damping():
     fixed = layer(start, {"damping": 0.1, "adaptive_damping": False, "track_best_solution": True})[1].best_err
     ratios = layer(start)[1].last_err / fixed
     assert ratios.log().mean() < 0 and ratios.median() <= 1.05 and (ratios > 2).sum() <= maps // 5
+
+
+@torch.no_grad()
+def test_a_free_gauge_does_not_end_an_excursion():
+    """A long street bends easily, so its undamped steps go uphill first. They are singular, since nothing is held."""
+    scene = bundles.scene("street", 1500, 15_000)
+    info = th.LevenbergMarquardt(scene.objective(), max_iterations=15).optimize()
+    assert info.status[0].name == "CONVERGED"
+    unknowns = scene.cameras.size + scene.points.size
+    assert info.last_err.item() == pytest.approx((scene.pixels.size - unknowns) / 2, rel=0.02)  # The mean of ½χ².

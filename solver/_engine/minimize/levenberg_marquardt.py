@@ -101,7 +101,7 @@ class LevenbergMarquardt(Strategy):
         # An excursion must beat the best point, since a bound can lead it back there for ever.
         to_beat = torch.where(from_best, trial.best_cost, trial.best_cost - trial.resolution)
         success = (gain > SUFFICIENT_DECREASE) & (trial.reached <= to_beat) & ~curved
-        uphill = ~success & ~cautious & bounded & trial.regular & _watchdog_allows(memory, trial)
+        uphill = ~success & ~cautious & bounded & _watchdog_allows(memory, trial)
         given_up = ~success & ~uphill & ~from_best
 
         restart = torch.where(from_best & (memory.damping > 0), memory.damping, memory.restart)
