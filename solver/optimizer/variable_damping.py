@@ -39,12 +39,13 @@ def read_variable_damping(option: str, given: Any, objective: Objective, layout:
             ) from None
         if (untouched := layout.untouched.masks.get(variable)) is not None:  # Their damping may be any padding.
             part = torch.where(torch.from_numpy(untouched.repeat(columns.shape[1], axis=1)).to(like.device), 0, part)
-        if not (valid := (part >= 0) & (part < torch.inf)).all():
+        lowest, highest = map(float, part.detach().aminmax()) if part.numel() else (0, 0)
+        if not 0 <= lowest <= highest < torch.inf:
             raise ValueError(
                 f"The {option} of {variable.name!r} must be finite and not negative, but holds "
-                f"{float(part.detach()[~valid][0])}. Pass a network's output through softplus."
+                f"{highest if lowest >= 0 else lowest}. Pass a network's output through softplus."
             )
-        places = torch.as_tensor(columns.ravel(), device=like.device)
-        spread = part.new_zeros(len(part), layout.plan.pattern.size).index_copy(1, places, part)
+        before = int(columns[0, 0]) if columns.size else 0  # A variable's columns are consecutive.
+        spread = torch.nn.functional.pad(part, (before, layout.plan.pattern.size - before - columns.size))
         total = spread if total is None else total + spread
     return total
