@@ -9,6 +9,7 @@ from tests.io.samples import INTRINSICS, SAMPLES, bal_text, colmap_texts, cost, 
 def test_ladybug_reaches_ceres_optimum(data):
     problem = th.io.read(data("bal/problem-49-7776-pre.txt"))
     assert cost(problem) == pytest.approx(850912.46, rel=1e-8)
+    assert solve(problem, 10)[1] < 13353.6  # Where Ceres is after as many iterations.
     solution, final = solve(problem, 30)
     assert final < 13350 and cost(solution) == pytest.approx(final, rel=1e-8)
 

@@ -6,9 +6,9 @@ The damping rises after a poor step and falls after a good one (Marquardt, 1963)
 
 A monotone rule crawls on long, soft graphs, where the undamped step raises the cost and the next few settle it, and it
 gets stuck at kinks. So a step may go uphill, and the solve returns to its best point if the next few find no better
-(the watchdog of Chamberlain, Powell, Lemaréchal and Pedersen, 1982). The first such excursion is undamped. Its failure
-suggests kinks, at which a step stops on the edge of a hinge and the next falls back in. So later ones begin with
-reflections, steps of twice the length (Motzkin and Schoenberg, 1954), and then settle with plain steps.
+(the watchdog of Chamberlain, Powell, Lemaréchal and Pedersen, 1982). The first such excursion is undamped. A failure
+without divergence suggests kinks, where a step stops on the edge of a hinge and the next falls back in. So later ones
+begin with reflections, steps of twice the length (Motzkin and Schoenberg, 1954), and then settle with plain steps.
 
 Such boldness is fatal where a parameter can run off to a plateau, as a decay rate can. The sign of that danger is a
 step that changes the norms of J's columns. It is taken back, and the element is cautious from then on: it only goes
@@ -55,6 +55,7 @@ class Memory(NamedTuple):
     restart: Any  # The last damping above zero at a best point. A rejection raises it.
     uphill: Any  # The steps since the best point. Infinite from a failed excursion until the next success.
     has_failed: Any  # bool: an excursion has.
+    kinked: Any  # bool: one has failed without diverging.
     cautious: Any  # bool
     initial_cost: Any
     inherited: Any  # bool: the damping is still a multiple of the one that was given, and so has a gradient.
@@ -69,7 +70,7 @@ class LevenbergMarquardt(Strategy):
     rejects, needs_full_rank, keeps_scale = True, False, True
 
     def start(self, damping: Any) -> Memory:
-        return Memory(damping, damping, 0.0, False, self.starts_cautious, 0.0, True)
+        return Memory(damping, damping, 0.0, False, False, self.starts_cautious, 0.0, True)
 
     def compute_step(self, model: Model, state: State, solve: StepSolver) -> Step:
         assert state.scale is not None
@@ -87,8 +88,8 @@ class LevenbergMarquardt(Strategy):
         """A step is one of three kinds, which sets the next damping.
 
         success   It finds a new best point.                    Raised after a poor gain, lowered after a good one.
-        uphill    It does not, but the watchdog lets it pass.   None in the first excursion. Later, a reflection's,
-                                                                and then lowered at each step.
+        uphill    It does not, but the watchdog lets it pass.   None in the first excursion. Later a light one, or a
+                                                                reflection's that is then lowered at each step.
         rejected  The solve returns to its best point.          Raised from what it was at that point.
         """
         gain, from_best, initial_cost = trial.gain, trial.from_best, memory.initial_cost.maximum(trial.best_cost)
@@ -110,12 +111,13 @@ class LevenbergMarquardt(Strategy):
         after_rejection = torch.where(reset, _CAUTIOUS_DAMPING, raised)
         after_success = torch.where(gain < _POOR_GAIN, raised, self._lowered(memory.damping, gain, cautious))
         in_walk = torch.where(memory.uphill < _REFLECTIONS, _REFLECTION_DAMPING, memory.damping * _LOWER)
-        after_uphill = torch.where(memory.has_failed, in_walk, 0)
+        after_uphill = torch.where(memory.kinked, in_walk, torch.where(memory.has_failed, INITIAL_DAMPING, 0 * in_walk))
         damping = torch.where(success, after_success, torch.where(uphill, after_uphill, after_rejection))
 
         steps = torch.where(success, 0, torch.where(given_up, torch.inf, memory.uphill + uphill))
         inherited = memory.inherited & ~reset & ~(uphill & memory.has_failed)
-        memory = Memory(damping, restart, steps, memory.has_failed | given_up, cautious, initial_cost, inherited)
+        failures = memory.has_failed | given_up, memory.kinked | (given_up & bounded)
+        memory = Memory(damping, restart, steps, *failures, cautious, initial_cost, inherited)
         return Verdict(success | uphill, memory)
 
     def _lowered(self, damping: Tensor, gain: Tensor, cautious: Tensor) -> Tensor:
@@ -132,7 +134,7 @@ def _watchdog_allows(memory: Memory, trial: Trial) -> Tensor:
 
 @pointwise
 def _reflected(direction: Tensor, memory: Memory) -> Tensor:
-    reflects = memory.has_failed & (memory.uphill > 0) & (memory.uphill <= _REFLECTIONS)
+    reflects = memory.kinked & (memory.uphill > 0) & (memory.uphill <= _REFLECTIONS)
     return torch.where(reflects, 2 * direction, direction)
 
 
