@@ -42,3 +42,14 @@ def test_columns_of_samples_get_a_warning_at_once():
     column = np.arange(5.0)[:, None]
     with pytest.warns(RuntimeWarning, match="each curve has one sample for several parameters"):
         th.curve_fit(lambda x, a, b: a * x + b, column, 2 * column + 1)
+
+
+@pytest.mark.parametrize("group", [th.SO2, th.SE2, th.SO3, th.SE3])
+def test_a_start_off_the_manifold_is_reported_once(group):
+    good, bad, objective = group(name="good"), group(name="bad"), th.Objective()
+    for variable in (good, bad):
+        objective.add(th.Difference(variable, group(), th.ScaleCostWeight(1.0)))
+    layer, start = th.TheseusLayer(th.LevenbergMarquardt(objective)), {"bad": 2 * bad.tensor}
+    with pytest.warns(UserWarning, match=f"'bad' is not a valid {group.__name__}") as caught:
+        layer(start), layer(start)
+    assert len(caught) == 1

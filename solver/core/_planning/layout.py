@@ -47,6 +47,7 @@ class Manifolds:
     """
 
     variables: list[Variable]
+    validated: bool = False  # Their values have been found on the manifold, or reported.
 
     def __post_init__(self) -> None:
         self.read_kind()
@@ -104,7 +105,7 @@ class Layout:
         counts = [_counts(group.members) for group in self._all_groups]
         pools = [Stack(manifolds.variables) for manifolds in self._all_manifolds]
         filled = [p for p, pool in enumerate(pools) if pool.rows] or [0]
-        self.pools, self._manifolds = [pools[p] for p in filled], [self._all_manifolds[p] for p in filled]
+        self.pools, self.manifolds = [pools[p] for p in filled], [self._all_manifolds[p] for p in filled]
         self.pool_of = {v: p for p, pool in enumerate(self.pools) for v in pool.variables}
         self.data: list[Stack | tuple[int, ...]] = []  # A shape stands for a constraint's multipliers, which are zero.
         self.groups, self.counts, self._batch = list[Group](), list[list[int]](), batch
@@ -141,7 +142,7 @@ class Layout:
 
     def _variable_blocks(self) -> tuple[VariableBlock, ...]:
         blocks, start = [], 0
-        for pool, manifolds in zip(self.pools, self._manifolds):
+        for pool, manifolds in zip(self.pools, self.manifolds):
             maps = manifolds.maps
             blocks.append(VariableBlock(pool.rows, maps.dof, start, manifolds.retraction, maps.local))
             start += pool.rows * maps.dof
@@ -202,7 +203,7 @@ class Layout:
             groups = list(self.plan.groups)
             groups[g] = replace(groups[g], function=function, weightless=residual.weightless)
             self.plan = replace(self.plan, groups=tuple(groups))
-        for manifolds in self._manifolds:
+        for manifolds in self.manifolds:
             held: list[Any] = []
             kind = kind_of(manifolds.variables[0], held)
             if kind.watched:

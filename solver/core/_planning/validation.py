@@ -1,18 +1,25 @@
-"""Finds, once for each group of a user's costs, the mistakes that would otherwise give a wrong answer in silence."""
+"""Finds, at an objective's first evaluation, the mistakes that would otherwise give a wrong answer in silence."""
 
 from __future__ import annotations
 
 import warnings
 
 import torch
+from torch import Tensor
 
 from solver._engine import EagerKernel, Problem, Values
 from solver._messages import caller
+from solver.geometry import Manifold, switches
 
 from .layout import Layout
+from .stack import Stack
 
 
 def validate(layout: Layout, problem: Problem, values: Values) -> None:
+    for manifolds, pool, x in zip(layout.manifolds, layout.pools, values):
+        if manifolds.retraction is not None and not manifolds.validated and layout.groups:
+            _check_on_manifold(manifolds.maps.prototype, pool, x)
+            manifolds.validated = True
     for g, group in enumerate(layout.groups):
         members = group.members
         if members.builtin or group.validated:
@@ -37,6 +44,24 @@ def validate(layout: Layout, problem: Problem, values: Values) -> None:
                 "jacobians(); if it does not use the variable, remove that from the cost.",
                 stacklevel=caller(),
             )
+
+
+def _check_on_manifold(element: Manifold, pool: Stack, values: Tensor) -> None:
+    """Inputs are not checked as they are given, and steps keep a value as far off its manifold as it starts."""
+
+    def valid(x: Tensor) -> bool:
+        rows = x.detach().flatten(0, 1)
+        return element._check_tensor_impl(rows[rows.flatten(1).isfinite().all(1)])  # NaN is reported as a failure.
+
+    if not switches._state.check[0] or valid(values):
+        return
+    name = next(v.name for v, x in zip(pool.variables, values.split(pool.lengths, 1)) if not valid(x))
+    kind = type(element).__name__
+    warnings.warn(
+        f"The value of {name!r} is not a valid {kind}, and a solve will not make it one. Build it with exp_map or from "
+        f"a quaternion, or pass it through {kind}.normalize.",
+        stacklevel=caller(),
+    )
 
 
 def _check_outside_reads(layout: Layout, problem: Problem, values: Values, g: int) -> None:
