@@ -180,6 +180,16 @@ def test_a_hinge_that_equals_zero_does_not_hold_a_point_on_its_edge(hinge, proje
         torch.testing.assert_close(out["x"], projection(target), rtol=0, atol=1e-6)
 
 
+def test_a_smooth_equality_that_starts_flat_is_not_taken_for_a_hinge():
+    goal = torch.randn(30, 2, dtype=torch.float64, generator=torch.Generator().manual_seed(0))
+    objective = vector_problem(lambda x, goal: x - goal, torch.zeros_like(goal), 2, data={"goal": goal})
+    constrain(objective, lambda x: x[:, :1] * x[:, 1:], 1, "==")
+    out, info = solve(objective, iterations=30)
+    assert set(info.status) == {Status.CONVERGED}
+    on_an_axis = goal * (out["x"].abs() == out["x"].abs().amax(1, keepdim=True))
+    torch.testing.assert_close(out["x"], on_an_axis, rtol=0, atol=1e-4)
+
+
 def test_an_infinite_limit_always_holds():
     objective = vector_problem(lambda x: x - 3, [[0.0, 0.0]], 2)
     constrain(objective, lambda x, top: x - top, 2, "<=", aux=[th.Variable(tensor([[1, np.inf]]))])

@@ -1,7 +1,8 @@
 """Constraints that are hinges, such as max(c, 0), and have no slope where they hold.
 
 A row is known for a hinge once it is zero and has no slope. Since a step may end just on its edge, each active row is
-also evaluated a little to either side of a feasible point.
+also evaluated a little to either side of a feasible point. A smooth row can be zero and flat too, as x·y is at the
+origin, so a row that changes its sign is no longer taken for a hinge.
 
 A hinge that binds shows its slope only outside its edge. One that does not bind would, as an equality on its edge, hold
 back a cost that pulls towards its flat side. So a step aims just past the edge, on the side to which the cost pulls,
@@ -27,9 +28,9 @@ _MARGIN = 1e-3  # Of the allowed violation: how far past its edge a hinge aims.
 
 
 @pointwise
-def with_flat_rows(known: Tensor, constraints: Tensor, compliance: Tensor) -> Tensor:
-    """(B, M): a one for each row that is `known` for a hinge, or is on a hinge's flat side."""
-    return torch.where((constraints == 0) & (compliance == 0), 1, known)
+def with_flat_rows(known: Tensor, last: Tensor, constraints: Tensor, compliance: Tensor) -> Tensor:
+    """(B, M): a one for each row that is zero and flat, or is `known` for a hinge and has kept its `last` sign."""
+    return torch.where((constraints == 0) & (compliance == 0), 1, torch.where(last * constraints < 0, 0, known))
 
 
 def with_edges(

@@ -46,6 +46,7 @@ class Memory(NamedTuple):
 
     multipliers: Tensor  # (B, M)
     seen: Tensor  # (B, M): see `allowed_violation`.
+    constraints: Tensor  # (B, M): at the start of the last step.
     hinges: Tensor  # (B, M): one for each row that is known for a hinge.
     pressed: Tensor  # (B, M): see `edges.pressed`.
     filter: Measure
@@ -68,6 +69,7 @@ class Sqp(Strategy):
         multipliers = zeros[:, :count] if given is None else given.double()
         return Memory(
             multipliers,
+            zeros[:, :count],
             zeros[:, :count],
             zeros[:, :count],
             zeros[:, :count],
@@ -94,7 +96,7 @@ class Sqp(Strategy):
             clock.book("residuals and Jacobians")
             guess = Curvature(everyone, controls.damping, controls.mending), product(memory.multipliers, controls.reach)
             bounded = bool(problem.bounds and problem.bounds.bounded)
-            known = edges.with_flat_rows(memory.hinges, qp.constraints, qp.compliance)
+            known = edges.with_flat_rows(memory.hinges, memory.constraints, qp.constraints, qp.compliance)
             aimed = edges.aimed(qp, known, memory.multipliers, allowed)
             found = solve_subproblem(aimed.shortened(controls.reach), solver, *guess, allowed, everyone, bounded)
             direction = found.step.to(dtype)
@@ -134,7 +136,8 @@ class Sqp(Strategy):
             history = next_history(*limits, history, controls, expected, landing, conditions, epsilon)
             controls = next_controls(controls, found.outcome, expected, landing, dot(taken, taken, qp.metric), epsilon)
             pressed = edges.pressed(qp.constraints, found.multipliers, landing.length, restoring)
-            memory = Memory(multipliers, seen, hinges, pressed, next_filter(memory.filter, expected, landing), controls)
+            entries = next_filter(memory.filter, expected, landing)
+            memory = Memory(multipliers, seen, qp.constraints, hinges, pressed, entries, controls)
         assert state.best_values is not None
         last = select_values(expected.defined, values, state.best_values)
         values = select_values(history.accepted, candidate, last)
