@@ -32,7 +32,8 @@ class Index(Variable):
         """Holds these positions from now on. They are checked against the arrays when they are used."""
         if batch_ignore_mask is not None:
             raise ValueError(f"Index {self.name!r} is replaced as a whole; leave out batch_ignore_mask.")
-        tensor = torch.as_tensor(data.tensor if isinstance(data, Variable) else data)
+        data = data.tensor if isinstance(data, Variable) else data
+        tensor = data if isinstance(data, Tensor) else torch.as_tensor(data, device="cpu")  # Not the default device.
         inexact = tensor.is_floating_point() or tensor.is_complex() or tensor.dtype is torch.bool
         if tensor.ndim not in (1, 2) or (inexact and tensor.numel()):
             raise ValueError(

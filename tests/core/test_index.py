@@ -381,3 +381,10 @@ def test_padding_does_not_hide_coordinates_that_cannot_be_fixed_alone():
     objective.fix(poses[1], [0])
     with pytest.raises(ValueError, match="cannot be fixed alone"):
         objective.error()
+
+
+@pytest.mark.parametrize("positions", [torch.tensor([2, 0]), [2, 0]])
+def test_an_index_does_not_move_to_the_default_device(positions):
+    with torch.device("meta"):
+        index = th.Index(positions, "i")
+    assert index.tensor.tolist() == [2, 0]
