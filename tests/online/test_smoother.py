@@ -236,6 +236,17 @@ def test_a_window_without_an_anchor_stays_without_one(dtype):
     assert_close(*[s.estimate(x[27]).local(s.estimate(x[29])) for s in (smoother, anchored)], rtol=0, atol=1e-3)
 
 
+@pytest.mark.parametrize(("dtype", "anchor"), [(F64, 0.0), (F64, 1e-6), (torch.float32, 0.0), (torch.float32, 1e-6)])
+def test_a_window_with_no_anchor_to_speak_of_does_not_jump_to_a_cold_start(dtype, anchor):
+    smoother, step = th.Smoother(10, dtype), th.SE2(torch.tensor([[1, 0, 0.01]], dtype=dtype))
+    pose = true = th.SE2(dtype=dtype)
+    smoother.update(th.Difference(pose, pose.copy(), th.ScaleCostWeight(anchor)))
+    for t in range(25):
+        assert smoother.update(th.Between(pose, new := pose.copy(f"x{t}"), step, th.ScaleCostWeight(10.0)))
+        pose, true = smoother.estimate(new), true.compose(step)
+        assert_close(pose.tensor, true.tensor, rtol=0, atol=1e-3)
+
+
 def test_memory_does_not_grow():
     def run(pose, count):
         for _ in range(count):

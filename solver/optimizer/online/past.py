@@ -128,10 +128,10 @@ class Past:
     def wholes(self, recent: Window) -> Iterator[Window]:
         """The whole graph, from two starts. In the first the past has followed the recalled unknowns. A prior knows
         nothing of where its costs are defined, so in the second the past is where it was."""
-        last = max([pool.serials[-1] for pool in self.window.pools.values()])
+        newest = min([pool.serials[0] for pool in self.window.pools.values()])
         for whole in (self._followed(recent), self.window):
             for kind, pool in recent.pools.items():
-                if len(rows := np.flatnonzero(pool.serials > last)):
+                if len(rows := np.flatnonzero(pool.serials < newest)):
                     whole = whole.with_unknowns(kind, pool.only(rows))
             for key, table in recent.tables.items():
                 whole = whole if key == _PRIOR else whole.with_table(key, table)

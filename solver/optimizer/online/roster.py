@@ -63,7 +63,7 @@ class Roster:
         name, size = whole.name, length(whole)
         if (record := self._by_name.get(name)) is None:
             record = self._by_name[name] = Record(name, isinstance(whole, Array), np.full(size, UNSEEN))
-        elif record.is_other_copy(name) and record.serials.max(initial=UNSEEN) != UNSEEN:
+        elif record.is_other_copy(name) and (record.serials != UNSEEN).any():
             raise ValueError(
                 f"Two copies of one variable are both named {name!r}, and the smoother would take them for one "
                 "unknown. Give each its own name, with copy(new_name)."

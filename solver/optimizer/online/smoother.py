@@ -169,7 +169,7 @@ class Smoother(Opaque):
                     continue
                 record, rows = self._roster.find(variable)
                 if len(new := rows[record.serials[rows] == UNSEEN]):
-                    entered.append((record, new := np.unique(new) if len(new) > 1 else new))
+                    entered.append((record, new := np.unique(new)[::-1].copy() if len(new) > 1 else new))
                     window = self._with_elements(window, owner(variable), record, new, now)
                 serials[variable] = own = record.serials[rows]
                 if len(new) < len(rows):
@@ -183,8 +183,8 @@ class Smoother(Opaque):
         values = rows_at(whole.tensor, rows) if isinstance(whole, Array) else whole.tensor.unsqueeze(1)
         if np.count_nonzero(np.isfinite(values.numpy(force=True))) < values.numel():
             raise ValueError(f"Variable {whole.name!r} enters with NaN or infinity; give it a finite starting value.")
-        record.serials[rows] = serials = np.arange(self._serials, self._serials + len(rows))
         self._serials, record.source = self._serials + len(rows), weakref.ref(whole)
+        record.serials[rows] = serials = np.arange(lowest := UNSEEN - self._serials, lowest + len(rows))
         known = window.pools.get(kind := kind_of(whole).key) or self._state.older.pools.get(kind)
         columns = serials, np.array([now] * len(rows)), np.array([record] * len(rows), object)
         return window.with_unknowns(kind, Pool(known.space if known else Space(whole), values, *columns))

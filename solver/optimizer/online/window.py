@@ -39,11 +39,15 @@ def rows_at(tensor: Tensor, rows: np.ndarray) -> Tensor:
 
 
 class Pool(NamedTuple):
-    """Unknowns of one kind."""
+    """Unknowns of one kind, the newest first.
+
+    A small window is factored in that order, and a singular factor holds still the unknowns that it reaches last. So a
+    window without an anchor stays where its oldest unknowns are, and does not jump to a new one's starting value.
+    """
 
     space: Space
     values: Tensor  # (B or 1, n, *storage)
-    serials: np.ndarray  # Their numbers among all the unknowns that the smoother has had, in ascending order.
+    serials: np.ndarray  # In ascending order. Each unknown that enters a smoother gets a lower number than the last.
     times: np.ndarray  # From which their ages count.
     records: np.ndarray  # Of the user's variables that they are, or are elements of.
 
@@ -51,8 +55,8 @@ class Pool(NamedTuple):
         return Pool(self.space, rows_at(self.values, rows), self.serials[rows], self.times[rows], self.records[rows])
 
     def plus(self, other: Pool) -> Pool:
-        both = Pool(self.space, joined([self.values, other.values]), *map(np.concatenate, zip(self[2:], other[2:])))
-        return both if self.serials[-1] < other.serials[0] else both.only(both.serials.argsort())
+        both = Pool(self.space, joined([other.values, self.values]), *map(np.concatenate, zip(other[2:], self[2:])))
+        return both if other.serials[-1] < self.serials[0] else both.only(both.serials.argsort())
 
     def magnitudes(self, rows: np.ndarray) -> np.ndarray:
         """(B, K, n·dof): for each coordinate of (K, n) unknowns, the size of the stored values that it moves."""
