@@ -152,6 +152,21 @@ def test_a_refusal_and_a_pickle_lose_nothing():
     assert_close(smoother.estimate(x[-1]).tensor, x[-1].tensor, **TIGHT)
 
 
+def test_a_stored_smoother_goes_on_as_the_one_that_stored_it():
+    x, updates = loops(th.SE2, 0.1 * draw(1, COUNT, 2, 3))
+    smoother = fed(th.Smoother(dtype=F64), updates[:9])
+    resumed = pickle.loads(pickle.dumps(smoother))
+    assert_close(*[arrivals(s, x, updates[9:]) for s in (smoother, resumed)], **TIGHT)
+
+
+def test_an_unasked_solve_of_the_whole_warns_if_it_has_not_converged():
+    x, updates = loops(th.SE2, 0.1 * draw(1, COUNT, 2, 3))
+    smoother = fed(th.Smoother(dtype=F64), updates[:9])
+    smoother.max_iterations = 1
+    with pytest.warns(RuntimeWarning, match="element 0 has not converged in max_iterations=1"):
+        pickle.dumps(smoother)
+
+
 @pytest.mark.parametrize("seed", range(2))
 def test_padding_to_a_recorded_size_changes_nothing(seed, monkeypatch):
     x, updates = loops(th.SE2, 0.1 * draw(2, COUNT, 2, 3), seed)

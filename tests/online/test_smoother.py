@@ -161,6 +161,19 @@ def test_an_estimate_stands_for_its_variable():
         smoother.estimate("y")
 
 
+def test_a_name_that_has_left_is_said_to_have():
+    x, updates = walk(th.Point2, draw(1, 12, 2, 2))
+    smoother = fed(th.Smoother(2, F64), updates)
+    for t in range(9):  # Some have been marginalised, and some are yet to be.
+        for ask in (smoother.estimate, smoother.covariance):
+            with pytest.raises(ValueError, match=f"'x{t}', which has left"):
+                ask(f"x{t}")
+    del x, updates
+    gc.collect()
+    with pytest.raises(ValueError, match=r"no variable 'x1'\. Either it never entered, or it has left"):
+        smoother.estimate("x1")
+
+
 def test_a_selections_estimate_stands_for_its_elements():
     x, smoother, one = th.Array(th.Point2, draw(1, 3, 2)), th.Smoother(dtype=F64), th.ScaleCostWeight(1.0)
     start, step = th.Point2(draw(1, 2)), th.Point2(draw(1, 2))
@@ -247,6 +260,24 @@ def test_a_window_with_no_anchor_to_speak_of_does_not_jump_to_a_cold_start(dtype
         assert_close(pose.tensor, true.tensor, rtol=0, atol=1e-3)
 
 
+def test_a_window_without_an_anchor_does_not_jump_to_a_new_landmark():
+    smoother, poses, weight = (
+        th.Smoother(dtype=F64),
+        [th.SE2(dtype=F64), th.SE2.randn(1, dtype=F64)],
+        th.ScaleCostWeight(1.0),
+    )
+    smoother.update(th.Between(*poses, poses[1].copy(), weight))
+    for seen in draw(3, 1, 2):
+        inputs = [poses[1], landmark := th.Point2(draw(1, 2))]
+        smoother.update(th.AutoDiffCostFunction(inputs, sighting, 2, aux_vars=[th.Variable(seen)]))
+        found = [smoother.estimate(v).tensor for v in (poses[0], landmark)]
+        assert_close(found, [poses[0].tensor, poses[1].transform_from(seen).tensor], **TIGHT)
+
+
+def sighting(optim_vars, aux_vars):
+    return optim_vars[0].transform_to(optim_vars[1]).tensor - aux_vars[0].tensor
+
+
 def test_memory_does_not_grow():
     def run(pose, count):
         for _ in range(count):
@@ -298,6 +329,15 @@ def test_only_costs_that_are_met_to_round_off_need_no_solve(dtype, monkeypatch):
         assert smoother.update(th.Between(pose, new, odometry, weight)).tolist() == [True, True]
         assert_close((pose := smoother.estimate(new)).tensor, true.tensor, rtol=0, atol=small / 10)
     assert len(solves) == 4  # The first prior, the first edge, and the two that start off.
+
+
+@pytest.mark.parametrize("kind", [th.SE2, th.SE3])
+def test_a_small_turn_far_from_the_origin_is_not_taken_for_round_off(kind):
+    units = torch.eye(kind().dof())
+    smoother, pose, weight = th.Smoother(dtype=torch.float32), kind.exp_map(1e4 * units[:1]), th.ScaleCostWeight(1.0)
+    for turn in (0.0, 2e-3):
+        assert smoother.update(th.Difference(pose, pose.retract(turn * units[-1:]), weight))
+    assert pose.local(smoother.estimate(pose))[0, -1].item() == pytest.approx(1e-3, rel=1e-3)
 
 
 class Angle(th.Manifold):

@@ -3,7 +3,8 @@
 Its costs are held as a Gaussian around that solution, with the information H = JᵀJ factored once. When a new cost
 touches one of its unknowns, a solve with that factor gives the unknown's columns of H⁻¹. The recalled unknowns'
 covariance Σ then makes a prior, which is all that the new costs need to know of the old. On a linear problem that is
-exact. Otherwise its error is of second order in the moves since, which the next solve of the whole graph removes.
+exact. Otherwise the error is of second order in the moves since, plus a share of those moves from the curvature that
+JᵀJ leaves out, as of a robust loss. The next solve of the whole graph removes both.
 """
 
 from __future__ import annotations
@@ -34,7 +35,7 @@ class Gaussian:
     window: Window
     problem: engine.Problem  # Without data, for its variable blocks.
     jacobian: sparse.BlockJacobian  # In float64.
-    factored: Callable[[], sparse.Factor]  # At the first need, since updates that each recall too much have none.
+    factored: Callable[[], sparse.Factor]  # Factors H at the first call, which some pasts never get.
 
     @staticmethod
     def of(window: Window, problem: engine.Problem, solver: sparse.Solver) -> Gaussian:
@@ -65,13 +66,14 @@ class Gaussian:
 
 @dataclass(frozen=True, eq=False)
 class Past:
-    """A smoother's window holds the costs that came after this, with their unknowns, and the prior."""
+    """A `Gaussian`, and which of its unknowns later costs have touched. The smoother's window holds those costs, their
+    unknowns, and the prior."""
 
     gaussian: Gaussian
     recalled: dict[Hashable, np.ndarray]  # Rows of its pools, in the order of the prior.
-    coordinates: np.ndarray  # Theirs, in the order in which they were recalled.
-    covariance: Tensor | None  # Of those.
-    updates: float = 0  # Since it was solved.
+    coordinates: np.ndarray  # The recalled unknowns' columns of H, in the order in which they were recalled.
+    covariance: Tensor | None  # Σ, over `coordinates`.
+    updates: float = 0  # How many have come since the whole graph was solved.
 
     @staticmethod
     def of(window: Window, problem: engine.Problem, solver: sparse.Solver) -> Past:
@@ -82,8 +84,8 @@ class Past:
         return self.gaussian.window
 
     def detached(self) -> Past:
-        """A user's cost may capture a parameter, which still gets a gradient, and is about to change. Only a solve of
-        the whole graph reads that again."""
+        """The past without its autograd graph. If a cost captures a parameter, the next update solves the whole graph,
+        since only that reads the parameter's new value and gives it a gradient."""
         covariance = None if self.covariance is None else self.covariance.detach()
         captures = any(table.form.watch.has_parameters for table in self.window.tables.values())
         updates = math.inf if captures else self.updates

@@ -20,7 +20,8 @@ from .window import Table, Window, rows_at
 
 
 def _padded(count: int) -> int:
-    """A short prior takes much less time to run than to trace, so those have the fewest shapes."""
+    """How many unknowns a prior over `count` is padded to. A short prior takes much less time to run than to trace, so
+    short ones have the fewest shapes."""
     return next((few for few in (1, 4, 8, 16) if count <= few), engine.capacity(count))
 
 

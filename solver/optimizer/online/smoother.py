@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
+import warnings
 import weakref
 from collections.abc import Hashable, Iterable
 from typing import Any, TypeVar
@@ -13,7 +14,7 @@ import torch
 from torch import Tensor
 
 from solver import _engine as engine
-from solver._messages import NO_TRANSFORMS
+from solver._messages import NO_TRANSFORMS, caller
 from solver._torch import in_func_transform
 from solver.core import Array, CostFunction, Objective
 from solver.core._planning.grouping import kind_of
@@ -203,9 +204,7 @@ class Smoother(Opaque):
                 elif any(serials[missing] in pool.serials for pool in others):
                     cause = "has the name of a variable of another class or size; rename it"
                 else:
-                    cause = (
-                        f"has left the smoother, being older than lag={self.lag}; raise that, or use keep= or renew="
-                    )
+                    cause = self._has_left()
                 element = f"[{elements[missing]}]" if isinstance(variable, Array) else ""
                 raise ValueError(f"{subject} {variable.name!r}{element}, which {cause}.")
         return kind, rows, held
@@ -231,12 +230,20 @@ class Smoother(Opaque):
             raise ValueError(why_refused(given, *failure.args)) from None
 
     def _whole(self) -> Window:
-        """All the unknowns. If updates have come since the past was solved, that takes a solve, as the last of them
-        would have made it."""
+        """A window of all the unknowns. If updates have come since the past was solved, that takes a solve of the whole
+        graph, with gradients if the last update had them."""
         state, inference = self._state, torch.is_inference_mode_enabled()
         if state.past is not None and state.window.tables:
             with engine.solving(state.pools[0].values.device), torch.set_grad_enabled(state.differentiable):
-                self._state = state = self._advanced(state.window, None, Registry(self.dtype), self.time, inference)[0]
+                state, converged = self._advanced(state.window, None, Registry(self.dtype), self.time, inference)
+            self._state = state
+            if not converged.all():
+                warnings.warn(
+                    f"The smoother had to solve its whole graph, and batch element {converged.argmin()} has not "
+                    f"converged in max_iterations={self.max_iterations}. Raise that, or call update([]) until it has.",
+                    RuntimeWarning,
+                    stacklevel=caller(),
+                )
         return state.window if state.past is None else state.older
 
     def _located(self, variables: list[Variable], subject: str) -> tuple[Window, list[tuple[Hashable, np.ndarray]]]:
@@ -248,20 +255,29 @@ class Smoother(Opaque):
             places = [self._places(window, *x) for x in found]
         return window, [place[:2] for place in places]
 
-    def _meant(self, variable: V | str) -> V:
-        """A name stands for a plain variable."""
+    def _meant(self, variable: V | str, subject: str) -> V:
+        """The plain variable that a name stands for."""
         if not isinstance(variable, str):
             return variable
-        if (record := self._roster.named(variable)) and not record.is_array:
+        record = self._roster.named(variable)
+        if record and record.is_array:
+            raise ValueError(f"{variable!r} names an array. Give the array itself, or a selection of it.")
+        if record and record.serials[0] != UNSEEN:
             for pool in self._state.pools:
                 if record.serials[0] in pool.serials:
                     return pool.space.empty._prototype._like(pool.values[:, 0], record.name)  # type: ignore[return-value]
-        raise ValueError(f"The smoother holds no variable {variable!r}. For an array, give it or a selection of it.")
+            raise ValueError(f"{subject} {variable!r}, which {self._has_left()}.")
+        # The roster forgets a name that has left once no variable bears it.
+        forgotten = "" if record or self.lag is None else f" Either it never entered, or it {self._has_left()}."
+        raise ValueError(f"The smoother holds no variable {variable!r}.{forgotten}")
+
+    def _has_left(self) -> str:
+        return f"has left the smoother, being older than lag={self.lag}; raise that, or use keep= or renew="
 
     def estimate(self, variable: V | str) -> V:
         """A variable of the same class and name that holds the present estimate. A selection gives an array."""
-        variable = self._meant(variable)
-        window, [(kind, rows)] = self._located([variable], "An estimate is asked of")
+        variable = self._meant(variable, subject := "An estimate is asked of")
+        window, [(kind, rows)] = self._located([variable], subject)
         values = rows_at(window.pools[kind].values, rows) if len(rows) else Space(variable).empty.tensor
         found: Any
         if owner(variable) is variable:
@@ -276,8 +292,9 @@ class Smoother(Opaque):
 
     def covariance(self, variable: Variable | str, other: Variable | str | None = None) -> Tensor:
         """As an optimizer's: (B, d, d) for a variable, (B, d, e) for two, and (B, K, d, e) with arrays."""
-        variables = [self._meant(v) for v in (variable, variable if other is None else other)]
-        window, places = self._located(variables, "A covariance is asked of")
+        subject = "A covariance is asked of"
+        variables = [self._meant(v, subject) for v in (variable, variable if other is None else other)]
+        window, places = self._located(variables, subject)
         (arrays, costs), objective = window.as_costs(), Objective(self.dtype).to(self._state.pools[0].values.device)
         for cost in costs:
             objective.add(cost)
@@ -314,6 +331,8 @@ class Smoother(Opaque):
 
     def __getstate__(self) -> dict[str, Any]:
         window, records = self._whole(), self._roster.records()
+        # A factor is not stored. This smoother drops its own, so that the stored one goes on exactly as it does.
+        self._state = self._state._replace(window=window, past=None)
         arrays, costs = window.as_costs()
         derived = "_roster", "_state", "_updater"
         state = {name: value for name, value in vars(self).items() if name not in derived}

@@ -39,11 +39,7 @@ def rows_at(tensor: Tensor, rows: np.ndarray) -> Tensor:
 
 
 class Pool(NamedTuple):
-    """Unknowns of one kind, the newest first.
-
-    A small window is factored in that order, and a singular factor holds still the unknowns that it reaches last. So a
-    window without an anchor stays where its oldest unknowns are, and does not jump to a new one's starting value.
-    """
+    """Unknowns of one kind, the newest first."""
 
     space: Space
     values: Tensor  # (B or 1, n, *storage)
@@ -62,11 +58,11 @@ class Pool(NamedTuple):
         """(B, K, n·dof): for each coordinate of (K, n) unknowns, the size of the stored values that it moves."""
         sizes = np.abs(self.values.numpy().take(rows, 1)).reshape(self.values.shape[0], *rows.shape, -1)
         if self.space.retraction is not None:
-            sizes = np.maximum.reduce(sizes, 3, keepdims=True).repeat(self.space.maps.dof, 3)
+            sizes = np.maximum.reduce(sizes[..., None, :] * self.space.moved(self.values), 4)
         return sizes.reshape(*sizes.shape[:2], -1)
 
     def rows(self, serials: np.ndarray) -> np.ndarray:
-        """Where these lie, if it holds them."""
+        """The rows of these unknowns. One that the pool lacks gets some other's row."""
         return self.serials[:-1].searchsorted(serials)
 
 
@@ -89,15 +85,22 @@ class Table(NamedTuple):
 
 
 class Window(NamedTuple):
-    """No pool or table is empty. The engine's blocks are the pools' unknowns, end to end."""
+    """No pool or table is empty. The engine's blocks are the pools' unknowns, end to end.
+
+    A small window is factored in that order, and a singular factor holds still the unknowns that it reaches last. So
+    vectors come before poses, and new unknowns before old. A window without an anchor then stays where its oldest pose
+    is, and does not jump to the starting value of a new pose or landmark.
+    """
 
     pools: dict[Hashable, Pool]
     tables: dict[Hashable, Table]
 
     def with_unknowns(self, kind: Hashable, new: Pool) -> Window:
-        """It copies their values."""
-        pool = self.pools[kind].plus(new) if kind in self.pools else new._replace(values=new.values.clone())
-        return Window({**self.pools, kind: pool}, self.tables)
+        """The window with more unknowns of one kind, whose values it copies."""
+        if kind in self.pools:
+            return Window({**self.pools, kind: self.pools[kind].plus(new)}, self.tables)
+        pools = *self.pools.items(), (kind, new._replace(values=new.values.clone()))
+        return Window(dict(sorted(pools, key=lambda item: item[1].space.retraction is not None)), self.tables)
 
     def with_table(self, key: Hashable, new: Table) -> Window:
         if (old := self.tables.get(key)) is not None:
@@ -138,7 +141,7 @@ class Window(NamedTuple):
         return Window({k: Pool(p.space, x, *p[2:]) for (k, p), x in zip(self.pools.items(), values)}, self.tables)
 
     def without(self, unknowns: np.ndarray, costs: Mapping[int, np.ndarray]) -> Window:
-        """Takes a mask over the blocks, and some rows of some groups."""
+        """The window less the blocks in the mask `unknowns`, and less the rows of each table that `costs` lists."""
         pools, tables = {}, {}
         for (kind, pool), start in zip(self.pools.items(), self.starts):
             if len(rows := np.flatnonzero(~unknowns[start : start + len(pool.serials)])):
@@ -203,7 +206,7 @@ class Window(NamedTuple):
         return np.count_nonzero((residuals <= noise) & (noise < np.inf)) == residuals.size
 
     def problem(self, least_batch: int, inference: bool) -> tuple[engine.Problem, engine.Values]:
-        """The engine's view of it. Call this within `solving`; `inference` is torch's mode outside that."""
+        """The window as a problem, and its start. Call this within `solving`; `inference` is the mode outside it."""
         values, data, batch = self.values, list[Tensor](), max(self.batch, least_batch)
         places, starts, device = {kind: p for p, kind in enumerate(self.pools)}, self.starts, values[0].device
         blocks, groups, touched, column = [], [], [], 0
