@@ -37,23 +37,35 @@ def _connections(graph: PoseGraph, count: int) -> tuple[np.ndarray, dict[str, np
     return components(count, np.concatenate(pairs)), priors
 
 
+def tied_to_world(graph: PoseGraph, held_landmarks: np.ndarray) -> bool:
+    return bool(held_landmarks.any()) or any(len(KINDS[name].ends) == 1 for name in graph._all_factors())
+
+
 def onto_priors(graph: PoseGraph, poses: Tensor, landmarks: Tensor, held: np.ndarray) -> tuple[Tensor, Tensor]:
-    """Moves each connected component in which nothing is `held` onto its priors, as a whole.
+    """Moves each connected component in which no pose is `held` onto its priors and held landmarks, as a whole.
 
     Given no landmarks, the components are those that the edges make.
     """
-    if not any(len(KINDS[name].ends) == 1 for name in graph._all_factors()):
+    held_poses, held_landmarks = np.split(held, [len(poses)])
+    if not tied_to_world(graph, held_landmarks):
         return poses, landmarks
     lie: Any = se2 if graph.dim == 2 else se3
     first, priors = _connections(graph, len(poses) + len(landmarks))
     demands = [_demands(graph, name, poses, landmarks) for name in priors]
     owners = first[np.concatenate([np.empty(0, np.int64), *priors.values()])]
+    if held_landmarks.any():  # A sighting of a held landmark is a prior on its pose.
+        vertices, points, trust = graph._sightings()
+        (at, seen), rows = vertices.T, held_landmarks[vertices[:, 1]]
+        sighted, information = lie.act(poses[at], points).numpy(), np.outer(trust, np.ones(graph.dim))
+        demand = sighted, landmarks.numpy()[seen], information, np.zeros((len(at), graph.dim, graph.dim))
+        demands.append(tuple(column[rows] for column in demand))
+        owners = np.r_[owners, first[at[rows]]]
     columns = [np.concatenate(column) for column in zip(*demands)]
     poses, landmarks = poses.clone(), landmarks.clone()
-    for root in np.setdiff1d(owners, first[held]):
+    for root in np.setdiff1d(owners, first[np.flatnonzero(held_poses)]):
         own, wanted, information, turning = (column[owners == root] for column in columns)
         motion = rigid_fit(own, wanted, information, turning.sum(0))
-        its_poses, its_landmarks = np.split(first == root, [len(poses)])
+        its_poses, its_landmarks = np.split((first == root) & ~held, [len(poses)])
         poses[its_poses] = lie.compose(motion, poses[its_poses])
         if its_landmarks.any():
             landmarks[its_landmarks] = lie.act(motion, landmarks[its_landmarks])

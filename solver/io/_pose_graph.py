@@ -19,7 +19,7 @@ from solver.lie import se2, se3
 from ._building import Builder, Device, Solution, information_roots, on_cpu, solved
 from ._factors import KINDS, Factors
 from ._factors import sighting_error as _sighting_error  # noqa: F401  Pickles without a version look for it here.
-from ._gauge import hold_gauge, onto_priors
+from ._gauge import hold_gauge, onto_priors, tied_to_world
 from ._poses import from_group, to_group
 from ._source import warn
 from ._starts import Sightings, anchored, chordal, parts, spanning_tree
@@ -210,8 +210,8 @@ class PoseGraph:
 
     def _candidates(self, build: Builder) -> list[str]:
         """The starts that "auto" compares. False edges bend a chordal one, and a loss says that there may be some."""
-        has_priors = any(len(KINDS[name].ends) == 1 for name in self._all_factors())
-        return ["file", *["aligned"] * has_priors, *["chordal"] * (build.loss is None)]
+        tied = tied_to_world(self, self._fixed_vertices()[len(self.poses) :])
+        return ["file", *["aligned"] * tied, *["chordal"] * (build.loss is None)]
 
     def _fixed_vertices(self) -> np.ndarray:
         """A mask over the poses, followed by the landmarks."""

@@ -49,3 +49,17 @@ def without_values(graph):
 def test_the_default_start_ends_where_the_truth_does(dim, robots):
     graph = laps(dim, 0, drift=0.2, robots=robots)
     assert optimum(without_values(graph), "auto") == pytest.approx(optimum(graph, "file"), rel=1e-6)
+
+
+@pytest.mark.parametrize("init", ["aligned", "tree", "chordal", "auto"])
+@pytest.mark.parametrize("dim", [2, 3])
+def test_a_start_is_moved_onto_the_landmarks_that_are_held(dim, init):
+    """Surveyed beacons are in the world's frame, and the vertex lines of all else in the robot's."""
+    truth, turn = laps(dim, 0, drift=1e-3), Rotation.from_rotvec([0, 0, 3])
+    poses, landmarks, matrix = truth.poses.copy(), truth.landmarks.copy(), turn.as_matrix()[:dim, :dim]
+    poses[:, :dim], landmarks[8:] = poses[:, :dim] @ matrix.T + 500, landmarks[8:] @ matrix.T + 500
+    poses[:, dim:] = (turn * Rotation.from_quat(poses[:, 3:])).as_quat() if dim == 3 else poses[:, 2:] + 3
+    graph = dataclasses.replace(truth, poses=poses, landmarks=landmarks, fixed=truth.landmark_ids[:8])
+    start = graph.with_solution(graph.objective(init=init))
+    np.testing.assert_array_equal(start.landmarks[:8], truth.landmarks[:8])
+    np.testing.assert_allclose(start.poses[:, :dim], truth.poses[:, :dim], 0, 3 * 0.1 * 240**0.5)  # 3σ of odometry.
