@@ -231,7 +231,7 @@ class PoseGraph:
         if init == "tree" and len(self.edges):
             poses = self._chained(poses, anchored(fixed, self.edges), fixed)
         landmarks = self._landmark_start(fixed_landmarks | (init in ("file", "aligned")), poses, sightings)
-        if init == "chordal" and len(self.edges):
+        if init == "chordal" and len(self.edges) + len(sightings.vertices):
             edges = self.edges, to_group(self.measurements), self.information
             poses, fitted = chordal(poses, landmarks, fixed, *edges, sightings)
             landmarks = torch.where(torch.from_numpy(fixed_landmarks)[:, None], landmarks.view_as(fitted), fitted)

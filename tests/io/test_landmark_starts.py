@@ -63,3 +63,15 @@ def test_a_start_is_moved_onto_the_landmarks_that_are_held(dim, init):
     start = graph.with_solution(graph.objective(init=init))
     np.testing.assert_array_equal(start.landmarks[:8], truth.landmarks[:8])
     np.testing.assert_allclose(start.poses[:, :dim], truth.poses[:, :dim], 0, 3 * 0.1 * 240**0.5)  # 3σ of odometry.
+
+
+@pytest.mark.parametrize("dim", [2, 3])
+def test_the_chordal_start_needs_no_edges(dim):
+    """Exact sightings tie the poses together, as a scanner's targets do."""
+    truth, (at, mark) = laps(dim, 0, count=5), np.indices((5, 30)).reshape(2, -1)
+    turns = Rotation.from_quat(truth.poses[:, 3:]) if dim == 3 else Rotation.from_rotvec(truth.poses * [0, 0, 1])
+    seen = np.einsum("lji,lj->li", turns.as_matrix()[at, :dim, :dim], truth.landmarks[mark] - truth.poses[at, :dim])
+    odometry = truth.edges[:0], truth.measurements[:0], truth.information[:0]
+    sightings = np.c_[at, mark], seen, np.tile(np.eye(dim), (len(at), 1, 1))
+    graph = th.io.PoseGraph(truth.ids, truth.poses, *odometry, truth.landmark_ids, truth.landmarks, *sightings)
+    assert without_values(graph).objective(init="chordal").error_metric() < 1e-12
