@@ -87,7 +87,10 @@ def chordal(
     sightings: Sightings,
 ) -> tuple[Tensor, Tensor]:
     """Fits Tⱼ = Tᵢ·Z and landmark = T·point over all affine maps T, projects those onto rotations, and then fits the
-    positions: two linear solves. The poses that are `held` stay, and so does the first of a component without one.
+    positions. The poses that are `held` stay, and so does the first of a component without one.
+
+    Landmarks close loops only through the translations, but those shrink the maps and may fold a long loop. So the
+    maps are fitted both with the translations and without, and the rotations that fit better are kept.
 
     The unknowns are the rows of each T, (dim + 1, dim) when transposed, and then each landmark's (1, dim).
     """
@@ -107,16 +110,22 @@ def chordal(
     pattern = Pattern(sizes := np.repeat([dim + 1, 1], [count, len(landmarks)]), [group for group, _ in groups])
     jacobian = BlockJacobian(pattern, [block for _, block in groups])
 
-    x, fixed = torch.cat([_matrices(poses).mT.flatten(0, 1), landmarks.view(-1, dim)]), held.repeat(sizes)
-    maps = x[: count * (dim + 1)].view(count, dim + 1, dim).mT
+    given, fixed = torch.cat([_matrices(poses).mT.flatten(0, 1), landmarks.view(-1, dim)]), held.repeat(sizes)
     turns = np.r_[np.tile(np.arange(dim + 1) < dim, count), np.zeros(len(landmarks), bool)]
-    if len(links):
-        x -= _excess(jacobian, x, fixed)
-    else:  # The translations shrink the maps. Only where landmarks close loops do they tell more than they spoil.
-        x -= _excess(BlockJacobian(pattern, [blocks[0][None, :, :dim]]), x, fixed | ~turns)
-    maps[:, :, :dim] = _nearest_rotations(maps[:, :, :dim])
-    x -= _excess(jacobian, x, fixed | turns)
-    result = _poses(maps[:, :, :dim], maps[:, :, dim])
+
+    def maps(x: Tensor) -> Tensor:
+        return x[: count * (dim + 1)].view(count, dim + 1, dim).mT
+
+    fits = [given - _excess(jacobian, given, fixed)] if len(links) else []
+    if len(edges):
+        rows = [block[:, :, :dim] if group is edges else 0 * block for group, block in groups]
+        fits.append(given - _excess(BlockJacobian(pattern, rows), given, fixed | ~turns))
+    for x in fits:
+        maps(x)[:, :, :dim] = _nearest_rotations(maps(x)[:, :, :dim])
+    both = torch.cat(fits, 1)
+    both -= _excess(jacobian, both, fixed | turns)
+    x = min(both.split(dim, 1), key=lambda x: _misfit(jacobian, x)).contiguous() if len(fits) > 1 else both
+    result = _poses(maps(x)[:, :, :dim], maps(x)[:, :, dim])
     result[held[:count]] = poses[held[:count]]
     return result, x[count * (dim + 1) :]
 
@@ -124,6 +133,12 @@ def chordal(
 def _weight(trust: np.ndarray) -> Tensor:
     """The floor keeps a vertex attached whose only measurement has no information."""
     return torch.from_numpy(np.sqrt(np.maximum(trust, 1e-8 * (trust.max(initial=0) or 1))))
+
+
+def _misfit(jacobian: BlockJacobian, x: Tensor) -> float:
+    """‖Jx‖², over all the columns of x."""
+    groups = zip(jacobian.blocks, jacobian.pattern.gather(x.T.contiguous()))
+    return sum(float((block @ own.permute(1, 2, 0)).square().sum()) for block, own in groups)
 
 
 def _excess(jacobian: BlockJacobian, x: Tensor, fixed: np.ndarray) -> Tensor:

@@ -10,14 +10,14 @@ from scipy.spatial.transform import Rotation
 import solver as th
 
 
-def laps(dim, seed, count=240, drift=0.1, robots=1):
-    """Three laps of a circle, with the truth as its values. Several robots share only landmarks."""
-    rng, angle = np.random.default_rng(seed), np.linspace(0, 6 * np.pi, count)
+def laps(dim, seed, count=240, drift=0.1, robots=1, radius=20, rounds=3, landmarks=30):
+    """Laps of a circle, with the truth as its values. Several robots share only landmarks."""
+    rng, angle = np.random.default_rng(seed), np.linspace(0, 2 * np.pi * rounds, count)
     turns, places = (
         Rotation.from_rotvec(np.outer(angle, [0, 0, 1])),
-        20 * np.c_[np.sin(angle), -np.cos(angle), 0 * angle],
+        radius * np.c_[np.sin(angle), -np.cos(angle), 0 * angle],
     )
-    marks = (places[rng.integers(count, size=30)] + rng.uniform(-4, 4, (30, 3))) * [1, 1, dim - 2]
+    marks = (places[rng.integers(count, size=landmarks)] + rng.uniform(-4, 4, (landmarks, 3))) * [1, 1, dim - 2]
 
     def pose(turn, place):
         return np.c_[place, turn.as_quat()] if dim == 3 else np.c_[place[:, :2], turn.as_rotvec()[:, 2]]
@@ -31,7 +31,7 @@ def laps(dim, seed, count=240, drift=0.1, robots=1):
     odometry = np.c_[i, i + 1], steps, np.tile(information, (len(i), 1, 1))
     sightings = np.c_[at, mark], seen, np.tile(np.eye(dim) / 0.3**2, (len(at), 1, 1))
     return th.io.PoseGraph(
-        np.arange(count), pose(turns, places), *odometry, count + np.arange(30), marks[:, :dim], *sightings
+        np.arange(count), pose(turns, places), *odometry, count + np.arange(landmarks), marks[:, :dim], *sightings
     )
 
 
@@ -75,3 +75,8 @@ def test_the_chordal_start_needs_no_edges(dim):
     sightings = np.c_[at, mark], seen, np.tile(np.eye(dim), (len(at), 1, 1))
     graph = th.io.PoseGraph(truth.ids, truth.poses, *odometry, truth.landmark_ids, truth.landmarks, *sightings)
     assert without_values(graph).objective(init="chordal").error_metric() < 1e-12
+
+
+def test_a_long_loop_is_not_folded():
+    graph = laps(2, 0, count=2500, drift=0.02, radius=350, rounds=1.15, landmarks=250)
+    assert optimum(without_values(graph), "auto") == pytest.approx(optimum(graph, "file"), rel=1e-6)
