@@ -23,7 +23,7 @@ from .minimize.levenberg_marquardt import INITIAL_DAMPING, LevenbergMarquardt
 from .minimize.linear import Damping, Step, StepSolver, solve_damped
 from .minimize.loop import Stopwatch, initial_state
 from .minimize.model import Model
-from .minimize.slots import Slots, capacity
+from .minimize.padded_plans import PaddedPlans, capacity
 from .minimize.state import Learnable, MinimizerOptions, State, Summary, Termination, Tolerances
 from .minimize.strategy import Backtracking, Strategy
 from .minimize.theseus_damping import AdaptiveDamping, FixedDamping
@@ -71,7 +71,7 @@ __all__ = [
     "Presence",
     "Problem",
     "ResidualFunction",
-    "Slots",
+    "PaddedPlans",
     "Solution",
     "Sqp",
     "State",

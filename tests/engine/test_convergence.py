@@ -183,3 +183,11 @@ def test_an_unrolled_gradient_reaches_a_soft_mode_that_carries_no_cost():
     objective.fix(x[0])
     th.TheseusLayer(th.LevenbergMarquardt(objective, max_iterations=4, **TIGHT))()[0]["x"][0, -1].sum().backward()
     torch.testing.assert_close(steps.grad, torch.ones_like(steps), rtol=1e-2, atol=0)
+
+
+def test_exact_data_converges_while_a_coordinate_creeps_towards_zero(tmp_path):
+    sightings = ["0 10 1 2", "0 11 3 -1", "0 12 4 4", "1 10 0 2", "1 11 2 -1", "1 12 3 4"]
+    (path := tmp_path / "exact.g2o").write_text("".join(f"EDGE_SE2_XY {row} 1 0 1\n" for row in sightings))
+    objective = th.io.read(path).objective(init="chordal")
+    assert th.LevenbergMarquardt(objective).optimize().status[0] is CONVERGED
+    torch.testing.assert_close(objective.optim_vars["poses"].tensor[0, 1], tensor([1, 0, 1, 0]), rtol=0, atol=1e-14)

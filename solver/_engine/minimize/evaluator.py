@@ -15,7 +15,7 @@ from solver._program import pointwise
 
 from .state import History, Termination, Tolerances
 from .strategy import Strategy
-from .trial import Trial
+from .trial import EXACT_GAIN, Trial
 
 
 class Check(NamedTuple):
@@ -92,7 +92,9 @@ def _convergence(
     tolerances: Tolerances, trial: Trial, decrement: Tensor, stuck: Tensor
 ) -> list[tuple[Tensor, Termination]]:
     left, lowest = trial.change.maximum(decrement.abs()), trial.cost.minimum(trial.new_cost)
-    at_round_off = (stuck & (left <= trial.resolution)) | ((trial.actual <= 0) & (left <= trial.noise))
+    # Within the noise, a coordinate near zero can shrink for ever. So steps go on only while the model is borne out.
+    spoilt = trial.actual <= (1 - EXACT_GAIN) * trial.predicted.abs()
+    at_round_off = (stuck & (left <= trial.resolution)) | (spoilt & (left <= trial.noise))
     if trial.start_noise is not None:
         # Floats never run out near zero, so values that have vanished beside their start are judged by its round-off.
         at_round_off = at_round_off | (trial.cost.abs() < trial.epsilon**2 * trial.start_noise)

@@ -30,13 +30,13 @@ from .linear import Damping, Step, StepSolver
 from .model import Model
 from .state import Scale, State
 from .strategy import SUFFICIENT_DECREASE, Strategy, Verdict, learned_damping
-from .trial import Trial
+from .trial import EXACT_GAIN, Trial
 
 INITIAL_DAMPING = 1e-6
 _CAUTIOUS_DAMPING = 0.1  # At least, after a first step that shows the start to be far off, whatever the damping was.
 _RAISE, _LOWER = 10.0, 0.2  # Not each other's inverse, so that the damping cannot cycle between two values.
 _POOR_GAIN, _GOOD_GAIN = 0.25, 0.75
-_EXACT_GAIN, _DROP = 0.01, 1e-3  # A gain this near to one shows a linear problem, whose soft modes want no damping.
+_DROP = 1e-3  # After an exact gain, which shows a linear problem, whose soft modes want no damping.
 # D is the diagonal's running maximum, which keeps a fading parameter from running off. Under light damping it may
 # decay, or it would strand a parameter whose effect rightly shrinks.
 _LIGHT_DAMPING, _SCALE_DECAY = 1e-3, 0.25
@@ -122,7 +122,7 @@ class LevenbergMarquardt(Strategy):
 
     def _lowered(self, damping: Tensor, gain: Tensor, cautious: Tensor) -> Tensor:
         lowered = torch.where(gain > _GOOD_GAIN, damping * _LOWER, damping)
-        lowered = torch.where(((gain - 1).abs() < _EXACT_GAIN) & ~cautious, damping * _DROP, lowered)
+        lowered = torch.where(((gain - 1).abs() < EXACT_GAIN) & ~cautious, damping * _DROP, lowered)
         return torch.where(lowered < self.epsilon ** (2 / 3), 0, lowered)
 
 

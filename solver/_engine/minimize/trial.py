@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 ROUNDING = 8  # A computed cost is within this many standard errors of the true one.
+EXACT_GAIN = 0.01  # A gain ratio this near to one shows that the model is exact.
 
 
 def resolution(cost: Tensor, noise: Tensor, epsilon: float, residuals: Tensor | int) -> Tensor:

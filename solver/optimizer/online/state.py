@@ -69,7 +69,7 @@ class Updater:
     """Solves windows. It keeps the priors' functions and the recorded steps from one update to the next."""
 
     def __init__(self) -> None:
-        self._priors, self._slots = Priors(), engine.Slots()
+        self._priors, self._plans = Priors(), engine.PaddedPlans()
 
     def advance(
         self,
@@ -105,7 +105,7 @@ class Updater:
             pattern, like = problem.plan.pattern, start[0]
             solver = sparse.Solver(pattern, like.dtype, sparse.choose(pattern, problem.batch, like.dtype, like.device))
             solution = engine.solve_problem(
-                problem, start, options, engine.Learnable(), solver, _IMPLICIT, None, self._slots
+                problem, start, options, engine.Learnable(), solver, _IMPLICIT, None, self._plans
             )
             if not np.count_nonzero(solution.summary.failed):
                 break

@@ -92,7 +92,7 @@ class _Roomy:
         return self.plan
 
 
-class Slots:
+class PaddedPlans:
     """The plans that have been recorded for one run of problems. Threads must not share it."""
 
     def __init__(self) -> None:
