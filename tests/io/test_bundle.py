@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
@@ -12,6 +14,14 @@ def test_ladybug_reaches_ceres_optimum(data):
     assert solve(problem, 10)[1] < 13353.6  # Where Ceres is after as many iterations.
     solution, final = solve(problem, 30)
     assert final < 13350 and cost(solution) == pytest.approx(final, rel=1e-8)
+
+
+@pytest.mark.parametrize("noise", [1e-12, 1e-10, 1e-8, 1e-4])
+def test_ladybug_does_not_depend_on_round_off(data, noise):
+    """Its first step puts points on the planes of cameras. Undamped steps from there would go anywhere."""
+    problem = th.io.read(data("bal/problem-49-7776-pre.txt"))
+    points = problem.points * np.random.default_rng(0).normal(1, noise, problem.points.shape)
+    assert solve(replace(problem, points=points), 10)[1] < 13353.6
 
 
 @pytest.mark.parametrize("scene", ["generated", "crane"])

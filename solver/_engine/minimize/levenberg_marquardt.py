@@ -41,7 +41,9 @@ _DROP = 1e-3  # After an exact gain, which shows a linear problem, whose soft mo
 # decay, or it would strand a parameter whose effect rightly shrinks.
 _LIGHT_DAMPING, _SCALE_DECAY = 1e-3, 0.25
 _UNSTABLE = 0.3  # The mean of |new − old| / (new + old) over the diagonal: about a doubling of every entry.
-_LARGEST_RISE = 1e6  # Of the cost over the best one. Beyond that a step has diverged.
+# An excursion has diverged once the cost, or an entry of the diagonal, has risen this far above the best point's. The
+# latter shows a pole, such as a camera's plane, beyond which lie other minima.
+_LARGEST_RISE, _LARGEST_STIFFENING = 1e6, 1e8
 _FIRST_PATIENCE, _LATER_PATIENCE = 6, 14  # Uphill steps, in the first excursion and in later ones.
 _REFLECTIONS = 8
 _REFLECTION_DAMPING = 2e-4  # An undamped reflection keeps the model's cost as it is, and would never come to rest.
@@ -75,13 +77,14 @@ class LevenbergMarquardt(Strategy):
     def compute_step(self, model: Model, state: State, solve: StepSolver) -> Step:
         assert state.scale is not None
         memory = state.strategy
-        scale, metric, changes = _rescaled(model.diagonal, state.scale, memory.damping)
+        scale, metric, changes, poles = _rescaled(model.diagonal, state.scale, memory.damping)
         step = solve(model, Damping(learned_damping(memory.damping, memory.inherited, state), metric))
         step = step._replace(direction=_reflected(step.direction, memory))
         with torch.no_grad():
             size = number(metric.shape[1], metric.dtype, metric.device)
-            undamped, unstable = _flags(memory, state.history.iterations, total(changes), size)
-        step = step._replace(undamped=step.decrement is not None and undamped, scale=scale, taken_back=unstable)
+            undamped, unstable, at_pole = _flags(memory, state.history.iterations, total(changes), total(poles), size)
+        exact = step.decrement is not None
+        step = step._replace(undamped=exact and undamped, scale=scale, taken_back=unstable, at_pole=at_pole)
         return accelerated(model, step, metric, memory.cautious) if self.accelerates else step
 
     def update(self, memory: Memory, trial: Trial) -> Verdict:
@@ -93,7 +96,8 @@ class LevenbergMarquardt(Strategy):
         rejected  The solve returns to its best point.          Raised from what it was at that point.
         """
         gain, from_best, initial_cost = trial.gain, trial.from_best, memory.initial_cost.maximum(trial.best_cost)
-        at_start, bounded = trial.best_cost == initial_cost, trial.new_cost < _LARGEST_RISE * trial.best_cost
+        at_start = trial.best_cost == initial_cost
+        bounded = (trial.new_cost < _LARGEST_RISE * trial.best_cost) & ~trial.at_pole
         first_step_diverged = at_start & from_best & ~memory.has_failed & ~bounded
         cautious = memory.cautious | ~trial.valid | first_step_diverged
 
@@ -139,15 +143,19 @@ def _reflected(direction: Tensor, memory: Memory) -> Tensor:
 
 
 @pointwise
-def _rescaled(diagonal: Tensor, old: Scale, damping: Tensor) -> tuple[Scale, Tensor, Tensor]:
-    """The new scale; D, with a one wherever nothing touches a coordinate; and how much the diagonal has changed."""
+def _rescaled(diagonal: Tensor, old: Scale, damping: Tensor) -> tuple[Scale, Tensor, Tensor, Tensor]:
+    """The new scale; D, with a one wherever nothing touches a coordinate; how much the diagonal has changed; and a one
+    where it shows a pole."""
     metric = diagonal.maximum(torch.where(damping < _LIGHT_DAMPING, old.metric * _SCALE_DECAY, old.metric))
     new, last = diagonal.detach(), old.diagonal.detach()
     change = torch.where(new + last > 0, (new - last).abs() / (new + last), 0)
-    return Scale(new, metric), torch.where(metric == 0, 1, metric), change
+    pole = torch.where((last > 0) & (new > _LARGEST_STIFFENING * last), 1, 0 * change)
+    return Scale(new, metric), torch.where(metric == 0, 1, metric), change, pole
 
 
 @pointwise
-def _flags(memory: Memory, iterations: Tensor, changes: Tensor, size: Tensor) -> tuple[Tensor, Tensor]:
-    """Whether this step is undamped, and whether the one before it was a bold one that unsettled the diagonal."""
-    return memory.damping == 0, (changes > _UNSTABLE * size) & (iterations > 0) & ~memory.cautious
+def _flags(memory: Memory, iterations: Tensor, changes: Tensor, poles: Tensor, size: Tensor) -> tuple[Tensor, ...]:
+    """Whether this step is undamped; whether the one before it was a bold one that unsettled the diagonal; and whether
+    that one went uphill to a pole."""
+    unstable = (changes > _UNSTABLE * size) & (iterations > 0) & ~memory.cautious
+    return memory.damping == 0, unstable, (poles > 0) & (memory.uphill > 0)

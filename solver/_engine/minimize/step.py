@@ -99,6 +99,7 @@ def _measure(proposal: Proposal, state: State, options: MinimizerOptions, new_co
         found.regular,
         found.too_curved,
         found.taken_back,
+        found.at_pole,
         torch.finfo(new_cost.dtype).eps,
         number(model.problem.plan.residuals, new_cost.dtype, new_cost.device),
     )
