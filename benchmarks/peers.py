@@ -15,7 +15,7 @@ _BUILD_TOOLS = ["-c", str(ROOT / "constraints.txt"), "torch", "setuptools", "whe
 # The arguments of each `pip install` that a module needs. Theseus's build imports torch.
 _INSTALLS = {
     "casadi": [[*_BUILD_TOOLS, "numpy", "casadi==3.8.2"]],
-    "gtsam": [["gtsam==4.3.0"]],
+    "gtsam": [[*_BUILD_TOOLS, "scipy", "gtsam==4.3.0"]],  # The flight's model is an example, which imports solver.
     "optimistix": [["jax==0.10.2", "optimistix==0.1.0"]],
     "poselib": [[*_BUILD_TOOLS, "numpy", "poselib==2.0.5"]],
     "sksparse": [["scikit-sparse==0.4.16"]],
