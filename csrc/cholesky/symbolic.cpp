@@ -26,7 +26,7 @@ class Analysis {
     find_rows();
     const Lists<Source> sources = find_sources();
     tile_of_node_.assign(nodes(), -1);
-    reserve(out_.terms, graph.uses.items.size() * 3 / 2);
+    reserve(out_.terms, count_terms());
     reserve(out_.tiles, graph.neighbours.items.size() / 2 + nodes());
     reserve(out_.updates, sources.items.size());
     reserve(out_.runs, kUsualRuns * sources.items.size());
@@ -49,6 +49,14 @@ class Analysis {
   int count() const { return static_cast<int>(first_node_.size()) - 1; }
   int width(int first, int end) const { return column_[end] - column_[first]; }
   int size(int node) const { return width(node, node + 1); }
+
+  // One for each pair of a cost's slots, and another where the two hold the same block.
+  size_t count_terms() const {
+    size_t terms = 0;
+    for (const Group& group : structure_.groups) terms += group.costs * group.slots * (group.slots + 1) / 2;
+    for (const auto& repeats : structure_.repeats) terms += repeats.size();
+    return terms;
+  }
 
   void number_columns() {
     out_.permutation.reserve(structure_.size());

@@ -16,6 +16,8 @@ namespace {
 
 // Bytes a register. Wide blocks spend less on decoding, and win until they outgrow the second-level cache.
 constexpr int kWideBytes = 256, kMediumBytes = 128, kCacheBytes = 512 << 10;
+// A short program, such as a sum of two vectors, would spend most of its time on finding each block's rows.
+constexpr int kWidestBytes = 1024, kShortProgram = 64;
 // Instructions times bytes of lanes that pay for waking a thread: about 20 microseconds.
 constexpr int64_t kWorkPerThread = 1 << 20;
 // An epilogue runs at least once for each span of blocks, so that its sums do not depend on the number of
@@ -110,14 +112,12 @@ class Worker {
     for (size_t i = 0; i < operands_.size(); ++i) {
       const Rows<const T> before = operands_[i];
       Rows<const T>& rows = operands_[i];
-      if (const Operand<T>& operand = call_.operands[i]; operand.flags) {
-        T* const mask = &masks_[i * lanes_];
-        for_lanes(operand, element, member, active,
-                  [&](int lane, int64_t at) { mask[lane] = operand.flags[at]; });
-        rows.spread = Spread::kConsecutive, rows.first = mask;
-      } else {
+      const Operand<T>& operand = call_.operands[i];
+      rows.spread = spread_of(operand, member, active);
+      if (operand.flags)
+        convert_mask(operand, element, member, active, &masks_[i * lanes_], rows);
+      else
         locate(operand, element, member, active, rows);
-      }
       if (!shared_.empty() && shared_[i])
         unchanged &=
             before.spread == Spread::kUniform && rows.spread == before.spread && rows.first == before.first;
@@ -154,9 +154,8 @@ class Worker {
     }
   }
 
-  // Finds the rows that such a block reads.
-  void locate(const Operand<T> operand, int64_t element, int64_t member, int active,
-              Rows<const T>& rows) const {
+  // How the rows lie that such a block reads.
+  Spread spread_of(const Operand<T>& operand, int64_t member, int active) const {
     const bool one_element = member + active <= call_.count;
     const auto index_steps_by = [&](int64_t step) {
       const int64_t* index = operand.index + member;
@@ -165,14 +164,32 @@ class Worker {
       for (int lane = 1; lane < active; ++lane) differs |= index[lane] - index[lane - 1] - step;
       return !differs;
     };
-    const bool uniform = active == 1 ||
-                         (operand.row_stride == 0 && (operand.batch_stride == 0 || one_element)) ||
-                         (operand.index && index_steps_by(0));
+    if (active == 1 || (operand.row_stride == 0 && (operand.batch_stride == 0 || one_element)) ||
+        (operand.index && index_steps_by(0)))
+      return Spread::kUniform;
     const bool consecutive =
-        !uniform && active == lanes_ &&
+        active == lanes_ &&
         (operand.index ? index_steps_by(1)
                        : call_.count == 1 || (operand.row_stride && (one_element || operand.batch_stride)));
-    rows.spread = uniform ? Spread::kUniform : consecutive ? Spread::kConsecutive : Spread::kScattered;
+    return consecutive ? Spread::kConsecutive : Spread::kScattered;
+  }
+
+  // Puts a block's flags into `mask`, as numbers.
+  void convert_mask(const Operand<T> operand, int64_t element, int64_t member, int active, T* mask,
+                    Rows<const T>& rows) const {
+    const auto* flags = reinterpret_cast<const uint8_t*>(operand.flags);
+    if (rows.spread == Spread::kScattered) {
+      for_lanes(operand, element, member, active, [&](int lane, int64_t at) { mask[lane] = flags[at]; });
+      rows.spread = Spread::kConsecutive;
+    } else {
+      std::copy_n(flags + offset(operand, element, member), rows.spread == Spread::kUniform ? 1 : active,
+                  mask);
+    }
+    rows.first = mask;
+  }
+
+  void locate(const Operand<T> operand, int64_t element, int64_t member, int active,
+              Rows<const T>& rows) const {
     rows.first = operand.data + offset(operand, element, member);
     if (rows.spread == Spread::kScattered)
       for_lanes(operand, element, member, active,
@@ -219,6 +236,7 @@ void interpret(const Code& code, const Call<T>& call, int threads) {
   const int64_t share = total / threads;
   const int bytes = share <= narrow                                                      ? narrow
                     : share <= kMediumBytes || code.registers > kCacheBytes / kWideBytes ? kMediumBytes
+                    : length <= kShortProgram && total >= 4 * kWidestBytes               ? kWidestBytes
                                                                                          : kWideBytes;
   const int64_t blocks = (total + bytes - 1) / bytes;
   const int64_t span = std::clamp<int64_t>(blocks / kFewestSpans, 1, kLongestSpan);

@@ -10,6 +10,7 @@ struct Block {
   using V = typename M::V;
   typedef T Quad __attribute__((vector_size(kTile * sizeof(T)), aligned(sizeof(T)), may_alias));
   static constexpr int kLanes = kVectors * M::kLanes;
+  static constexpr int kStrip = std::min(kVectors, kWideBytes / kVectorBytes);  // It fits in the processor.
   static_assert(kTile == 4 && kLanes % kTile == 0);
 
   // to(i)[j] = from(j)[i], for i and j below 4.
@@ -42,12 +43,14 @@ struct Block {
     for (;; ++at) {                                                                                     \
       V* const target = SOLVER_REGISTER(at->target);                                                    \
       const V *as = SOLVER_REGISTER(at->a), *bs = SOLVER_REGISTER(at->b), *cs = SOLVER_REGISTER(at->c); \
-      V results[kVectors];                                                                              \
-      _Pragma("GCC unroll 16") for (int u = 0; u < kVectors; ++u) {                                     \
-        [[maybe_unused]] const V a = as[u], b = bs[u], c = cs[u];                                       \
-        results[u] = value;                                                                             \
+      for (int strip = 0; strip < kVectors; strip += kStrip) {                                          \
+        V results[kStrip];                                                                              \
+        _Pragma("GCC unroll 16") for (int u = 0; u < kStrip; ++u) {                                     \
+          [[maybe_unused]] const V a = as[strip + u], b = bs[strip + u], c = cs[strip + u];             \
+          results[u] = value;                                                                           \
+        }                                                                                               \
+        _Pragma("GCC unroll 16") for (int u = 0; u < kStrip; ++u) target[strip + u] = results[u];       \
       }                                                                                                 \
-      _Pragma("GCC unroll 16") for (int u = 0; u < kVectors; ++u) target[u] = results[u];               \
       if (at[1].op != Op::k##name) break; /* No range ends in arithmetic. */                            \
     }                                                                                                   \
     break
@@ -164,6 +167,7 @@ constexpr int narrow_bytes() {
 
 template <class T>
 void run_block(const Code& code, const Workspace<T>& space, int bytes) {
+  if (bytes == kWidestBytes) return Block<T, kWidestBytes / kVectorBytes>::run(code, space);
   if (bytes == kWideBytes) return Block<T, kWideBytes / kVectorBytes>::run(code, space);
   if (bytes == kMediumBytes) return Block<T, kMediumBytes / kVectorBytes>::run(code, space);
   Block<T, narrow_bytes<T>() / kVectorBytes>::run(code, space);

@@ -1,5 +1,6 @@
 """The vector kernels, on every instruction set that this processor has."""
 
+import itertools
 import math
 import os
 import subprocess
@@ -9,6 +10,7 @@ import numpy as np
 import pytest
 import torch
 
+from solver._program import pointwise
 from tests.program.compare import needs_extension, random, trace_of
 
 pytestmark = needs_extension
@@ -138,6 +140,18 @@ def test_gradients_of_shared_operands_are_torchs_whatever_the_threads(dtype, see
     assert torch.equal(*found)
     expected = two_orders(function(pose[:, edges], gain, point))
     torch.testing.assert_close(two_orders(program(inputs, [edges, None, None], 2, count)[0]), expected)
+
+
+@dtypes
+@pytest.mark.parametrize(("batch", "count"), [(1, 3), (7, 5), (3, 700), (2, 1024), (1500, 1), (600, 3)])
+def test_numbers_and_masks_broadcast_as_in_torch(dtype, batch, count):
+    def function(x, y, mask):
+        return torch.where(mask, x, y), mask & (x > y)
+
+    shapes = list(itertools.product((1, batch), (1, count)))
+    for of_y, of_mask in itertools.product(shapes, shapes):
+        arguments = random(batch, count, dtype=dtype), random(*of_y, seed=1, dtype=dtype), random(*of_mask, seed=2) > 0
+        torch.testing.assert_close(pointwise(function)(*arguments), function(*arguments), rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("isa", ["portable", "avx2"])
