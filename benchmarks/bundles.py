@@ -36,7 +36,7 @@ def _race(setup: Setup, name: str, path: str) -> Result:
     if best is None:
         raise Mismatch(f"{name}: Ceres does not reach a cost of {goal} in {_MOST_SECONDS} s")
     command = [sys.executable, "-m", "solver", "solve", path, "--json", "--quiet", "--iterations", iterations]
-    runs = in_turns(1 if setup.quick else 2, solver=partial(run, command), ceres=partial(ceres, *best))
+    runs = in_turns(1 if setup.quick else 3, solver=partial(run, command), ceres=partial(ceres, *best))
     return {"goal": goal, "best": best, "whole": whole, **runs}
 
 

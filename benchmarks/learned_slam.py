@@ -16,7 +16,7 @@ _WORK = {
 
 
 def _measure(setup: Setup) -> Result:
-    rounds, path = 1 if setup.quick else 2, setup.program("baselines.py")
+    rounds, path = 1 if setup.quick else 3, setup.program("baselines.py")
 
     def both(name: str, switch: str, **arguments: object) -> Result:
         run = partial(job, f"learned_slam.{name}", **arguments)  # type: ignore[arg-type]
