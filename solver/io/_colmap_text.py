@@ -40,10 +40,12 @@ def _uncommented(line: Lines) -> Lines:
     """A # begins a comment after keypoints or after an image's extension, and is otherwise part of its name."""
     if b"#" not in (text := line.texts()[0]):
         return line
-    words, numeric = text.split(), np.isfinite(line.reals[line.firsts[0] :][: line.counts[0]]).cumprod().sum()
+    words, reals = text.split(), line.reals[line.firsts[0] :][: line.counts[0]]
+    numeric = np.isfinite(reals).cumprod().sum()
+    # A name may begin with numbers, as a date does. An image's line begins with an id, and keypoints with a pixel.
+    in_name = numeric >= _FIELDS_BEFORE_NAME and reals[0].is_integer() and _EXTENSION.search(text)
     for count, word in enumerate(words):
-        begins_name = count in (_FIELDS_BEFORE_NAME, _FIELDS_BEFORE_NAME + 1) and _EXTENSION.search(text)
-        if word.startswith(b"#") and (not begins_name if count == numeric else _IMAGE.search(words[count - 1])):
+        if word.startswith(b"#") and (not in_name if count == numeric else _IMAGE.search(words[count - 1])):
             return line.words(0, count)
     return line
 

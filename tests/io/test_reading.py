@@ -39,6 +39,13 @@ def test_files_as_people_save_them(tmp_path, name, habit):
     assert_same(load(tmp_path, SAMPLES[name]), th.io.read(save(tmp_path, SAMPLES[name], HABITS[habit])))
 
 
+def test_a_comment_after_keypoints_may_name_an_image(tmp_path):
+    texts = SAMPLES["colmap"]
+    images, count = re.subn(r"(?m)^1\.5 .*", r"\g<0> # of view.jpg", texts["images.txt"])
+    assert count
+    assert_same(load(tmp_path, texts), load(tmp_path, texts | {"images.txt": images}))
+
+
 @pytest.mark.parametrize("name", SAMPLES)
 def test_neither_block_size_nor_scanner_matters(tmp_path, monkeypatch, name):
     clean = load(tmp_path, SAMPLES[name])

@@ -69,6 +69,8 @@ def test_binary_colmap_keeps_everything_and_replaces_the_older_model(tmp_path):
         "scan.v2 #3/a.png",
         "#3.jpg",
         "12 # 3.jpg",
+        "2021 05 #3.jpg",
+        "2021 05 12 #3.jpg",
         "a b c",
         "ünï\xa0code.png",
     ],
