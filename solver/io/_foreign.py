@@ -6,6 +6,7 @@ import re
 
 _UNPACK = "unpack it first; only gzip and bzip2 are read directly"
 _NO_MEASUREMENTS = "it holds no measurements to optimise"
+_RAW_DATA = "give the pose graph that a SLAM system makes of it"
 
 # How a file begins, what it then is, and what to do about it.
 _SIGNATURES = [
@@ -15,16 +16,17 @@ _SIGNATURES = [
     (rb"# \.PCD|VERSION [\d.]+\s+FIELDS", "a PCD point cloud", _NO_MEASUREMENTS),
     (rb"LASF", "a LAS point cloud", _NO_MEASUREMENTS),
     (rb"SQLite format 3", "an SQLite database", "give COLMAP's sparse model folder, or RTAB-Map's export as g2o"),
-    (rb"#ROSBAG|\x89MCAP", "a ROS bag or MCAP recording", "give the pose graph that a SLAM system makes of it"),
-    (
-        rb"(#.*\n\s*)*(PARAM \w+ |(ODOM|FLASER|ROBOTLASER\d) )",
-        "a CARMEN log",
-        "give the pose graph that a SLAM system makes of it",
-    ),
+    (rb"#ROSBAG|\x89MCAP", "a ROS bag or MCAP recording", _RAW_DATA),
+    (rb"(#.*\n\s*)*(PARAM \w+ |(ODOM|FLASER|ROBOTLASER\d) )", "a CARMEN log", _RAW_DATA),
     (rb"VERTEX_SE[23](:QUAT)? [\d.]+ [A-Z]\d+ ", "a PyFactorGraph (.pyfg) file", "convert it to g2o"),
     (rb"22 serialization::archive", "a Boost archive, as GTSAM's serialize writes", "save the graph with writeG2o"),
-    (rb"(?s)(<\?xml.*?)?<robot[\s>]", "a URDF robot", "read it with th.eb.UrdfRobotModel"),
-    (rb"<\?xml", "an XML file", "export the scene as a COLMAP model"),
+    (rb"(?s)(<[?!].*?)?<robot[\s>]", "a URDF robot", "read it with th.eb.UrdfRobotModel"),
+    (rb"(?s)(<[?!].*?)?<(sdf|mujoco)[\s>]", "an SDF or MuJoCo model", "convert it to URDF, for th.eb.UrdfRobotModel"),
+    (rb"(?i)<(!doctype )?html", "a web page", "download the raw file, and not the page that shows it"),
+    (rb"<[?!A-Za-z]", "an XML file", "export the scene as a COLMAP model"),
+    (rb"%YAML", "a YAML file, as OpenCV writes", _NO_MEASUREMENTS),
+    (rb"(#.*\n\s*)*(mtllib |(o .*\n\s*)?v +-?\d)", "a Wavefront OBJ mesh", _NO_MEASUREMENTS),
+    (rb"#timestamp.*,", "a EuRoC table of poses or sensor readings", _RAW_DATA),
     (rb'(\[\s*)?\{\s*"', "a JSON file, as OpenMVG, OpenSfM and Meshroom write", "export the scene as a COLMAP model"),
     (rb"MATLAB \d", "a MATLAB file", "load its arrays, and make a th.io.PoseGraph or BALProblem of them"),
     (rb"\x89HDF", "an HDF5 file", "load its arrays, and make a th.io.PoseGraph or BALProblem of them"),

@@ -106,12 +106,19 @@ def test_bundler(tmp_path):
         ("SQLite format 3\0", "SQLite"),
         ('{\n "views": []}', "JSON"),
         ("# timestamp tx ty tz qx qy qz qw\n1.5 0 0 0 0 0 0 1\n", "TUM"),
+        ('<!-- A licence. -->\n<robot name="arm"/>', "URDF robot"),
+        ('<?xml version="1.0"?>\n<sdf version="1.6"/>', "SDF"),
+        ("\n<!DOCTYPE html>\n<html>", "web page"),
+        ('<document version="1.4.0"/>', "XML"),
+        ("%YAML:1.0\nCamera.fx: 458.654\n", "YAML"),
+        ("# Blender\no Cube\nv -1.0 1.0 1.0\n", "OBJ"),
+        ("#timestamp [ns],w_RS_S_x [rad s^-1]\n1403636579758555392,-0.099\n", "EuRoC"),
         ("BR 0 1 0 1 0 1\n", "line 1: the sigmas"),
         (bundler_text().rsplit("\n", 2)[0], "ends after 55 of the 56 lines"),
         (bundler_text().replace("\n3 0 0 ", "\n3 3 0 "), "line 25: camera 3 .* not registered"),
         (bundler_text().replace("\n3 0 0 ", "\n4 0 0 "), "line 25: a list of 4 views"),
     ],
-    ids=range(9),
+    ids=range(16),
 )
 def test_refusals_name_the_cause(tmp_path, text, cause):
     with pytest.raises(th.io.FormatError, match=cause):
