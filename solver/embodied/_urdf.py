@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 import os
 import re
@@ -100,7 +101,18 @@ def _kinematics_only(source: ElementTree.Element) -> bytes:
                 tag not in ("axis", "limit") or any(part.get(key, "").strip() for key in keys)
             ):
                 attach(joint, part, keys).attrib.update({"effort": "0", "velocity": "0"} if tag == "limit" else {})
+        _check_vectors(joint)
     return ElementTree.tostring(robot)
+
+
+def _check_vectors(joint: ElementTree.Element) -> None:
+    """The parser's own complaint about an axis is a bare assertion, which names no joint."""
+    for part, key in itertools.product(joint, ("xyz", "rpy")):
+        try:
+            _, _, _ = map(float, (text := part.get(key, "0 0 0")).split())
+        except ValueError:
+            place = f"joint[@name={joint.get('name')!r}]/{part.tag}"
+            raise ValueError(f"{place} has {key}={text!r}; write three numbers with spaces between them.") from None
 
 
 def _parts(joint: Any) -> list[Joint]:
