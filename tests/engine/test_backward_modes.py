@@ -244,6 +244,14 @@ def test_negative_curvature_falls_back_for_that_element_alone(native):
     torch.testing.assert_close(a.grad, tensor([[0.2 / (0.04 + 1)], [4 / (24 - 8 + 1)]]))
 
 
+def test_an_approximate_gradient_of_a_converged_solve_is_reported():
+    """At zero, the slope of (x² − a)² + x² vanishes. For a = 4 that point is a maximum."""
+    a = tensor([[0.1], [4.0]]).requires_grad_()
+    objective = vector_problem(lambda x, a: torch.cat([x * x - a, x], 1), [[0.0], [0.0]], 2, data={"a": a})
+    with pytest.warns(UserWarning, match="Hessian of batch element 1 is singular or indefinite"):
+        th.GaussNewton(objective).optimize(backward_mode="implicit")
+
+
 def test_implicit_saves_as_much_for_many_iterations_as_for_few(native):
     def saved(iterations):
         solve, y, _ = fit(native, iterations=iterations, backward_mode="implicit")

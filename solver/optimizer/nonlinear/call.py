@@ -114,6 +114,7 @@ class Call:
             self._warn_unreached(mode, [] if solution.reaches_start else starts, learnable._asdict())
             if options.tolerances.relative and (mode is BackwardMode.DLM or solution.differentiable is not None):
                 self._warn_unconverged(solution.summary, mode)
+            self._warn_approximate(solution)
         return solution
 
     def unsolved(self, *learned: Tensor) -> Solution:
@@ -133,6 +134,17 @@ class Call:
         else:
             message = "Under constraints the gradient is that of a converged solution, and max_iterations was reached. "
             warnings.warn(message + "Raise it; info.differentiable tells the elements apart.", stacklevel=caller())
+
+    def _warn_approximate(self, solution: Solution) -> None:
+        """A solve that stopped early promises no exact gradient, but one that converged does."""
+        elements = np.flatnonzero(solution.approximate & solution.summary.converged)
+        if len(elements) and self._first_time(("IMPLICIT", "approximate")):
+            warnings.warn(
+                f"The Hessian of batch element {elements[0]} is singular or indefinite at its solution, so its "
+                "implicit gradient uses JᵀJ, and is approximate. If the problem can move as a whole, anchor it with "
+                "objective.fix or a prior. info.gauss_newton_fallback marks such elements.",
+                stacklevel=caller(),
+            )
 
     def _first_time(self, warning: tuple[str, str]) -> bool:
         new = warning not in self.optimizer._warned
