@@ -120,6 +120,27 @@ def test_a_distance_field_may_change_its_size():
         torch.testing.assert_close(linearization.b, -cost.error())
 
 
+@pytest.mark.parametrize("kind", ["built-in", "pure", "plain"])
+def test_a_table_may_change_its_size_together_with_the_graph(kind):
+    """As on the levels of a pyramid. The grid is a plane, which bilinear interpolation reproduces."""
+
+    def gap(unknowns, known):
+        rows, columns = known[0].shape[1:]
+        place = 2 * unknowns[0].tensor / torch.tensor([columns - 1, rows - 1]) - 1
+        return 99 - functional.grid_sample(known[0].tensor[:, None], place[:, None, None], align_corners=True)[:, 0, 0]
+
+    points, grid = th.Array(th.Point2, random(1, 1, 2), "points"), th.Variable(random(1, 2, 2), "grid")
+    objective = th.Objective(dtype=F64)
+    if kind == "built-in":
+        objective.add(th.eb.Collision2D(points, torch.zeros(1, 2, dtype=F64), grid, 1.0, 99.0, th.ScaleCostWeight(1.0)))
+    else:
+        objective.add(th.AutoDiffCostFunction([points], gap, 1, aux_vars=[grid], pure=kind == "pure"))
+    for count, rows, columns in [(3, 4, 6), (4, 6, 4), (0, 9, 9), (5, 9, 9), (2, 3, 3)]:
+        places, plane = 1 + random(1, count, 2).sin(), 3 * torch.arange(rows)[:, None] + torch.arange(columns)
+        found = objective.error({"points": places, "grid": plane[None].double()}, also_update=True)
+        torch.testing.assert_close(found, 99 - places[..., 0] - 3 * places[..., 1])
+
+
 def test_a_large_batch_follows_a_captured_lane():
     t = torch.linspace(0, 6, 1200, dtype=F64)
     lane, start = torch.stack([t, t.sin()], 1).requires_grad_(), 3 + random(1100, 2)

@@ -61,8 +61,9 @@ class Manifolds:
 class Layout:
     """The engine's plan for an objective, with the maps between its arrays and the objective's variables and costs.
 
-    Its functions depend on the costs alone, and its topology on the indices and the arrays' lengths. A pool stacks the
-    unknowns of one kind. `groups` and `pools` leave out those that are empty in this topology.
+    Its functions depend on the costs and their elements' shapes, and its topology on the indices and the arrays'
+    lengths. A pool stacks the unknowns of one kind. `groups` and `pools` leave out those that are empty in this
+    topology.
     """
 
     plan: Plan
@@ -84,6 +85,7 @@ class Layout:
         self._all_manifolds = [Manifolds(variables) for variables in kinds.values()]
         self._all_groups = [Group(members, *cost_function(members, {})) for members in group(costs, apart)]
         self._connect(batch, previous)
+        self._function_shapes = self._shapes
 
     def fits(self, batch: Callable[[], int]) -> bool:
         """Whether the arrays' lengths and the indices are still those of this topology, and with a graph for each
@@ -134,8 +136,9 @@ class Layout:
         pattern = previous.plan.pattern if previous and same else _pattern(sizes, self._touched)
         self.plan = Plan(variable_blocks, tuple(groups), pattern)
         self._index_batches = [len(index.tensor) for index in self.indices if index.ndim == 2]
-        stacks = [stack for stack in (*pools, *self.data) if isinstance(stack, Stack) and stack.has_arrays]
-        self._lengths = {v: len(v) for stack in stacks for v in stack.variables if isinstance(v, Array)}
+        stacks = [stack for stack in (*pools, *self.data) if isinstance(stack, Stack)]
+        self._shapes = [stack.storage for stack in stacks]
+        self._lengths = {v: len(v) for s in stacks if s.has_arrays for v in s.variables if isinstance(v, Array)}
         self._rows = [index._on_host().copy() for index in self.indices]
         varies = self.indices or len(self.groups) < len(self._all_groups)
         self.untouched = Untouched(self.pools if varies else [], self._touched if varies else [])
@@ -186,6 +189,8 @@ class Layout:
 
     def refresh(self) -> bool:
         """Reads again the attributes that can change unnoticed. False if the groups no longer hold."""
+        if self._shapes != self._function_shapes:  # A table has changed its size together with the graph.
+            return False
         for g, shared in enumerate(self.groups):
             old, before = shared.members, shared.residual
             if old.watched and before.states_jacobians == old.costs[0]._innermost()._states_jacobians():
