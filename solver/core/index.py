@@ -33,7 +33,13 @@ class Index(Variable):
         if batch_ignore_mask is not None:
             raise ValueError(f"Index {self.name!r} is replaced as a whole; leave out batch_ignore_mask.")
         data = data.tensor if isinstance(data, Variable) else data
-        tensor = data if isinstance(data, Tensor) else torch.as_tensor(data, device="cpu")  # Not the default device.
+        try:
+            tensor = data if isinstance(data, Tensor) else torch.as_tensor(data, device="cpu")  # Not the default one.
+        except (TypeError, ValueError, RuntimeError) as error:
+            raise ValueError(
+                f"Index {self.name!r} cannot be made a tensor: {error}. Give integers of shape (K,), or of shape "
+                "(B, K) with the shorter graphs padded by -1."
+            ) from None
         inexact = tensor.is_floating_point() or tensor.is_complex() or tensor.dtype is torch.bool
         if tensor.ndim not in (1, 2) or (inexact and tensor.numel()):
             raise ValueError(

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -27,7 +28,14 @@ def read_variable_damping(option: str, given: Any, objective: Objective, layout:
         if isinstance(variable, Selection):
             raise ValueError(f"{option} takes the whole of array {variable.name!r}; give zero for its other elements.")
         columns = layout.columns(variable)
-        tensor = ordinary(torch.as_tensor(value, dtype=like.dtype, device=like.device))
+        try:  # Torch would drop the gradients of tensors in a list, which NumPy refuses.
+            tensor = value if isinstance(value, Tensor) else torch.from_numpy(np.array(value, np.float64))
+        except (TypeError, ValueError, RuntimeError):
+            raise ValueError(
+                f"The {option} of {variable.name!r} must be numbers or one tensor, but is a {type(value).__name__}. "
+                "Join several tensors with torch.stack, and give a variable's .tensor."
+            ) from None
+        tensor = ordinary(tensor).to(like)
         shape = columns.shape if isinstance(variable, Array) or tensor.ndim == 3 else columns.shape[1:]
         batch = len(tensor) if tensor.ndim > len(shape) and len(tensor) == len(like) else 1
         try:

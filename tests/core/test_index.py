@@ -226,6 +226,8 @@ def test_an_index_that_is_changed_in_place_is_followed():
         ({"i": torch.zeros(6)}, ValueError, "'i' holds integers.*float32"),
         ({"i": torch.zeros(6, dtype=torch.bool)}, ValueError, "'i' holds integers.*bool"),
         ({"i": torch.zeros(1, 6, 1, dtype=torch.long)}, ValueError, r"'i' holds integers.*\(1, 6, 1\)"),
+        ({"i": [[0, 1], [1]]}, ValueError, "'i' cannot be made a tensor.*padded by -1"),
+        ({"i": None}, ValueError, "'i' cannot be made a tensor"),
         ({"i": torch.arange(3)}, ValueError, r"equally long, but 'poses'\['i'\] gives 3"),
         ({"i": torch.zeros(2, 6, dtype=torch.long), "j": torch.ones(3, 6, dtype=torch.long)}, ValueError, "'i' has"),
     ],

@@ -90,6 +90,8 @@ def test_unrolled_gradients_reach_it(mode):
         ({"points": torch.ones(5, 3, 2)}, r"'points' has shape \(5, 3, 2\)"),
         ({"offset": -1.0}, "'offset' must be finite and not negative, but holds -1"),
         ({"offset": torch.nan}, "holds nan"),
+        ({"offset": [torch.ones((), requires_grad=True)]}, "'offset' must be numbers or one tensor.*list"),
+        ({"offset": th.Variable(torch.ones(1, 1))}, "'offset' must be numbers or one tensor.*Variable"),
     ],
 )
 def test_a_bad_value_is_named(value, message):
