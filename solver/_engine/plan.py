@@ -7,6 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
+import numpy as np
 from torch import Tensor
 
 from solver._program import Part, select, take_rows
@@ -140,6 +141,11 @@ class Plan:
     def per_element(self) -> bool:
         """Whether each batch element has a graph of its own."""
         return isinstance(self.pattern, PatternPerElement)
+
+    @property
+    def idle(self) -> np.ndarray | bool:
+        """The batch elements whose graph has no cost."""
+        return isinstance(self.pattern, PatternPerElement) and np.hstack(self.pattern.present).sum(1) == 0
 
     def take(self, rows: Tensor) -> Plan:
         """The plan of these batch elements."""

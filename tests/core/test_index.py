@@ -298,6 +298,27 @@ def targets_problem(index, wrap=lambda cost: cost):
     return objective
 
 
+@pytest.mark.parametrize("tolerance", [0, 1e-8])
+@pytest.mark.parametrize("optimizer", [th.GaussNewton, th.LevenbergMarquardt])
+def test_an_element_without_costs_ends_as_it_would_alone(optimizer, tolerance):
+    together, alone = (
+        optimizer(targets_problem(index), abs_err_tolerance=0, rel_err_tolerance=tolerance).optimize()
+        for index in ([[0], [-1]], [[-1]])
+    )
+    assert together.status[1] is alone.status[0] is CONVERGED and together.iterations[1] == alone.iterations[0] == 0
+
+
+@pytest.mark.parametrize(("index", "expected"), [([[0], [-1]], [[[0.5]], [[0.0]]]), ([[-1], [-1]], [[[0.0]], [[0.0]]])])
+def test_an_absent_constraint_has_a_multiplier_of_zero(index, expected):
+    """The least (x − 1)²/2 with x ≤ 0.5 has the multiplier 0.5."""
+    objective = targets_problem([0])
+    chosen, limit = objective.optim_vars["x"][th.Index(index, "k")], th.Vector(tensor=torch.tensor([[0.5]]))
+    objective.add_constraint(th.Difference(chosen, limit, th.ScaleCostWeight(1.0), name="limit"), "<=")
+    info = th.LevenbergMarquardt(objective).optimize()
+    torch.testing.assert_close(info.multipliers["limit"], torch.tensor(expected), atol=1e-4, rtol=0)
+    assert info.violation.max() < 1e-4
+
+
 def test_the_batch_may_shrink_under_one_padded_graph():
     layer = th.TheseusLayer(th.GaussNewton(targets_problem([[-1, 2]])))
     for batch in 4, 1, 2, 0, 1:

@@ -122,6 +122,7 @@ def iterate(
     (initial_cost,) = to_host(state.history.cost)
     first = _RUNNING if options.max_iterations else _ITERATION_LIMIT
     termination = np.where(np.isfinite(initial_cost), first, Termination.BAD_START.value)
+    termination[problem.plan.idle] = Termination.SMALL_COST.value
     # The user's own code must not see an iteration twice, so with it the fallback serves from the start.
     precise, iteration = np.full(problem.batch, options.calls_user and solver.falls_back), 0
     # Unless someone wants to see each iteration, they are all made in one call.

@@ -211,7 +211,7 @@ class Call:
             f"{type(self.optimizer).__name__} with {solver_name}: batch {self.problem.batch}, "
             f"{size}, {self.objective.dtype} on {self.objective.device}"
         )
-        if plan.constraints:
+        if self.objective.constraints:
             report_constraints(self.layout, summary, info)
             if solution.differentiable is not None:
                 info.differentiable = torch.from_numpy(solution.differentiable)

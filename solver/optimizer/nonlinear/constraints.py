@@ -22,6 +22,11 @@ def _over_arrays(cost: CostFunction) -> bool:
     return any(isinstance(v, Array) for v in cost._all_variables())
 
 
+def _shape(cost: CostFunction, batch: int) -> tuple[int, ...]:
+    """Of a constraint's multipliers."""
+    return (batch, cost._count(), width_of(cost)) if _over_arrays(cost) else (batch, width_of(cost))
+
+
 def starting_multipliers(given: Mapping[str, Tensor] | None, layout: Layout, like: Tensor) -> Tensor | None:
     """(B, constraints), from some or all of the entries of an `info.multipliers`. `like` has the batch size."""
     if given is None:
@@ -35,8 +40,8 @@ def starting_multipliers(given: Mapping[str, Tensor] | None, layout: Layout, lik
         )
     batch, parts = len(like), []
     for g in layout.plan.constraints:
-        for cost, count in zip(layout.members[g].costs, layout.counts[g]):
-            shape = (batch, count, width_of(cost)) if _over_arrays(cost) else (batch, width_of(cost))
+        for cost in layout.members[g].costs:
+            shape = _shape(cost, batch)
             part = torch.as_tensor(given.get(cost.name, 0.0), dtype=like.dtype, device=like.device).detach()
             try:
                 parts.append(part.expand(shape).flatten(1))
@@ -51,6 +56,13 @@ def starting_multipliers(given: Mapping[str, Tensor] | None, layout: Layout, lik
 @torch.no_grad()
 def report_constraints(layout: Layout, summary: Summary, info: NonlinearOptimizerInfo) -> None:
     """Fills in `info.multipliers` and `info.violation`, and warns of infeasible elements."""
+    like = summary.values[0]  # The plan leaves out a constraint that is absent throughout.
+    info.multipliers = {
+        cost.name: like.new_zeros(_shape(cost, len(like))) for cost, relation in layout.costs if relation
+    }
+    if not layout.plan.constraints:
+        info.violation = like.new_zeros(len(like))
+        return
     errors, excess = summary.problem.evaluate(REPORTED, summary.values), {}
     multipliers = spread(layout.plan, summary.memory.multipliers.to(errors[0].dtype, copy=True), errors)
     for g in layout.plan.constraints:
