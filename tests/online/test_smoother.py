@@ -146,7 +146,7 @@ def test_time_keep_and_renew():
     assert [v in smoother for v in points] == [True, False, False, False]
     for time, words in ((99.0, "go back"), (None, "every update")):
         with pytest.raises(ValueError, match=words):
-            smoother.update([], time)
+            smoother.update(th.Difference(a, b.copy(), th.ScaleCostWeight(1.0)), time)
 
 
 def test_an_estimate_stands_for_its_variable():
@@ -412,3 +412,19 @@ def test_gradients_reach_inertial_samples_and_their_noise():
 
     inputs = draw(3, 4, 3), draw(3, 4, 3) + torch.tensor([0, 0, 9.81]), torch.tensor([0.1, 0.5], dtype=F64)
     assert torch.autograd.gradcheck(last, [x.requires_grad_() for x in inputs], eps=1e-4, fast_mode=True)
+
+
+@pytest.mark.parametrize("timed", [False, True])
+def test_an_update_without_costs_iterates_and_ages_nothing(timed):
+    smoother, x, y = th.Smoother(1, F64, max_iterations=1), th.Vector(1, dtype=F64), th.Vector(1, dtype=F64)
+    smoother.update([])
+    cube = th.AutoDiffCostFunction([x], lambda v, _: (v[0].tensor + 1.5) ** 3 - 8, 1)
+    smoother.update(th.Difference(y, y.copy(), th.ScaleCostWeight(1.0)), 5.0 if timed else None)
+    assert not smoother.update(cube, 6.0 if timed else None).all()
+    for _ in range(30):
+        converged = smoother.update([])
+    assert converged.all() and y in smoother
+    assert smoother.estimate(x).tensor.item() == pytest.approx(0.5)
+    if timed:
+        smoother.update([], time=6.5)
+        assert x in smoother and y not in smoother

@@ -54,9 +54,9 @@ def _options(dtype: torch.dtype, tolerance: float, max_iterations: int) -> engin
 class Smoother(Opaque):
     """Solves again at each `update`, and marginalises the variables that are older than `lag`, several at a time.
 
-    `lag` counts updates, or the units of their `time`. An update runs Levenberg-Marquardt from the last estimate, until
-    less than `rel_err_tolerance` of the cost is left to gain, or for `max_iterations`. Estimates are differentiable in
-    the data of all the updates since the last `detach`.
+    `lag` counts the updates that bring costs, or the units of their `time`. An update runs Levenberg-Marquardt from the
+    last estimate, until less than `rel_err_tolerance` of the cost is left to gain, or for `max_iterations`. Estimates
+    are differentiable in the data of all the updates since the last `detach`.
 
     With `lag=None` everything is kept. A large graph is then solved in whole at least at every `relinearize_every`-th
     update, and the updates between see it as a Gaussian around that solution.
@@ -99,9 +99,12 @@ class Smoother(Opaque):
 
         Variables that it has not seen enter at their present values, and their age counts from now. So does that of
         the variables in `renew`, while those in `keep` stay for good. The costs' data is copied, and no variable is
-        written to. An update that raises leaves the smoother as it was. One without costs solves the whole graph.
+        written to. An update that raises leaves the smoother as it was. One without costs solves the whole graph,
+        and ages nothing unless it gives a `time`.
         """
-        now, given = self._now(time), self._admitted([costs] if isinstance(costs, CostFunction) else costs)
+        given = self._admitted(costs := [costs] if isinstance(costs, CostFunction) else list(costs))
+        advances = bool(costs) or time is not None
+        now = self._now(time) if advances else self.time or 0.0
         inference, entered = torch.is_inference_mode_enabled(), list[tuple[Record, np.ndarray]]()
         try:
             with engine.solving(given.device):
@@ -112,7 +115,9 @@ class Smoother(Opaque):
             for record, rows in entered:
                 record.serials[rows] = UNSEEN
             raise
-        self._state, self.time, self._timed = state, now, time is not None
+        self._state = state
+        if advances:
+            self.time, self._timed = now, time is not None
         return torch.from_numpy(converged)
 
     def _now(self, time: float | None) -> float:
@@ -131,11 +136,11 @@ class Smoother(Opaque):
         # Round-off must not evict a variable that is just as old as the lag: 0.4 - 0.3 is above 0.1.
         return now - float(self.lag) - 2 * math.ulp(abs(now) + float(self.lag))
 
-    def _admitted(self, costs: Iterable[CostFunction]) -> Registry:
+    def _admitted(self, costs: list[CostFunction]) -> Registry:
         """A registry of the new costs, which checks their names, dtypes and shapes."""
         if in_func_transform():
             raise NotImplementedError(NO_TRANSFORMS)
-        costs, given, pools = list(costs), Registry(self.dtype), self._state.pools
+        given, pools = Registry(self.dtype), self._state.pools
         if pools:
             given.device = pools[0].values.device
         elif first := next((v for cost in costs if isinstance(cost, CostFunction) for v in cost.optim_vars), None):
