@@ -428,3 +428,23 @@ def test_an_update_without_costs_iterates_and_ages_nothing(timed):
     if timed:
         smoother.update([], time=6.5)
         assert x in smoother and y not in smoother
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("lag", [0, 2, None])
+@pytest.mark.parametrize(("measured", "weight"), [(torch.inf, 1.0), (1e200, 1.0), (0.0, torch.inf)])
+def test_a_bounded_loss_does_not_let_an_infinite_error_in(lag, measured, weight):
+    def vector(*values):
+        return th.Vector(tensor=torch.tensor(values, dtype=F64)[:, None])
+
+    def echo(variable, measured, weight):
+        cost = th.Difference(variable, vector(0.0, measured), th.ScaleCostWeight(weight))
+        return th.RobustCostFunction(cost, th.WelschLoss, vector(0.0), name="echo")
+
+    smoother, x, one = th.Smoother(lag, F64), [vector(0.0) for _ in range(8)], th.ScaleCostWeight(1.0)
+    smoother.update([th.Difference(x[0], vector(0.0, 0.0), one), echo(x[0], 0.0, 1.0)])
+    with pytest.raises(ValueError, match=f"'echo' is not finite for batch element {int(weight == 1)}"):
+        smoother.update(echo(x[0], measured, weight))
+    for a, b in zip(x, x[1:]):
+        assert smoother.update(th.Between(a, b, vector(1.0), one)).all()
+    assert_close(smoother.estimate(x[7]).tensor, vector(7.0, 7.0).tensor)

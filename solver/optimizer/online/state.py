@@ -107,7 +107,7 @@ class Updater:
             solution = engine.solve_problem(
                 problem, start, options, engine.Learnable(), solver, _IMPLICIT, None, self._plans
             )
-            if not np.count_nonzero(solution.summary.failed):
+            if _can_go_on(solution.summary):
                 break
         else:
             raise NotFinite(window, solution.summary)
@@ -121,6 +121,17 @@ class Updater:
         elif summarises and window.size > _FEW and settled:
             window, past = EMPTY, Past.of(window, problem, solver)
         return State(window, past, horizon, torch.is_grad_enabled(), bool(settled)), converged
+
+
+@torch.no_grad()
+def _can_go_on(summary: engine.Summary) -> bool:
+    """Whether later updates can linearise the solved window. A bounded loss gives an infinite error a finite cost, so
+    its solve does not fail, but only runs out of iterations."""
+    if np.count_nonzero(summary.converged) == len(summary.termination):
+        return True
+    residuals, jacobian = summary.problem.linearize(summary.values)
+    parts = *[r.square() for r in residuals], *jacobian.blocks
+    return not summary.failed.any() and all(part.isfinite().all() for part in parts)
 
 
 def _leaving(window: Window, horizon: float) -> np.ndarray | None:

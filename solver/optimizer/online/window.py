@@ -202,7 +202,8 @@ class Window(NamedTuple):
         operands = engine.Operands(tensors, indices, tensors[0].shape[0], len(costs))
         residuals, jacobian = [np.abs(x.numpy()) for x in form.kernel.linearize(operands)]
         sizes = np.concatenate([self.pools[kind].magnitudes(rows[run].T) for kind, run in form.runs], axis=2)
-        noise = _ROUNDING * np.finfo(sizes.dtype).eps * (jacobian @ sizes[..., None])[..., 0]
+        with np.errstate(invalid="ignore", over="ignore"):  # The solve then refuses the cost by name.
+            noise = _ROUNDING * np.finfo(sizes.dtype).eps * (jacobian @ sizes[..., None])[..., 0]
         return np.count_nonzero((residuals <= noise) & (noise < np.inf)) == residuals.size
 
     def problem(self, least_batch: int, inference: bool) -> tuple[engine.Problem, engine.Values]:
