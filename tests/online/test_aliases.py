@@ -64,7 +64,8 @@ CHANGES = {
 }
 
 
-@pytest.mark.parametrize(("change", "eager"), [*((c, False) for c in CHANGES), ("written", True), ("replaced", True)])
+@pytest.mark.parametrize("eager", [False, True])
+@pytest.mark.parametrize("change", CHANGES)
 def test_what_a_cost_reads_from_outside_may_not_change(change, eager):
     outside = types.SimpleNamespace(tensor=torch.ones(1, 1, dtype=F64), number=1.5, array=np.ones(1))
 
@@ -90,6 +91,21 @@ def test_a_parameter_may_change():
         gain += 1
     smoother.detach().update([])
     assert value(smoother, x) == pytest.approx(2)
+
+
+def test_an_eager_residual_may_follow_its_inputs_and_its_parameters_in_python():
+    gain, low, high = torch.ones((), dtype=F64, requires_grad=True), *torch.tensor([1.0, 2.0], dtype=F64)
+
+    def error(optim_vars, aux_vars):
+        measured = aux_vars[0].tensor.item()
+        return optim_vars[0].tensor - measured * gain.item() - (low if measured < 3 else high)
+
+    smoother = th.Smoother(1, F64)
+    for step in range(8):
+        with torch.no_grad():
+            gain.fill_(1 + step // 2)
+        smoother.update(th.AutoDiffCostFunction([x := vector(0.0)], error, 1, aux_vars=[vector(float(step))]))
+        assert value(smoother, x) == pytest.approx(step * (1 + step // 2) + (1 if step < 3 else 2))
 
 
 def test_detach_refuses_a_graph_that_it_cannot_cut():

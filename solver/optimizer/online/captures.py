@@ -6,14 +6,17 @@ maps, so it watches those. Only parameters, the leaves that require a gradient, 
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NamedTuple, NoReturn
+from typing import NamedTuple, NoReturn, cast
 
 import torch
 from torch import Tensor, nn
 
-from solver._engine import Kernel, NativeKernel
-from solver._torch import version_of
+from solver import _torch
+from solver._engine import EagerKernel, Kernel, NativeKernel, Operands
+from solver._engine.evaluate.mapping import by_cost
+from solver._program import Observation, observe, record
 from solver.core._planning.grouping import LARGE
 from solver.geometry import Variable
 
@@ -25,7 +28,7 @@ def _is_parameter(tensor: Tensor) -> bool:
 
 
 def _version(tensor: Tensor) -> object:
-    return None if tensor.is_inference() else version_of(tensor)
+    return None if tensor.is_inference() else _torch.version_of(tensor)
 
 
 class _Seen(NamedTuple):
@@ -49,12 +52,33 @@ class _Seen(NamedTuple):
         return alike and (torch.equal(tensor, self.copy) or torch.allclose(tensor, self.copy, 0, 0, equal_nan=True))
 
 
-def _constants(kernel: Kernel) -> tuple[bytes, ...] | None:
-    """A program holds the Python numbers and arrays that its residual read."""
-    if not isinstance(kernel, NativeKernel):
-        return None
-    code = kernel.program("linearize").code
-    return code.instructions.tobytes(), code.constants.tobytes()
+class _Reads(NamedTuple):
+    """What a residual reads from outside."""
+
+    captured: tuple[Tensor, ...]
+    constants: object  # Its program or its tape, which holds the Python numbers and arrays.
+    steering: list[Tensor]  # Copies of the parameters whose values it may have read into Python, and so into its tape.
+
+    @staticmethod
+    def of_program(kernel: NativeKernel) -> _Reads:
+        code = kernel.program("linearize").code
+        return _Reads(kernel.captured, (code.instructions.tobytes(), code.constants.tobytes()), [])
+
+    @staticmethod
+    def of_run(run: Observation) -> _Reads:
+        steering = [x.detach().clone() for x in run.captured if run.reads_values and _is_parameter(x)]
+        return _Reads(run.captured, run.key, steering)
+
+
+def _rerun(kernel: EagerKernel, operands: Operands) -> Callable[[], Observation]:
+    """Runs an eager residual on the inputs that its first cost has now. What it does may depend on their values, so
+    only runs on the same inputs can be compared."""
+    inputs = [operands.zeros(kernel.function.dof)[:, 0], *[x.detach() for x in operands.first_cost()]]
+    if kernel.mapping is not by_cost:
+        inputs = [x[:1] for x in inputs]
+    elif kernel.expands:
+        inputs = [x.expand(operands.batch, *x.shape[1:]) for x in inputs]
+    return functools.partial(observe if _torch.MISSING else record, functools.partial(kernel.function.terms, 1), inputs)
 
 
 class Watch:
@@ -62,9 +86,17 @@ class Watch:
 
     def __init__(self, name: str, maps: Sequence[Variable]) -> None:
         self._name, self._maps = name, [(v.name, _Seen.of(v.tensor)) for v in maps]
-        self._first: tuple[Any, list[_Seen]] | None = None
+        self._first: _Reads | None = None
+        self._seen: list[_Seen] = []  # Of its captured tensors.
+        self._rerun: Callable[[], Observation] | None = None  # Of a residual that has run eagerly.
 
-    def check(self, kernel: Kernel, sources: Callable[[], Iterable[Variable]], again: Callable[[], Kernel]) -> None:
+    def check(
+        self,
+        kernel: Kernel,
+        operands: Callable[[], Operands],
+        sources: Callable[[], Iterable[Variable]],
+        again: Callable[[], Kernel],
+    ) -> None:
         """`sources` gives the variables from which unknowns have entered, and `again` runs the residual once more."""
         for name, seen in self._maps:
             if not seen.still(seen.tensor):
@@ -72,15 +104,19 @@ class Watch:
                     f"{name!r} has been written to since cost {self._name!r} entered, and is too large for the "
                     "smoother to have copied it. Give later costs a new tensor, and leave that one as it was."
                 )
-        constants = _constants(kernel)
-        if self._first is None or (self._first[0] is None) != (constants is None):
+        rerun, first = self._rerun, self._first
+        if rerun is None and isinstance(kernel, EagerKernel):
+            rerun, first = _rerun(kernel, operands()), None
+        reads = _Reads.of_run(rerun()) if rerun else _Reads.of_program(cast(NativeKernel, kernel))
+        if first is None:
             if kernel.captured:
                 self._check_unknowns(kernel, sources(), again)
-            self._first = constants, [_Seen.of(tensor) for tensor in kernel.captured]
-        elif len(kernel.captured) != len(self._first[1]) or not all(map(_Seen.still, self._first[1], kernel.captured)):
+            self._seen = [_Seen.of(tensor) for tensor in reads.captured]
+        elif len(reads.captured) != len(self._seen) or not all(map(_Seen.still, self._seen, reads.captured)):
             self._refuse("a tensor")
-        elif constants != self._first[0]:
+        elif reads.constants != first.constants and all(map(torch.equal, reads.steering, first.steering)):
             self._refuse("a number, a flag or an array")
+        self._first, self._rerun = reads, rerun
 
     def _refuse(self, what: str) -> NoReturn:
         raise ValueError(
@@ -108,10 +144,10 @@ class Watch:
 
     @property
     def has_parameters(self) -> bool:
-        return self._first is not None and any(_is_parameter(seen.tensor) for seen in self._first[1])
+        return any(_is_parameter(seen.tensor) for seen in self._seen)
 
     def check_detachable(self) -> None:
-        if self._first and any(seen.tensor.grad_fn is not None for seen in self._first[1]):
+        if any(seen.tensor.grad_fn is not None for seen in self._seen):
             raise ValueError(
                 f"Cost {self._name!r} reads a computed tensor from outside, whose graph detach() cannot cut. "
                 f"{_REMEDY} and cuts, or compute it within the residual."

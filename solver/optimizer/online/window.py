@@ -232,10 +232,15 @@ class Window(NamedTuple):
         def again(g: int) -> engine.Kernel:
             return bind(native=False).kernels[g]
 
+        def operands(g: int) -> engine.Operands:
+            return list(problem.each(start))[g][1]
+
         with engine.apart_from_hooks():
             problem = bind(native=True)
             for g, table in enumerate(self.tables.values()):
-                table.form.check(problem.kernels[g], self._sources, functools.partial(again, g))
+                table.form.check(
+                    problem.kernels[g], functools.partial(operands, g), self._sources, functools.partial(again, g)
+                )
         return problem, start
 
     def _sources(self) -> Iterator[Variable]:
