@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import warnings
+from collections.abc import Callable
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -81,8 +83,7 @@ def covariance(
         raise ValueError(
             "covariance takes the same elements in the whole batch; ask for the array, and index the result."
         )
-    if len(rows) != len(columns) and 1 not in (len(rows), len(columns)):
-        raise ValueError(f"covariance pairs elements one to one, but got {len(rows)} and {len(columns)} of them.")
+    check_pairs(rows, columns)
     model, bounds = system.model, system.model.problem.bounds
     if bounds and bounds.bounded and model.active is not None:
         fixed = torch.zeros_like(model.active) if bounds.fixed is None else bounds.fixed.expand_as(model.active)
@@ -95,17 +96,28 @@ def covariance(
         blocks = covariance_blocks(model.jacobian, factor, rows, columns)
         if conditioned is not None:
             blocks = blocks - conditioned.reduction(factor, rows, columns)
-    if not factor.ok.any():
-        raise RuntimeError(_first_singular(system, factor, "covariance"))
-    if not factor.ok.all():
-        message = f"The covariance is NaN for {int((~factor.ok).sum())} of {len(factor.ok)} batch elements. "
-        warnings.warn(message + _first_singular(system, factor, "covariance"), RuntimeWarning, stacklevel=caller())
-        blocks = blocks.masked_fill(~factor.ok[:, None, None, None], torch.nan)
+    blocks = where_regular(blocks, factor, lambda: _first_singular(system, factor, "covariance"))
     if system.layout.untouched.masks:  # Untouched unknowns were held still, though nothing is known of them.
         untouched = system.layout.untouched.blocks.repeat(factor.pattern.block_sizes, axis=1)
         unknown = torch.from_numpy(untouched[:, rows[:, 0]] | untouched[:, columns[:, 0]])
         blocks = blocks.masked_fill(unknown.to(blocks.device)[:, :, None, None], torch.nan)
     return blocks if any(isinstance(v, Array) for v in variables) else blocks[:, 0]
+
+
+def check_pairs(rows: np.ndarray, columns: np.ndarray) -> None:
+    if len(rows) != len(columns) and 1 not in (len(rows), len(columns)):
+        raise ValueError(f"covariance pairs elements one to one, but got {len(rows)} and {len(columns)} of them.")
+
+
+def where_regular(blocks: Tensor, factor: sparse.Factor, why: Callable[[], str]) -> Tensor:
+    """The (B, K, d, e) blocks, with NaN and a warning for the singular batch elements, or an error if all are."""
+    if not factor.ok.any():
+        raise RuntimeError(why())
+    if factor.ok.all():
+        return blocks
+    message = f"The covariance is NaN for {int((~factor.ok).sum())} of {len(factor.ok)} batch elements. "
+    warnings.warn(message + why(), RuntimeWarning, stacklevel=caller())
+    return blocks.masked_fill(~factor.ok[:, None, None, None], torch.nan)
 
 
 def _warn_of_bounds(system: System, at_bound: Tensor, asked: list[int]) -> None:

@@ -81,6 +81,8 @@ def test_what_a_cost_reads_from_outside_may_not_change(change, eager):
     CHANGES[change](outside)
     with pytest.raises(ValueError, match="'first' reads .* from outside that has changed"):
         smoother.update(th.AutoDiffCostFunction([vector(0.0)], error, 1))
+    with pytest.raises(ValueError, match="'first' reads .* from outside that has changed"):
+        smoother.covariance(x)
     assert value(smoother, x) == pytest.approx(3.5)
 
 

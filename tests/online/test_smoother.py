@@ -448,3 +448,17 @@ def test_a_bounded_loss_does_not_let_an_infinite_error_in(lag, measured, weight)
     for a, b in zip(x, x[1:]):
         assert smoother.update(th.Between(a, b, vector(1.0), one)).all()
     assert_close(smoother.estimate(x[7]).tensor, vector(7.0, 7.0).tensor)
+
+
+def test_a_batch_element_without_a_covariance_is_told_in_the_users_names():
+    smoother, marks = th.Smoother(2, F64), th.Array(th.Point2, draw(1, 4, 2), "marks")
+    weights = th.Array(th.Variable, torch.tensor([[2.0, 2, 2], [2, 0, 2]], dtype=F64)[:, :, None])
+    pose = th.SE2(dtype=F64)
+    smoother.update(th.Difference(pose, pose.copy(), th.ScaleCostWeight(1.0)))
+    smoother.update(th.Difference(marks[1:], th.Point2(dtype=F64), th.ScaleCostWeight(weights)))
+    with pytest.warns(RuntimeWarning, match=r"element 1 has no covariance.* determine 'marks'\[2\]"):
+        covariance = smoother.covariance(marks[1])
+    assert_close(covariance[0, 0], torch.eye(2, dtype=F64) / 4)
+    assert covariance[1].isnan().all()
+    with pytest.warns(RuntimeWarning):
+        assert smoother.covariance(marks[:0], pose).shape == (2, 0, 2, 3)

@@ -60,8 +60,7 @@ class Gaussian:
         return self.factor.solve(rhs)
 
     def coordinates(self, kind: Hashable, rows: np.ndarray) -> np.ndarray:
-        block = self.problem.plan.variable_blocks[list(self.window.pools).index(kind)]
-        return (block.start + block.dof * rows[:, None] + np.arange(block.dof)).ravel()
+        return self.window.coordinates(kind, rows, self.window.pools[kind].space.maps.dof).ravel()
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,10 +1,11 @@
-"""Says in the user's own names why a smoother cannot take an update."""
+"""Says in the user's own names why a smoother cannot take an update, or give a covariance."""
 
 from __future__ import annotations
 
 import torch
 
 from solver._engine import COST, Summary
+from solver._sparse import Factor
 from solver.core import Array, CostFunction
 from solver.core.registry import Registry
 
@@ -28,6 +29,16 @@ def why_refused(given: Registry, window: Window, summary: Summary) -> str:
                 cause = _blame(given.get_cost_function(name := table.names[row]))
                 return f"{what} {name!r} is not finite{refused(element)}; {cause}."
     return f"The sum of the costs overflows{refused(int(summary.failed.argmax()))}; scale the weights down."
+
+
+def why_no_covariance(window: Window, factor: Factor) -> str:
+    element = int(factor.ok.byte().argmin())
+    block = factor.pattern.offsets.searchsorted(int(factor.singular[element].byte().argmax()), "right") - 1
+    label = window.column(lambda pool: pool.records)[block].label(window.column(lambda pool: pool.serials)[block])
+    return (
+        f"Batch element {element} has no covariance, since the costs do not determine {label}. Anchor the problem "
+        "with a prior, such as th.Difference, or add measurements."
+    )
 
 
 def _blame(cost: CostFunction | None) -> str:

@@ -16,20 +16,20 @@ from torch import Tensor
 from solver import _engine as engine
 from solver._messages import NO_TRANSFORMS, caller
 from solver._torch import in_func_transform
-from solver.core import Array, CostFunction, Objective
+from solver.core import Array, CostFunction
 from solver.core._planning.grouping import kind_of
-from solver.core.array import owner
+from solver.core.array import owner, specimen
 from solver.core.cost_function import common_batch
 from solver.core.registry import Registry
 from solver.core.structure import Opaque
 from solver.geometry import Variable
 
-from ..nonlinear.methods import LevenbergMarquardt
 from ..options import number
+from ..uncertainty import check_pairs, where_regular
 from .forms import Space
-from .refusals import why_refused
+from .refusals import why_no_covariance, why_refused
 from .roster import UNSEEN, Record, Roster
-from .state import NotFinite, Rows, State, Updater
+from .state import NotFinite, Rows, State, Updater, solver_for
 from .window import EMPTY, Pool, Window, rows_at
 
 V = TypeVar("V", bound=Variable)
@@ -300,20 +300,17 @@ class Smoother(Opaque):
         subject = "A covariance is asked of"
         variables = [self._meant(v, subject) for v in (variable, variable if other is None else other)]
         window, places = self._located(variables, subject)
-        (arrays, costs), objective = window.as_costs(), Objective(self.dtype).to(self._state.pools[0].values.device)
-        for cost in costs:
-            objective.add(cost)
-        try:
-            blocks = LevenbergMarquardt(objective).covariance(*[arrays[kind][rows] for kind, rows in places])
-        except RuntimeError as error:
-            for kind, pool in window.pools.items():
-                for row, (serial, record) in enumerate(zip(pool.serials, pool.records)):
-                    if f"{arrays[kind].name!r}[{row}]" in str(error):
-                        raise RuntimeError(
-                            f"The covariance is undefined, since the costs do not determine {record.label(serial)}. "
-                            "Anchor the problem with a prior, such as th.Difference, or add measurements."
-                        ) from None
-            raise
+        rows, columns = (window.coordinates(*place, specimen(v).dof()) for place, v in zip(places, variables))
+        check_pairs(rows, columns)
+        if not window.tables:
+            raise ValueError("The smoother holds no costs, so there is no covariance.")
+        inference = torch.is_inference_mode_enabled()
+        with engine.solving(window.values[0].device):
+            problem, values = window.problem(self._state.batch, inference)
+            jacobian = problem.linearize(values)[1]
+            factor = solver_for(problem, values[0]).precise.factor(jacobian, None, None)
+            blocks = engine.covariance_blocks(jacobian, factor, rows, columns)
+        blocks = where_regular(blocks, factor, lambda: why_no_covariance(window, factor))
         return blocks if any(isinstance(v, Array) for v in variables) else blocks[:, 0]
 
     def __contains__(self, variable: Variable) -> bool:

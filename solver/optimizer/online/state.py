@@ -102,8 +102,7 @@ class Updater:
             if not window.tables:
                 return state._replace(horizon=horizon), np.ones(1, bool)
             problem, start = window.problem(state.batch, inference)
-            pattern, like = problem.plan.pattern, start[0]
-            solver = sparse.Solver(pattern, like.dtype, sparse.choose(pattern, problem.batch, like.dtype, like.device))
+            solver = solver_for(problem, start[0])
             solution = engine.solve_problem(
                 problem, start, options, engine.Learnable(), solver, _IMPLICIT, None, self._plans
             )
@@ -121,6 +120,11 @@ class Updater:
         elif summarises and window.size > _FEW and settled:
             window, past = EMPTY, Past.of(window, problem, solver)
         return State(window, past, horizon, torch.is_grad_enabled(), bool(settled)), converged
+
+
+def solver_for(problem: engine.Problem, like: torch.Tensor) -> sparse.Solver:
+    pattern = problem.plan.pattern
+    return sparse.Solver(pattern, like.dtype, sparse.choose(pattern, problem.batch, like.dtype, like.device))
 
 
 @torch.no_grad()

@@ -185,6 +185,12 @@ class Window(NamedTuple):
         """An entry for each block."""
         return np.concatenate([of(pool) for pool in self.pools.values()])
 
+    def coordinates(self, kind: Hashable, rows: np.ndarray, dof: int) -> np.ndarray:
+        """(rows, dof): where these unknowns of a pool lie in the engine's tangent vector."""
+        before = itertools.takewhile(lambda other: other != kind, self.pools)
+        start = sum([len(self.pools[other].serials) * self.pools[other].space.maps.dof for other in before])
+        return start + dof * rows[:, None] + np.arange(dof)
+
     def rows(self, form: Form, serials: np.ndarray) -> np.ndarray:
         """(unknowns, K): where the unknowns of K costs lie in their pools."""
         rows = np.empty(serials.shape[::-1], np.int64)
