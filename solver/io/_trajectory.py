@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import re
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +22,18 @@ from ._text import format_rows, read_lines, require
 
 _ROWS = {8: "a TUM pose (time x y z qx qy qz qw)", 12: "a KITTI pose (a 3 x 4 matrix, row by row)"}
 _SLACK = 0.02  # By which a rotation that was printed with two decimals can miss being one.
+_SCALAR_FIRST = re.compile(rb"#.*\bq[\w.]*w\b[^\w\n]+q[\w.]*x\b", re.IGNORECASE)  # As in EuRoC's column names.
+
+
+class _Source(Source):
+    """Keeps the file's first block, since `read_lines` drops the comment that names the columns."""
+
+    head = b""
+
+    def blocks(self) -> Iterator[bytes]:
+        for block in super().blocks():
+            self.head = self.head or block
+            yield block
 
 
 def read_trajectory(path: PathLike, *, max_bytes: int = MAX_BYTES) -> tuple[Array, Tensor | None]:
@@ -28,7 +41,7 @@ def read_trajectory(path: PathLike, *, max_bytes: int = MAX_BYTES) -> tuple[Arra
 
     The format is told by the number of columns. Rotations are normalised.
     """
-    source, width, rows, numbers = Source(str(path), max_bytes), 0, [], []
+    source, width, rows, numbers = _Source(str(path), max_bytes), 0, [], []
     for lines in read_lines(source):
         if (width := width or int(lines.counts[0])) not in _ROWS:
             lines[:1].values("f")  # A word that is no number is the likelier cause.
@@ -39,6 +52,9 @@ def read_trajectory(path: PathLike, *, max_bytes: int = MAX_BYTES) -> tuple[Arra
         raise source.error("the file holds no poses.")
     table, places = np.concatenate(rows), np.concatenate(numbers)
     if width == 8:
+        if names := _SCALAR_FIRST.search(source.head):
+            cause = f"this comment puts the quaternion's w first; reorder the columns as in {_ROWS[8]}."
+            raise source.error(cause, source.head.count(b"\n", 0, names.start()) + 1)
         length = np.linalg.norm(table[:, 4:].clip(-1e9, 1e9), axis=1)
         cause = f"the quaternion has length {{:g}}, and not 1; check that this is {_ROWS[8]}."
         require(np.abs(length - 1) < _SLACK, source, places, cause, length)
@@ -87,12 +103,21 @@ def _stacked(poses: Any) -> Tensor:
             raise ValueError(
                 f"A file holds one trajectory, but {part.name!r} has a batch of {part.shape[0]}; index it."
             )
-    return torch.cat([part.tensor[0] if isinstance(part, Array) else part.tensor for part in parts] or [torch.empty(0)])
+    tensors = [part.tensor[0] if isinstance(part, Array) else part.tensor for part in parts]
+    if len({tensor.ndim for tensor in tensors}) > 1:
+        raise ValueError("A trajectory's poses are all th.SE2 or all th.SE3, but these are mixed.")
+    return torch.cat(tensors or [torch.empty(0)])
 
 
 def _spatial(poses: Tensor) -> Tensor:
     if not len(poses) or poses.shape[1:] not in ((4,), (3, 4)):
         raise ValueError(f"A trajectory is one or more poses, (N, 4) or (N, 3, 4), but has {tuple(poses.shape)}.")
+    error = poses[:, 2:].norm(dim=1) - 1 if poses.ndim == 2 else (se3.normalize(poses.nan_to_num(0, 0, 0)) - poses)
+    if len(bad := (error.abs() >= _SLACK).nonzero()):
+        raise ValueError(
+            f"Pose {int(bad[0, 0])} holds no rotation. A tensor of poses is (N, 4), with x, y, cos and sin, or "
+            "(N, 3, 4), with a rotation matrix and a position."
+        )
     if poses.ndim == 3:
         return poses
     turn = torch.nn.functional.pad(torch.atan2(poses[:, 3:], poses[:, 2:3]), (2, 0))

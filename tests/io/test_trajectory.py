@@ -48,6 +48,8 @@ def test_planar_poses_lie_on_the_ground(tmp_path):
         ("1 0 0 0 1 1 2 3\n", "line 1: the quaternion has length"),
         (KITTI + "1 0 0 0 1 0 0 0 1 4 5 6\n", "line 2: the matrix is not a rotation"),
         ("1 1 2 nan 0 0 0 1\n", "not a finite number"),
+        ("# flight 3\n#time px py pz qw qx qy qz\n1 1 2 3 1 0 0 0\n", "line 2: this comment puts the quaternion's w"),
+        ("#t, x, y, z, q_RS_w [], q_RS_x [], q_RS_y [], q_RS_z []\n1 1 2 3 1 0 0 0\n", "w first"),
         ("1,1,2,3,0,0,0,1\n", "separate fields with spaces"),
     ],
 )
@@ -64,6 +66,9 @@ def test_bad_arguments_write_nothing(tmp_path):
         ([], {}, "one or more"),
         (POSE[None], {"times": [1, 2]}, "one number for each"),
         (POSE[None] * torch.nan, {}, "Pose 0"),
+        (POSE, {}, "Pose 1 holds no rotation"),
+        (torch.stack([POSE, 2 * POSE]), {}, "Pose 1 holds no rotation"),
+        ([th.SE2(), th.SE3()], {}, "mixed"),
         (POSE[None], {"format": "euroc"}, "'tum' or 'kitti'"),
     ]:
         with pytest.raises(ValueError, match=words):
