@@ -33,6 +33,7 @@ class Flight(NamedTuple):
     truth: torch.Tensor  # (images, 3, 4), from the body to the world
     velocity: torch.Tensor  # (1, 3), at the start
     bias: torch.Tensor  # (1, 6)
+    epoch: float = 0.0  # The clock's reading at time zero. evo pairs poses with the ground truth by the clock.
 
 
 def read_flight(folder):
@@ -53,7 +54,7 @@ def read_flight(folder):
     truth = torch.from_numpy(truth[np.abs(truth[:, :1] / 1e9 - stamps).argmin(0)])
     poses = [th.SE3(x).tensor for x in (mount, truth[:, 1:8])]
     inertial = torch.from_numpy(samples[:, 0] - samples[0, 0]), *torch.from_numpy(samples[:, 1:]).split(3, dim=1)
-    return Flight(*inertial, images, *poses, truth[:1, 8:11], truth[:1, [14, 15, 16, 11, 12, 13]])
+    return Flight(*inertial, images, *poses, truth[:1, 8:11], truth[:1, [14, 15, 16, 11, 12, 13]], samples[0, 0])
 
 
 def generated_flight(seconds, seed=0):
@@ -169,7 +170,7 @@ def main(arguments=None):
     times = flight.times[[sample for sample, _, _ in flight.images[::STRIDE]]]
     print(f"{times[-1]:.1f} s of flight took {seconds:.1f} s. The position error is {error:.3f} m (root mean square).")
     if options.output:
-        th.io.write_trajectory(options.output, poses, times)
+        th.io.write_trajectory(options.output, poses, flight.epoch + times)
     if options.plot:
         plot(flight, times, poses, options.plot)
         print(f"Wrote {options.plot}.")

@@ -1,5 +1,6 @@
 """The examples of online estimation, briefly."""
 
+import numpy as np
 import pytest
 import torch
 
@@ -26,6 +27,12 @@ def test_odometry_is_as_near_to_the_real_flight_as_gtsams(data):
     runs = visual_inertial.odometry(flight), gtsam_odometry(visual_inertial, flight)
     ours, theirs = (visual_inertial.position_error(flight, torch.stack(list(run))) for run in runs)
     assert ours < 1.2 * theirs
+
+
+def test_the_written_flight_has_the_ground_truths_times(data, tmp_path):
+    visual_inertial.main([str(data("vio")), "--plot", "", "--output", str(tmp_path / "flight.txt")])
+    truth = np.loadtxt(data("vio") / "V1_01_easy_groundtruth.csv", delimiter=",")[:, :1] / 1e9
+    assert np.abs(truth - np.loadtxt(tmp_path / "flight.txt")[:, 0]).min(0).max() < 1e-3
 
 
 def test_learning_finds_the_scale_of_the_real_ranges(data):
