@@ -12,6 +12,7 @@ from .covariance import covariance_blocks, samples
 from .evaluate.derivatives import central_differences, step_scale
 from .evaluate.eager import EagerKernel
 from .evaluate.kernels import Kernel, eager_jacobian
+from .evaluate.mapping import by_cost
 from .evaluate.native import NativeKernel
 from .evaluate.presence import Presence
 from .evaluate.problem import Problem
@@ -86,6 +87,7 @@ __all__ = [
     "Values",
     "VariableBlock",
     "apart_from_hooks",
+    "by_cost",
     "capacity",
     "central_differences",
     "covariance_blocks",

@@ -23,6 +23,7 @@ class Numbers(Variable, Watched):
         super().__init__(torch.tensor(values, dtype=torch.get_default_dtype()), name or Variable._default_name())
         self.values = np.array(values, dtype=np.float64)
 
+    @torch.inference_mode(False)  # The user may write to it later, outside that mode.
     def to(self, *args: Any, **kwargs: Any) -> None:
         old = self.tensor
         super().to(*args, **kwargs)

@@ -16,7 +16,7 @@ from .cost_function import CostFunction, Jacobians
 from .cost_weight import CostWeight
 from .function import Function
 from .number import as_scalar
-from .robust_loss import MIN_WEIGHT, GNCRobustLoss, RobustLoss
+from .robust_loss import GNCRobustLoss, RobustLoss, with_floor
 
 # Added to ρ, so that the reported error, its root, has two finite derivatives at zero.
 _FLOOR = {torch.float32: 1e-20, torch.float64: 1e-100}
@@ -83,7 +83,7 @@ class RobustCostFunction(CostFunction):
         rho, slope = self.loss.evaluate(squares, *self._parameters()), self.loss.linearize(squares, *self._parameters())
         floor = _FLOOR.get(rho.dtype, _FLOOR[torch.float32])
         reported = (rho / (error.shape[1] // rho.shape[1]) + floor).sqrt().expand(-1, error.shape[1])
-        return scale * (slope + MIN_WEIGHT).sqrt(), rho, reported
+        return scale * with_floor(slope, squares).sqrt(), rho, reported
 
     def weighted_error(self) -> Tensor:
         """Residuals whose squares sum to ρ."""

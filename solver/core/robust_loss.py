@@ -8,8 +8,15 @@ from abc import ABC, abstractmethod
 import torch
 from torch import Tensor
 
-# Added to ρ′, so that the root of an outlier's weight has a finite derivative and its Jacobian keeps its rank.
-MIN_WEIGHT = 1e-20
+_MIN_WEIGHT = 1e-20
+
+
+def with_floor(slope: Tensor, x: Tensor) -> Tensor:
+    """ρ′ plus a floor, so that the root of an outlier's weight has a finite derivative and its Jacobian keeps its rank.
+
+    The floor fades where the squared norm x is huge, or a marker of missing data such as 1e30 would pull the solution.
+    """
+    return slope + (x + 1 / _MIN_WEIGHT).reciprocal()
 
 
 def _radius(log_radius: Tensor) -> Tensor:

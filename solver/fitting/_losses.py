@@ -9,7 +9,7 @@ from torch import Tensor
 
 from solver import core
 from solver.core import AutoDiffCostFunction, CostFunction, GNCRobustLoss, RobustLoss
-from solver.core.robust_loss import MIN_WEIGHT
+from solver.core.robust_loss import with_floor
 
 # Added to the mean of a zero count in the steps' weights. A mean of zero would have infinite weight, and never move.
 _MEAN_FLOOR = 1e-4
@@ -125,4 +125,4 @@ def curvature_ratio(loss: Loss, error: Tensor, counts: Tensor) -> Tensor:
         square = error.square() if graph else error.square().requires_grad_()
         slope = loss.linearize(square, *map(error.new_tensor, _parameters(loss)))
         (bend,) = torch.autograd.grad((slope + 0 * square).sum(), square, create_graph=graph)
-    return (slope + 2 * square * bend).clamp(min=epsilon) / (slope + MIN_WEIGHT)
+    return (slope + 2 * square * bend).clamp(min=epsilon) / with_floor(slope, square)

@@ -164,3 +164,21 @@ def test_barron_at_its_named_shapes(shape, expected):
     torch.testing.assert_close(rho, expected(s))
     torch.testing.assert_close(th.BarronLoss.linearize(s, tensor(0), alpha), torch.autograd.grad(rho.sum(), s)[0])
     assert directional_check(lambda a: th.BarronLoss.evaluate(s.detach(), tensor(0), a), [alpha], step=1e-8) < 1e-4
+
+
+@pytest.mark.parametrize("marker", [1e10, 1e20, 1e36])
+@pytest.mark.parametrize("loss", [th.WelschLoss, th.TukeyLoss, th.CauchyLoss])
+def test_a_marker_of_missing_data_does_not_pull_a_redescending_loss(loss, marker):
+    """The other two values are symmetric about 1.1."""
+    y = th.Array(th.Vector, torch.tensor([[[1.0], [1.2], [marker]]], dtype=F64))
+    x, objective = th.Vector(tensor=torch.ones(1, 1, dtype=F64)), th.Objective(dtype=F64)
+    objective.add(th.RobustCostFunction(th.Difference(x, y, th.ScaleCostWeight(1.0)), loss, 2.0))
+    th.LevenbergMarquardt(objective, rel_err_tolerance=1e-15).optimize()
+    assert x.tensor.item() == pytest.approx(1.1, abs=1e-6)
+
+
+def test_a_number_that_was_converted_in_inference_mode_can_be_written_to():
+    weight = th.ScaleCostWeight(1.0)
+    with torch.inference_mode():
+        th.Objective(dtype=F64).add(th.Difference(th.Vector(1, dtype=F64), th.Vector(1, dtype=F64), weight))
+    assert weight.scale.tensor.fill_(2).dtype is F64

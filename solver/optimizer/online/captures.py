@@ -14,8 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from solver import _torch
-from solver._engine import EagerKernel, Kernel, NativeKernel, Operands
-from solver._engine.evaluate.mapping import by_cost
+from solver._engine import EagerKernel, Kernel, NativeKernel, Operands, by_cost
 from solver._program import Observation, observe, record
 from solver.core._planning.grouping import LARGE
 from solver.geometry import Variable
