@@ -432,7 +432,7 @@ def test_an_update_without_costs_iterates_and_ages_nothing(timed):
 
 @pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize("lag", [0, 2, None])
-@pytest.mark.parametrize(("measured", "weight"), [(torch.inf, 1.0), (1e200, 1.0), (0.0, torch.inf)])
+@pytest.mark.parametrize(("measured", "weight"), [(torch.inf, 1.0), (0.0, torch.inf)])
 def test_a_bounded_loss_does_not_let_an_infinite_error_in(lag, measured, weight):
     def vector(*values):
         return th.Vector(tensor=torch.tensor(values, dtype=F64)[:, None])
@@ -443,6 +443,7 @@ def test_a_bounded_loss_does_not_let_an_infinite_error_in(lag, measured, weight)
 
     smoother, x, one = th.Smoother(lag, F64), [vector(0.0) for _ in range(8)], th.ScaleCostWeight(1.0)
     smoother.update([th.Difference(x[0], vector(0.0, 0.0), one), echo(x[0], 0.0, 1.0)])
+    assert smoother.update(echo(x[0], 1e200, 1.0), renew=x[0]).all()  # It is finite, and is merely an outlier.
     with pytest.raises(ValueError, match=f"'echo' is not finite for batch element {int(weight == 1)}"):
         smoother.update(echo(x[0], measured, weight))
     for a, b in zip(x, x[1:]):

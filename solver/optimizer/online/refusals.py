@@ -21,8 +21,7 @@ def why_refused(given: Registry, window: Window, summary: Summary) -> str:
         return f" for batch element {element}" * (problem.batch > 1) + ", so the update is refused"
 
     costs, (residuals, jacobian) = problem.evaluate(COST, summary.values), problem.linearize(summary.values)
-    squares = [r.square() for r in residuals]
-    for what, parts in (("Cost", costs), ("The Jacobian of cost", jacobian.blocks), ("The error of cost", squares)):
+    for what, parts in (("Cost", costs), ("The Jacobian of cost", jacobian.blocks), ("The error of cost", residuals)):
         for table, part in zip(window.tables.values(), parts):
             if len(bad := (~part.isfinite()).nonzero()):
                 element, row = bad[0, :2].tolist()

@@ -106,7 +106,7 @@ class Updater:
             solution = engine.solve_problem(
                 problem, start, options, engine.Learnable(), solver, _IMPLICIT, None, self._plans
             )
-            if _can_go_on(solution.summary):
+            if not np.count_nonzero(solution.summary.failed):
                 break
         else:
             raise NotFinite(window, solution.summary)
@@ -125,17 +125,6 @@ class Updater:
 def solver_for(problem: engine.Problem, like: torch.Tensor) -> sparse.Solver:
     pattern = problem.plan.pattern
     return sparse.Solver(pattern, like.dtype, sparse.choose(pattern, problem.batch, like.dtype, like.device))
-
-
-@torch.no_grad()
-def _can_go_on(summary: engine.Summary) -> bool:
-    """Whether later updates can linearise the solved window. A bounded loss gives an infinite error a finite cost, so
-    its solve does not fail, but only runs out of iterations."""
-    if np.count_nonzero(summary.converged) == len(summary.termination):
-        return True
-    residuals, jacobian = summary.problem.linearize(summary.values)
-    parts = *[r.square() for r in residuals], *jacobian.blocks
-    return not summary.failed.any() and all(part.isfinite().all() for part in parts)
 
 
 def _leaving(window: Window, horizon: float) -> np.ndarray | None:
