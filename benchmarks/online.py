@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import math
+from functools import partial
 
 from . import peers
-from .harness import Result, Setup, job
+from .harness import Result, Setup, fastest, job
 from .report import Row, Section, Table, Target, seconds
 
 _GRAPHS = [(name, lag) for lag in (25, None) for name in ("intel", "manhattanOlson3500")]
@@ -23,7 +24,11 @@ def _measure(setup: Setup) -> Result:
         work = {"program": setup.program("baselines.py"), "path": setup.data(f"posegraph/{name}.g2o"), "lag": lag}
         work["poses"] = 100 if setup.quick else None
         optima = job("online.optima", python=python, checks=_CHECKS, **work)
-        runs = {"solver": job("online.ours", **work), "gtsam": job("online.theirs", python=python, **work)}
+        runs = fastest(
+            1 if setup.quick else 3,
+            solver=partial(job, "online.ours", **work),
+            gtsam=partial(job, "online.theirs", python=python, **work),
+        )
         graphs[f"{name}, " + (f"lag {lag}" if lag else "no lag")] = {
             who: {**run, "positions": None, "distance": _distance(run, optima)} for who, run in runs.items()
         }

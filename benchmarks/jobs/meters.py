@@ -21,8 +21,8 @@ def timed(work: Callable[[], T]) -> tuple[float, T]:
     return time.perf_counter() - began, result
 
 
-def best(work: Callable[[], object], budget: float = 0.5, at_least: int = 2) -> float:
-    """The fastest of the calls that it takes to spend `budget` seconds."""
+def best(work: Callable[[], object], budget: float = 2, at_least: int = 2) -> float:
+    """The fastest of the calls that it takes to spend `budget` seconds. A shared machine's slow spells last seconds."""
     times: list[float] = []
     while len(times) < at_least or sum(times) < budget:
         times.append(timed(work)[0])
