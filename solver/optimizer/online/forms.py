@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from solver._engine import Kernel, NativeKernel, Operands, ResidualFunction
+from solver._engine import Kernel, NativeKernel, ResidualFunction
 from solver.core import Array, CostFunction, Objective
 from solver.core import _access as access
 from solver.core._planning.functions import cost_function, manifold_functions
@@ -90,14 +90,13 @@ class Form:
         maps = [v for v, is_large in zip(slots[unknowns:], large) if is_large]
         return Form(cost.name, template, inputs, kinds, large, residual, function, Watch(cost.name, maps), members.held)
 
-    def check(
-        self,
-        kernel: Kernel,
-        operands: Callable[[], Operands],
-        sources: Callable[[], Iterable[Variable]],
-        again: Callable[[], Kernel],
-    ) -> None:
-        """Refuses a function that its table does not describe in full. The arguments are those of `Watch.check`."""
+    @property
+    def watched(self) -> bool:
+        """Whether it reads anything that its table holds no copy of."""
+        return not self.function.pure or any(self.large)
+
+    def check(self, kernel: Kernel) -> None:
+        """Refuses a function that reads names, and keeps the kernel of a built-in one."""
         if self.residual.name_reads:
             raise ValueError(
                 f"A {type(self.template._innermost()).__name__} reads its own name or a variable's, which a smoother "
@@ -105,8 +104,6 @@ class Form:
             )
         if self.function.pure and isinstance(kernel, NativeKernel):
             self.kernel = kernel
-        if not self.function.pure or any(self.large):
-            self.watch.check(kernel, operands, sources, again)
 
     def cost(self, unknowns: Sequence[Variable], data: Sequence[Tensor]) -> CostFunction:
         """One cost over arrays, which stands for a table."""

@@ -15,19 +15,15 @@ from .window import Window
 @torch.no_grad()
 def why_refused(given: Registry, window: Window, summary: Summary) -> str:
     """`given` holds the update's costs."""
-    problem = summary.problem
-
-    def refused(element: int) -> str:
-        return f" for batch element {element}" * (problem.batch > 1) + ", so the update is refused"
-
+    element, problem = int(summary.failed.argmax()), summary.problem
+    where = f" for batch element {element}" * (problem.batch > 1)
     costs, (residuals, jacobian) = problem.evaluate(COST, summary.values), problem.linearize(summary.values)
     for what, parts in (("Cost", costs), ("The Jacobian of cost", jacobian.blocks), ("The error of cost", residuals)):
         for table, part in zip(window.tables.values(), parts):
-            if len(bad := (~part.isfinite()).nonzero()):
-                element, row = bad[0, :2].tolist()
-                cause = _blame(given.get_cost_function(name := table.names[row]))
-                return f"{what} {name!r} is not finite{refused(element)}; {cause}."
-    return f"The sum of the costs overflows{refused(int(summary.failed.argmax()))}; scale the weights down."
+            if len(bad := (~part[element].isfinite()).nonzero()):
+                cause = _blame(given.get_cost_function(name := table.names[int(bad[0, 0])]))
+                return f"{what} {name!r} is not finite{where}, so the update is refused; {cause}."
+    return f"The sum of the costs overflows{where}, so the update is refused; scale the weights down."
 
 
 def why_no_covariance(window: Window, factor: Factor) -> str:

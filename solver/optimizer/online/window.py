@@ -243,10 +243,12 @@ class Window(NamedTuple):
 
         with engine.apart_from_hooks():
             problem = bind(native=True)
-            for g, table in enumerate(self.tables.values()):
-                table.form.check(
-                    problem.kernels[g], functools.partial(operands, g), self._sources, functools.partial(again, g)
-                )
+            for g, (table, kernel) in enumerate(zip(self.tables.values(), problem.kernels)):
+                table.form.check(kernel)
+                if table.form.watched:
+                    table.form.watch.check(
+                        kernel, functools.partial(operands, g), self._sources, functools.partial(again, g)
+                    )
         return problem, start
 
     def _sources(self) -> Iterator[Variable]:
