@@ -27,7 +27,7 @@ void schur_prepare(const SchurLayout& s, const py::list& blocks, bool hessian, p
                    int threads) {
   with_dtype(Argument(damping, "damping"), [&](auto zero) {
     using T = decltype(zero);
-    const Matrix<T> matrix(s.structure, blocks, batch);
+    const Matrix<T> matrix(s.structure, arguments(blocks, "blocks"), {}, batch);
     const int64_t size = s.structure.size();
     const auto added = rows_of<const T>(damping, "damping", batch, size);
     const auto held = rows_of<const bool>(fixed, "fixed", batch, size);

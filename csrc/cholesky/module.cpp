@@ -35,9 +35,13 @@ auto member(std::vector<Record> Owner::* records) {
   return [records](py::object self) { return view<Field>(self.cast<const Owner&>().*records, self); };
 }
 
+std::optional<Argument> optional(py::handle tensor, const char* name) {
+  return tensor.is_none() ? std::nullopt : std::optional(Argument(tensor, name));
+}
+
 template <class T>
-Pointer<T> optional(py::handle tensor, const char* name, int64_t size) {
-  return tensor.is_none() ? Pointer<T>() : Argument(tensor, name).as<T>(size);
+Pointer<T> if_given(const std::optional<Argument>& array, const Binding& binding, int64_t size) {
+  return array ? array->as<T>(binding, size) : Pointer<T>();
 }
 
 template <class T>
@@ -53,7 +57,8 @@ struct Matrix {
   std::vector<Blocks<T>> groups;
   std::vector<Pointer<const T>> values;
 
-  Matrix(const Structure& structure, const py::list& tensors, int64_t batch, bool optional = false) {
+  Matrix(const Structure& structure, const std::vector<Argument>& tensors, const Binding& binding,
+         int64_t batch, bool optional = false) {
     require(batch >= 0, "the batch size is negative");
     if (optional && tensors.empty()) {
       for (const Group& group : structure.groups) groups.push_back({nullptr, group.costs, 0, group.width()});
@@ -62,12 +67,11 @@ struct Matrix {
     }
     require(tensors.size() == structure.groups.size(), "there must be one tensor of blocks for each group");
     for (const Group& group : structure.groups) {
-      const py::object tensor = tensors[groups.size()];
-      const Argument buffer(tensor, "blocks");
+      const Argument& buffer = tensors[groups.size()];
       const int64_t per_row = batch * group.costs * group.width(),
-                    rows = per_row ? buffer.size() / per_row : 0;
+                    rows = per_row ? buffer.size(binding) / per_row : 0;
       groups.push_back({nullptr, group.costs, narrow(rows), group.width()});
-      values.push_back(buffer.as<const T>(per_row * rows));
+      values.push_back(buffer.as<const T>(binding, per_row * rows));
     }
   }
 
@@ -80,14 +84,15 @@ struct Matrix {
   // Residuals, or products of their shape. Blocks without columns do not tell their number of rows, so these
   // do.
   template <class P>
-  std::vector<Pointer<P>> read_residuals(const py::list& tensors, int64_t batch) {
+  std::vector<Pointer<P>> read_residuals(const std::vector<Argument>& tensors, const Binding& binding,
+                                         int64_t batch) {
     require(tensors.size() == groups.size(), "there must be one tensor of residuals for each group");
     std::vector<Pointer<P>> residuals;
     for (Blocks<T>& group : groups) {
-      const py::object tensor = tensors[residuals.size()];
-      const Argument buffer(tensor, "residuals");
-      if (!group.width && batch && group.costs) group.rows = narrow(buffer.size() / (batch * group.costs));
-      residuals.push_back(buffer.as<P>(batch * group.costs * group.rows));
+      const Argument& buffer = tensors[residuals.size()];
+      if (!group.width && batch && group.costs)
+        group.rows = narrow(buffer.size(binding) / (batch * group.costs));
+      residuals.push_back(buffer.as<P>(binding, batch * group.costs * group.rows));
     }
     return residuals;
   }
@@ -103,61 +108,6 @@ Structure make_structure(const Integers& block_sizes, const std::vector<Integers
   return Structure(block_sizes.data(), block_sizes.size(), members);
 }
 
-void matvec(const Structure& structure, const py::list& blocks, py::handle x, const py::list& out,
-            int64_t batch, int threads) {
-  const Argument input(x, "x");
-  with_dtype(input, [&](auto zero) {
-    using T = decltype(zero);
-    Matrix<T> matrix(structure, blocks, batch);
-    const auto products = matrix.template read_residuals<T>(out, batch);
-    const auto vector = input.as<const T>(batch * structure.size());
-    const auto launch = [=, &structure](const Frame& f) {
-      Numeric<T>::matvec(structure, {f.batch, f.threads}, matrix(f), vector(f), resolved(products, f));
-    };
-    input.submit(launch, batch, threads, [&] { return py::cast(&structure); });
-  });
-}
-
-void rmatvec(const Structure& structure, const py::list& blocks, const py::list& residuals,
-             py::handle gradient, py::handle diagonal, int64_t batch, int threads) {
-  require(!gradient.is_none() || !diagonal.is_none(), "ask for the gradient, the diagonal or both");
-  const Argument result(gradient.is_none() ? diagonal : gradient, "the result");
-  with_dtype(result, [&](auto zero) {
-    using T = decltype(zero);
-    Matrix<T> matrix(structure, blocks, batch);
-    const auto gradients = optional<T>(gradient, "gradient", batch * structure.size());
-    const auto diagonals = optional<T>(diagonal, "diagonal", batch * structure.size());
-    std::vector<Pointer<const T>> rs;
-    if (!gradient.is_none()) rs = matrix.template read_residuals<const T>(residuals, batch);
-    const auto launch = [=, &structure](const Frame& f) {
-      Numeric<T>::rmatvec(structure, {f.batch, f.threads}, matrix(f), resolved(rs, f), gradients(f),
-                          diagonals(f));
-    };
-    result.submit(launch, batch, threads, [&] { return py::cast(&structure); });
-  });
-}
-
-// Only backward passes need it, and they are not recorded.
-void outer(const Structure& structure, const std::vector<py::list>& us, const py::list& vs,
-           const py::list& out, int64_t batch, int threads) {
-  require(!us.empty() && us.size() == vs.size() && us.size() <= kOuterTerms,
-          "it takes one or two pairs of factors");
-  with_dtype(Argument(py::object(vs[0]), "a factor"), [&](auto zero) {
-    using T = decltype(zero);
-    Matrix<T> matrix(structure, out, batch);
-    std::vector<std::vector<const T*>> left(us.size());
-    std::vector<const T*> right;
-    std::vector<T*> blocks;
-    for (size_t t = 0; t < us.size(); ++t) {
-      for (const auto& u : matrix.template read_residuals<const T>(us[t], batch)) left[t].push_back(u.fixed);
-      right.push_back(Buffer(py::object(vs[t]), "a factor").as<const T>(batch * structure.size()));
-    }
-    for (const auto& block : matrix.values) blocks.push_back(const_cast<T*>(block.fixed));
-    py::gil_scoped_release released;
-    Numeric<T>::outer(structure, {batch, threads}, matrix.groups, left, right, blocks);
-  });
-}
-
 // Python's objects refer to their structure, so they cannot be paired with another.
 struct BlockGraph : Graph {
   const Structure& structure;
@@ -168,84 +118,167 @@ struct Analysis : Symbolic {
   const Structure& structure;
   Analysis(const BlockGraph& graph, const EliminationTree& tree)
       : Symbolic(graph.structure, graph, tree), structure(graph.structure) {}
+};
+
+// The two ways to factor. They refer to a graph, and are cheap to copy.
+struct Cholesky {
+  const Symbolic& layout;
+  const Structure& structure;
+  int64_t storage;
+  Cholesky(const Analysis& analysis)
+      : layout(analysis), structure(analysis.structure), storage(analysis.storage) {}
 
   template <class T>
   using Kernels = Numeric<T>;
-  const Symbolic& layout() const { return *this; }
 };
 
-// Gives an analysis, and its structure, the graph of another. The launches that have been recorded on the two
-// then serve that graph, so the arrays that they take must keep their sizes.
-void assign(Analysis& analysis, const Analysis& other) {
-  const Structure &old = analysis.structure, &now = other.structure;
-  const auto alike = [](const Group& a, const Group& b) {
-    return a.costs == b.costs && a.width() == b.width();
-  };
-  require(old.size() == now.size() && other.storage <= analysis.storage &&
-              std::equal(old.groups.begin(), old.groups.end(), now.groups.begin(), now.groups.end(), alike),
-          "the other analysis has other sizes");
-  const int64_t storage = analysis.storage;
-  const_cast<Structure&>(old) = now;
-  static_cast<Symbolic&>(analysis) = other;
-  analysis.storage = storage;
-}
-
 struct Qr {
-  const Structure& structure;
-  const int64_t storage;
+  const Structure &layout, &structure;
+  int64_t storage;
   explicit Qr(const Structure& structure)
-      : structure(structure), storage(int64_t{structure.size()} * structure.size()) {}
+      : layout(structure), structure(structure), storage(int64_t{structure.size()} * structure.size()) {}
+  Qr(const Analysis& analysis) : Qr(analysis.structure) {}
 
   template <class T>
   using Kernels = DenseQr<T>;
-  const Structure& layout() const { return structure; }
 };
 
+// A kernel's first argument is a graph, in which it runs on tensors. Or it is this, and the kernel is
+// recorded on placeholders, for whichever graph the recording will be bound to.
 template <class Method>
-void factor(const Method& method, const py::list& blocks, const py::list& hessians, py::handle damping,
-            py::handle fixed, double tolerance, py::handle values, py::handle singular, py::handle ok,
-            int64_t batch, int threads) {
-  require(hessians.empty() || !std::is_same_v<Method, Qr>, "QR factors a Jacobian, not a Hessian");
-  const Argument storage(values, "values");
-  with_dtype(storage, [&](auto zero) {
-    using T = decltype(zero);
-    const int64_t unknowns = batch * method.structure.size();
-    const bool curved = !hessians.empty();
-    const Matrix<T> matrix(method.structure, blocks, batch, curved),
-        hessian(method.structure, hessians, batch, true);
-    for (const Blocks<T>& group : hessian.groups)
-      require(!group.rows || group.rows == group.width, "a Hessian's blocks must be square");
-    const auto added = optional<const T>(damping, "damping", unknowns);
-    const auto deleted = optional<const bool>(fixed, "fixed", unknowns);
-    const auto out = storage.as<T>(batch * method.storage);
-    const auto flags = Argument(singular, "singular").as<bool>(unknowns);
-    const auto status = Argument(ok, "ok").as<bool>(batch);
-    const auto launch = [=, &method](const Frame& f) {
-      const System<T> system{matrix(f), curved ? hessian(f) : std::vector<Blocks<T>>(), added(f), deleted(f),
-                             static_cast<T>(tolerance)};
-      Method::template Kernels<T>::factor(method.layout(), {f.batch, f.threads}, system, out(f), flags(f),
-                                          status(f));
-    };
-    storage.submit(launch, batch, threads, [&] { return py::cast(&method); });
+struct Recorded {};
+
+// `check(graph, binding)` gives the launch.
+template <class Graph, class Check>
+void submit(const Graph& graph, py::handle, int64_t batch, int threads, const Check& check) {
+  run_now([&](const Binding& binding) { return check(graph, binding); }, batch, threads);
+}
+
+template <class Method, class Check>
+void submit(const Recorded<Method>&, py::handle placeholder, int64_t, int, const Check& check) {
+  record(placeholder, [check](const Binding& binding) {
+    require(binding.analysis, "a sparse kernel needs an analysis");
+    return check(*static_cast<const Analysis*>(binding.analysis), binding);
   });
 }
 
-template <class Method>
-void solve(const Method& method, py::handle values, py::handle rhs, py::handle x, int64_t batch,
-           int threads) {
-  const Argument storage(values, "values"), input(rhs, "rhs");
+const Structure& structure_of(const Structure& structure) { return structure; }
+const Structure& structure_of(const Analysis& analysis) { return analysis.structure; }
+
+template <class Self>
+void matvec(const Self& self, const py::list& blocks, py::handle x, const py::list& out, int64_t batch,
+            int threads) {
+  const Argument input(x, "x");
+  with_dtype(input, [&](auto zero) {
+    using T = decltype(zero);
+    const auto check = [input, batch, blocks = arguments(blocks, "blocks"),
+                        out = arguments(out, "residuals")](const auto& graph, const Binding& binding) {
+      const Structure& structure = structure_of(graph);
+      Matrix<T> matrix(structure, blocks, binding, batch);
+      auto products = matrix.template read_residuals<T>(out, binding, batch);
+      return [&structure, matrix = std::move(matrix), products = std::move(products),
+              vector = input.as<const T>(binding, batch * structure.size())](const Frame& f) {
+        Numeric<T>::matvec(structure, {f.batch, f.threads}, matrix(f), vector(f), resolved(products, f));
+      };
+    };
+    submit(self, x, batch, threads, check);
+  });
+}
+
+template <class Self>
+void rmatvec(const Self& self, const py::list& blocks, const py::list& residuals, py::handle gradient,
+             py::handle diagonal, int64_t batch, int threads) {
+  require(!gradient.is_none() || !diagonal.is_none(), "ask for the gradient, the diagonal or both");
+  const auto gradients = optional(gradient, "gradient"), diagonals = optional(diagonal, "diagonal");
+  with_dtype(gradients ? *gradients : *diagonals, [&](auto zero) {
+    using T = decltype(zero);
+    const auto check = [gradients, diagonals, batch, blocks = arguments(blocks, "blocks"),
+                        residuals = arguments(residuals, "residuals")](const auto& graph,
+                                                                       const Binding& binding) {
+      const Structure& structure = structure_of(graph);
+      Matrix<T> matrix(structure, blocks, binding, batch);
+      std::vector<Pointer<const T>> rs;
+      if (gradients) rs = matrix.template read_residuals<const T>(residuals, binding, batch);
+      return [&structure, matrix = std::move(matrix), rs = std::move(rs),
+              g = if_given<T>(gradients, binding, batch * structure.size()),
+              d = if_given<T>(diagonals, binding, batch * structure.size())](const Frame& f) {
+        Numeric<T>::rmatvec(structure, {f.batch, f.threads}, matrix(f), resolved(rs, f), g(f), d(f));
+      };
+    };
+    submit(self, gradients ? gradient : diagonal, batch, threads, check);
+  });
+}
+
+// Only backward passes need it, and they are not recorded.
+void outer(const Structure& structure, const std::vector<py::list>& us, const py::list& vs,
+           const py::list& out, int64_t batch, int threads) {
+  require(!us.empty() && us.size() == vs.size() && us.size() <= kOuterTerms,
+          "it takes one or two pairs of factors");
+  with_dtype(Argument(py::object(vs[0]), "a factor"), [&](auto zero) {
+    using T = decltype(zero);
+    Matrix<T> matrix(structure, arguments(out, "blocks"), {}, batch);
+    std::vector<std::vector<const T*>> left(us.size());
+    std::vector<const T*> right;
+    std::vector<T*> blocks;
+    for (size_t t = 0; t < us.size(); ++t) {
+      for (const auto& u : matrix.template read_residuals<const T>(arguments(us[t], "residuals"), {}, batch))
+        left[t].push_back(u.fixed);
+      right.push_back(Buffer(py::object(vs[t]), "a factor").as<const T>(batch * structure.size()));
+    }
+    for (const auto& block : matrix.values) blocks.push_back(const_cast<T*>(block.fixed));
+    py::gil_scoped_release released;
+    Numeric<T>::outer(structure, {batch, threads}, matrix.groups, left, right, blocks);
+  });
+}
+
+template <class Method, class Self>
+void factor(const Self& self, const py::list& blocks, const py::list& hessians, py::handle damping,
+            py::handle fixed, double tolerance, py::handle values, py::handle singular, py::handle ok,
+            int64_t batch, int threads) {
+  const bool curved = !hessians.empty();
+  require(!curved || !std::is_same_v<Method, Qr>, "QR factors a Jacobian, not a Hessian");
+  const Argument storage(values, "values"), flags(singular, "singular"), status(ok, "ok");
   with_dtype(storage, [&](auto zero) {
     using T = decltype(zero);
-    const auto factors = storage.as<const T>(batch * method.storage);
-    const int64_t unknowns = batch * method.structure.size(),
-                  columns = unknowns ? input.size() / unknowns : 0;
-    const auto in = input.as<const T>(unknowns * columns);
-    const auto out = Argument(x, "x").as<T>(unknowns * columns);
-    const auto launch = [=, &method](const Frame& f) {
-      Method::template Kernels<T>::solve(method.layout(), {f.batch, f.threads}, factors(f), in(f), columns,
-                                         out(f));
+    const auto check = [=, blocks = arguments(blocks, "blocks"), hessians = arguments(hessians, "blocks"),
+                        damping = optional(damping, "damping"),
+                        fixed = optional(fixed, "fixed")](const Method method, const Binding& binding) {
+      const int64_t unknowns = batch * method.structure.size();
+      Matrix<T> matrix(method.structure, blocks, binding, batch, curved),
+          hessian(method.structure, hessians, binding, batch, true);
+      for (const Blocks<T>& group : hessian.groups)
+        require(!group.rows || group.rows == group.width, "a Hessian's blocks must be square");
+      return
+          [method, curved, tolerance, matrix = std::move(matrix), hessian = std::move(hessian),
+           added = if_given<const T>(damping, binding, unknowns),
+           deleted = if_given<const bool>(fixed, binding, unknowns),
+           out = storage.as<T>(binding, batch * method.storage), pinned = flags.as<bool>(binding, unknowns),
+           regular = status.as<bool>(binding, batch)](const Frame& f) {
+            const System<T> system{matrix(f), curved ? hessian(f) : std::vector<Blocks<T>>(), added(f),
+                                   deleted(f), static_cast<T>(tolerance)};
+            Method::template Kernels<T>::factor(method.layout, {f.batch, f.threads}, system, out(f),
+                                                pinned(f), regular(f));
+          };
     };
-    storage.submit(launch, batch, threads, [&] { return py::cast(&method); });
+    submit(self, values, batch, threads, check);
+  });
+}
+
+template <class Method, class Self>
+void solve(const Self& self, py::handle values, py::handle rhs, py::handle x, int64_t batch, int threads) {
+  const Argument storage(values, "values"), input(rhs, "rhs"), output(x, "x");
+  with_dtype(storage, [&](auto zero) {
+    using T = decltype(zero);
+    submit(self, values, batch, threads, [=](const Method method, const Binding& binding) {
+      const int64_t unknowns = batch * method.structure.size(),
+                    columns = unknowns ? input.size(binding) / unknowns : 0;
+      return [method, columns, factors = storage.as<const T>(binding, batch * method.storage),
+              in = input.as<const T>(binding, unknowns * columns),
+              out = output.as<T>(binding, unknowns * columns)](const Frame& f) {
+        Method::template Kernels<T>::solve(method.layout, {f.batch, f.threads}, factors(f), in(f), columns,
+                                           out(f));
+      };
+    });
   });
 }
 
@@ -284,9 +317,9 @@ PYBIND11_MODULE(_native, m) {
 
   py::class_<Structure>(m, "Structure")
       .def(py::init(&make_structure))
-      .def("matvec", &matvec)
+      .def("matvec", &matvec<Structure>)
       .def("outer", outer)
-      .def("rmatvec", &rmatvec);
+      .def("rmatvec", &rmatvec<Structure>);
 
   py::class_<BlockGraph>(m, "Graph")
       .def(py::init<const Structure&>(), py::keep_alive<1, 2>())
@@ -328,18 +361,28 @@ PYBIND11_MODULE(_native, m) {
           [](py::object self) { return view<int64_t>(self.cast<Analysis&>().levels.starts, self); })
       .def_property_readonly(
           "levels", [](py::object self) { return view<int32_t>(self.cast<Analysis&>().levels.items, self); })
-      .def("reserve", [](Analysis& analysis,
-                         int64_t storage) { analysis.storage = std::max(analysis.storage, storage); })
-      .def("assign", &assign)
-      .def("factor", &factor<Analysis>)
-      .def("solve", &solve<Analysis>)
+      .def_property_readonly("address", [](const Analysis& analysis) { return py::capsule(&analysis); })
+      .def("factor", &factor<Cholesky, Analysis>)
+      .def("solve", &solve<Cholesky, Analysis>)
       .def("invert", &invert);
 
   py::class_<Qr>(m, "Qr")
       .def(py::init<const Structure&>(), py::keep_alive<1, 2>())
       .def_readonly("storage", &Qr::storage)
-      .def("factor", &factor<Qr>)
-      .def("solve", &solve<Qr>);
+      .def("factor", &factor<Qr, Qr>)
+      .def("solve", &solve<Qr, Qr>);
+
+  py::class_<Recorded<Cholesky>>(m, "RecordedCholesky", py::dynamic_attr())
+      .def(py::init<>())
+      .def("matvec", &matvec<Recorded<Cholesky>>)
+      .def("rmatvec", &rmatvec<Recorded<Cholesky>>)
+      .def("factor", &factor<Cholesky, Recorded<Cholesky>>)
+      .def("solve", &solve<Cholesky, Recorded<Cholesky>>);
+
+  py::class_<Recorded<Qr>>(m, "RecordedQr", py::dynamic_attr())
+      .def(py::init<>())
+      .def("factor", &factor<Qr, Recorded<Qr>>)
+      .def("solve", &solve<Qr, Recorded<Qr>>);
 
   bind_schur(m);
 }

@@ -1,8 +1,10 @@
-// What a recorded kernel call is given each time that it runs.
+// What a recorded kernel call is given once for each graph, and what each time that it runs.
 #pragma once
 
 #include <cstdint>
 #include <functional>
+#include <utility>
+#include <vector>
 
 namespace solver {
 
@@ -19,5 +21,29 @@ struct Frame {
 };
 
 using Launch = std::function<void(const Frame&)>;
+
+// The graph that a recording is to serve.
+struct Binding {
+  std::vector<int64_t> counts;
+  std::vector<std::pair<const int64_t*, int64_t>> indices;  // With their lengths.
+  const void* analysis = nullptr;                           // That of cholesky/module.cpp.
+  // Programs report here: the most instructions of one for a batch element, and its instances.
+  std::pair<int64_t, int64_t> heaviest{0, 1};
+};
+
+// Checks a call's sizes and indices in that graph.
+using Unbound = std::function<Launch(Binding&)>;
+
+// A constant, plus multiples of a binding's counts.
+struct Size {
+  int64_t constant = 0;
+  std::vector<std::pair<int, int64_t>> terms;
+
+  int64_t operator()(const Binding& binding) const {
+    int64_t size = constant;
+    for (const auto& [count, factor] : terms) size += factor * binding.counts.at(count);
+    return size;
+  }
+};
 
 }  // namespace solver

@@ -1,8 +1,10 @@
-// A kernel call whose arguments have been checked. Given tensors, it runs at once. Given placeholders (see
-// solver/_program/placeholder.py), it is recorded, and program/runner.h later runs it on memory of its own.
+// A kernel call. Given tensors, it is checked and run at once. Given placeholders (see
+// solver/_program/placeholder.py), it is recorded. program/runner.h then checks it once for each graph, and
+// runs it on memory of its own.
 #pragma once
 
-#include <functional>
+#include <pybind11/stl.h>
+
 #include <optional>
 
 #include "common/buffer.h"
@@ -31,55 +33,80 @@ struct Pointer {
   }
 };
 
-// A tensor, or a placeholder, which has a batch of one.
+// From an int, or from a Size of solver/_program/sizes.py.
+inline Size size_from(pybind11::handle size) {
+  if (PyLong_Check(size.ptr())) return {size.cast<int64_t>(), {}};
+  return {size.attr("constant").cast<int64_t>(), size.attr("terms").cast<decltype(Size::terms)>()};
+}
+
+// A tensor, or a placeholder, which has a batch of one. It holds no reference to either.
 class Argument {
  public:
-  Argument(pybind11::handle object, const char* name) : object_(object), name_(name) {
+  Argument(pybind11::handle object, const char* name) : name_(name) {
     static const pybind11::handle storage = PyUnicode_InternFromString("recorded_storage");
     if (!PyObject_HasAttr(object.ptr(), storage.ptr())) {
       tensor_.emplace(object, name);
-      size_ = tensor_->size(), dtype_ = tensor_->dtype();
+      size_.constant = tensor_->size(), dtype_ = tensor_->dtype();
       return;
     }
     const pybind11::tuple found = object.attr(storage);
-    number_ = found[0].cast<int>(), size_ = found[1].cast<int64_t>();
+    number_ = found[0].cast<int>(), size_ = size_from(found[1]);
     dtype_ = static_cast<Dtype>(found[2].cast<int>());
     found[3].cast<pybind11::list>()[2] = pybind11::len(found[4]);  // Its span reaches to this launch.
   }
 
   Dtype dtype() const { return dtype_; }
-  int64_t size() const { return size_; }
+  int64_t size(const Binding& binding) const { return size_(binding); }
   bool is_placeholder() const { return !tensor_; }
 
   // The array, which must hold exactly `size` values of type T.
   template <class T>
-  Pointer<T> as(int64_t size) const {
+  Pointer<T> as(const Binding& binding, int64_t size) const {
     if (tensor_) return {tensor_->as<T>(size)};
-    if (dtype_ != dtype_of<T>() || size != size_)
-      throw std::invalid_argument(std::string(name_) + " has the wrong size or dtype");
+    if (dtype_ != dtype_of<T>() || size != size_(binding)) fail();
     return {nullptr, number_};
   }
 
-  // Runs or records a launch that writes this argument. `owners()` is whatever else the launch refers to.
-  template <class Owners>
-  void submit(Launch launch, int64_t batch, int threads, Owners&& owners) const {
-    if (tensor_) {
-      pybind11::gil_scoped_release released;
-      return launch({nullptr, batch, threads});
-    }
-    const auto destroy = [](void* pointer) { delete static_cast<Launch*>(pointer); };
-    object_.attr("recorder")
-        .attr("add")(pybind11::capsule(new Launch(std::move(launch)), +destroy), owners());
+  // Likewise an index. A recording's first placeholders stand for those of the binding.
+  const int64_t* as_index(const Binding& binding, int64_t size) const {
+    if (tensor_) return tensor_->as<const int64_t>(size);
+    if (dtype_ != Dtype::kInt64 || binding.indices.at(number_).second != size) fail();
+    return binding.indices[number_].first;
   }
 
  private:
-  pybind11::handle object_;
+  [[noreturn]] void fail() const {
+    throw std::invalid_argument(std::string(name_) + " has the wrong size or dtype");
+  }
+
   const char* name_;
   std::optional<Buffer> tensor_;
   int number_ = -1;
-  int64_t size_;
+  Size size_;
   Dtype dtype_;
 };
+
+inline std::vector<Argument> arguments(const pybind11::sequence& arrays, const char* name) {
+  std::vector<Argument> all;
+  all.reserve(arrays.size());
+  for (const pybind11::object array : arrays) all.emplace_back(array, name);
+  return all;
+}
+
+// Records a call on this placeholder. `owners` is whatever else the call refers to.
+inline void record(pybind11::handle placeholder, Unbound call, pybind11::handle owners = Py_None) {
+  const auto destroy = [](void* pointer) { delete static_cast<Unbound*>(pointer); };
+  placeholder.attr("recorder").attr("add")(pybind11::capsule(new Unbound(std::move(call)), +destroy), owners);
+}
+
+// Runs a call on tensors.
+template <class Call>
+void run_now(const Call& call, int64_t batch, int threads) {
+  Binding none;
+  const auto launch = call(none);
+  pybind11::gil_scoped_release released;
+  launch(Frame{nullptr, batch, threads});
+}
 
 // Calls work(T{}) for the argument's floating type.
 template <class Work>

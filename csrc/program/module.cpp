@@ -5,9 +5,8 @@
 #include <pybind11/stl.h>
 
 #include "common/isa.h"
-#include "common/launch.h"
-#include "common/pages.h"
 #include "program/assemble.h"
+#include "program/bind_code.h"
 #include "program/bind_lookups.h"
 #include "program/bind_rows.h"
 #include "program/bind_runner.h"
@@ -128,114 +127,6 @@ Code assemble_arrays(Graph& graph, const std::vector<Nodes>& operands, const std
           "a sum names an output or an operand that does not exist");
   std::copy(sums.begin(), sums.end(), code.sums.begin());
   return code;
-}
-
-// Where a launch finds an array of numbers, or a mask.
-template <class T, class Flag>
-struct Located {
-  Pointer<T> data;
-  Pointer<Flag> flags;
-
-  Located(const Argument& array, int64_t size, int64_t each) {
-    if (array.dtype() == Dtype::kBool && each == 1) {
-      flags = array.as<Flag>(size);
-    } else {
-      data = array.as<T>(size);
-    }
-  }
-};
-
-template <class T>
-using Source = std::pair<Located<const T, const bool>, Operand<T>>;
-
-template <class T>
-Source<T> read_operand(const Argument& buffer, py::handle tensor, py::handle index, size_t number,
-                       int64_t size, int64_t batch, int64_t count) {
-  const auto fail = [&](const std::string& cause) {
-    throw std::invalid_argument("operand " + std::to_string(number) + " " + cause);
-  };
-  static const py::handle shape_name = PyUnicode_InternFromString("shape");
-  const py::tuple shape = tensor.attr(shape_name);
-  if (shape.size() < 2) fail("needs a batch axis and a row axis");
-  const int64_t elements = shape[0].cast<int64_t>(), rows = shape[1].cast<int64_t>();
-  if (elements != batch && elements != 1)
-    fail("has batch size " + std::to_string(elements) + ", not 1 or " + std::to_string(batch));
-  if (buffer.dtype() != dtype_of<T>() && buffer.dtype() != Dtype::kBool)
-    fail("differs from the others in dtype");
-  if (buffer.size() != elements * rows * size)
-    fail("must hold " + std::to_string(size) + " values in each row");
-  const Located<const T, const bool> data(buffer, buffer.size(), size);
-  Operand<T> operand{nullptr, nullptr, elements == 1 && !buffer.is_placeholder() ? 0 : rows * size,
-                     rows == 1 ? 0 : size};
-  if (!buffer.is_placeholder() && !data.data.fixed && !data.flags.fixed && buffer.size())
-    fail("has no memory of its own");
-  if (index.is_none()) {
-    if (rows != count && rows != 1)
-      fail("has " + std::to_string(rows) + " rows, not 1 or " + std::to_string(count));
-    return {data, operand};
-  }
-  operand.index = Buffer(index, "an index").as<int64_t>(count);
-  int64_t signs = 0;  // Without a branch, the compiler checks whole vectors.
-  for (int64_t k = 0; k < count; ++k)
-    signs |= operand.index[k] | int64_t(rows - 1 - uint64_t(operand.index[k]));
-  for (int64_t k = 0; signs < 0 && k < count; ++k)
-    if (uint64_t(operand.index[k]) >= uint64_t(rows))
-      fail("has " + std::to_string(rows) + " rows, but its index holds " + std::to_string(operand.index[k]));
-  return {data, operand};
-}
-
-template <class T>
-void run_as(const Code& code, const std::vector<Argument>& arrays, const py::sequence& operands,
-            const py::sequence& indices, int64_t batch, int64_t count, int threads) {
-  std::vector<Source<T>> from;
-  std::vector<Located<T, bool>> to;
-  py::list tensors;  // Those among a recording's operands, which it must keep.
-  auto array = arrays.begin();
-  for (size_t i = 0; i < code.operand_sizes.size(); ++i, ++array) {
-    const py::object operand = operands[i], index = indices[i];
-    from.push_back(read_operand<T>(*array, operand, index, i, code.operand_sizes[i], batch, count));
-    if (!array->is_placeholder() && arrays.back().is_placeholder()) tensors.append(operand);
-  }
-  for (const int64_t each : code.output_sizes) {
-    to.emplace_back(*array++, batch * count * each, each);
-    if (T* data = to.back().data.fixed) prefer_huge_pages(data, sizeof(T) * batch * count * each);
-  }
-  auto launch = [&code, from = std::move(from), to = std::move(to), count](const Frame& frame) {
-    Call<T> call{{}, {}, frame.batch, count};
-    call.operands.reserve(from.size()), call.outputs.reserve(to.size());
-    for (const auto& [array, operand] : from) {
-      const bool shared = array.data.shared(frame) || array.flags.shared(frame);
-      call.operands.push_back({array.data.first(frame), operand.index, shared ? 0 : operand.batch_stride,
-                               operand.row_stride, array.flags.first(frame)});
-    }
-    for (const auto& [data, flags] : to) call.outputs.push_back({data(frame), flags(frame)});
-    interpret(code, call, frame.threads);
-  };
-  arrays.back().submit(std::move(launch), batch, threads,
-                       [&] { return py::make_tuple(py::cast(&code), indices, tensors); });
-}
-
-// Operands and outputs are of one floating dtype, or are masks.
-void run(const Code& code, const py::sequence& operands, const py::sequence& indices,
-         const py::sequence& outputs, int64_t batch, int64_t count, int threads) {
-  if (operands.size() != code.operand_sizes.size() || indices.size() != operands.size() ||
-      outputs.size() != code.output_sizes.size())
-    throw std::invalid_argument("the program takes " + std::to_string(code.operand_sizes.size()) +
-                                " operands and as many indices, and gives " +
-                                std::to_string(code.output_sizes.size()) + " outputs");
-  if (batch < 0 || count < 0) throw std::invalid_argument("batch and count must not be negative");
-  if (outputs.size() == 0) return;
-  std::vector<Argument> arrays;
-  arrays.reserve(operands.size() + outputs.size());
-  for (const py::object operand : operands) arrays.emplace_back(operand, "an operand");
-  for (const py::object output : outputs) arrays.emplace_back(output, "an output");
-  for (auto array = arrays.rbegin(); array != arrays.rend(); ++array) {
-    if (array->dtype() == Dtype::kFloat32)
-      return run_as<float>(code, arrays, operands, indices, batch, count, threads);
-    if (array->dtype() == Dtype::kFloat64)
-      return run_as<double>(code, arrays, operands, indices, batch, count, threads);
-  }
-  throw std::invalid_argument("operands must be float32 or float64");
 }
 
 py::dict opcodes() {

@@ -16,13 +16,16 @@ using Clock = std::chrono::steady_clock;
 
 constexpr int64_t kCacheBytes = 512 << 10;  // A thread's slots should fit in its second-level cache.
 constexpr int64_t kElementsPerThread = 4;   // With fewer, the threads share each launch and not the batch.
+constexpr int64_t kLanes = 64;              // The instances in the interpreter's widest block.
 constexpr auto kPollInterval = std::chrono::milliseconds(50);
 
 int64_t round_up(int64_t value, int64_t unit) { return (value + unit - 1) / unit * unit; }
 int64_t padded(int64_t bytes) { return round_up(bytes, bytes > 64 ? 64 : 8); }
 
 // Gives each array, largest first, the lowest offset that is free throughout its lifetime.
-std::vector<Array> placed(std::vector<Array> arrays) {
+std::vector<Array> placed(const Recording& recording, const Binding& binding) {
+  std::vector<Array> arrays;
+  for (const auto& [bytes, first, last] : recording.arrays) arrays.push_back({bytes(binding), first, last});
   std::vector<Array*> waiting, done;
   for (Array& array : arrays) waiting.push_back(&array);
   std::stable_sort(waiting.begin(), waiting.end(), [](Array* a, Array* b) { return a->bytes > b->bytes; });
@@ -99,7 +102,7 @@ class Runner::Slots {
     const Frame frame{rows_.data(), size(), threads};
     auto before = Clock::now();
     for (size_t i = 0; i < runner_.commands_.size();) {
-      const Command& command = runner_.commands_[i++];
+      const auto& command = runner_.commands_[i++];
       if (command.launch) {
         command.launch(frame);
       } else if (command.condition < 0 || !std::memchr(rows_[command.condition].data, true, size())) {
@@ -165,17 +168,18 @@ class Runner::Slots {
   std::vector<Move> moves_, finished_, discarded_;
 };
 
-Runner::Runner(std::vector<Array> arrays, std::vector<Command> commands, std::vector<int> constants,
-               std::vector<Field> fields, double discard, int64_t lanes)
-    : arrays(placed(std::move(arrays))),
-      constants(std::move(constants)),
-      fields(std::move(fields)),
-      commands_(std::move(commands)),
-      discard_(discard),
-      lanes_(lanes) {
-  for (const Array& array : this->arrays)
-    slot_bytes_ = std::max(slot_bytes_, array.offset + padded(array.bytes));
-  for (const Command& command : commands_) stages_ = std::max(stages_, command.stage + 1);
+Runner::Runner(const Recording& recording, Binding binding)
+    : arrays(placed(recording, binding)),
+      constants(recording.constants),
+      fields(recording.fields),
+      discard_(recording.discard) {
+  for (const Array& array : arrays) slot_bytes_ = std::max(slot_bytes_, array.offset + padded(array.bytes));
+  commands_.reserve(recording.commands.size());
+  for (const auto& [call, condition, target, stage] : recording.commands) {
+    commands_.push_back({call ? call(binding) : Launch(), condition, target, stage});
+    stages_ = std::max(stages_, stage + 1);
+  }
+  lanes_ = round_up(kLanes, binding.heaviest.second) / binding.heaviest.second;
 }
 
 std::vector<double> Runner::run(const Job& job) const {

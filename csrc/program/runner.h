@@ -18,8 +18,9 @@ struct Array {
 
 // A launch or, without one, a jump to `target` that is taken if the bool array `condition` is false in every
 // slot, or if that is -1.
+template <class Call>
 struct Command {
-  Launch launch;
+  Call launch;
   int condition, target;
   int stage;  // Where its time is booked.
 };
@@ -27,6 +28,21 @@ struct Command {
 // A part of the state: the step reads array `before`, and leaves the next value in array `after`.
 struct Field {
   int before, after;
+};
+
+// A step for any graph. The first field is the status: zero to go on, and `discard` to stop with the other
+// fields as they were before the step.
+struct Recording {
+  struct Span {
+    Size bytes;
+    int first, last;
+  };
+
+  std::vector<Span> arrays;
+  std::vector<Command<Unbound>> commands;
+  std::vector<int> constants;
+  std::vector<Field> fields;
+  double discard;
 };
 
 struct Job {
@@ -40,12 +56,10 @@ struct Job {
   std::function<void()> poll;  // Is called now and then on the calling thread. It may throw, to end the job.
 };
 
+// A recording, bound to one graph.
 class Runner {
  public:
-  // The first field is the status, a number of `status_bytes`: zero to go on, and `discard` to stop with the
-  // other fields as they were before the step. `lanes` slots fill the vector lanes of the programs.
-  Runner(std::vector<Array> arrays, std::vector<Command> commands, std::vector<int> constants,
-         std::vector<Field> fields, double discard, int64_t lanes);
+  Runner(const Recording& recording, Binding binding);
 
   // Gives the seconds spent in each stage.
   std::vector<double> run(const Job& job) const;
@@ -57,9 +71,10 @@ class Runner {
  private:
   class Slots;
 
-  std::vector<Command> commands_;
+  std::vector<Command<Launch>> commands_;
   double discard_;
-  int64_t lanes_, slot_bytes_ = 0;
+  int64_t lanes_;  // So many slots fill the vector lanes of the heaviest program.
+  int64_t slot_bytes_ = 0;
   int stages_ = 0;
 };
 

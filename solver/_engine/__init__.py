@@ -24,7 +24,6 @@ from .minimize.levenberg_marquardt import INITIAL_DAMPING, LevenbergMarquardt
 from .minimize.linear import Damping, Step, StepSolver, solve_damped
 from .minimize.loop import Stopwatch, initial_state
 from .minimize.model import Model
-from .minimize.padded_plans import PaddedPlans, capacity
 from .minimize.state import Learnable, MinimizerOptions, State, Summary, Termination, Tolerances
 from .minimize.strategy import Backtracking, Strategy
 from .minimize.theseus_damping import AdaptiveDamping, FixedDamping
@@ -72,7 +71,6 @@ __all__ = [
     "Presence",
     "Problem",
     "ResidualFunction",
-    "PaddedPlans",
     "Solution",
     "Sqp",
     "State",
@@ -88,7 +86,6 @@ __all__ = [
     "VariableBlock",
     "apart_from_hooks",
     "by_cost",
-    "capacity",
     "central_differences",
     "covariance_blocks",
     "detached",

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
@@ -129,11 +129,17 @@ class Plan:
         """The numbers of the groups that are constraints."""
         return tuple(g for g, group in enumerate(self.groups) if group.relation is not None)
 
+    @functools.cached_property
+    def wiring(self) -> Hashable:
+        """What each group reads, and which of that by an index. It does not depend on the graph."""
+        groups = [(group.sources, group.relation, *[x is None for x in group.indices]) for group in self.groups]
+        return *[block.dof for block in self.variable_blocks], *groups
+
     @property
     def constraint_rows(self) -> int:
         return sum(self.groups[g].count * self.groups[g].function.dim for g in self.constraints)
 
-    @property
+    @functools.cached_property
     def residuals(self) -> int:
         return sum(group.count * group.function.dim for group in self.groups)
 

@@ -20,7 +20,6 @@ from .gradients.dlm import dlm
 from .gradients.implicit import implicit
 from .gradients.replay import Log, replay
 from .minimize.loop import iterate
-from .minimize.padded_plans import PaddedPlans
 from .minimize.second_order import with_minima_confirmed
 from .minimize.state import Learnable, MinimizerOptions, Observer, Summary, Termination
 from .plan import Plan, Values, detached
@@ -76,7 +75,6 @@ def solve_problem(
     solver: sparse.Solver,
     backward: Backward,
     observe: Observer | None,
-    padded: PaddedPlans | None = None,
 ) -> Solution:
     mode, wanted = backward.under(problem.plan).mode, torch.is_grad_enabled()
     unrolled = mode in (BackwardMode.UNROLL, BackwardMode.FIRST_ORDER)
@@ -92,10 +90,7 @@ def solve_problem(
         log = Log(problem.batch, max(1, options.max_iterations if unrolled else backward.steps))
     with torch.set_grad_enabled(graph and unrolled):
         values = problem.feasible(start if torch.is_grad_enabled() else detached(start))
-        if padded is not None and observe is None and log is None and padded.serve(problem, values, solver):
-            summary = padded.iterate(problem, values, options, learnable, solver)
-        else:
-            summary = iterate(problem, values, options, learnable, solver, observe, log)
+        summary = iterate(problem, values, options, learnable, solver, observe, log)
     if not constrained:
         summary = with_minima_confirmed(summary, solver, options.tolerances)
 

@@ -15,12 +15,23 @@ from solver._program.guards import Part
 from solver._program.indexing import name_of_call
 from solver._program.lowering import lower
 from solver._program.observation import Observation, observe
-from solver._program.placeholder import FUSING, RECORDING, Placeholder
+from solver._program.placeholder import FUSING, RECORDING, Placeholder, Recorder
 from solver._program.pointwise import number, pointwise, select
 from solver._program.program import Program, available, saveable
 from solver._program.recording import Recording, record
 from solver._program.rows import sum_rows, take_rows
-from solver._program.runner import Runner, diagonals, join, largest, rare_work, repeat, total, when
+from solver._program.runner import (
+    RecordedStep,
+    Runner,
+    as_number,
+    diagonals,
+    join,
+    largest,
+    rare_work,
+    repeat,
+    total,
+    when,
+)
 from solver._program.scalars import ZERO, Scalars
 from solver._program.tape import Unsupported
 from solver._program.trace import Trace
@@ -35,12 +46,15 @@ __all__ = [
     "Observation",
     "Part",
     "Program",
+    "RecordedStep",
+    "Recorder",
     "Recording",
     "Runner",
     "Scalars",
     "Trace",
     "Unsupported",
     "ZERO",
+    "as_number",
     "as_operand",
     "available",
     "captured_by",

@@ -9,29 +9,46 @@ from typing import Any
 import torch
 
 from solver._program.extension import native
+from solver._program.sizes import Size, value_of
 
 RECORDING, FUSING = torch.device("meta", 0), torch.device("meta", 1)  # The devices of placeholders.
-_DTYPE_CODES = {torch.float32: 0, torch.float64: 1, torch.bool: 4}  # Those of csrc/common/buffer.h.
+_DTYPE_CODES = {torch.float32: 0, torch.float64: 1, torch.int64: 3, torch.bool: 4}  # Those of csrc/common/buffer.h.
 
 
 class Recorder:
-    """The launches that have been made on some placeholders, and when each one's memory is in use."""
+    """The launches that have been made on some placeholders, and when each one's memory is in use.
+
+    Given the `counts` of a graph, it records for any graph that has the same ones and zeros among its counts.
+    """
 
     device = RECORDING
 
-    def __init__(self) -> None:
-        self.spans: list[list[int]] = []  # Of each array: the bytes for one batch element, its first and last command.
+    def __init__(self, counts: Sequence[int] = ()) -> None:
+        self.spans: list[list[Any]] = []  # Of each array: the bytes for one batch element, its first and last command.
         self.commands: list[list[Any]] = []  # The launch or None, a jump's condition and target, and the stage.
         self.owners: list[Any] = []  # What the launches refer to.
         self.stages: dict[str, int] = {}
-        self.heaviest = (0, 1)  # Of the programs, the most instructions for one batch element, and its instances.
-        self._booked = 0
+        self._counts, self._for_any_graph, self._booked = enumerate(counts), bool(counts), 0
+
+    def next_count(self) -> Any:
+        number, count = next(self._counts)
+        return Size(count, 0, ((number, 1),)) if count > 1 else count
 
     def new(self, shape: tuple[int, ...], dtype: torch.dtype) -> Placeholder:
         size, now = math.prod(shape), len(self.commands)
         storage = len(self.spans), size, _DTYPE_CODES[dtype], [size * dtype.itemsize, now, now], self.commands
         self.spans.append(storage[3])
         return Placeholder(self, storage, shape, dtype)
+
+    def index(self, count: int) -> Placeholder:
+        """Stands for the graph's next index, which is read where it lies. Indices come before all other arrays."""
+        index = self.new((count,), torch.int64)
+        self.spans[index.number][0] = 0
+        return index
+
+    def like(self, x: torch.Tensor) -> Placeholder:
+        """For any graph, its rows are the next count."""
+        return self.new((1, self.next_count() if self._for_any_graph else x.shape[1], *x.shape[2:]), x.dtype)
 
     def use(self, x: Placeholder) -> None:
         """Keeps it until the next command. A launch does that for its own arguments."""
@@ -55,7 +72,6 @@ class Recorder:
     def run(
         self, code: Any, operands: Sequence[Any], indices: Sequence[Any], outputs: Sequence[Any], count: int
     ) -> None:
-        self.heaviest = max(self.heaviest, (count * code.size, count))
         code.run(operands, indices, outputs, 1, count, 1)
 
     def skip_unless(self, mask: Placeholder, section: Callable[[], object]) -> None:
@@ -124,7 +140,8 @@ class Placeholder:
         return self.recorder.new(shape, dtype or self.dtype)
 
     def reshape(self, *shape: int) -> Placeholder:
-        missing = self.numel() // abs(math.prod(shape))
+        """The axis that is given as -1 must be as long in any graph."""
+        missing = value_of(self.numel()) // abs(math.prod(map(value_of, shape)))
         shape = tuple([missing if n < 0 else n for n in shape])
         return Placeholder(self.recorder, self.recorded_storage, shape, self.dtype)
 

@@ -17,14 +17,13 @@ import torch
 from torch import Tensor
 
 from solver._program.extension import native
-from solver._program.placeholder import Placeholder, Recorder
-from solver._program.pointwise import select
+from solver._program.placeholder import RECORDING, Placeholder, Recorder
+from solver._program.pointwise import number, select
 from solver._program.program import Program
-from solver._program.trees import Outline, flatten, leaves, map_leaves, unflatten
+from solver._program.trees import flatten, leaves, map_leaves, unflatten
 
 T = TypeVar("T")
 _NUMPY_DTYPES = {torch.float32: np.float32, torch.float64: np.float64, torch.bool: np.bool_}
-_LANES = 64  # The instances in the interpreter's widest block.
 _rare_work: ContextVar[tuple[bool, list[Tensor]] | None] = ContextVar("rare_work", default=None)
 
 
@@ -42,6 +41,14 @@ def largest(x: Any) -> Tensor:
         native.record_largest(x, result := x.new_empty(1, 1))
         return result  # type: ignore[return-value]
     return x.amax(1, keepdim=True)
+
+
+def as_number(size: Any, like: Any) -> Tensor:
+    """(B or 1, 1): a size, in the dtype of `like`."""
+    if isinstance(like, Placeholder) and like.device == RECORDING:
+        native.record_size(size, result := like.new_empty(1, 1))
+        return result  # type: ignore[return-value]
+    return number(size, like.dtype, like.device)
 
 
 def diagonals(squares: Any) -> Tensor:
@@ -125,32 +132,36 @@ def repeat(mask: Any, body: Callable[[T], tuple[T, Any]], start: T) -> T:
     return state
 
 
-class Runner:
-    """`step(constants, state, recorder)`, recorded for arguments of these outlines (see `trees.flatten`).
+class RecordedStep:
+    """`step(constants, state)`, recorded for trees of tensors like these.
 
     The state's first array is its status. A batch element stops when that is not zero; if it is `discard`, the rest of
     the state is left as it was before that step.
     """
 
-    def __init__(self, step: Callable[..., Any], constants: Any, state: Any, discard: int) -> None:
-        recorder = Recorder()
-        inputs = _placeholders(recorder, (constants, state))
+    def __init__(self, recorder: Recorder, step: Callable[..., Any], constants: Any, state: Any, discard: int) -> None:
+        inputs = map_leaves(recorder.like, (constants, state))
         given, before = map(leaves, inputs)
-        after, outlines = flatten(step(*inputs, recorder))
-        if outlines != state:
+        after, outlines = flatten(step(*inputs))
+        if outlines != flatten(state)[1]:
             raise TypeError("a step must give a state like the one that it takes")
         # Another field's old value would be overwritten before it is read.
-        pairs = zip(before, after)
-        after = [y.clone() if x.number != y.number < len(given) + len(before) else y for x, y in pairs]
+        after = [y.clone() if x.number != y.number <= before[-1].number else y for x, y in zip(before, after)]
         for x in (*given, *before, *after):
             recorder.use(x)
-        self._state, self._stages, self._owners = state, list(recorder.stages), recorder.owners
-        self._arrays = [(x.shape[1:], _NUMPY_DTYPES[x.dtype]) for x in before]
+        self.stages, self._owners = list(recorder.stages), recorder.owners
         fields = [(x.number, y.number) for x, y in zip(before, after)]
-        lanes = -(-_LANES // recorder.heaviest[1])
-        self._native = native.Runner(
-            recorder.spans, recorder.commands, [x.number for x in given], fields, discard, lanes
-        )
+        self.native = native.Recording(recorder.spans, recorder.commands, [x.number for x in given], fields, discard)
+
+
+class Runner:
+    """A recorded step, bound to one graph: its counts, its indices, its symbolic analysis, and a state of its sizes."""
+
+    def __init__(self, step: RecordedStep, counts: list[int], indices: list[Tensor], analysis: Any, state: Any) -> None:
+        indices = [index.contiguous() for index in indices]
+        self._native = native.Runner(step.native, counts, indices, analysis and analysis.address)
+        self._step, self._owners, (fields, self._state) = step, (indices, analysis), flatten(state)
+        self._arrays = [(x.shape[1:], _NUMPY_DTYPES[x.dtype]) for x in fields]
 
     def run(
         self, constants: list[Tensor], state: list[Tensor], batch: int, elements: np.ndarray, steps: int
@@ -164,8 +175,4 @@ class Runner:
                 result[...] = x.detach().numpy()
         tensors = list(map(torch.from_numpy, results))
         seconds = self._native.run(constants, state, tensors, batch, elements, steps, torch.get_num_threads())
-        return unflatten(self._state, tensors), dict(zip(self._stages, seconds))
-
-
-def _placeholders(recorder: Recorder, outlines: Any) -> Any:
-    return map_leaves(lambda outline: recorder.new((1, *outline[1]), outline[0]), outlines, kind=Outline)
+        return unflatten(self._state, tensors), dict(zip(self._step.stages, seconds))

@@ -11,10 +11,12 @@ from .solver import Solver, choose
 from .solvers.dense import dense_cholesky, dense_lu
 from .solvers.iterative import conjugate_gradient
 from .solvers.libraries import cholmod, scipy_lu
-from .solvers.supernodal import block_cholesky
+from .solvers.supernodal import analysis_to_bind, block_cholesky
+from .symbolic import AnyPattern, keep_order_if_cheap
 
 __all__ = [
     "PIVOTS",
+    "AnyPattern",
     "BlockHessian",
     "BlockJacobian",
     "Cotangents",
@@ -25,12 +27,14 @@ __all__ = [
     "PatternPerElement",
     "Solver",
     "Source",
+    "analysis_to_bind",
     "block_cholesky",
     "cholmod",
     "choose",
     "conjugate_gradient",
     "dense_cholesky",
     "dense_lu",
+    "keep_order_if_cheap",
     "pack",
     "scipy_lu",
     "solve",

@@ -79,13 +79,8 @@ class Symbolic:
     terms: np.ndarray  # int32 (E, 4)
     level_starts: np.ndarray  # int64: level i is the supernodes levels[level_starts[i] : level_starts[i + 1]].
     levels: np.ndarray  # int32 (S,)
+    address: object  # By which a recording is bound to it.
     def __init__(self, structure: Structure, graph: Graph, order: np.ndarray) -> None: ...
-    def reserve(self, storage: int) -> None:
-        """Leaves room for a larger factor. Call it before any launch is recorded."""
-
-    def assign(self, other: Symbolic) -> None:
-        """Takes the graph of an analysis of the same sizes, as its structure does. Recorded launches follow."""
-
     def factor(
         self,
         blocks: list[Tensor],
@@ -103,3 +98,16 @@ class Symbolic:
     def invert(
         self, values: Tensor, blocks: np.ndarray, scratch: Tensor, out: Tensor, batch: int, threads: int
     ) -> None: ...
+
+class RecordedQr:
+    """The kernels of `Qr`, on placeholders. The caller sets `storage`."""
+
+    storage: int
+    def factor(self, *arguments: Any, **named: Any) -> None: ...
+    def solve(self, *arguments: Any, **named: Any) -> None: ...
+
+class RecordedCholesky(RecordedQr):
+    """Likewise those of `Structure` and `Symbolic`."""
+
+    def matvec(self, *arguments: Any, **named: Any) -> None: ...
+    def rmatvec(self, *arguments: Any, **named: Any) -> None: ...

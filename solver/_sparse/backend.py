@@ -12,6 +12,7 @@ from solver._program import FUSING, RECORDING
 from . import cuda, symbolic
 from .pattern import Pattern
 from .per_element import JoinedFactoring, JoinedProducts, PatternPerElement
+from .symbolic import AnyPattern
 from .unrolled import Unrolled
 
 
@@ -73,28 +74,32 @@ class Inverting(Protocol):
         """The inverse's diagonal blocks, (B, len(blocks), d, d); `scratch` is like `values`."""
 
 
-_HOST = (torch.device("cpu"), RECORDING)  # Recorded kernels will run on the CPU.
+_HOST = torch.device("cpu")
 
 
 def serves(device: torch.device) -> bool:
     """Whether `cholesky` has kernels for this device."""
-    return symbolic.BUILT and (device in _HOST or device == FUSING or _cuda.serves(device))
+    return symbolic.BUILT and (device in (_HOST, RECORDING, FUSING) or _cuda.serves(device))
 
 
 def products(pattern: Pattern, device: torch.device) -> Products | None:
     """None where torch's own operations must do."""
     if isinstance(pattern, PatternPerElement):
         return None if (union := products(pattern.union, device)) is None else JoinedProducts(union)
+    if isinstance(pattern, AnyPattern):
+        return pattern.cholesky
     if device == FUSING:
         return Unrolled(pattern)
     if _cuda.serves(device):
         return pattern.cached(("products", device), lambda: cuda.Products(pattern, device))
-    return symbolic.structure(pattern) if symbolic.BUILT and device in _HOST else None
+    return symbolic.structure(pattern) if symbolic.BUILT and device == _HOST else None
 
 
 def cholesky(pattern: Pattern, device: torch.device) -> Factoring:
     if isinstance(pattern, PatternPerElement):
         return JoinedFactoring(cholesky(pattern.union, device), pattern.batch)
+    if isinstance(pattern, AnyPattern):
+        return pattern.cholesky
     if device == FUSING:
         return Unrolled(pattern)
     if _cuda.serves(device):
@@ -104,4 +109,6 @@ def cholesky(pattern: Pattern, device: torch.device) -> Factoring:
 
 def qr(pattern: Pattern, device: torch.device) -> Factoring | None:
     """None where torch's own operations must do."""
-    return symbolic.qr(pattern) if symbolic.BUILT and device in _HOST and not _cuda.serves(device) else None
+    if isinstance(pattern, AnyPattern):
+        return pattern.qr
+    return symbolic.qr(pattern) if symbolic.BUILT and device == _HOST and not _cuda.serves(device) else None

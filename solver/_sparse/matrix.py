@@ -25,9 +25,9 @@ class _BlockMatrix:
     """`stored` holds each group's blocks as they were given, in either of the pattern's layouts."""
 
     def __init__(self, pattern: Pattern, blocks: Sequence[Tensor]) -> None:
-        if len(blocks) != len(pattern.groups) or not blocks:
+        if len(blocks) != len(pattern.counts) or not blocks:
             raise ValueError(
-                f"expected a tensor for each of {len(pattern.groups)} groups (1 or more), got {len(blocks)}"
+                f"expected a tensor for each of {len(pattern.counts)} groups (1 or more), got {len(blocks)}"
             )
         self.pattern = pattern
         self.batch = pattern.batch if isinstance(pattern, PatternPerElement) else blocks[0].shape[0]
@@ -36,7 +36,7 @@ class _BlockMatrix:
             raise ValueError(f"blocks must be float32 or float64, not {self.dtype}")
         self.stored = tuple(blocks)
         for g, block in enumerate(blocks):
-            shape, count, width = block.shape, len(pattern.groups[g]), pattern.widths[g]
+            shape, count, width = block.shape, pattern.counts[g], pattern.widths[g]
             if len(shape) != 4 or shape[:2] not in pattern.layouts(g, self.batch) or (count and shape[3] != width):
                 raise ValueError(f"group {g} needs blocks ({self.batch}, {count}, rows, {width}), not {tuple(shape)}")
             if block.dtype != self.dtype or block.device != self.device:
@@ -116,7 +116,7 @@ class BlockJacobian(_BlockMatrix):
         if len(rs) != len(self.stored):
             raise ValueError(f"expected residuals for each of {len(self.blocks)} groups, got {len(rs)}")
         for g, (r, block) in enumerate(zip(rs, self.stored)):
-            if r.shape != (shape := (self.batch, len(self.pattern.groups[g]), block.shape[2])):
+            if r.shape != (shape := (self.batch, self.pattern.counts[g], block.shape[2])):
                 raise ValueError(f"group {g} needs residuals {shape}, not {tuple(r.shape)}")
 
     def matvec(self, x: Tensor) -> tuple[Tensor, ...]:

@@ -18,8 +18,9 @@ class Pattern:
     """The block structure of a Jacobian.
 
     Unknown i is a block of `block_sizes[i]` consecutive scalars, starting at `offsets[i]`; there are `size` scalars.
-    `groups[g]` is a (K, slots) array of block numbers: K like costs that each touch `slots` blocks. The blocks in one
-    slot have one size, `slot_sizes[g][slot]`, and these sum to d = `widths[g]`. A cost may touch a block twice.
+    `groups[g]` is a (K, slots) array of block numbers: K = `counts[g]` like costs that each touch `slots` blocks. The
+    blocks in one slot have one size, `slot_sizes[g][slot]`, and these sum to d = `widths[g]`. A cost may touch a block
+    twice.
     """
 
     def __init__(self, block_sizes: np.ndarray, groups: Sequence[np.ndarray]) -> None:
@@ -27,6 +28,7 @@ class Pattern:
         if (self.block_sizes < 1).any():
             raise ValueError(f"block {self.block_sizes.argmin()} has size {self.block_sizes.min()}; it needs 1 or more")
         self.groups = tuple(_integers(group, 2, f"group {g}") for g, group in enumerate(groups))
+        self.counts = tuple(map(len, self.groups))
         self.offsets = np.zeros(len(self.block_sizes) + 1, np.int64)
         self.block_sizes.cumsum(out=self.offsets[1:])
         self.size = int(self.offsets[-1])
@@ -77,7 +79,7 @@ class Pattern:
 
     def layouts(self, g: int, batch: int) -> tuple[tuple[int, ...], ...]:
         """The first two axes that values for group g's costs may have: as `spread` and as `packed` give them."""
-        return ((batch, len(self.groups[g])),)
+        return ((batch, self.counts[g]),)
 
     def packed(self, parts: Sequence[Tensor]) -> Sequence[Tensor]:
         """Each group's values as the kernels take them. That differs only where each element has its own graph."""

@@ -35,6 +35,7 @@ class PatternPerElement(Pattern):
         super().__init__(block_sizes, stand_ins)
         self._given, self._stand_ins = tuple(groups), stand_ins
         self.groups = tuple(np.where(x < 0, other, x).swapaxes(0, 1) for x, other in zip(groups, stand_ins))
+        self.counts = tuple(map(len, self.groups))
 
     def __reduce__(self) -> tuple:
         return PatternPerElement, (self.block_sizes, self._given, self._stand_ins)

@@ -79,10 +79,15 @@ class Solver:
         return replace(self, step_limits=(), is_precise=True)
 
     @property
+    def is_small(self) -> bool:
+        """All that it decides from the pattern's size."""
+        return self.pattern.size <= symbolic.SMALL
+
+    @property
     def _fallback(self) -> str | None:
         if self.dtype is torch.float32:
             return "float64"
-        small = self.pattern.size <= symbolic.SMALL and not isinstance(self.pattern, PatternPerElement)
+        small = self.is_small and not isinstance(self.pattern, PatternPerElement)
         return "dense_qr" if small and self.method is not conjugate_gradient else None
 
     @property
@@ -99,8 +104,7 @@ class Solver:
     @property
     def is_native(self) -> bool:
         """Whether it factors and solves by native kernels alone, on the CPU."""
-        small = self.method is dense_cholesky and self.pattern.size <= symbolic.SMALL
-        return symbolic.BUILT and (small or self.method is block_cholesky)
+        return symbolic.BUILT and (self.method is block_cholesky or (self.method is dense_cholesky and self.is_small))
 
     def describe(self, fell_back: bool) -> str:
         return self.method.__name__ + (f", falling back on {self._fallback}" if fell_back and self._fallback else "")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -71,12 +72,24 @@ def analyse(pattern: Pattern, parallel: bool = False) -> _native.Symbolic:
     )
 
 
-def analyse_for_one_solve(block_sizes: np.ndarray, groups: list[np.ndarray]) -> _native.Symbolic:
-    """Of a pattern that is factored only a few times. The blocks' own order serves, unless finding another pays."""
-    graph = _native.Graph(whole := _native.Structure(block_sizes, groups))
-    if graph.fill(order := np.arange(len(graph.starts) - 1))[1] <= _FLOPS_OF_ORDERING:
-        return _native.Symbolic(whole, graph, order)
-    return analyse(Pattern(block_sizes, groups))
+def keep_order_if_cheap(pattern: Pattern) -> None:
+    """For a pattern that is factored only a few times: its blocks' own order serves, unless finding another pays."""
+    if BUILT:
+        graph = _graph(pattern)
+        order = np.arange(len(graph.starts) - 1)
+        own = Ordering(order, *graph.fill(order))
+        if own.flops <= _FLOPS_OF_ORDERING:
+            pattern.cached(("ordering", False), lambda: own)
+
+
+class AnyPattern(Pattern):
+    """The pattern of a step that is being recorded. Its sizes are `Size`s, and its kernels will serve the analysis that
+    the recording is bound to."""
+
+    def __init__(self, size: int, counts: Sequence[int], widths: tuple[int, ...], of_cholesky: int, of_qr: int) -> None:
+        self.size, self.counts, self.widths = size, tuple(counts), widths
+        self.cholesky, self.qr = _native.RecordedCholesky(), _native.RecordedQr()
+        self.cholesky.storage, self.qr.storage = of_cholesky, of_qr
 
 
 def qr(pattern: Pattern) -> _native.Qr:

@@ -1,5 +1,7 @@
 """The native runner repeats the very step that Python calls, and spares Python the work."""
 
+import gc
+import itertools
 import sys
 
 import numpy as np
@@ -7,8 +9,8 @@ import pytest
 import torch
 
 import solver as th
-from solver._engine.minimize import advance
-from solver._program import Program, Runner, flatten, pointwise, repeat
+from solver._engine.minimize import advance, recorded
+from solver._program import Program, RecordedStep, Recorder, Runner, pointwise, repeat
 from tests.problems import F64, TIGHT, Graph, exponential, exponential_data, vector_problem
 
 METHODS = {
@@ -49,11 +51,11 @@ def solved(optimizer, objective, options, **settings):
 @methods
 @objectives
 def test_the_runner_and_python_take_the_same_steps(monkeypatch, optimizer, options, make):
-    recorded = solved(optimizer, make(), options, rel_err_tolerance=1e-6)
+    native = solved(optimizer, make(), options, rel_err_tolerance=1e-6)
     monkeypatch.setattr(advance, "runs_natively", lambda *arguments: False)
     monkeypatch.setattr("solver._engine.minimize.loop.runs_natively", advance.runs_natively)
     called = solved(optimizer, make(), options, rel_err_tolerance=1e-6)
-    torch.testing.assert_close(recorded, called, rtol=1e-10, atol=1e-10)
+    torch.testing.assert_close(native, called, rtol=1e-10, atol=1e-10)
 
 
 @methods
@@ -77,11 +79,13 @@ def test_an_ill_conditioned_lane_gets_the_precision_fallback():
 
 def python_calls(function):
     events = []
+    gc.disable()  # A collection calls the callbacks of weak references.
     sys.setprofile(lambda frame, event, argument: events.append(event))
     try:
         function()
     finally:
         sys.setprofile(None)
+        gc.enable()
     return events.count("call") + events.count("c_call")
 
 
@@ -103,6 +107,44 @@ def test_a_graph_of_another_size_compiles_no_program(monkeypatch):
     solved(th.LevenbergMarquardt, Graph(n=30).objective(), {})
     monkeypatch.setattr(Program, "__init__", lambda *arguments: pytest.fail("a program was compiled"))
     solved(th.LevenbergMarquardt, Graph(n=37).objective(), {})
+
+
+def chain(points, links, scales, restriction):
+    """Random distances between points in the plane, in units of some unknown scales. All three counts are free."""
+    torch.manual_seed(points + links)
+    x, scale = (
+        th.Array(th.Point2, torch.randn(2, points, 2, dtype=F64), "x"),
+        th.Array(th.Vector, torch.ones(2, scales, 1, dtype=F64), "s"),
+    )
+    i, k = torch.arange(links) % (points - 1), torch.arange(1, links + 1) % scales
+    distance = lambda v, a: (v[0].tensor - v[1].tensor).norm(dim=1, keepdim=True) * v[2].tensor - a[0].tensor  # noqa: E731
+    lengths, objective = th.Array(th.Variable, 1 + torch.rand(2, links, 1, dtype=F64)), th.Objective(F64)
+    objective.add(th.AutoDiffCostFunction([x[i], x[i + 1], scale[k]], distance, 1, aux_vars=[lengths]))
+    for array in x, scale:
+        objective.add(th.Difference(array, array.copy(f"first {array.name}"), th.ScaleCostWeight(0.5)))
+    if restriction == "bounds":
+        objective.set_bounds(x, lower=-0.8, upper=0.8)
+    elif restriction == "constraints":
+        inside = lambda v, a: v[0].tensor.square().sum(1, keepdim=True) - 1  # noqa: E731
+        objective.add_constraint(th.AutoDiffCostFunction([x], inside, 1), "<=")
+        objective.add_constraint(th.AutoDiffCostFunction([x[[0, 1]]], lambda v, a: v[0].tensor[:, :1] ** 3 - 0.1, 1))
+    return objective
+
+
+@pytest.mark.parametrize(
+    ("method", "restriction"), [*itertools.product(METHODS, [None, "bounds"]), ("default", "constraints")]
+)
+@pytest.mark.parametrize("graphs", [[(3, 3, 3), (9, 14, 2), (5, 8, 4)], [(30, 30, 30), (41, 90, 7)]])
+def test_a_step_that_was_recorded_on_one_graph_serves_another(monkeypatch, method, restriction, graphs):
+    """In the first graph all counts are equal, so a recording that took one for another would fail."""
+    (optimizer, options), own = METHODS[method], []
+    for graph in graphs:
+        monkeypatch.setattr(recorded, "_recorded", {})
+        own.append(solved(optimizer, chain(*graph, restriction), options))
+    monkeypatch.setattr(recorded, "_recorded", steps := {})
+    for graph, expected in zip(graphs, own):
+        torch.testing.assert_close(solved(optimizer, chain(*graph, restriction), options), expected, rtol=0, atol=0)
+    assert len(steps) == 1
 
 
 def test_finished_elements_are_not_evaluated_again():
@@ -131,12 +173,12 @@ def _start(n):
 
 
 def test_a_recorded_loop_runs_each_element_for_as_long_as_it_needs():
-    def step(constants, state, recorder):
+    def step(constants, state):
         above, zero, done = _start(constants[0])
         return done, repeat(above, lambda x: _collatz(*x), (constants[0], zero))[1]
 
     numbers, zeros = torch.tensor([[6.0], [1.0], [27.0], [7.0]], dtype=torch.float64), torch.zeros(4, 1).double()
-    runner = Runner(step, flatten((numbers,))[1], flatten((zeros, zeros))[1], -1)
-    recorded = runner.run([numbers], [zeros, zeros], 4, np.arange(4), 1)[0]
-    for found in (recorded, step((numbers,), None, None)):
+    runner = Runner(RecordedStep(Recorder(), step, (numbers,), (zeros, zeros), -1), [], [], None, (zeros, zeros))
+    native = runner.run([numbers], [zeros, zeros], 4, np.arange(4), 1)[0]
+    for found in (native, step((numbers,), None)):
         assert found[1].flatten().tolist() == [8, 0, 111, 16]

@@ -8,7 +8,6 @@ import torch
 from torch.testing import assert_close
 
 import solver as th
-from solver._engine.minimize import padded_plans
 from solver.optimizer.online import state
 from tests.online.test_smoother import F64, TIGHT, batch_solve, draw, fed
 
@@ -168,11 +167,9 @@ def test_an_unasked_solve_of_the_whole_warns_if_it_has_not_converged():
 
 
 @pytest.mark.parametrize("seed", range(2))
-def test_padding_to_a_recorded_size_changes_nothing(seed, monkeypatch):
+def test_a_missing_measurement_of_zero_weight_changes_nothing(seed):
     x, updates = loops(th.SE2, 0.1 * draw(2, COUNT, 2, 3), seed)
+    without = arrivals(th.Smoother(dtype=F64, relinearize_every=1), x, updates)
     missing = th.SE2(tensor=torch.full((1, 4), torch.nan, dtype=F64), disable_checks=True)
     updates[5].append(th.Between(x[1], x[5], missing, th.ScaleCostWeight(0.0)))
-    padded = arrivals(smoother := th.Smoother(dtype=F64, relinearize_every=1), x, updates)
-    assert 0 < len(smoother._updater._plans._plans) < COUNT // 2
-    monkeypatch.setattr(padded_plans, "_LARGEST", 0)
-    assert_close(padded, arrivals(th.Smoother(dtype=F64, relinearize_every=1), x, updates), **TIGHT)
+    assert_close(without, arrivals(th.Smoother(dtype=F64, relinearize_every=1), x, updates), **TIGHT)

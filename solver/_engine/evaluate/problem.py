@@ -126,9 +126,9 @@ class Problem:
         return Problem(self.plan, data, batch, kernels[:groups], paddings, kernels[groups:], bounds, self.second_order)
 
     def recipe(self) -> Hashable:
-        """For a native problem: with the pattern and the shapes of the arrays, all that it computes."""
+        """For a native problem: with its graph and the shapes of its arrays, all that it computes."""
         traces = [k.trace if isinstance(k, NativeKernel) else None for k in self.kernels + self.retractions]
-        return *traces, *[(group.sources, group.indices, group.relation) for group in self.plan.groups]
+        return *traces, self.plan.wiring
 
     def take(self, rows: Tensor) -> Problem:
         """The problem of these batch elements."""

@@ -2,41 +2,31 @@
 
 from __future__ import annotations
 
-import enum
 from functools import partial
-from typing import TYPE_CHECKING, Any, cast
+from typing import TYPE_CHECKING, cast
 
 import numpy as np
 import torch
 
 from solver import _cuda
 from solver import _sparse as sparse
-from solver._program import Runner, flatten, fused, map_leaves, rare_work, select
+from solver._program import map_leaves, rare_work, select
 
 from ..evaluate.native import NativeKernel
 from ..evaluate.problem import Problem
 from ..host import to_device
 from .queued import queue_steps
+from .recorded import DISCARDED, Form, runner_for
 from .state import MinimizerOptions, Outcome, State, Termination
 from .step import step
 
 if TYPE_CHECKING:
     from .loop import Stopwatch
 
-_RECORDINGS = 16  # For each pattern.
 # Fusing takes some milliseconds, which only a large batch repays. A longer program's registers outgrow the cache.
 _FUSED_BATCH, _FUSED_INSTRUCTIONS = 1024, 20_000
 # Steps that are queued between two waits. Those past an element's stop are wasted, so fewer where it may converge.
 _AHEAD_OF_LIMIT, _AHEAD_OF_CONVERGENCE = 4, 2
-_DISCARDED = Termination.IMPRECISE.value
-
-
-class _Form(enum.Enum):
-    """Of a recorded step."""
-
-    SEPARATE = enum.auto()  # A launch for each kernel.
-    FUSED = enum.auto()  # One program.
-    FUSED_USUAL = enum.auto()  # That, without the rare work under `when`. An iteration that needs any is discarded.
 
 
 def runs_natively(problem: Problem, state: State, options: MinimizerOptions, solver: sparse.Solver) -> bool:
@@ -66,16 +56,15 @@ def advance(
     # As in Theseus, the user's code sees a step for each element, the finished ones included.
     whole = (options.calls_user or options.keeps_direction or not problem.separable) and not chosen.all()
     if _cuda.on_host(state.values[0]) and runs_natively(problem, state, options, solver) and not whole:
-        elements, (constants, of_constants) = chosen.nonzero()[0], flatten(problem.arrays())
-        for form in (_Form.FUSED_USUAL, _Form.FUSED) if fuses(problem, solver) else (_Form.SEPARATE,):
-            fields, of_state = flatten(state)
-            runner = _recorded(problem, (of_constants, of_state), options, solver, form)
+        elements = chosen.nonzero()[0]
+        for form in (Form.FUSED_USUAL, Form.FUSED) if fuses(problem, solver) else (Form.SEPARATE,):
+            runner, constants, fields = runner_for(problem, state, options, solver, form)
             clock.book("set-up")
             state, seconds = runner.run(constants, fields, problem.batch, elements, steps)
             clock.book_parts(seconds)
             clock.book("trial steps")
             outcome = Outcome.of(state.history)
-            if not len(elements := elements[outcome.termination[elements] == _DISCARDED]):
+            if not len(elements := elements[outcome.termination[elements] == DISCARDED]):
                 break
         return state, outcome
 
@@ -89,7 +78,7 @@ def advance(
         part = step(problem.take(rows), map_leaves(lambda x: x[rows], state), options, solver, clock, iteration)
         new, kept = map_leaves(lambda old, x: old.index_copy(0, rows, x), state, part), np.ones_like(chosen)
     outcome = Outcome.of(new.history)
-    if not (kept := kept & ~(chosen & (outcome.termination == _DISCARDED))).all():
+    if not (kept := kept & ~(chosen & (outcome.termination == DISCARDED))).all():
         mask, ahead = to_device(kept, state.values[0]), state.history.iterations > iteration
         direction = select(ahead, state.direction, new.direction) if options.keeps_direction else None
         new = map_leaves(lambda x, old: select(mask, x, old), new, state)._replace(direction=direction)
@@ -153,34 +142,3 @@ def fuses(problem: Problem, solver: sparse.Solver) -> bool:
         return False  # A fused program has a node for each entry of its operands.
     evaluation = sum([group.count * kernel.program("linearize").size for group, kernel in zip(plan.groups, kernels)])
     return evaluation + (plan.residuals + size) * size**2 <= _FUSED_INSTRUCTIONS
-
-
-def _recorded(
-    problem: Problem, outlines: tuple[Any, Any], options: MinimizerOptions, solver: sparse.Solver, form: _Form
-) -> Runner:
-    """A recording serves any values, and any batch size. It is kept with the pattern, and so must not refer to that."""
-    recordings: dict[Any, Runner] = problem.plan.pattern.cached("recordings", dict)
-    key = (problem.recipe(), options, solver.method, solver.is_precise, form, outlines)
-    if (runner := recordings.get(key)) is not None:
-        return runner
-
-    def separately(arrays: Any, state: State, recorder: Any) -> State:
-        return step(problem.with_arrays(arrays, 1), state, options, solver, recorder, 0)
-
-    def in_lanes(arrays: Any, state: State, fuser: Any) -> State:
-        with rare_work(skip=form is _Form.FUSED_USUAL) as skipped:
-            new = separately(arrays, state, fuser)
-        termination = new.history.termination
-        for mask in skipped:
-            termination = select(mask, _DISCARDED, termination)
-        return new._replace(history=new.history._replace(termination=termination))
-
-    def together(arrays: Any, state: State, recorder: Any) -> State:
-        new = fused(in_lanes, (arrays, state), solver.dtype)
-        recorder.book("fused iterations")
-        return new
-
-    if len(recordings) >= _RECORDINGS:
-        recordings.clear()
-    runner = Runner(separately if form is _Form.SEPARATE else together, *outlines, _DISCARDED)
-    return recordings.setdefault(key, runner)

@@ -23,7 +23,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from solver._program import number, pointwise, total
+from solver._program import as_number, pointwise, total
 
 from .geodesic import accelerated
 from .linear import Damping, Step, StepSolver
@@ -81,7 +81,7 @@ class LevenbergMarquardt(Strategy):
         step = solve(model, Damping(learned_damping(memory.damping, memory.inherited, state), metric))
         step = step._replace(direction=_reflected(step.direction, memory))
         with torch.no_grad():
-            size = number(metric.shape[1], metric.dtype, metric.device)
+            size = as_number(metric.shape[1], metric)
             undamped, unstable, at_pole = _flags(memory, state.history.iterations, total(changes), total(poles), size)
         exact = step.decrement is not None
         step = step._replace(undamped=exact and undamped, scale=scale, taken_back=unstable, at_pole=at_pole)

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from solver._program import join, number, pointwise, total
+from solver._program import as_number, join, pointwise, total
 from solver._sparse import BlockJacobian, NormalEquations
 
 from ..evaluate.problem import Problem
@@ -40,7 +40,7 @@ def dot(a: Tensor, b: Tensor, factor: Tensor | float = 1.0) -> Tensor:
 
 
 @pointwise
-def _storage_error(stored: Any, diagonal: Any, descent: Any, epsilon: float, margin: Tensor) -> Tensor:
+def _storage_error(stored: Any, diagonal: Any, descent: Any, epsilon: float, residuals: Tensor) -> Tensor:
     """For a vector's entry or, given lists, for a group's element, whose largest entry stands for all.
 
     An error that is really there shows in the gradient. A stiff prior that is met exactly has none, and must not hide
@@ -49,6 +49,7 @@ def _storage_error(stored: Any, diagonal: Any, descent: Any, epsilon: float, mar
     if not isinstance(stored, (list, tuple)):
         stored, diagonal, descent = [stored], [diagonal], [descent]
     error = epsilon * reduce(lambda a, b: a.maximum(b), [x.abs() for x in stored])
+    margin = ROUNDING * residuals.sqrt()  # The residuals' errors partly cancel in the gradient.
     stiffness, shown = reduce(add, diagonal), margin * reduce(add, [x.abs() for x in descent])
     error = torch.where(stiffness * error <= shown, error, shown / stiffness)
     return stiffness * error * error
@@ -103,12 +104,11 @@ class Model(NamedTuple):
     def noise(self) -> Tensor:
         """(B, 1): the cost of the error that merely storing the values makes. It is finite only if J is."""
         epsilon, parts = torch.finfo(self.diagonal.dtype).eps, []
-        # The residuals' errors partly cancel in the gradient.
-        margin = number(ROUNDING * self.problem.plan.residuals**0.5, self.diagonal.dtype, self.diagonal.device)
+        residuals = as_number(self.problem.plan.residuals, self.diagonal)
         for block, x in zip(self.problem.plan.variable_blocks, self.values):
             axes = 1 if block.retraction is None else 2
             diagonal, descent = (block.part(y).flatten(axes) for y in (self.diagonal, self.descent))
-            parts.append(_storage_error(x.flatten(axes), diagonal, descent, epsilon, margin))
+            parts.append(_storage_error(x.flatten(axes), diagonal, descent, epsilon, residuals))
         return total(*parts)
 
     def start_noise(self, start: Values) -> Tensor:

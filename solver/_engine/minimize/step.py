@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from solver import _sparse as sparse
-from solver._program import map_leaves, number, select, when
+from solver._program import as_number, map_leaves, select, when
 
 from ..constraints.sqp import Sqp
 from ..evaluate.problem import Problem
@@ -101,7 +101,7 @@ def _measure(proposal: Proposal, state: State, options: MinimizerOptions, new_co
         found.taken_back,
         found.at_pole,
         torch.finfo(new_cost.dtype).eps,
-        number(model.problem.plan.residuals, new_cost.dtype, new_cost.device),
+        as_number(model.problem.plan.residuals, new_cost),
     )
 
 

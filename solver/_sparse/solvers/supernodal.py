@@ -1,6 +1,7 @@
 """The native supernodal Cholesky factorisation."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -12,6 +13,7 @@ from solver._missing import REMEDY
 from .. import backend, memory, symbolic
 from ..factor import Factor, check_arguments, through_cpu
 from ..matrix import BlockHessian, Matrix
+from ..pattern import Pattern
 
 NOT_BUILT = f"the native extension solver._sparse._native is not built; {REMEDY}"
 
@@ -76,12 +78,22 @@ def block_cholesky(
         if not symbolic.BUILT:
             raise RuntimeError(NOT_BUILT)
         return through_cpu(block_cholesky, matrix, damping, fixed, tolerance)
-    if matrix.pattern.size > symbolic.SMALL:
-        nonzeros = symbolic.ordering(matrix.pattern, _cuda.serves(matrix.device)).nonzeros
+    if not isinstance(matrix.pattern, symbolic.AnyPattern):
+        _require_room(matrix.pattern, matrix.batch, matrix.dtype, matrix.device)
+    return NativeFactor(backend.cholesky(matrix.pattern, matrix.device), matrix, damping, fixed, tolerance, hessians)
+
+
+def analysis_to_bind(pattern: Pattern, dtype: torch.dtype) -> Any:
+    """With which the kernels that were recorded for `AnyPattern` serve this one."""
+    _require_room(pattern, 1, dtype, torch.device("cpu"))
+    return symbolic.analyse(pattern)
+
+
+def _require_room(pattern: Pattern, batch: int, dtype: torch.dtype, device: torch.device) -> None:
+    if pattern.size > symbolic.SMALL:
         memory.require(
-            matrix.batch * nonzeros * matrix.dtype.itemsize,
-            matrix.device,
-            f"the sparse factor of {matrix.pattern.size:,} unknowns at batch size {matrix.batch}",
+            batch * symbolic.ordering(pattern, _cuda.serves(device)).nonzeros * dtype.itemsize,
+            device,
+            f"the sparse factor of {pattern.size:,} unknowns at batch size {batch}",
             "use ConjugateGradientSolver, or a smaller batch",
         )
-    return NativeFactor(backend.cholesky(matrix.pattern, matrix.device), matrix, damping, fixed, tolerance, hessians)

@@ -21,8 +21,9 @@ from .window import Table, Window, rows_at
 
 def _padded(count: int) -> int:
     """How many unknowns a prior over `count` is padded to. A short prior takes much less time to run than to trace, so
-    short ones have the fewest shapes."""
-    return next((few for few in (1, 4, 8, 16) if count <= few), engine.capacity(count))
+    short ones have the fewest shapes: 1, 4, 8, 16, 24, 32, 48, 64, 96, …"""
+    power = 1 << (count - 1).bit_length()
+    return next(size for size in (1, 4, 8, 16, power * 3 // 4, power) if count <= size)
 
 
 class Priors:

@@ -66,10 +66,10 @@ class State(NamedTuple):
 
 
 class Updater:
-    """Solves windows. It keeps the priors' functions and the recorded steps from one update to the next."""
+    """Solves windows. It keeps the priors' functions from one update to the next."""
 
     def __init__(self) -> None:
-        self._priors, self._plans = Priors(), engine.PaddedPlans()
+        self._priors = Priors()
 
     def advance(
         self,
@@ -103,9 +103,7 @@ class Updater:
                 return state._replace(horizon=horizon), np.ones(1, bool)
             problem, start = window.problem(state.batch, inference)
             solver = solver_for(problem, start[0])
-            solution = engine.solve_problem(
-                problem, start, options, engine.Learnable(), solver, _IMPLICIT, None, self._plans
-            )
+            solution = engine.solve_problem(problem, start, options, engine.Learnable(), solver, _IMPLICIT, None)
             if not np.count_nonzero(solution.summary.failed):
                 break
         else:
@@ -123,7 +121,7 @@ class Updater:
 
 
 def solver_for(problem: engine.Problem, like: torch.Tensor) -> sparse.Solver:
-    pattern = problem.plan.pattern
+    sparse.keep_order_if_cheap(pattern := problem.plan.pattern)
     return sparse.Solver(pattern, like.dtype, sparse.choose(pattern, problem.batch, like.dtype, like.device))
 
 
