@@ -55,6 +55,9 @@ void solve_forward(const Symbolic& symbolic, const T* values, T* vectors, int co
     const int height = static_cast<int>(node.height), width = static_cast<int>(node.width);
     for (int64_t c = 0; c < count; ++c) {
       T* vector = vectors + c * symbolic.size();
+      // A column of the identity stays zero except on the way from its supernode to the root.
+      if (std::all_of(vector + node.column, vector + node.column + width, [](T v) { return v == 0; }))
+        continue;
       for (int i = 0; i < height; ++i) x[i] = vector[rows[i]];
       for (int j = 0; j < width; j += kColumns)
         with_count<Forward, T, kColumns>(width - j, values + node.panel + j * node.height + j, node.height,

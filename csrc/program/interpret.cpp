@@ -60,6 +60,15 @@ struct Workspace {
 #define SOLVER_KERNELS "program/kernels.h"
 #include "common/for_each_isa.h"
 
+// A thread's one array of this type, with whatever it held. Most of a step's programs are so short that
+// allocating their memory would take as long as running them.
+template <class T>
+T* scratch(size_t count) {
+  thread_local std::vector<T> kept;
+  if (kept.size() < count) kept.resize(count);
+  return kept.data();
+}
+
 template <class T>
 class Worker {
  public:
@@ -69,16 +78,15 @@ class Worker {
         shared_(shared),
         bytes_(bytes),
         lanes_(bytes / sizeof(T)),
-        registers_(new Line[(size_t(code.registers) * bytes + sizeof(Line) - 1) / sizeof(Line)]),
-        pointers_(new T*[(call.operands.size() + call.outputs.size()) * lanes_]),
-        masks_(new T[(call.operands.size() + call.outputs.size()) * lanes_]),
-        operands_(call.operands.size()),
-        outputs_(call.outputs.size()) {
-    T** each = pointers_.get();
-    for (size_t i = 0; i < operands_.size(); ++i, each += lanes_)
-      operands_[i].size = code.operand_sizes[i], operands_[i].each = const_cast<const T**>(each);
-    for (size_t j = 0; j < outputs_.size(); ++j, each += lanes_)
-      outputs_[j].size = code.output_sizes[j], outputs_[j].each = each;
+        registers_(scratch<Line>((size_t(code.registers) * bytes + sizeof(Line) - 1) / sizeof(Line))),
+        masks_(scratch<T>((call.operands.size() + call.outputs.size()) * lanes_)),
+        operands_(scratch<Rows<const T>>(call.operands.size())),
+        outputs_(scratch<Rows<T>>(call.outputs.size())) {
+    T** each = scratch<T*>((call.operands.size() + call.outputs.size()) * lanes_);
+    for (size_t i = 0; i < call_.operands.size(); ++i, each += lanes_)
+      operands_[i] = {Spread::kScattered, code.operand_sizes[i], nullptr, const_cast<const T**>(each)};
+    for (size_t j = 0; j < call_.outputs.size(); ++j, each += lanes_)
+      outputs_[j] = {Spread::kScattered, code.output_sizes[j], nullptr, each};
   }
 
   // An epilogue's sums end with these blocks.
@@ -93,8 +101,7 @@ class Worker {
   };
 
   void execute(size_t start, size_t end) {
-    const Workspace<T> space{
-        reinterpret_cast<T*>(registers_.get()), operands_.data(), outputs_.data(), active_, start, end};
+    const Workspace<T> space{reinterpret_cast<T*>(registers_), operands_, outputs_, active_, start, end};
     SOLVER_DISPATCH(run_block<T>(code_, space, bytes_));
   }
 
@@ -109,7 +116,7 @@ class Worker {
     const int active = int(std::min<int64_t>(lanes_, call_.batch * call_.count - first));
     const int64_t element = first / call_.count, member = first % call_.count;
     bool unchanged = prepared_ && !(code_.epilogue && active < lanes_);
-    for (size_t i = 0; i < operands_.size(); ++i) {
+    for (size_t i = 0; i < call_.operands.size(); ++i) {
       const Rows<const T> before = operands_[i];
       Rows<const T>& rows = operands_[i];
       const Operand<T>& operand = call_.operands[i];
@@ -124,10 +131,10 @@ class Worker {
     }
     if (!unchanged) finish_sums();
     prepared_ = true, active_ = active;
-    for (size_t j = 0; j < outputs_.size(); ++j) {
+    for (size_t j = 0; j < call_.outputs.size(); ++j) {
       Rows<T>& rows = outputs_[j];
       const auto [data, flags] = call_.outputs[j];
-      rows.first = flags ? &masks_[(operands_.size() + j) * lanes_] : data + first * rows.size;
+      rows.first = flags ? &masks_[(call_.operands.size() + j) * lanes_] : data + first * rows.size;
       rows.spread = active == lanes_ ? Spread::kConsecutive : Spread::kScattered;
       for (int lane = 0; active < lanes_ && lane < lanes_; ++lane)
         rows.each[lane] = rows.first + std::min(lane, active - 1) * rows.size;
@@ -135,7 +142,7 @@ class Worker {
         std::fill_n(rows.first, active * rows.size, T(0));
     }
     execute(unchanged ? code_.prologue : 0, code_.instructions.size() - code_.epilogue);
-    for (size_t j = 0; j < outputs_.size(); ++j)
+    for (size_t j = 0; j < call_.outputs.size(); ++j)
       if (bool* flags = call_.outputs[j].flags) std::copy_n(outputs_[j].first, active, flags + first);
   }
 
@@ -202,11 +209,10 @@ class Worker {
   const int bytes_, lanes_;
   bool prepared_ = false;  // The registers hold a prologue's results, and the sums since.
   int active_ = 0;
-  std::unique_ptr<Line[]> registers_;
-  std::unique_ptr<T*[]> pointers_;
-  std::unique_ptr<T[]> masks_;  // The lanes of each operand or output that is a mask, as numbers.
-  std::vector<Rows<const T>> operands_;
-  std::vector<Rows<T>> outputs_;
+  Line* const registers_;
+  T* const masks_;  // The lanes of each operand or output that is a mask, as numbers.
+  Rows<const T>* const operands_;
+  Rows<T>* const outputs_;
 };
 
 // Whether most blocks read just the row of an operand that the block before them read, as the pixels of an

@@ -22,13 +22,16 @@ constexpr auto kPollInterval = std::chrono::milliseconds(50);
 int64_t round_up(int64_t value, int64_t unit) { return (value + unit - 1) / unit * unit; }
 int64_t padded(int64_t bytes) { return round_up(bytes, bytes > 64 ? 64 : 8); }
 
-// Gives each array, largest first, the lowest offset that is free throughout its lifetime.
+// Gives each array, largest first, the lowest offset that is free throughout its lifetime. Most are one
+// number, and get a place of their own, which takes no search.
 std::vector<Array> placed(const Recording& recording, const Binding& binding) {
   std::vector<Array> arrays;
   for (const auto& [bytes, first, last] : recording.arrays) arrays.push_back({bytes(binding), first, last});
   std::vector<Array*> waiting, done;
-  for (Array& array : arrays) waiting.push_back(&array);
+  for (Array& array : arrays)
+    if (array.bytes > 8) waiting.push_back(&array);
   std::stable_sort(waiting.begin(), waiting.end(), [](Array* a, Array* b) { return a->bytes > b->bytes; });
+  int64_t end = 0;
   for (Array* array : waiting) {
     for (const Array* other : done) {  // By offset.
       if (other->last < array->first || array->last < other->first) continue;
@@ -37,7 +40,10 @@ std::vector<Array> placed(const Recording& recording, const Binding& binding) {
     }
     const auto lower = [](const Array* a, const Array* b) { return a->offset < b->offset; };
     done.insert(std::upper_bound(done.begin(), done.end(), array, lower), array);
+    end = std::max(end, array->offset + padded(array->bytes));
   }
+  for (Array& array : arrays)
+    if (array.bytes <= 8) array.offset = std::exchange(end, end + padded(array.bytes));
   return arrays;
 }
 

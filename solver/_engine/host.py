@@ -19,4 +19,5 @@ def to_host(*columns: Tensor) -> Sequence[np.ndarray]:
 
 
 def to_device(array: np.ndarray, like: Tensor) -> Tensor:
-    return _cuda.pinned(torch.from_numpy(array), like.device).to(like.device, non_blocking=True)
+    tensor = torch.from_numpy(array)
+    return tensor if like.is_cpu else _cuda.pinned(tensor, like.device).to(like.device, non_blocking=True)

@@ -64,6 +64,7 @@ class Solution:
     summary: Summary
     approximate: np.ndarray  # Elements whose implicit gradient fell back on the Gauss-Newton matrix.
     reaches_start: bool  # Gradients reach every element's starting values.
+    wanted: bool = True  # Something that it depends on may require a gradient.
     differentiable: np.ndarray | None = None  # Under constraints, the elements whose gradient is a true derivative.
 
 
@@ -95,21 +96,22 @@ def solve_problem(
         summary = with_minima_confirmed(summary, solver, options.tolerances)
 
     began, values, approximate = time.perf_counter(), summary.values, np.zeros(problem.batch, bool)
-    differentiable = None
-    spoilt = summary.met_undefined or summary.failed.any()
-    if not graph or summary.failed.all():
+    if not graph:
+        return Solution(values, summary, approximate, unrolled, False)
+    differentiable, failures = None, np.count_nonzero(summary.failed)
+    if failures == problem.batch:
         values = detached(values)
     elif mode is BackwardMode.IMPLICIT:
         values, approximate, differentiable = implicit(summary, start, solver.precise, backward.gauss_newton)
     elif mode is BackwardMode.DLM:
         values = dlm(summary, start, solver.precise, backward.epsilon)
-    elif log is not None and (not unrolled or spoilt):
+    elif log is not None and (not unrolled or summary.met_undefined or failures):
         values = replay(summary, options, learnable, solver.precise if summary.fell_back else solver, start, log)
-    if graph and mode is not BackwardMode.FIRST_ORDER and not any(x.requires_grad for x in values):
+    if mode is not BackwardMode.FIRST_ORDER and not any(x.requires_grad for x in values):
         others = leaves((start, learnable)) if backward.mode is BackwardMode.UNROLL else []
         values = _with_zero_gradient(problem, values, *others)
     summary.seconds["preparing gradients"] = time.perf_counter() - began
-    return Solution(values, summary, approximate, not log.cut.any() if log else unrolled, differentiable)
+    return Solution(values, summary, approximate, not log.cut.any() if log else unrolled, True, differentiable)
 
 
 def unsolved(problem: Problem, start: Values, *learned: Tensor) -> Solution:

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -19,12 +20,14 @@ class Trace:
             just one, which only stands for it.
         tables: The numbers of the inputs that are read in place.
         outputs: The nodes of each output.
+        derived: What its users have made from it, such as programs.
     """
 
     def __init__(self, graph: native.Graph, inputs: Sequence[np.ndarray], outputs: Sequence[np.ndarray]) -> None:
         self._graph = graph
         self.inputs = tuple(inputs)
         self.outputs = tuple(outputs)
+        self.derived: dict[Hashable, Any] = {}
         self.tables = tables_among(graph, inputs)
         for nodes in self.inputs + self.outputs:
             nodes.flags.writeable = False  # A trace is shared by everyone who records the same function.

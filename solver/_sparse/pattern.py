@@ -1,7 +1,9 @@
 """Which unknowns each cost touches: the structure that every iteration and batch element shares."""
 
+import functools
 import threading
 from collections.abc import Callable, Hashable, Sequence
+from contextlib import nullcontext
 from typing import Any, TypeVar
 
 import numpy as np
@@ -24,35 +26,24 @@ class Pattern:
     """
 
     def __init__(self, block_sizes: np.ndarray, groups: Sequence[np.ndarray]) -> None:
-        self.block_sizes = _integers(block_sizes, 1, "block_sizes")
-        if (self.block_sizes < 1).any():
-            raise ValueError(f"block {self.block_sizes.argmin()} has size {self.block_sizes.min()}; it needs 1 or more")
-        self.groups = tuple(_integers(group, 2, f"group {g}") for g, group in enumerate(groups))
-        self.counts = tuple(map(len, self.groups))
-        self.offsets = np.zeros(len(self.block_sizes) + 1, np.int64)
-        self.block_sizes.cumsum(out=self.offsets[1:])
-        self.size = int(self.offsets[-1])
-        self.slot_sizes = tuple(self._slot_sizes(g) for g in range(len(self.groups)))
-        self.widths = tuple(int(sizes.sum()) for sizes in self.slot_sizes)
-        # One group, whose costs touch each block once and in turn.
-        blocks = self.groups[0].ravel() if len(self.groups) == 1 else ()
-        self._in_order = len(blocks) == len(self.block_sizes) > 0 and bool((np.diff(blocks) == 1).all())
+        self.block_sizes, self.groups = _frozen(block_sizes), tuple(map(_frozen, groups))
+        self.counts, self.size = tuple(map(len, self.groups)), int(np.add.reduce(self.block_sizes))
+        self.slot_sizes = tuple(
+            [self.block_sizes[group[0]] if len(group) else np.zeros(group.shape[1], np.int64) for group in self.groups]
+        )
+        self.widths = tuple([sum(sizes.tolist()) for sizes in self.slot_sizes])
         self._cache: dict[Hashable, Any] = {}
         self._lock = threading.RLock()
 
-    def _slot_sizes(self, g: int) -> np.ndarray:
-        group, count = self.groups[g], len(self.block_sizes)
-        if group.size == 0:
-            return np.zeros(group.shape[1], np.int64)
-        if group.min() < 0 or group.max() >= count:
-            culprit = group.min() if group.min() < 0 else group.max()
-            raise ValueError(f"group {g} names block {culprit}, but there are {count} blocks")
-        sizes = self.block_sizes[group]
-        if (mixed := sizes != sizes[0]).any():
-            raise ValueError(
-                f"slot {mixed.any(0).argmax()} of group {g} holds blocks of different sizes; split the group"
-            )
-        return sizes[0].copy()
+    @functools.cached_property
+    def offsets(self) -> np.ndarray:
+        return np.concatenate([[0], self.block_sizes.cumsum()])
+
+    @functools.cached_property
+    def _in_order(self) -> bool:
+        """Whether it has one group, whose costs touch each block once and in turn."""
+        blocks = self.groups[0].ravel() if len(self.groups) == 1 else ()
+        return len(blocks) == len(self.block_sizes) > 0 and bool((np.diff(blocks) == 1).all())
 
     def __reduce__(self) -> tuple:
         return Pattern, (self.block_sizes, self.groups)
@@ -61,7 +52,7 @@ class Pattern:
         """`make()`, computed once for this pattern. The result must not refer to the pattern."""
         if key not in self._cache:
             # An inference tensor could not be used later by a caller who wants gradients.
-            with self._lock, torch.inference_mode(False):
+            with self._lock, torch.inference_mode(False) if torch.is_inference_mode_enabled() else nullcontext():
                 if key not in self._cache:
                     self._cache[key] = make()
         return self._cache[key]
@@ -138,10 +129,7 @@ def add_at(total: Tensor, index: Tensor, values: Tensor) -> Tensor:
     return total.scatter_add_(1, index.expand(len(total), -1), values)
 
 
-def _integers(values: np.ndarray, ndim: int, name: str) -> np.ndarray:
-    array = np.asarray(values)
-    if array.ndim != ndim or (array.size and array.dtype.kind not in "iu"):
-        raise ValueError(f"{name} must be a {ndim}-dimensional array of integers, not {array.dtype} {array.shape}")
-    array = np.array(array, np.int64, order="C")
-    array.flags.writeable = False
+def _frozen(values: np.ndarray) -> np.ndarray:
+    array = np.array(values, np.int64, order="C")
+    array.setflags(write=False)
     return array

@@ -22,7 +22,7 @@ from ._factors import sighting_error as _sighting_error  # noqa: F401  Pickles w
 from ._gauge import hold_gauge, onto_priors, tied_to_world
 from ._poses import from_group, to_group
 from ._source import warn
-from ._starts import Sightings, anchored, chordal, parts, spanning_tree
+from ._starts import Sightings, anchored, chordal, spanning_tree, translations
 
 STARTS = ("auto", "file", "aligned", "tree", "chordal")
 
@@ -144,7 +144,7 @@ class PoseGraph:
             )
         starts = {name: self._start(name) for name in (self._candidates(build) if init == "auto" else [init])}
         (group, point), ((poses, landmarks), *_) = self._classes(), starts.values()
-        places = parts([*starts.values()][-1][0])[1]  # The last start lies on the priors, as the solution will.
+        places = translations([*starts.values()][-1][0])  # The last start lies on the priors, as the solution will.
         ranges = (self.measurements if len(self.edges) else self.sighting_measurements)[:, : self.dim]
         build.check_precision(places.numpy(), ranges)
 

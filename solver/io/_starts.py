@@ -63,10 +63,13 @@ def _matrices(poses: Tensor) -> Tensor:
     return se2.to_matrix(poses)[:, :2] if poses.ndim == 2 else poses
 
 
+def translations(poses: Tensor) -> Tensor:
+    return poses[:, :2] if poses.ndim == 2 else poses[:, :, 3]
+
+
 def parts(poses: Tensor) -> tuple[Tensor, Tensor]:
     """Rotation matrices and translations."""
-    matrices = _matrices(poses)
-    return matrices[:, :, :-1], matrices[:, :, -1]
+    return _matrices(poses)[:, :, :-1], translations(poses)
 
 
 class Sightings(NamedTuple):

@@ -8,7 +8,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from solver._sparse import BlockHessian, BlockJacobian, Pattern, block_cholesky
+from solver._sparse import BlockHessian, BlockJacobian, Pattern, block_cholesky, symbolic
 from tests.sparse import problems as p
 
 
@@ -73,17 +73,15 @@ def test_an_analysed_pattern_can_be_copied_and_shared_by_threads():
 @pytest.mark.parametrize(
     ("sizes", "group", "message"),
     [
-        ([2, 0], [[0]], "block 1 has size 0"),
-        ([2, 2], [[0, 2]], "group 0 names block 2"),
-        ([2, 2], [[-1]], "names block -1"),
-        ([2, 3], [[0], [1]], "slot 0 of group 0"),
-        ([2, 2], [0, 1], "2-dimensional"),
-        ([2.5], [[0]], "integers"),
+        ([2, 2], [[0, 1], [0, 2]], "out of range"),
+        ([2, 2], [[-1]], "out of range"),
+        ([2, 3], [[0], [1]], "mixes block sizes"),
+        ([2, 0], [[0]], "size"),
     ],
 )
-def test_bad_patterns_are_refused(sizes, group, message):
+def test_the_kernels_refuse_bad_patterns(sizes, group, message):
     with pytest.raises(ValueError, match=message):
-        Pattern(np.array(sizes), [np.array(group)])
+        symbolic.structure(Pattern(np.array(sizes), [np.array(group)]))
 
 
 def test_bad_blocks_are_refused():

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import weakref
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,8 +15,6 @@ from solver._program import ZERO, Program, Trace, Unsupported, as_operand
 from ..plan import COST, ERROR, SCALE, Operands
 
 _LONGEST = 100_000  # Instructions. This also leaves room for the programs that are derived from it.
-_programs: weakref.WeakKeyDictionary[Trace, dict[Hashable, Program]] = weakref.WeakKeyDictionary()
-_affine: weakref.WeakKeyDictionary[Trace, bool] = weakref.WeakKeyDictionary()
 
 
 def _outputs(trace: Trace, kind: int | str) -> list[np.ndarray]:
@@ -38,10 +35,9 @@ def _outputs(trace: Trace, kind: int | str) -> list[np.ndarray]:
 
 def program_of(trace: Trace, kind: Any, make: Callable[[], Program] | None = None) -> Program:
     """The program for one of the `Terms` or a derivative, or else the one that `make` gives. It is made once."""
-    programs = _programs.setdefault(trace, {})
-    if kind not in programs:
-        programs[kind] = make() if make else trace.compile(_outputs(trace, kind), zero=0)
-    return programs[kind]
+    if kind not in trace.derived:
+        trace.derived[kind] = make() if make else trace.compile(_outputs(trace, kind), zero=0)
+    return trace.derived[kind]
 
 
 def _is_affine(trace: Trace) -> bool:
@@ -97,9 +93,9 @@ class NativeKernel:
     @property
     def affine(self) -> bool:
         """Whether its Hessian is JᵀJ, or for a constraint zero, whatever the values."""
-        if self.trace not in _affine:
-            _affine[self.trace] = _is_affine(self.trace)
-        return _affine[self.trace]
+        if "affine" not in self.trace.derived:
+            self.trace.derived["affine"] = _is_affine(self.trace)
+        return self.trace.derived["affine"]
 
     def ignored(self, operands: Operands, dofs: Sequence[int]) -> list[int]:
         zero = np.split(self.program("linearize").is_zero(1).all(0), np.cumsum(dofs)[:-1])

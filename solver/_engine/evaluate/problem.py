@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import partial, reduce
+from functools import lru_cache, partial, reduce
 from typing import Any
 
 import numpy as np
@@ -57,8 +57,15 @@ def _finished(presence: Presence | None, padding: Tensor | None, result: Tensor,
     return cleared(padding, result)
 
 
+@lru_cache(64)
+def _no_step(dof: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+    with torch.inference_mode(False):
+        return torch.zeros(1, 1, dof, dtype=dtype, device=device)
+
+
 def moving(block: VariableBlock, x: Tensor, step: Tensor | None) -> Operands:
-    return Operands((x, x.new_zeros(1, 1, block.dof) if step is None else step), (None, None), x.shape[0], block.count)
+    step = _no_step(block.dof, x.dtype, x.device) if step is None else step
+    return Operands((x, step), (None, None), x.shape[0], block.count)
 
 
 @dataclass(frozen=True, eq=False)
@@ -97,7 +104,7 @@ class Problem:
 
     @property
     def native(self) -> bool:
-        return not any(isinstance(kernel, EagerKernel) for kernel in self.kernels + self.retractions)
+        return EagerKernel not in map(type, self.kernels + self.retractions)
 
     @property
     def separable(self) -> bool:

@@ -20,11 +20,14 @@ from .state import Summary, Termination, Tolerances
 from .trial import resolution
 
 
-@torch.no_grad()
 def with_minima_confirmed(summary: Summary, solver: sparse.Solver, tolerances: Tolerances) -> Summary:
     """A stalled element has converged if its Hessian is positive definite, and Newton's model has no decrease left."""
-    if not (stalled := summary.termination == Termination.STALLED.value).any():
-        return summary
+    stalled = summary.termination == Termination.STALLED.value
+    return _confirmed(summary, stalled, solver, tolerances) if np.count_nonzero(stalled) else summary
+
+
+@torch.no_grad()
+def _confirmed(summary: Summary, stalled: np.ndarray, solver: sparse.Solver, tolerances: Tolerances) -> Summary:
     problem, values, _ = summary.problem.only(stalled, detached(summary.values))
     model, cost = Model.at(problem, values), problem.cost_column(values).abs()
     hessian, descent = problem.hessian(values), model.descent.double()

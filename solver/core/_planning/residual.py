@@ -147,7 +147,7 @@ class Residual:
         if not self.weight_slots:
             return None
         # A built-in weight is zero only where the whole of one of its variables is, first entry included.
-        if is_builtin(type(weight)) and all(_first_entries(operands.tensors[i]).all() for i in self.weight_slots):
+        if is_builtin(type(weight)) and all(_starts_nonzero(operands.tensors[i]) for i in self.weight_slots):
             return None
         chosen = operands._replace(
             tensors=tuple(operands.tensors[i].detach() for i in self.weight_slots),
@@ -172,9 +172,10 @@ class Residual:
         return zero
 
 
-def _first_entries(operand: Tensor) -> Tensor:
-    """(batch, n): the first entry of each value in a (batch, n, ...) operand."""
-    return operand.as_strided(operand.shape[:2], operand.stride()[:2])
+def _starts_nonzero(operand: Tensor) -> bool:
+    """Whether no value in a (batch, n, ...) operand has zero as its first entry."""
+    entries = operand.as_strided(operand.shape[:2], operand.stride()[:2])
+    return int(entries.count_nonzero()) == entries.numel()
 
 
 def _through(part: Callable[..., Any], optim_vars: Sequence[Variable], aux_vars: Sequence[Variable]) -> Tensor:

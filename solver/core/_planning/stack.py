@@ -72,6 +72,8 @@ class Stack:
 
     def split(self, stacked: Tensor) -> Sequence[Tensor]:
         """Each variable's part: contiguous, and free to be changed in place."""
+        if len(self.variables) == 1:
+            return [(stacked if self.has_arrays else stacked[:, 0]).clone(memory_format=torch.contiguous_format)]
         if not self.has_arrays and len(stacked):
             # Unlike `unbind`, this gives no views in autograd's eyes. It is safe since nothing else holds the copy.
             rows = stacked.transpose(0, 1).clone(memory_format=torch.contiguous_format)

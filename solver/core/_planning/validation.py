@@ -51,7 +51,8 @@ def _check_on_manifold(element: Manifold, pool: Stack, values: Tensor) -> None:
 
     def valid(x: Tensor) -> bool:
         rows = x.detach().flatten(0, 1)
-        return element._check_tensor_impl(rows[rows.flatten(1).isfinite().all(1)])  # NaN is reported as a failure.
+        # NaN is reported as a failure.
+        return element._check_tensor_impl(rows) or element._check_tensor_impl(rows[rows.flatten(1).isfinite().all(1)])
 
     if not switches._state.check[0] or valid(values):
         return

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import time
 import warnings
 from typing import Any
@@ -58,6 +59,14 @@ def read_backward(options: Options, max_iterations: int) -> Backward:
     return Backward(mode, min(steps, max_iterations), epsilon, hessian == "gauss_newton")
 
 
+@functools.lru_cache(64)
+def _heading(
+    optimizer: str, solver: str, batch: int, unknowns: int, residuals: int, costs: int, dtype: Any, device: Any
+) -> str:
+    sizes = ", ".join(map(counted, (unknowns, residuals, costs), ("unknown", "residual", "cost")))
+    return f"{optimizer} with {solver}: batch {batch}, {sizes}, {dtype} on {device}"
+
+
 class Call:
     """One call of `optimize`: it binds the objective, runs the engine, and stores and reports the result.
 
@@ -109,7 +118,7 @@ class Call:
         starts = self._starts_wanting_gradients() if self.grad_enabled else []
         observe = self.observe if watched else None
         solution = solve_problem(self.problem, self.start, options, learnable, solver, backward, observe)
-        if self.grad_enabled:
+        if solution.wanted:
             mode = backward.under(self.layout.plan).mode
             self._warn_unreached(mode, [] if solution.reaches_start else starts, learnable._asdict())
             if options.tolerances.relative and (mode is BackwardMode.DLM or solution.differentiable is not None):
@@ -137,7 +146,7 @@ class Call:
 
     def _warn_approximate(self, solution: Solution) -> None:
         """A solve that stopped early promises no exact gradient, but one that converged does."""
-        elements = np.flatnonzero(solution.approximate & solution.summary.converged)
+        elements = (solution.approximate & solution.summary.converged).nonzero()[0]
         if len(elements) and self._first_time(("IMPLICIT", "approximate")):
             warnings.warn(
                 f"The Hessian of batch element {elements[0]} is singular or indefinite at its solution, so its "
@@ -195,7 +204,9 @@ class Call:
         If all have failed and gradients are on, it raises RuntimeError instead.
         """
         began, summary, plan = time.perf_counter(), solution.summary, self.layout.plan
-        failed, why = (summary.failed & (summary.termination != Termination.INFEASIBLE.value)).nonzero()[0], ""
+        failed, why = summary.failed.nonzero()[0], ""
+        if plan.constraints:
+            failed = failed[summary.termination[failed] != Termination.INFEASIBLE.value]
         if len(failed):
             why = why_failed(self.layout, summary, solver, int(failed[0])) + (f" It raised: {cause}" if cause else "")
             if len(failed) == self.problem.batch and self.grad_enabled:
@@ -205,11 +216,9 @@ class Call:
         info.seconds = {"set-up": 0.0, **info.seconds, "results": time.perf_counter() - began}
         info.seconds["set-up"] += self.set_up
         info.gauss_newton_fallback = torch.from_numpy(solution.approximate)
-        sizes = {"unknown": plan.pattern.size, "residual": plan.residuals, "cost": sum(g.count for g in plan.groups)}
-        size = ", ".join(counted(n, noun) for noun, n in sizes.items())
-        info._heading = (
-            f"{type(self.optimizer).__name__} with {solver_name}: batch {self.problem.batch}, "
-            f"{size}, {self.objective.dtype} on {self.objective.device}"
+        sizes = self.problem.batch, plan.pattern.size, plan.residuals, sum([group.count for group in plan.groups])
+        info._heading = _heading(
+            type(self.optimizer).__name__, solver_name, *sizes, self.objective.dtype, self.objective.device
         )
         if self.objective.constraints:
             report_constraints(self.layout, summary, info)

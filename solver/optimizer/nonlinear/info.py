@@ -129,6 +129,10 @@ class NonlinearOptimizerInfo(OptimizerInfo):
         return "\n".join(lines)
 
 
+def _like(costs: np.ndarray, like: Tensor) -> Tensor:
+    return to_device(costs.astype(np.float32 if like.dtype is torch.float32 else np.float64), like)
+
+
 class Tracker:
     """Keeps the histories and the best point that the options ask for, and makes the info."""
 
@@ -168,24 +172,24 @@ class Tracker:
         return torch.stack(frames + padding, dim=-1)
 
     def info(self, summary: Summary) -> NonlinearOptimizerInfo:
-        like, meanings = summary.values[0], OUTCOMES[summary.termination]
+        like, stops = summary.values[0], summary.termination
         info = NonlinearOptimizerInfo(
             best_solution=None,
-            status=meanings[:, 0].copy(),
+            status=OUTCOMES[:, 0].take(stops),
             converged_iter=torch.from_numpy(np.where(summary.converged, summary.iterations, -1)),
-            best_iter=torch.zeros(len(like), dtype=torch.long, device="cpu"),
+            best_iter=torch.from_numpy(np.zeros(len(stops), np.int64)),
             err_history=None,
-            last_err=to_device(summary.cost.copy(), like).to(like.dtype),
+            last_err=_like(summary.cost, like),
             best_err=None,
             state_history=None,
-            initial_err=to_device(summary.initial_cost.copy(), like).to(like.dtype),
+            initial_err=_like(summary.initial_cost, like),
             iterations=torch.from_numpy(summary.iterations.copy()),
-            reason=meanings[:, 1].copy(),
+            reason=OUTCOMES[:, 1].take(stops),
             seconds=dict(summary.seconds),
         )
         if self.best is not None:
             info.best_solution = self._by_name(tuple(x.cpu() for x in self.best[0]))
-            info.best_err = to_device(self.best[1], like).to(like.dtype)
+            info.best_err = _like(self.best[1], like)
             info.best_iter = torch.tensor(self.best[2], device="cpu")
         if self.costs is not None:
             info.err_history = self._padded([torch.from_numpy(c).to(torch.get_default_dtype()) for c in self.costs])
