@@ -15,6 +15,7 @@ from solver._program import ZERO, Program, Trace, Unsupported, as_operand
 from ..plan import COST, ERROR, SCALE, Operands
 
 _LONGEST = 100_000  # Instructions. This also leaves room for the programs that are derived from it.
+_ROUNDING = 4  # Epsilons. Composing two poses, and comparing the result with them, leaves this much.
 
 
 def _outputs(trace: Trace, kind: int | str) -> list[np.ndarray]:
@@ -48,6 +49,15 @@ def _is_affine(trace: Trace) -> bool:
         return all((trace.jacobian(row, delta) == ZERO).all() for row in trace.jacobian(error, delta))
     except Unsupported:
         return False
+
+
+def _beyond_round_off(trace: Trace, unknowns: int, epsilon: float) -> Program:
+    """One unless each error is within what rounding the stored unknowns can make of it, to first order."""
+    error = trace.outputs[ERROR][0]
+    stored = np.concatenate([x.ravel() for x in trace.inputs[1 : 1 + unknowns]])
+    noise = _ROUNDING * epsilon * abs(trace.scalars(trace.jacobian(error, stored)) * trace.scalars(stored)).sum()
+    within = (abs(trace.scalars(error)) <= noise) & (noise < np.inf)
+    return trace.compile([((~within).sum() > 0).nodes], zero=0)
 
 
 @dataclass(frozen=True)
@@ -89,6 +99,12 @@ class NativeKernel:
     def hessian(self, operands: Operands) -> Tensor:
         tensors, indices, batch, count = self.arguments(operands)
         return self.program("hessian")([x.double() for x in tensors], indices, batch, count)[0]  # Either dtype runs.
+
+    def beyond_round_off(self, operands: Operands, unknowns: int) -> Tensor:
+        """(batch, count): zero for the instances whose error is round-off. Its first inputs are so many unknowns."""
+        epsilon = torch.finfo(operands.tensors[0].dtype).eps
+        program = program_of(self.trace, (unknowns, epsilon), lambda: _beyond_round_off(self.trace, unknowns, epsilon))
+        return program(*self.arguments(operands))[0]
 
     @property
     def affine(self) -> bool:

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import functools
 import operator
 from collections.abc import Container, Hashable, Iterable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
+
+import torch
 
 from solver.geometry import Manifold, Variable
 
@@ -24,7 +27,7 @@ class Kind(NamedTuple):
     The last three fields are as in `Signature`.
     """
 
-    key: object
+    key: Any
     alone: int | None  # The id of a variable that is too large to be stacked with others.
     watched: bool = True
     builtin: bool = True
@@ -37,18 +40,23 @@ def kind_of(variable: Variable, held: list[Any] | None = None) -> Kind:
         element, shape = variable._prototype, owner(variable).tensor.shape[2:]
     else:
         element, shape = variable, variable.tensor.shape[1:]
-    alone = id(variable) if shape.numel() > LARGE and not isinstance(element, Manifold) else None
-    dtype = owner(variable).tensor.dtype
-    layout = shape, None if dtype.is_floating_point else dtype.is_complex or dtype  # The precision is the objective's.
-    if type(element) is Numbers:
-        return Kind(((Variable,), layout), alone)
-    if len(vars(element)) == len(_VALUE_ATTRIBUTES) and is_builtin(type(element)):
-        return Kind(((type(element),), layout), alone)
+    plain, dtype = len(vars(element)) == len(_VALUE_ATTRIBUTES), owner(variable).tensor.dtype
+    kind, is_large = _kind_without_attributes(type(element), shape, dtype)  # type: ignore[arg-type]
+    if type(element) is Numbers or (plain and kind.builtin):
+        return kind._replace(alone=id(variable)) if is_large else kind
     signature = Signature({})
-    key = (signature.attributes(element, _VALUE_ATTRIBUTES), layout)
+    key = (signature.attributes(element, _VALUE_ATTRIBUTES), kind.key[1])
     if held is not None:
         held += signature.held
-    return Kind(key, alone, signature.watched, signature.builtin, signature.pure)
+    return Kind(key, id(variable) if is_large else None, signature.watched, signature.builtin, signature.pure)
+
+
+@functools.lru_cache(1024)
+def _kind_without_attributes(cls: type, shape: torch.Size, dtype: torch.dtype) -> tuple[Kind, bool]:
+    """Also whether such a variable is too large to be stacked."""
+    layout = shape, None if dtype.is_floating_point else dtype.is_complex or dtype  # The precision is the objective's.
+    kind = Kind(((Variable if cls is Numbers else cls,), layout), None, builtin=is_builtin(cls))
+    return kind, shape.numel() > LARGE and not issubclass(cls, Manifold)
 
 
 @dataclass(eq=False)

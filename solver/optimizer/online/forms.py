@@ -7,7 +7,6 @@ import itertools
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -39,17 +38,6 @@ class Space:
         values = owner(like).tensor
         self.empty = array_of(like, values.new_zeros(1, 0, *values.shape[2 if isinstance(like, Array) else 1 :]))
         self.maps, self.retraction = manifold_functions(self.empty, kind_of(self.empty))
-        self._moved: np.ndarray | None = None
-
-    def moved(self, values: Tensor) -> np.ndarray:
-        """bool (dof, stored): which stored entries each tangent coordinate changes. A pose's rotation leaves its
-        translation alone. `values` are a pool's, and the first is turned off the axes, where a change may be zero."""
-        if self._moved is None:
-            steps = torch.eye(self.maps.dof, dtype=values.dtype, device=values.device) / 2
-            first = self.maps.prototype._like(values[0, [0] * len(steps)])
-            start = first.retract(torch.full_like(steps, 0.5))
-            self._moved = (start.retract(steps).tensor != start.tensor).flatten(1).numpy()
-        return self._moved
 
 
 @dataclass(eq=False)

@@ -9,6 +9,7 @@ JᵀJ leaves out, as of a robust loss. The next solve of the whole graph removes
 
 from __future__ import annotations
 
+import bisect
 import functools
 import math
 from collections.abc import Callable, Hashable, Iterator
@@ -49,6 +50,10 @@ class Gaussian:
     def factor(self) -> sparse.Factor:
         return self.factored()
 
+    @functools.cached_property
+    def is_regular(self) -> bool:
+        return bool(self.factor.ok.all())
+
     def detached(self) -> Gaussian:
         jacobian = sparse.BlockJacobian(self.jacobian.pattern, engine.detached(self.jacobian.blocks))
         return replace(self, window=self.window.detached(), jacobian=jacobian)
@@ -59,7 +64,7 @@ class Gaussian:
             return torch.stack([sparse.solve(self.factor, self.jacobian, None, x) for x in rhs.unbind(2)], dim=2)
         return self.factor.solve(rhs)
 
-    def coordinates(self, kind: Hashable, rows: np.ndarray) -> np.ndarray:
+    def coordinates(self, kind: Hashable, rows: list[int]) -> np.ndarray:
         return self.window.coordinates(kind, rows, self.window.pools[kind].space.maps.dof).ravel()
 
 
@@ -69,14 +74,15 @@ class Past:
     unknowns, and the prior."""
 
     gaussian: Gaussian
-    recalled: dict[Hashable, np.ndarray]  # Rows of its pools, in the order of the prior.
+    recalled: dict[Hashable, list[int]]  # Rows of its pools, in the order of the prior.
     coordinates: np.ndarray  # The recalled unknowns' columns of H, in the order in which they were recalled.
+    kinds: list[int]  # For each of those, the place of its pool in `recalled`.
     covariance: Tensor | None  # Σ, over `coordinates`.
     updates: float = 0  # How many have come since the whole graph was solved.
 
     @staticmethod
     def of(window: Window, problem: engine.Problem, solver: sparse.Solver) -> Past:
-        return Past(Gaussian.of(window, problem, solver), {}, np.zeros(0, np.int64), None)
+        return Past(Gaussian.of(window, problem, solver), {}, np.zeros(0, np.int64), [], None)
 
     @property
     def window(self) -> Window:
@@ -90,7 +96,7 @@ class Past:
         updates = math.inf if captures else self.updates
         return replace(self, gaussian=self.gaussian.detached(), covariance=covariance, updates=updates)
 
-    def recall(self, wanted: dict[Hashable, np.ndarray], recent: Window, priors: Priors) -> tuple[Past, Window] | None:
+    def recall(self, wanted: dict[Hashable, list[int]], recent: Window, priors: Priors) -> tuple[Past, Window] | None:
         """Brings the unknowns in these rows into the recent window. None if that is not worth it, or if they have no
         covariance, as in a graph without an anchor."""
         if recent.batch > self.window.batch:
@@ -99,21 +105,22 @@ class Past:
             return replace(self, updates=self.updates + 1), recent
         gaussian, recalled = self.gaussian, dict(self.recalled)
         for kind, rows in wanted.items():
-            recalled[kind] = np.concatenate([recalled.get(kind, rows[:0]), rows])
-        if sum(map(len, recalled.values())) > _MOST_RECALLED or not gaussian.factor.ok.all():
+            recalled[kind] = recalled.get(kind, []) + rows
+        if sum(map(len, recalled.values())) > _MOST_RECALLED or not gaussian.is_regular:
             return None
-        new = np.concatenate([gaussian.coordinates(kind, rows) for kind, rows in wanted.items()])
-        coordinates, factor = np.concatenate([self.coordinates, new]), gaussian.factor
-        units = torch.zeros(factor.batch, factor.pattern.size, len(new), dtype=factor.dtype, device=factor.device)
+        parts = {list(recalled).index(kind): gaussian.coordinates(kind, rows) for kind, rows in wanted.items()}
+        kinds = self.kinds + [place for place, part in parts.items() for _ in part]
+        coordinates, factor = np.concatenate([self.coordinates, *parts.values()]), gaussian.factor
+        new, like = coordinates[len(self.coordinates) :], self.window.values[0]
+        units = np.zeros((factor.batch, factor.pattern.size, len(new)))
         units[:, new, np.arange(len(new))] = 1
-        covariance = rows_at(gaussian.solve(units), coordinates)
+        covariance = rows_at(gaussian.solve(engine.to_device(units, like)), coordinates)
         if self.covariance is not None:
             left = torch.cat([self.covariance, covariance[:, : len(self.coordinates)].mT], dim=1)
             covariance = torch.cat([left, covariance], dim=2)
         if (root := _information_root(covariance)) is None:
             return None
-        past = Past(gaussian, recalled, coordinates, covariance, self.updates + 1)
-        like = self.window.values[0]
+        past = Past(gaussian, recalled, coordinates, kinds, covariance, self.updates + 1)
         matrix = rows_at(root.mT, past._order()).mT.to(like.dtype)
         for kind, rows in wanted.items():
             recent = recent.with_unknowns(kind, self.window.pools[kind].only(rows))
@@ -122,9 +129,7 @@ class Past:
 
     def _order(self) -> np.ndarray:
         """For each column of the prior, its place among `coordinates`."""
-        columns = np.concatenate([self.gaussian.coordinates(kind, rows) for kind, rows in self.recalled.items()])
-        order = self.coordinates.argsort()
-        return order[self.coordinates[order].searchsorted(columns)]
+        return np.array(self.kinds).argsort(kind="stable")
 
     def wholes(self, recent: Window) -> Iterator[Window]:
         """The whole graph, from two starts. In the first the past has followed the recalled unknowns. A prior knows
@@ -132,7 +137,7 @@ class Past:
         newest = min([pool.serials[0] for pool in self.window.pools.values()])
         for whole in (self._followed(recent), self.window):
             for kind, pool in recent.pools.items():
-                if len(rows := np.flatnonzero(pool.serials < newest)):
+                if rows := range(bisect.bisect_left(pool.serials, newest)):
                     whole = whole.with_unknowns(kind, pool.only(rows))
             for key, table in recent.tables.items():
                 whole = whole if key == _PRIOR else whole.with_table(key, table)
@@ -147,7 +152,7 @@ class Past:
         moves = []
         for kind, rows in self.recalled.items():
             old, new = self.window.pools[kind], recent.pools[kind]
-            pair = rows_at(old.values, rows), rows_at(new.values, new.rows(old.serials[rows]))
+            pair = rows_at(old.values, rows), rows_at(new.values, [new.serials.index(old.serials[row]) for row in rows])
             moves.append(old.space.maps.local(*[x.flatten(0, 1) for x in pair]).reshape(len(pair[0]), -1))
         moved = rows_at(torch.cat(moves, dim=1), self._order().argsort()).double()
         forces = moved.new_zeros(len(moved), gaussian.factor.pattern.size)

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Hashable, Mapping
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from solver import _engine as engine
 from solver.core import Array, LinearPrior
@@ -26,6 +28,16 @@ def _padded(count: int) -> int:
     return next(size for size in (1, 4, 8, 16, power * 3 // 4, power) if count <= size)
 
 
+@functools.lru_cache(256)
+def _padded_columns(widths: tuple[tuple[int, int], ...], device: torch.device) -> Tensor:
+    """Of [A b 0], to widen each kind's columns of A from the first of its `widths` to the second."""
+    size, columns, start = sum([width for width, _ in widths]), list[int](), 0
+    for width, padded in widths:
+        columns += [*range(start, start + width), *[size + 1] * (padded - width)]
+        start += width
+    return torch.tensor([*columns, size], device=device)
+
+
 class Priors:
     """Makes tables of priors. Each shape of prior is traced apart, so the unknowns of each kind are padded to one of a
     few counts, with repeats of the last one, which the matrix ignores."""
@@ -34,21 +46,17 @@ class Priors:
         self._forms: dict[Hashable, tuple[Hashable, Form]] = {}
 
     def table(
-        self, window: Window, rows: Mapping[Hashable, np.ndarray], matrix: Tensor, offset: Tensor
+        self, window: Window, rows: Mapping[Hashable, list[int]], matrix: Tensor, offset: Tensor
     ) -> tuple[Hashable, Table]:
         """The key and the table of a `LinearPrior` on these rows of the window's pools, at their values."""
-        serials, points, columns, start, size = [], [], [], 0, matrix.shape[2]
+        serials, points, widths = list[list[int]](), [], []
         for kind, own in rows.items():
-            pool, padded = window.pools[kind], own.take(np.arange(_padded(len(own))), mode="clip")
-            serials.append(pool.serials[padded])
+            pool, padded = window.pools[kind], own + own[-1:] * (_padded(len(own)) - len(own))
+            serials.append([pool.serials[row] for row in padded])
             points.append(rows_at(pool.values, padded))
-            width = len(own) * pool.space.maps.dof
-            columns += [np.arange(start, start + width), np.full((len(padded) - len(own)) * pool.space.maps.dof, size)]
-            start += width
-        # A column of zeros stands at `size`.
-        system = torch.cat([matrix, torch.zeros_like(offset)[:, :, None], offset[:, :, None]], dim=2)
-        chosen = torch.from_numpy(np.concatenate([*columns, [size + 1]])).to(matrix.device)
-        bands = in_bands(system.index_select(2, chosen))
+            widths.append((len(own) * pool.space.maps.dof, len(padded) * pool.space.maps.dof))
+        system = pad(torch.cat([matrix, offset[:, :, None]], dim=2), (0, 1))
+        bands = in_bands(system.index_select(2, _padded_columns(tuple(widths), matrix.device)))
         if (shape := tuple(zip(rows, map(len, serials)))) not in self._forms:
             likes = [window.pools[kind].space.empty._prototype for kind in rows]
             variables = [like._result(x) for like, point in zip(likes, points) for x in point.detach().unbind(1)]
@@ -58,9 +66,7 @@ class Priors:
         (key, form), count = self._forms[shape], bands.shape[1]
         point = torch.cat([x.flatten(1) for x in points], dim=1)[:, None].expand(-1, count, -1)
         data = tuple([x.contiguous() for x in (bands[..., :-1], bands[..., -1], point, bands.new_ones(1, count, 1))])
-        return (key,), Table(
-            form, np.concatenate(serials)[None].repeat(count, 0), np.full(count, "prior", object), data
-        )
+        return (key,), Table(form, np.concatenate(serials)[None].repeat(count, 0), ["prior"] * count, data)
 
     def marginalized(self, window: Window, clique: engine.Clique, leaving: np.ndarray) -> Window:
         """With a prior in place of the clique, and without the `leaving` blocks."""
@@ -68,6 +74,6 @@ class Priors:
         if not len(blocks):
             return rest
         parts = zip(window.pools, np.split(blocks, blocks.searchsorted(starts[1:-1])), starts)
-        rows = {kind: part - start for kind, part, start in parts if len(part)}
+        rows = {kind: (part - start).tolist() for kind, part, start in parts if len(part)}
         like = window.values[0]
         return rest.with_table(*self.table(window, rows, *clique.eliminated(like.dtype, _vanishing(like))))

@@ -6,16 +6,14 @@ has seen under it is alive. So a variable that has left is recognised, and yet m
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from weakref import WeakKeyDictionary, WeakSet, WeakValueDictionary
-
-import numpy as np
 
 from solver.core.array import Array, Selection, length, owner
 from solver.geometry import Variable
 from solver.geometry.variable import _reserve_name
 
-UNSEEN = -1
+UNSEEN = -1  # All serial numbers are lower.
 
 
 class Record:
@@ -27,13 +25,17 @@ class Record:
 
     __slots__ = ("__weakref__", "claimed", "is_array", "name", "serials", "source")
 
-    def __init__(self, name: str, is_array: bool, serials: np.ndarray) -> None:
+    def __init__(self, name: str, is_array: bool, serials: list[int]) -> None:
         self.name, self.is_array, self.serials = name, is_array, serials
         self.claimed = False  # `name` is the very string that some variable holds, and not one from a pickle.
         self.source: Callable[[], Variable | None] = lambda: None
 
     def label(self, serial: int) -> str:
-        return repr(self.name) + (f"[{np.flatnonzero(self.serials == serial)[0]}]" if self.is_array else "")
+        return repr(self.name) + (f"[{self.serials.index(serial)}]" if self.is_array else "")
+
+    def assign(self, elements: Sequence[int], serials: Iterable[int]) -> None:
+        for element, serial in zip(elements, serials):
+            self.serials[element] = serial
 
     def is_other_copy(self, name: str) -> bool:
         """Each `copy()` makes its name anew, whereas an estimate or a detached variable holds the same string."""
@@ -55,31 +57,32 @@ class Roster:
     def named(self, name: str) -> Record | None:
         return self._by_name.get(name)
 
-    def find(self, variable: Variable) -> tuple[Record, np.ndarray]:
-        """The record of a variable, array or selection, and its rows in that."""
+    def find(self, variable: Variable) -> tuple[Record, Sequence[int]]:
+        """The record of a variable, array or selection, and its elements in that."""
         if not isinstance(variable, Variable):
             raise ValueError(f"A smoother takes variables, arrays and selections, but got a {type(variable).__name__}.")
         whole = owner(variable)
         name, size = whole.name, length(whole)
         if (record := self._by_name.get(name)) is None:
-            record = self._by_name[name] = Record(name, isinstance(whole, Array), np.full(size, UNSEEN))
-        elif record.is_other_copy(name) and (record.serials != UNSEEN).any():
+            record = self._by_name[name] = Record(name, isinstance(whole, Array), [])
+        elif record.is_other_copy(name) and min(record.serials, default=UNSEEN) < UNSEEN:
             raise ValueError(
                 f"Two copies of one variable are both named {name!r}, and the smoother would take them for one "
                 "unknown. Give each its own name, with copy(new_name)."
             )
         self._by_variable[whole], record.name, record.claimed = record, name, True
-        if size > len(record.serials):  # Doubling keeps the cost of an array that grows row by row constant.
-            record.serials = np.append(record.serials, np.full(size, UNSEEN))
-        rows = variable.rows if isinstance(variable, Selection) else np.arange(size)
-        if rows.ndim > 1:
+        record.serials += [UNSEEN] * (size - len(record.serials))
+        if not isinstance(variable, Selection):
+            return record, range(size)
+        if (rows := variable.rows).ndim > 1:
             raise ValueError(f"A smoother has one graph for the whole batch, but an Index of {name!r} differs.")
-        return record, rows
+        return record, rows.tolist()
 
     def is_stale(self, data: Variable) -> bool:
         """Whether an auxiliary variable stands for an unknown, whose estimate it does not hold."""
         whole = owner(data)
         if (record := self._by_name.get(whole.name)) is None or record.is_other_copy(whole.name):
             return False
-        rows = data.rows if isinstance(data, Selection) else np.arange(length(whole))
-        return whole not in self.estimates and bool((record.serials[rows[rows < len(record.serials)]] != UNSEEN).any())
+        rows = data.rows.ravel().tolist() if isinstance(data, Selection) else range(length(whole))
+        serials = record.serials
+        return whole not in self.estimates and any(k < len(serials) and serials[k] != UNSEEN for k in rows)

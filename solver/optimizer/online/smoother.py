@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 import warnings
 import weakref
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Iterable, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
@@ -105,7 +106,7 @@ class Smoother(Opaque):
         given = self._admitted(costs := [costs] if isinstance(costs, CostFunction) else list(costs))
         advances = bool(costs) or time is not None
         now = self._now(time) if advances else self.time or 0.0
-        inference, entered = torch.is_inference_mode_enabled(), list[tuple[Record, np.ndarray]]()
+        inference, entered = torch.is_inference_mode_enabled(), list[tuple[Record, list[int]]]()
         try:
             with engine.solving(given.device):
                 window, wanted = self._joined(given, now, entered)
@@ -113,7 +114,7 @@ class Smoother(Opaque):
                 state, converged = self._advanced(window, wanted, given, now, inference)
         except BaseException:
             for record, rows in entered:
-                record.serials[rows] = UNSEEN
+                record.assign(rows, itertools.repeat(UNSEEN))
             raise
         self._state = state
         if advances:
@@ -163,63 +164,62 @@ class Smoother(Opaque):
         return given
 
     def _joined(
-        self, given: Registry, now: float, entered: list[tuple[Record, np.ndarray]]
+        self, given: Registry, now: float, entered: list[tuple[Record, list[int]]]
     ) -> tuple[Window, Rows | None]:
         """The window with the new costs and their new unknowns, whose records it notes in `entered`. Also the rows of
         the past's pools that those costs touch, and that the window lacks; None if there are no costs."""
-        window, older, serials, wanted = self._state.window, self._state.older, dict[Variable, np.ndarray](), Rows()
+        window, older, serials, wanted = self._state.window, self._state.older, dict[Variable, list[int]](), Rows()
         costs = {cost: count for cost in given if (count := cost._count())}
         for cost in costs:
             for variable in cost._variables(True):
                 if variable in serials:
                     continue
-                record, rows = self._roster.find(variable)
-                if len(new := rows[record.serials[rows] == UNSEEN]):
-                    entered.append((record, new := np.unique(new)[::-1].copy() if len(new) > 1 else new))
+                record, elements = self._roster.find(variable)
+                if new := sorted({k for k in elements if record.serials[k] == UNSEEN}, reverse=True):
+                    entered.append((record, new))
                     window = self._with_elements(window, owner(variable), record, new, now)
-                serials[variable] = own = record.serials[rows]
-                if len(new) < len(rows):
-                    kind, _, recent = self._places(window, variable, record, rows, f"Cost {cost.name!r} is on")
-                    if np.count_nonzero(recent) < len(recent):
-                        old = older.pools[kind].rows(own[~recent])
-                        wanted[kind] = np.union1d(wanted.get(kind, old), old)
+                serials[variable] = own = [record.serials[k] for k in elements]
+                if len(new) < len(elements):
+                    kind, rows = self._places(window, variable, record, elements, f"Cost {cost.name!r} is on")
+                    if old := [serial for serial, row in zip(own, rows) if row is None]:
+                        wanted[kind] = sorted({*wanted.get(kind, ()), *self._state.find(older, kind, old)})  # type: ignore[arg-type]
         return window.with_costs(costs, serials, older), wanted if costs else None
 
-    def _with_elements(self, window: Window, whole: Variable, record: Record, rows: np.ndarray, now: float) -> Window:
+    def _with_elements(self, window: Window, whole: Variable, record: Record, rows: list[int], now: float) -> Window:
         values = rows_at(whole.tensor, rows) if isinstance(whole, Array) else whole.tensor.unsqueeze(1)
         if np.count_nonzero(np.isfinite(values.numpy(force=True))) < values.numel():
             raise ValueError(f"Variable {whole.name!r} enters with NaN or infinity; give it a finite starting value.")
         self._serials, record.source = self._serials + len(rows), weakref.ref(whole)
-        record.serials[rows] = serials = np.arange(lowest := UNSEEN - self._serials, lowest + len(rows))
+        record.assign(rows, serials := list(range(lowest := UNSEEN - self._serials, lowest + len(rows))))
         known = window.pools.get(kind := kind_of(whole).key) or self._state.older.pools.get(kind)
-        columns = serials, np.array([now] * len(rows)), np.array([record] * len(rows), object)
-        return window.with_unknowns(kind, Pool(known.space if known else Space(whole), values, *columns))
+        space = known.space if known else Space(whole)
+        return window.with_unknowns(kind, Pool(space, values, serials, [now] * len(rows), [record] * len(rows)))
 
     def _places(
-        self, window: Window, variable: Variable, record: Record, elements: np.ndarray, subject: str
-    ) -> tuple[Hashable, np.ndarray, np.ndarray]:
-        """The pool of a variable's elements, their rows in it, and which the window holds. The rest are in the past."""
-        state, serials, kind = self._state, record.serials[elements], kind_of(variable).key
-        rows, held = state.find(window, kind, serials)
-        if np.count_nonzero(held) < len(held):
-            for missing in np.flatnonzero(~held & ~state.find(state.older, kind, serials)[1]):
-                others = [pool for w in (window, state.older) for k, pool in w.pools.items() if k != kind]
-                if serials[missing] == UNSEEN:
+        self, window: Window, variable: Variable, record: Record, elements: Sequence[int], subject: str
+    ) -> tuple[Hashable, list[Any]]:
+        """The pool of a variable's elements, and their rows in it. Those that are in the past have None."""
+        state, serials, kind = self._state, [record.serials[k] for k in elements], kind_of(variable).key
+        if None in (rows := state.find(window, kind, serials)):
+            for k, serial, *found in zip(elements, serials, rows, state.find(state.older, kind, serials)):
+                if found != [None, None]:
+                    continue
+                others = [pool for w in (window, state.older) for other, pool in w.pools.items() if other != kind]
+                if serial == UNSEEN:
                     cause = "is not in the smoother; first give it a cost on that variable"
-                elif any(serials[missing] in pool.serials for pool in others):
+                elif any(serial in pool.serials for pool in others):
                     cause = "has the name of a variable of another class or size; rename it"
                 else:
                     cause = self._has_left()
-                element = f"[{elements[missing]}]" if isinstance(variable, Array) else ""
+                element = f"[{k}]" if isinstance(variable, Array) else ""
                 raise ValueError(f"{subject} {variable.name!r}{element}, which {cause}.")
-        return kind, rows, held
+        return kind, rows
 
     def _dated(self, window: Window, variables: Variables, time: float) -> Window:
         for variable in [variables] if isinstance(variables, Variable) else variables:
-            kind, rows, held = self._places(window, variable, *self._roster.find(variable), "keep or renew has")
-            if len(rows := rows[held]):
-                times = window.pools[kind].times.copy()
-                times[rows] = np.maximum(times[rows], time)
+            kind, rows = self._places(window, variable, *self._roster.find(variable), "keep or renew has")
+            if chosen := set(rows) - {None}:
+                times = [max(old, time) if row in chosen else old for row, old in enumerate(window.pools[kind].times)]
                 window = Window({**window.pools, kind: window.pools[kind]._replace(times=times)}, window.tables)
         return window
 
@@ -251,14 +251,14 @@ class Smoother(Opaque):
                 )
         return state.window if state.past is None else state.older
 
-    def _located(self, variables: list[Variable], subject: str) -> tuple[Window, list[tuple[Hashable, np.ndarray]]]:
+    def _located(self, variables: list[Variable], subject: str) -> tuple[Window, list[tuple[Hashable, list[int]]]]:
         """A window that holds the variables, and their pools and rows in it."""
         window, found = self._state.window, [(v, *self._roster.find(v), subject) for v in variables]
         places = [self._places(window, *x) for x in found]
-        if any(np.count_nonzero(held) < len(held) for _, _, held in places):
+        if any(None in rows for _, rows in places):
             window = self._whole()
             places = [self._places(window, *x) for x in found]
-        return window, [place[:2] for place in places]
+        return window, places
 
     def _meant(self, variable: V | str, subject: str) -> V:
         """The plain variable that a name stands for."""
@@ -290,8 +290,8 @@ class Smoother(Opaque):
         else:
             found = owner(variable)._result(values)
         record, elements = self._roster.find(found)
-        if len(rows):  # A selection's estimate has a new name, yet stands for the same unknowns.
-            record.serials[elements] = window.pools[kind].serials[rows]
+        # A selection's estimate has a new name, yet stands for the same unknowns.
+        record.assign(elements, [window.pools[kind].serials[row] for row in rows])
         self._roster.estimates.add(found)
         return found
 
@@ -316,8 +316,8 @@ class Smoother(Opaque):
     def __contains__(self, variable: Variable) -> bool:
         """Whether the variable, or every element of the array or selection, has entered and not yet left."""
         record, rows = self._roster.find(variable)
-        state, place = self._state, (kind_of(variable).key, record.serials[rows])
-        return bool((state.find(state.window, *place)[1] | state.find(state.older, *place)[1]).all())
+        state, place = self._state, (kind_of(variable).key, [record.serials[k] for k in rows])
+        return (None, None) not in zip(state.find(state.window, *place), state.find(state.older, *place))
 
     def __len__(self) -> int:
         """How many variables and elements of arrays it holds."""
@@ -338,22 +338,22 @@ class Smoother(Opaque):
         arrays, costs = window.as_costs()
         derived = "_roster", "_state", "_updater"
         state = {name: value for name, value in vars(self).items() if name not in derived}
-        state["records"] = [(record.name, record.is_array, record.serials.tolist()) for record in records]
+        state["records"] = [(record.name, record.is_array, list(record.serials)) for record in records]
         state["pools"] = [
-            (arrays[kind], pool.serials.tolist(), pool.times.tolist(), [record.name for record in pool.records])
+            (arrays[kind], pool.serials, pool.times, [record.name for record in pool.records])
             for kind, pool in window.pools.items()
         ]
-        state["tables"] = [(c, t.serials.tolist(), t.names.tolist()) for c, t in zip(costs, window.tables.values())]
+        state["tables"] = [(c, t.serials.tolist(), t.names) for c, t in zip(costs, window.tables.values())]
         return state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update({name: value for name, value in state.items() if name not in ("records", "pools", "tables")})
-        records = {name: Record(name, is_array, np.array(x, np.int64)) for name, is_array, x in state["records"]}
+        records = {name: Record(name, is_array, list(x)) for name, is_array, x in state["records"]}
         self._roster, self._updater, window = Roster(list(records.values())), Updater(), EMPTY
         for array, serials, times, names in state["pools"]:
-            columns = np.array(serials, np.int64), np.array(times), np.array([records[name] for name in names])
+            columns = serials, times, [records[name] for name in names]
             window = window.with_unknowns(kind_of(array).key, Pool(Space(array), array.tensor, *columns))
         for cost, serials, names in state["tables"]:
-            touched = dict(zip(dict.fromkeys(cost._variables(True)), np.array(serials, np.int64).T))
-            window = window.with_costs({cost: len(names)}, touched, EMPTY, np.array(names, object))
+            touched = dict(zip(dict.fromkeys(cost._variables(True)), map(list, zip(*serials))))
+            window = window.with_costs({cost: len(names)}, touched, EMPTY, names)
         self._state = State(window, None, self._horizon(self.time))

@@ -22,7 +22,7 @@ _SHARE_LEFT = 1 / 2
 _FEW = 64  # Unknowns. Up to so many, solving them all is as quick as recalling some.
 _IMPLICIT = engine.Backward(engine.BackwardMode.IMPLICIT)
 
-Rows = dict[Hashable, np.ndarray]  # Of each pool.
+Rows = dict[Hashable, list[int]]  # Of each pool.
 
 
 class NotFinite(Exception):
@@ -51,15 +51,13 @@ class State(NamedTuple):
         return pools[0].values.shape[0] if (pools := self.pools) else 1
 
     def count(self) -> int:  # type: ignore[override]
-        held = sum([int(np.count_nonzero(pool.times >= self.horizon)) for pool in self.pools])
+        held = sum([time >= self.horizon for pool in self.pools for time in pool.times])
         return held - (sum(map(len, self.past.recalled.values())) if self.past else 0)
 
-    def find(self, window: Window, kind: Hashable, serials: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The rows of these unknowns in a window's pool, and whether each is there and has not left."""
-        if (pool := window.pools.get(kind)) is None:
-            return serials, np.zeros(len(serials), bool)
-        rows = pool.rows(serials)
-        return rows, (pool.serials[rows] == serials) & (pool.times[rows] >= self.horizon)
+    def find(self, window: Window, kind: Hashable, serials: list[int]) -> list[int | None]:
+        """The rows of these unknowns in a window's pool. None for each that is not there, or has left."""
+        pool = window.pools.get(kind)
+        return [pool and pool.row(serial, self.horizon) for serial in serials]
 
     def detached(self) -> State:
         return State(self.window.detached(), self.past and self.past.detached(), self.horizon, False, self.settled)
@@ -129,7 +127,7 @@ def _leaving(window: Window, horizon: float) -> np.ndarray | None:
     """The blocks that have left, if it is time to marginalise them."""
     if horizon == -math.inf or not window.pools:
         return None
-    left = window.column(lambda pool: pool.times) < horizon
+    left = np.array(window.column(lambda pool: pool.times)) < horizon
     return left if np.count_nonzero(left) >= _SHARE_LEFT * len(left) else None
 
 

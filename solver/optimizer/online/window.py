@@ -6,10 +6,11 @@ tables are the engine's variable blocks and cost groups as they stand.
 
 from __future__ import annotations
 
+import bisect
 import functools
 import itertools
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 import torch
@@ -22,9 +23,10 @@ from solver.core._planning.grouping import group, kind_of
 from solver.geometry import Variable
 
 from .forms import Form, Space, array_of, joined
+from .roster import Record
 
+T = TypeVar("T")
 _CUT = "cut"  # Marks the key of a table whose maps have been detached.
-_ROUNDING = 4  # Epsilons. Composing two poses, and comparing the result with them, leaves this much.
 
 
 def _as_rows(variable: Variable, count: int) -> Tensor:
@@ -33,37 +35,38 @@ def _as_rows(variable: Variable, count: int) -> Tensor:
     return rows if rows.shape[1] == count else rows.expand(-1, count, *rows.shape[2:])
 
 
-def rows_at(tensor: Tensor, rows: np.ndarray) -> Tensor:
-    index = torch.from_numpy(rows)
+def rows_at(tensor: Tensor, rows: Sequence[int] | np.ndarray) -> Tensor:
+    index = torch.from_numpy(np.asarray(rows, np.int64))
     return tensor.index_select(1, index if tensor.is_cpu else index.to(tensor.device))
 
 
+def _at(column: list[T], rows: Iterable[int]) -> list[T]:
+    return [column[row] for row in rows]
+
+
 class Pool(NamedTuple):
-    """Unknowns of one kind, the newest first."""
+    """Unknowns of one kind, the newest first. An update touches only a few, for which lists are quicker than NumPy."""
 
     space: Space
     values: Tensor  # (B or 1, n, *storage)
-    serials: np.ndarray  # In ascending order. Each unknown that enters a smoother gets a lower number than the last.
-    times: np.ndarray  # From which their ages count.
-    records: np.ndarray  # Of the user's variables that they are, or are elements of.
+    serials: list[int]  # In ascending order. Each unknown that enters a smoother gets a lower number than the last.
+    times: list[float]  # From which their ages count.
+    records: list[Record]  # Of the user's variables that they are, or are elements of.
 
-    def only(self, rows: np.ndarray) -> Pool:
-        return Pool(self.space, rows_at(self.values, rows), self.serials[rows], self.times[rows], self.records[rows])
+    def only(self, rows: Sequence[int]) -> Pool:
+        space, values, serials, times, records = self
+        return Pool(space, rows_at(values, rows), _at(serials, rows), _at(times, rows), _at(records, rows))
 
     def plus(self, other: Pool) -> Pool:
-        both = Pool(self.space, joined([other.values, self.values]), *map(np.concatenate, zip(other[2:], self[2:])))
-        return both if other.serials[-1] < self.serials[0] else both.only(both.serials.argsort())
+        values, serials = joined([other.values, self.values]), other.serials + self.serials
+        both = Pool(self.space, values, serials, other.times + self.times, other.records + self.records)
+        in_order = other.serials[-1] < self.serials[0]
+        return both if in_order else both.only(sorted(range(len(serials)), key=serials.__getitem__))
 
-    def magnitudes(self, rows: np.ndarray) -> np.ndarray:
-        """(B, K, n·dof): for each coordinate of (K, n) unknowns, the size of the stored values that it moves."""
-        sizes = np.abs(self.values.numpy().take(rows, 1)).reshape(self.values.shape[0], *rows.shape, -1)
-        if self.space.retraction is not None:
-            sizes = np.maximum.reduce(sizes[..., None, :] * self.space.moved(self.values), 4)
-        return sizes.reshape(*sizes.shape[:2], -1)
-
-    def rows(self, serials: np.ndarray) -> np.ndarray:
-        """The rows of these unknowns. One that the pool lacks gets some other's row."""
-        return self.serials[:-1].searchsorted(serials)
+    def row(self, serial: int, horizon: float) -> int | None:
+        """That of an unknown, unless the pool lacks it or its time is before the horizon."""
+        row = bisect.bisect_left(self.serials, serial, hi=len(self.serials) - 1)
+        return row if self.serials[row] == serial and self.times[row] >= horizon else None
 
 
 class Table(NamedTuple):
@@ -71,17 +74,17 @@ class Table(NamedTuple):
 
     form: Form
     serials: np.ndarray  # (K, unknowns)
-    names: np.ndarray
+    names: list[str]
     data: tuple[Tensor, ...]  # Each is (B or 1, K, ...), or (B or 1, 1, ...) if it is large.
 
     def only(self, rows: np.ndarray) -> Table:
         data = [x if large else rows_at(x, rows) for x, large in zip(self.data, self.form.large)]
-        return Table(self.form, self.serials[rows], self.names[rows], tuple(data))
+        return Table(self.form, self.serials[rows], _at(self.names, rows.tolist()), tuple(data))
 
-    def plus(self, serials: np.ndarray, names: np.ndarray, data: Sequence[Sequence[Tensor]]) -> Table:
+    def plus(self, serials: np.ndarray, names: list[str], data: Sequence[Sequence[Tensor]]) -> Table:
         """Each datum of the new costs may come in parts."""
         both = [x if large else joined([x, *new]) for x, new, large in zip(self.data, data, self.form.large)]
-        return Table(self.form, np.concatenate([self.serials, serials]), np.concatenate([self.names, names]), (*both,))
+        return Table(self.form, np.concatenate([self.serials, serials]), self.names + names, (*both,))
 
 
 class Window(NamedTuple):
@@ -110,9 +113,9 @@ class Window(NamedTuple):
     def with_costs(
         self,
         costs: Mapping[CostFunction, int],
-        serials: Mapping[Variable, np.ndarray],
+        serials: Mapping[Variable, list[int]],
         past: Window,
-        stored_names: np.ndarray | None = None,
+        stored_names: list[str] | None = None,
     ) -> Window:
         """Takes the costs with their counts, and the serial numbers of their unknowns. It copies their data, and uses
         the forms that the `past` has. A stored table is one cost, with a name for each row."""
@@ -120,12 +123,12 @@ class Window(NamedTuple):
         for members in group([(cost, None) for cost in costs], ()):
             unknowns, counts = len(set(members.costs[0]._variables(True))), [costs[cost] for cost in members.costs]
             slots = list(zip(*members.slots))[unknowns:]
-            touched, names, end = np.empty((sum(counts), unknowns), np.int64), np.empty(sum(counts), object), 0
+            columns, names = [list[int]() for _ in range(unknowns)], list[str]()
             for cost, variables, count in zip(members.costs, members.slots, counts):
-                start, end = end, end + count
-                names[start:end] = cost.name if stored_names is None else stored_names
-                for i in range(unknowns):
-                    touched[start:end, i] = serials[variables[i]]
+                names += stored_names or [cost.name] * count
+                for column, variable in zip(columns, variables):  # A single unknown is shared by all of a cost's rows.
+                    column += serials[variable] * (count // len(serials[variable]))
+            touched = np.array(columns).T
             large = [not isinstance(slot[0], Array) and kind_of(slot[0]).alone is not None for slot in slots]
             data = [list(map(_as_rows, slot, [1] if big else counts)) for slot, big in zip(slots, large)]
             key = members.key, *[id(slot[0].tensor) for slot, big in zip(slots, large) if big]
@@ -144,7 +147,7 @@ class Window(NamedTuple):
         """The window less the blocks in the mask `unknowns`, and less the rows of each table that `costs` lists."""
         pools, tables = {}, {}
         for (kind, pool), start in zip(self.pools.items(), self.starts):
-            if len(rows := np.flatnonzero(~unknowns[start : start + len(pool.serials)])):
+            if rows := np.flatnonzero(~unknowns[start : start + len(pool.serials)]).tolist():
                 pools[kind] = pool.only(rows)
         for g, (key, table) in enumerate(self.tables.items()):
             if g not in costs:
@@ -181,41 +184,37 @@ class Window(NamedTuple):
         """Each pool's first block."""
         return list(itertools.accumulate([len(pool.serials) for pool in self.pools.values()], initial=0))
 
-    def column(self, of: Callable[[Pool], np.ndarray]) -> np.ndarray:
+    def column(self, of: Callable[[Pool], list[T]]) -> list[T]:
         """An entry for each block."""
-        return np.concatenate([of(pool) for pool in self.pools.values()])
+        return [entry for pool in self.pools.values() for entry in of(pool)]
 
-    def coordinates(self, kind: Hashable, rows: np.ndarray, dof: int) -> np.ndarray:
+    def coordinates(self, kind: Hashable, rows: Sequence[int], dof: int) -> np.ndarray:
         """(rows, dof): where these unknowns of a pool lie in the engine's tangent vector."""
         before = itertools.takewhile(lambda other: other != kind, self.pools)
         start = sum([len(self.pools[other].serials) * self.pools[other].space.maps.dof for other in before])
-        return start + dof * rows[:, None] + np.arange(dof)
+        return start + dof * np.array(rows, np.int64)[:, None] + np.arange(dof)
 
     def rows(self, form: Form, serials: np.ndarray) -> np.ndarray:
         """(unknowns, K): where the unknowns of K costs lie in their pools."""
         rows = np.empty(serials.shape[::-1], np.int64)
         for kind, run in form.runs:
-            rows[run] = self.pools[kind].serials.searchsorted(serials.T[run])
+            rows[run] = np.array(self.pools[kind].serials).searchsorted(serials.T[run])
         return rows
 
     def is_met(self, table: Table, first: int) -> bool:
         """Whether the residuals of a table's costs, from this row on, are no more than the rounding of their unknowns
         can make. The table has a native kernel, and no large data."""
-        form, rows = table.form, self.rows(table.form, table.serials[first:])
+        form, costs = table.form, torch.arange(first, len(table.names), device="cpu")
         assert form.kernel is not None
-        tensors, costs = (*[self.pools[k].values for k in form.kinds], *table.data), np.arange(first, len(table.names))
-        indices = *map(torch.from_numpy, rows), *[torch.from_numpy(costs)] * len(table.data)
-        operands = engine.Operands(tensors, indices, tensors[0].shape[0], len(costs))
-        residuals, jacobian = [np.abs(x.numpy()) for x in form.kernel.linearize(operands)]
-        sizes = np.concatenate([self.pools[kind].magnitudes(rows[run].T) for kind, run in form.runs], axis=2)
-        with np.errstate(invalid="ignore", over="ignore"):  # The solve then refuses the cost by name.
-            noise = _ROUNDING * np.finfo(sizes.dtype).eps * (jacobian @ sizes[..., None])[..., 0]
-        return np.count_nonzero((residuals <= noise) & (noise < np.inf)) == residuals.size
+        tensors = *[self.pools[kind].values for kind in form.kinds], *table.data
+        indices = *map(torch.from_numpy, self.rows(form, table.serials[first:])), *[costs] * len(table.data)
+        operands = engine.Operands(tensors, indices, tensors[0].shape[0], len(table.names) - first)
+        return not np.count_nonzero(form.kernel.beyond_round_off(operands, len(form.kinds)).numpy())
 
     def problem(self, least_batch: int, inference: bool) -> tuple[engine.Problem, engine.Values]:
         """The window as a problem, and its start. Call this within `solving`; `inference` is the mode outside it."""
         values, data, batch = self.values, list[Tensor](), max(self.batch, least_batch)
-        places, starts, device = {kind: p for p, kind in enumerate(self.pools)}, self.starts, values[0].device
+        places, starts = {kind: p for p, kind in enumerate(self.pools)}, self.starts
         blocks, groups, touched, column = [], [], [], 0
         for space, _, serials, _, _ in self.pools.values():
             blocks.append(
@@ -227,7 +226,7 @@ class Window(NamedTuple):
             pools = [places[kind] for kind in form.kinds]
             data += table.data
             sources = *pools, *range(first, first + len(table.data))
-            indices = *torch.from_numpy(rows).to(device).unbind(), *[None] * len(table.data)
+            indices = *[engine.to_device(row, values[0]) for row in rows], *[None] * len(table.data)
             groups.append(engine.CostGroup(form.function, len(table.names), sources, indices, form.residual.weightless))
             touched.append(rows.T + [starts[p] for p in pools])
         sizes = np.array([block.dof for block in blocks]).repeat([block.count for block in blocks])
