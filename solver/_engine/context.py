@@ -33,10 +33,10 @@ class solving:
         if torch.is_inference_mode_enabled():
             self._enter(torch.inference_mode(False))
             torch.set_grad_enabled(False)
-        if torch.amp.is_autocast_available(self.device.type) and torch.is_autocast_enabled(self.device.type):
-            self._enter(torch.autocast(self.device.type, enabled=False))
+        if torch.amp.is_autocast_available(kind := self.device.type) and torch.is_autocast_enabled(kind):
+            self._enter(torch.autocast(kind, enabled=False))
         self._enter(matmul_precision.PRODUCTS)
-        if self.device.type != "cpu":
+        if kind != "cpu":
             self._enter(matmul_precision.CONVOLUTIONS)
 
     def _enter(self, context: Any) -> None:

@@ -81,6 +81,7 @@ class Clique(NamedTuple):
 
         pivots, jacobian = PIVOTS[dtype], sparse.BlockJacobian(pattern, [J.detach() for J in blocks])
         tolerance = max(pivots.singular_in_fallback, PIVOTS[torch.float64].singular)
+        sparse.keep_order_if_cheap(pattern)
         method = sparse.choose(pattern, batch, torch.float64, device)
         factor = method(jacobian, None, fixed=self.fixed, tolerance=tolerance)
         kept = [J @ units[index] + rows[..., -1:] * units[-1] for J, rows, index in zip(blocks, self.rows, columns)]

@@ -36,13 +36,10 @@ class Kind(NamedTuple):
 
 def kind_of(variable: Variable, held: list[Any] | None = None) -> Kind:
     """`held` gains the objects whose ids the key holds."""
-    if isinstance(variable, Array):
-        element, shape = variable._prototype, owner(variable).tensor.shape[2:]
-    else:
-        element, shape = variable, variable.tensor.shape[1:]
-    plain, dtype = len(vars(element)) == len(_VALUE_ATTRIBUTES), owner(variable).tensor.dtype
-    kind, is_large = _kind_without_attributes(type(element), shape, dtype)  # type: ignore[arg-type]
-    if type(element) is Numbers or (plain and kind.builtin):
+    tensor = owner(variable).tensor
+    element, leading = (variable._prototype, 2) if isinstance(variable, Array) else (variable, 1)
+    kind, is_large = _kind_without_attributes(type(element), tensor.shape[leading:], tensor.dtype)  # type: ignore[arg-type]
+    if type(element) is Numbers or (kind.builtin and len(vars(element)) == len(_VALUE_ATTRIBUTES)):
         return kind._replace(alone=id(variable)) if is_large else kind
     signature = Signature({})
     key = (signature.attributes(element, _VALUE_ATTRIBUTES), kind.key[1])

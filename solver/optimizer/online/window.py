@@ -204,7 +204,7 @@ class Window(NamedTuple):
     def is_met(self, table: Table, first: int) -> bool:
         """Whether the residuals of a table's costs, from this row on, are no more than the rounding of their unknowns
         can make. The table has a native kernel, and no large data."""
-        form, costs = table.form, torch.arange(first, len(table.names), device="cpu")
+        form, costs = table.form, torch.from_numpy(np.arange(first, len(table.names)))
         assert form.kernel is not None
         tensors = *[self.pools[kind].values for kind in form.kinds], *table.data
         indices = *map(torch.from_numpy, self.rows(form, table.serials[first:])), *[costs] * len(table.data)
