@@ -52,7 +52,8 @@ class Log:
         self._path = np.where(ran, np.where(accepted, longer, self._path_to_best), self._path)
         self.entries[iteration] = _Entry(problem, before._replace(best_values=None), from_best)
         if iteration >= len(self.recent):
-            self.entries = {i: self.entries[i] for i in np.union1d(self.recent, self._path_to_best[1:]) if i >= 0}
+            uses = np.bincount(1 + np.concatenate([self.recent, self._path_to_best[1:]]).ravel())[1:]
+            self.entries = {i: self.entries[i] for i in uses.nonzero()[0].tolist()}
 
     def rounds(self, kept: np.ndarray, aligned: bool) -> Iterator[np.ndarray]:
         """The iteration that each element repeats in each round, or -1. Aligned, `depth` rounds serve all elements,
