@@ -103,6 +103,20 @@ def test_a_solution_far_smaller_than_its_start_has_not_vanished(start):
     assert (2 * x**3 + 3 * x - 3).abs() < 1e-2 and info.status[0] is Status.CONVERGED
 
 
+@pytest.mark.parametrize("optimizer", [th.GaussNewton, th.LevenbergMarquardt, th.Dogleg])
+@pytest.mark.parametrize("dtype", [F64, torch.float32])
+@pytest.mark.parametrize(("first", "batch"), [(-1, 500), (0, 500), (-1, 1500)])
+def test_an_exact_fit_with_coefficients_of_zero_converges(optimizer, dtype, first, batch):
+    """Floats never run out near zero, but such a coefficient is resolved no better than the others' residuals."""
+    torch.manual_seed(0)
+    powers = torch.linspace(first, 2, 12, dtype=dtype)[:, None] ** torch.arange(3)
+    truth = (torch.randint(-5, 6, (batch, 3)) * (torch.rand(batch, 3) < 0.6)).to(dtype)
+    start, y = torch.randn_like(truth), truth @ powers.T
+    objective = vector_problem(lambda x, y: (x[:, None] * powers).sum(2) - y, start, 12, data={"y": y})
+    assert {status.name for status in optimizer(objective).optimize().status} == {"CONVERGED"}
+    assert (objective.optim_vars["x"].tensor - truth).abs().max() < 100 * torch.finfo(dtype).eps
+
+
 def test_a_kink_at_the_minimum_stalls():
     """|x − 1| + 1 has no point at which its model offers nothing."""
     x, info = solve(vector_problem(lambda x: (x - 1).abs() + 1, [[3.3]], 1), max_iterations=500)

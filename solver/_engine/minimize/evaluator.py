@@ -31,7 +31,7 @@ def _tolerance(tolerances: Tolerances, trial: Trial) -> Tensor:
 def known_decrement(tolerances: Tolerances, trial: Trial, decrement: Any, undamped: Any) -> tuple[Check, Tensor]:
     """What the step itself tells, and whether it was small enough to suggest convergence but tells nothing."""
     known = trial.regular & undamped
-    small = trial.change.maximum(trial.predicted.abs()) <= _tolerance(tolerances, trial).maximum(trial.resolution)
+    small = trial.progress.maximum(trial.predicted.abs()) <= _tolerance(tolerances, trial).maximum(trial.resolution)
     decrement = torch.where(known, torch.inf if decrement is None else decrement, torch.inf)
     return Check(decrement, trial.regular), trial.valid & small & ~known
 
@@ -70,7 +70,11 @@ def evaluate_step(
         eligible = trial.valid & (accepted | (best_iteration > 0))
         if strategy.rejects:
             eligible = eligible & trial.from_best
-        outcomes += [(eligible & met, reason) for met, reason in _convergence(tolerances, trial, decrement, stuck)]
+        # A solve that ends at its best point need not mind a rise, if the model has been asked.
+        change = trial.progress if strategy.rejects and check is not None else trial.change
+        outcomes += [
+            (eligible & met, reason) for met, reason in _convergence(tolerances, trial, change, decrement, stuck)
+        ]
     outcomes += _failures(strategy, trial)
     if falls_back:
         regular = trial.regular if check is None else trial.regular & check.regular
@@ -89,11 +93,11 @@ def evaluate_step(
 
 
 def _convergence(
-    tolerances: Tolerances, trial: Trial, decrement: Tensor, stuck: Tensor
+    tolerances: Tolerances, trial: Trial, change: Tensor, decrement: Tensor, stuck: Tensor
 ) -> list[tuple[Tensor, Termination]]:
-    left, lowest = trial.change.maximum(decrement.abs()), trial.cost.minimum(trial.new_cost)
+    left, lowest = change.maximum(decrement.abs()), trial.cost.minimum(trial.new_cost)
     # Within the noise, a coordinate near zero can shrink for ever. So steps go on only while the model is borne out.
-    spoilt = trial.actual <= (1 - EXACT_GAIN) * trial.predicted.abs()
+    spoilt = (trial.actual - trial.predicted.abs()).abs() >= EXACT_GAIN * trial.predicted.abs()
     at_round_off = (stuck & (left <= trial.resolution)) | (spoilt & (left <= trial.noise))
     if trial.start_noise is not None:
         # Floats never run out near zero, so values that have vanished beside their start are judged by its round-off.

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from solver._program import as_number, join, pointwise, total
+from solver._program import as_number, join, pointwise, total, when
 from solver._sparse import BlockJacobian, NormalEquations
 
 from ..evaluate.problem import Problem
@@ -40,19 +40,36 @@ def dot(a: Tensor, b: Tensor, factor: Tensor | float = 1.0) -> Tensor:
 
 
 @pointwise
-def _storage_error(stored: Any, diagonal: Any, descent: Any, epsilon: float, residuals: Tensor) -> Tensor:
-    """For a vector's entry or, given lists, for a group's element, whose largest entry stands for all.
+def _storage_error(
+    stored: Any, diagonal: Any, descent: Any, epsilon: float, residuals: Tensor
+) -> tuple[Tensor, Tensor]:
+    """The cost of rounding a vector's entry or, given lists, a group's element, whose largest entry stands for all.
 
-    An error that is really there shows in the gradient. A stiff prior that is met exactly has none, and must not hide
-    the changes in the other residuals.
+    The first result counts only an error that is really there, and so shows in the gradient. A stiff prior that is met
+    exactly has none, and must not hide the changes in the other residuals. The second is the most that it could be.
     """
     if not isinstance(stored, (list, tuple)):
         stored, diagonal, descent = [stored], [diagonal], [descent]
     error = epsilon * reduce(lambda a, b: a.maximum(b), [x.abs() for x in stored])
     margin = ROUNDING * residuals.sqrt()  # The residuals' errors partly cancel in the gradient.
     stiffness, shown = reduce(add, diagonal), margin * reduce(add, [x.abs() for x in descent])
-    error = torch.where(stiffness * error <= shown, error, shown / stiffness)
-    return stiffness * error * error
+    real = torch.where(stiffness * error <= shown, error, shown / stiffness)
+    return stiffness * real * real, stiffness * error * error
+
+
+@pointwise
+def _absolute(x: Tensor) -> Tensor:
+    return x.abs()
+
+
+@pointwise
+def _per_diagonal(x: Tensor, diagonal: Tensor) -> Tensor:
+    return torch.where(diagonal > 0, x / diagonal, 0)
+
+
+@pointwise
+def _between(lower: Tensor, x: Tensor, upper: Tensor) -> Tensor:
+    return (lower < x) & (x <= upper)
 
 
 @pointwise
@@ -101,15 +118,28 @@ class Model(NamedTuple):
         """(B, 1): what the step gains, by the model."""
         return total(product(self.descent, step), *self._squares(step, -0.5))
 
-    def noise(self) -> Tensor:
-        """(B, 1): the cost of the error that merely storing the values makes. It is finite only if J is."""
+    def noise(self, cost: Tensor | None = None) -> Tensor:
+        """(B, 1): the cost of the error that merely storing the values makes. It is finite only if J is.
+
+        A coordinate near zero is stored finely, but is resolved no better than the residuals that it shares with larger
+        ones. Its size is then (|J|ᵀ|J||x|) / diag(JᵀJ), as in Skeel's bound. That takes two more passes over J, and
+        matters only where the whole `cost` may be round-off.
+        """
         epsilon, parts = torch.finfo(self.diagonal.dtype).eps, []
         residuals = as_number(self.problem.plan.residuals, self.diagonal)
         for block, x in zip(self.problem.plan.variable_blocks, self.values):
             axes = 1 if block.retraction is None else 2
             diagonal, descent = (block.part(y).flatten(axes) for y in (self.diagonal, self.descent))
             parts.append(_storage_error(x.flatten(axes), diagonal, descent, epsilon, residuals))
-        return total(*parts)
+        noise, most = [total(*terms) for terms in zip(*parts)]
+
+        def with_shared_errors() -> Tensor:
+            blocks = [_absolute(x.flatten(1)).reshape(*x.shape) for x in self.jacobian.stored]
+            absolute = BlockJacobian(self.jacobian.pattern, blocks)
+            sizes = _per_diagonal(absolute.apply(self.problem.magnitudes(self.values)), self.diagonal)
+            return total(_storage_error(sizes, self.diagonal, self.descent, epsilon, residuals)[0])
+
+        return noise if cost is None else when(_between(noise, cost, most), with_shared_errors, noise)
 
     def start_noise(self, start: Values) -> Tensor:
         """(B, 1): for vectors that have all vanished beside their start, the `noise` of that start. Otherwise zero."""

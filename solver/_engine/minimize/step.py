@@ -86,7 +86,8 @@ def _measure(proposal: Proposal, state: State, options: MinimizerOptions, new_co
     model, found, bounds = proposal.model, proposal.step, proposal.model.problem.bounds
     predicted, tolerances = found.decrement, options.tolerances
     unknown = predicted is None or (tolerances.checked and found.undamped is not True)
-    if options.strategy.rejects or (unknown and (tolerances.absolute or tolerances.relative)):
+    converges = tolerances.absolute or tolerances.relative
+    if options.strategy.rejects or (unknown and converges):
         straight = proposal.delta if found.tangent is None else found.tangent
         predicted = options.strategy.predict(model, state, bounds.clip(model.values, straight) if bounds else straight)
     return Trial(
@@ -94,7 +95,7 @@ def _measure(proposal: Proposal, state: State, options: MinimizerOptions, new_co
         new_cost,
         state.history.best_cost,
         predicted,
-        model.noise(),
+        model.noise(state.history.cost if converges else None),
         None if state.start is None else model.start_noise(state.start),
         found.regular,
         found.too_curved,
