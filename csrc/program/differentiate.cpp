@@ -58,7 +58,7 @@ Ref partial(Graph& g, Ref ref, int k, Rewriter& at) {
     case Op::kExp:
       return value;
     case Op::kExpm1:
-      return g.add(value, kOne);
+      return g.make(Op::kExp, a);  // Far below zero, value + 1 has no digits left.
     case Op::kLog:
       return inverse(a);
     case Op::kLog1p:

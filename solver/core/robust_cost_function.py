@@ -83,7 +83,8 @@ class RobustCostFunction(CostFunction):
         rho, slope = self.loss.evaluate(squares, *self._parameters()), self.loss.linearize(squares, *self._parameters())
         floor = _FLOOR.get(rho.dtype, _FLOOR[torch.float32])
         reported = (rho / (error.shape[1] // rho.shape[1]) + floor).sqrt().expand(-1, error.shape[1])
-        return scale * with_floor(slope, squares).sqrt(), rho, reported
+        weight = with_floor(slope, squares)  # Zero where the squares overflow, and a root has no derivative there.
+        return scale * torch.where(weight == 0, 0, torch.where(weight == 0, 1, weight).sqrt()), rho, reported
 
     def weighted_error(self) -> Tensor:
         """Residuals whose squares sum to ρ."""

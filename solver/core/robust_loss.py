@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 _MIN_WEIGHT = 1e-20
+_UNDERFLOW = 800  # exp(-800) is zero, even in float64.
 
 
 def with_floor(slope: Tensor, x: Tensor) -> Tensor:
@@ -51,16 +52,21 @@ class RobustLoss(ABC):
     def _linearize_impl(x: Tensor, radius: Tensor) -> Tensor: ...
 
 
+def _ratio(x: Tensor, radius: Tensor, most: float) -> Tensor:
+    """s/c, up to where a loss has levelled off. Limited after the division, an overflow would spoil its derivative."""
+    return torch.where(x > most * radius, most * radius, x) / radius
+
+
 class WelschLoss(RobustLoss):
     """ρ = c (1 − exp(−s/c))."""
 
     @staticmethod
     def _evaluate_impl(x: Tensor, radius: Tensor) -> Tensor:
-        return -radius * torch.expm1(-x / radius)
+        return -radius * torch.expm1(-_ratio(x, radius, _UNDERFLOW))
 
     @staticmethod
     def _linearize_impl(x: Tensor, radius: Tensor) -> Tensor:
-        return torch.exp(-x / radius)
+        return torch.exp(-_ratio(x, radius, _UNDERFLOW))
 
 
 def _beyond(x: Tensor, radius: Tensor) -> Tensor:
@@ -108,12 +114,12 @@ class TukeyLoss(RobustLoss):
 
     @staticmethod
     def _evaluate_impl(x: Tensor, radius: Tensor) -> Tensor:
-        u = (x / radius).clamp(max=1)
+        u = _ratio(x, radius, 1)
         return radius * u * (1 - u * (1 - u / 3))
 
     @staticmethod
     def _linearize_impl(x: Tensor, radius: Tensor) -> Tensor:
-        return (1 - (x / radius).clamp(max=1)).square()
+        return (1 - _ratio(x, radius, 1)).square()
 
 
 class GNCRobustLoss(RobustLoss):

@@ -182,3 +182,38 @@ def test_a_number_that_was_converted_in_inference_mode_can_be_written_to():
     with torch.inference_mode():
         th.Objective(dtype=F64).add(th.Difference(th.Vector(1, dtype=F64), th.Vector(1, dtype=F64), weight))
     assert weight.scale.tensor.fill_(2).dtype is F64
+
+
+def _robust_mean(loss, values, native, mode):
+    x, log_radius, objective = (
+        th.Vector(1, name="x"),
+        torch.tensor([[-1.0]], requires_grad=True),
+        th.Objective(native=native),
+    )
+    y = torch.tensor(values).view(1, -1, 1).requires_grad_()
+    objective.add(
+        th.RobustCostFunction(th.Difference(x, th.Array(th.Vector, y), th.ScaleCostWeight(1.0)), loss, log_radius)
+    )
+    layer = th.TheseusLayer(th.GaussNewton(objective, abs_err_tolerance=0, rel_err_tolerance=0))
+    found = layer({}, {"backward_mode": mode})[0]["x"]
+    of_y, of_radius = torch.autograd.grad(found.sum(), (y, log_radius))
+    return found, of_y.flatten(), of_radius
+
+
+@pytest.mark.parametrize("loss", [th.WelschLoss, th.TukeyLoss])
+@pytest.mark.parametrize("native", [True, False])
+@pytest.mark.parametrize("mode", ["unroll", "implicit"])
+@pytest.mark.parametrize("marker", [1.5e19, 1e30])
+def test_an_outlier_whose_square_overflows_leaves_the_gradients_as_they_are_without_it(loss, native, mode, marker):
+    x, of_y, of_radius = _robust_mean(loss, [0.1, -0.2, 0.3], native, mode)
+    expected = x, torch.cat([of_y, torch.zeros(1)]), of_radius
+    torch.testing.assert_close(_robust_mean(loss, [0.1, -0.2, 0.3, marker], native, mode), expected)
+
+
+def test_the_gradient_in_the_tail_of_a_welsch_loss_keeps_its_digits():
+    y, objective = torch.tensor([[6.0]], dtype=torch.float64, requires_grad=True), th.Objective(torch.float64)
+    error = th.Difference(th.Vector(1, dtype=y.dtype), th.Vector(tensor=y), th.ScaleCostWeight(1.0))
+    objective.add(th.RobustCostFunction(error, th.WelschLoss, 0.0))
+    torch.testing.assert_close(
+        torch.autograd.grad(objective.error_metric(), y)[0], y * (-y * y).exp(), rtol=1e-12, atol=0
+    )
