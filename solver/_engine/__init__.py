@@ -39,6 +39,7 @@ from .plan import (
     VariableBlock,
     detached,
     select_values,
+    with_derivative_of,
 )
 from .solve import Backward, BackwardMode, Solution, solve_problem, unsolved
 
@@ -103,4 +104,5 @@ __all__ = [
     "step_scale",
     "to_device",
     "to_host",
+    "with_derivative_of",
 ]

@@ -93,7 +93,12 @@ class MatrixGroup(LieGroup):
 
     @classmethod
     def _check_tensor_impl(cls, tensor: Tensor) -> bool:
-        tolerance = getattr(_params, f"so{cls._lie.DIM}_matrix_eps_float{8 * tensor.element_size()}")
+        return cls._are_members(
+            tensor, getattr(_params, f"so{cls._lie.DIM}_matrix_eps_float{8 * tensor.element_size()}")
+        )
+
+    @classmethod
+    def _are_members(cls, tensor: Tensor, tolerance: float) -> bool:
         if tensor.shape[0] <= _FEW_ROWS:
             return all(cls._is_member(row, tolerance) for row in tensor.flatten(1).tolist())
         return bool(cls._is_member(tensor.detach().flatten(1).unbind(1), tolerance).all())

@@ -463,3 +463,44 @@ def test_a_batch_element_without_a_covariance_is_told_in_the_users_names():
     assert covariance[1].isnan().all()
     with pytest.warns(RuntimeWarning):
         assert smoother.covariance(marks[:0], pose).shape == (2, 0, 2, 3)
+
+
+@pytest.mark.parametrize("loss", [th.HuberLoss, th.CauchyLoss, th.WelschLoss])
+def test_a_loss_that_is_not_finite_is_refused_even_where_the_error_is_zero(loss):
+    smoother, x, weight = th.Smoother(2, F64), [th.Point2(dtype=F64) for _ in range(3)], th.ScaleCostWeight(1.0)
+    link = lambda a, b, radius: th.RobustCostFunction(th.Between(a, b, th.Point2(dtype=F64), weight), loss, radius)  # noqa: E731
+    smoother.update([th.Difference(x[0], x[0].copy(), weight), link(x[0], x[1], 0.0)])
+    with pytest.raises(ValueError, match="holds NaN"):
+        smoother.update(link(x[1], x[2], torch.nan))
+    assert smoother.update(link(x[1], x[2], 0.0))
+
+
+def test_a_float32_window_without_an_anchor_stays_where_it_is():
+    """Each pose is composed from the last estimate, and so is a little further off the group."""
+    torch.manual_seed(0)
+    smoother, weight, poses = th.Smoother(25, torch.float32), th.ScaleCostWeight(10.0), [last := th.SE3()]
+    motion = th.SE3.exp_map(torch.tensor([[1, 0, 0, 0, 0, 0.2]]))
+    for _ in range(200):
+        once, twice = (z.retract(0.01 * torch.randn(1, 6)) for z in (motion, motion.compose(motion)))
+        poses.append(last.compose(once))
+        assert smoother.update([th.Between(a, poses[-1], z, weight) for a, z in zip(poses[-2::-1], (once, twice))])
+        assert smoother.estimate(poses[-2]).local(last).norm() < 0.05
+        last = smoother.estimate(poses[-1])
+
+
+def test_with_no_tolerance_a_robust_estimate_is_exact_to_round_off():
+    """Reweighting converges only linearly, so an early stop would show in the slope of the cost."""
+    y, x = torch.tensor([0.0, 0.3, 1.1, 1.6], dtype=F64), th.Vector(1, dtype=F64)
+    smoother = th.Smoother(dtype=F64, rel_err_tolerance=0, max_iterations=500)
+    costs = th.Difference(x, th.Array(th.Vector, y.view(1, 4, 1)), th.ScaleCostWeight(1.0))
+    assert smoother.update(th.RobustCostFunction(costs, th.WelschLoss, 0.0))
+    errors = smoother.estimate(x).tensor - y
+    assert (errors * (-(errors**2)).exp()).sum().abs() < 1e-13
+
+
+def test_an_approximate_gradient_is_announced():
+    """The start is a maximum of the cost, where the Hessian is negative."""
+    x, radius = th.Vector(1, dtype=F64), th.Variable(torch.ones(1, 1, dtype=F64, requires_grad=True))
+    ring = th.AutoDiffCostFunction([x], lambda v, a: v[0].tensor ** 2 - a[0].tensor, 1, aux_vars=[radius])
+    with pytest.warns(UserWarning, match="batch element 0 .* is approximate"):
+        th.Smoother(dtype=F64).update([ring, th.Difference(x, x.copy(), th.ScaleCostWeight(0.1))])

@@ -52,11 +52,14 @@ def _is_affine(trace: Trace) -> bool:
 
 
 def _beyond_round_off(trace: Trace, unknowns: int, epsilon: float) -> Program:
-    """One unless each error is within what rounding the stored unknowns can make of it, to first order."""
-    error = trace.outputs[ERROR][0]
-    stored = np.concatenate([x.ravel() for x in trace.inputs[1 : 1 + unknowns]])
-    noise = _ROUNDING * epsilon * abs(trace.scalars(trace.jacobian(error, stored)) * trace.scalars(stored)).sum()
-    within = (abs(trace.scalars(error)) <= noise) & (noise < np.inf)
+    """Zero if each error is within what rounding the stored unknowns can make of it, to first order, and the cost
+    and a robust loss's weights are finite."""
+    error, scale, cost = [trace.scalars(trace.outputs[term].ravel()) for term in (ERROR, SCALE, COST)]
+    stored = trace.scalars(np.concatenate([x.ravel() for x in trace.inputs[1 : 1 + unknowns]]))
+    noise = (
+        _ROUNDING * epsilon * abs(trace.scalars(trace.jacobian(error.nodes, stored.nodes)) * stored).sum()
+    )  # By row.
+    within = (abs(error) <= noise) & (noise + abs(scale) + abs(cost) < np.inf)
     return trace.compile([((~within).sum() > 0).nodes], zero=0)
 
 
@@ -103,7 +106,9 @@ class NativeKernel:
     def beyond_round_off(self, operands: Operands, unknowns: int) -> Tensor:
         """(batch, count): zero for the instances whose error is round-off. Its first inputs are so many unknowns."""
         epsilon = torch.finfo(operands.tensors[0].dtype).eps
-        program = program_of(self.trace, (unknowns, epsilon), lambda: _beyond_round_off(self.trace, unknowns, epsilon))
+        program = program_of(
+            self.trace, ("round-off", unknowns, epsilon), lambda: _beyond_round_off(self.trace, unknowns, epsilon)
+        )
         return program(*self.arguments(operands))[0]
 
     @property

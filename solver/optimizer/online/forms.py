@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from solver._engine import Kernel, NativeKernel, ResidualFunction
+from solver._engine import Kernel, NativeKernel, ResidualFunction, with_derivative_of
 from solver.core import Array, CostFunction, Objective
 from solver.core import _access as access
 from solver.core._planning.functions import cost_function, manifold_functions
@@ -20,8 +20,11 @@ from solver.core.array import owner, prototype
 from solver.core.number import Numbers
 from solver.core.structure import rebuild
 from solver.geometry import Variable
+from solver.geometry._matrix_group import MatrixGroup
 
 from .captures import Watch
+
+_DRIFT = 1e-6  # Its square is a tenth of the pivot that a float32 factor takes for a gauge's.
 
 
 def array_of(like: Variable, values: Tensor) -> Array:
@@ -38,6 +41,16 @@ class Space:
         values = owner(like).tensor
         self.empty = array_of(like, values.new_zeros(1, 0, *values.shape[2 if isinstance(like, Array) else 1 :]))
         self.maps, self.retraction = manifold_functions(self.empty, kind_of(self.empty))
+
+    def entered(self, values: Tensor) -> Tensor:
+        """New (B, n, *storage) values, put back on their group if they have drifted. In float32, a hundred poses that
+        are each composed from the last drift so far that a window without an anchor would seem to have one."""
+        element = self.maps.prototype
+        if values.dtype is not torch.float32 or not isinstance(element, MatrixGroup):
+            return values
+        if element._are_members(rows := values.detach().flatten(0, 1), _DRIFT):
+            return values
+        return with_derivative_of(element.normalize(rows).view_as(values), values)
 
 
 @dataclass(eq=False)

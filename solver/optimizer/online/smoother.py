@@ -48,7 +48,8 @@ class _Warm(engine.LevenbergMarquardt):
 @functools.lru_cache(64)
 def _options(dtype: torch.dtype, tolerance: float, max_iterations: int) -> engine.MinimizerOptions:
     epsilon = torch.finfo(dtype).eps
-    tolerances = engine.Tolerances(0.0, max(tolerance, 16 * epsilon), True)
+    # Below any tolerance, a solve ends where the dtype can resolve no more. At zero it would never end.
+    tolerances = engine.Tolerances(0.0, max(tolerance, 16 * epsilon if dtype is torch.float32 else epsilon**2), True)
     return engine.MinimizerOptions(_Warm(epsilon), tolerances, max_iterations)
 
 
@@ -193,7 +194,8 @@ class Smoother(Opaque):
         record.assign(rows, serials := list(range(lowest := UNSEEN - self._serials, lowest + len(rows))))
         known = window.pools.get(kind := kind_of(whole).key) or self._state.older.pools.get(kind)
         space = known.space if known else Space(whole)
-        return window.with_unknowns(kind, Pool(space, values, serials, [now] * len(rows), [record] * len(rows)))
+        pool = Pool(space, space.entered(values), serials, [now] * len(rows), [record] * len(rows))
+        return window.with_unknowns(kind, pool)
 
     def _places(
         self, window: Window, variable: Variable, record: Record, elements: Sequence[int], subject: str
@@ -317,7 +319,8 @@ class Smoother(Opaque):
         """Whether the variable, or every element of the array or selection, has entered and not yet left."""
         record, rows = self._roster.find(variable)
         state, place = self._state, (kind_of(variable).key, [record.serials[k] for k in rows])
-        return (None, None) not in zip(state.find(state.window, *place), state.find(state.older, *place))
+        pairs = zip(state.find(state.window, *place), state.find(state.older, *place))
+        return all(recent is not None or old is not None for recent, old in pairs)
 
     def __len__(self) -> int:
         """How many variables and elements of arrays it holds."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import warnings
 from collections.abc import Hashable, Iterable
 from typing import NamedTuple
 
@@ -11,6 +12,7 @@ import torch
 
 from solver import _engine as engine
 from solver import _sparse as sparse
+from solver._messages import caller
 
 from .past import Past
 from .priors import Priors
@@ -57,7 +59,7 @@ class State(NamedTuple):
     def find(self, window: Window, kind: Hashable, serials: list[int]) -> list[int | None]:
         """The rows of these unknowns in a window's pool. None for each that is not there, or has left."""
         pool = window.pools.get(kind)
-        return [pool and pool.row(serial, self.horizon) for serial in serials]
+        return [None if pool is None else pool.row(serial, self.horizon) for serial in serials]
 
     def detached(self) -> State:
         return State(self.window.detached(), self.past and self.past.detached(), self.horizon, False, self.settled)
@@ -67,7 +69,7 @@ class Updater:
     """Solves windows. It keeps the priors' functions from one update to the next."""
 
     def __init__(self) -> None:
-        self._priors = Priors()
+        self._priors, self._has_warned = Priors(), False
 
     def advance(
         self,
@@ -107,6 +109,13 @@ class Updater:
         else:
             raise NotFinite(window, solution.summary)
         window, converged = window.with_values(solution.values), solution.summary.converged
+        if not self._has_warned and np.count_nonzero(approximate := solution.approximate & converged):
+            self._has_warned = True
+            warnings.warn(
+                f"The Hessian of batch element {approximate.argmax()} is singular or indefinite after this update, so "
+                "its gradient uses JᵀJ, and is approximate. If the window can move as a whole, anchor it with a prior.",
+                stacklevel=caller(),
+            )
         settled = np.count_nonzero(converged) == len(converged)
         if (leaving := _leaving(window, horizon)) is not None:
             clique = engine.Clique.at(problem, solution.values, leaving)

@@ -90,9 +90,9 @@ class Table(NamedTuple):
 class Window(NamedTuple):
     """No pool or table is empty. The engine's blocks are the pools' unknowns, end to end.
 
-    A small window is factored in that order, and a singular factor holds still the unknowns that it reaches last. So
-    vectors come before poses, and new unknowns before old. A window without an anchor then stays where its oldest pose
-    is, and does not jump to the starting value of a new pose or landmark.
+    A window is factored in that order if that is cheap (`keep_order_if_cheap`), and a singular factor holds still the
+    unknowns that it reaches last. So vectors come before poses, and new unknowns before old. A window without an anchor
+    then stays where its oldest pose is, and does not jump to the starting value of a new pose or landmark.
     """
 
     pools: dict[Hashable, Pool]
