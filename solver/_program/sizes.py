@@ -8,8 +8,9 @@ from typing import Any
 class Size:
     """A constant plus multiples of the graph's counts, which `terms` lists as (the count's number, the factor).
 
-    Comparisons and quotients use its `value` in the graph at hand, so they must come out the same in all graphs that
-    share the recording. It is no int, so that any other use is an error, and not a number fixed for all graphs.
+    Comparisons and quotients use its `value` in the graph at hand. So a step may only compare it with 0, 1 or another
+    size of the same things, unless the recording's key holds the outcome. It is no int, so that any further use is an
+    error, and not a number fixed for all graphs.
     """
 
     __slots__ = ("constant", "terms", "value")

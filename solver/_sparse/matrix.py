@@ -21,6 +21,11 @@ def _flushed(x: Tensor) -> Tensor:
     return torch.where(x * x == 0, 0, x)
 
 
+@pointwise
+def _absolute(x: Tensor) -> Tensor:
+    return x.abs()
+
+
 class _BlockMatrix:
     """`stored` holds each group's blocks as they were given, in either of the pattern's layouts."""
 
@@ -96,6 +101,10 @@ class BlockJacobian(_BlockMatrix):
         """In float64, without the entries whose squares underflow: a column of those is zero in the diagonal too."""
         blocks = [_flushed(block.flatten(1)).reshape(*block.shape) for block in self.stored]
         return BlockJacobian(self.pattern, [block.to(torch.float64) for block in blocks])
+
+    def absolute(self) -> "BlockJacobian":
+        """|J|, whose products bound the round-off of J's."""
+        return BlockJacobian(self.pattern, [_absolute(x.flatten(1)).reshape(*x.shape) for x in self.stored])
 
     def _kernels(self, *operands: Tensor) -> backend.Products | None:
         if torch.is_grad_enabled() and any(t.requires_grad for t in (*self.stored, *operands)):

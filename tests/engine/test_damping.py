@@ -81,3 +81,16 @@ def test_a_free_gauge_does_not_end_an_excursion():
     assert info.status[0].name == "CONVERGED"
     unknowns = scene.cameras.size + scene.points.size
     assert info.last_err.item() == pytest.approx((scene.pixels.size - unknowns) / 2, rel=0.02)  # The mean of ½χ².
+
+
+@pytest.mark.parametrize("baseline", [10, 100, 1000])
+def test_a_large_error_in_a_baseline_is_not_shared_out_among_the_other_parameters(baseline):
+    torch.manual_seed(0)
+    t, truth = torch.linspace(0.05, 4, 40, dtype=F64), tensor([[baseline, 2, 1]])
+    decay = lambda p: p[:, :1] + p[:, 1:2] * (-p[:, 2:] * t).exp()  # noqa: E731
+    starts, y = truth * (0.2 * torch.randn(200, 3, dtype=F64)).exp(), decay(truth)
+    bold, damped = (
+        optimizer(vector_problem(lambda p: decay(p) - y, starts, 40)).optimize()
+        for optimizer in (th.GaussNewton, th.LevenbergMarquardt)
+    )
+    assert (damped.last_err < 1e-15).all() and (damped.iterations <= 2 * bold.iterations + 5).all()

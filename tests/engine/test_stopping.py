@@ -95,6 +95,22 @@ def test_a_stiff_prior_hides_no_other_residual(optimizer, dtype, weight, target)
     assert x[0, 1].abs() < 1e-6 and info.status[0] is Status.CONVERGED
 
 
+@pytest.mark.parametrize("gauge", [False, True])
+@pytest.mark.parametrize(("dtype", "stiffest"), [(torch.float32, 12), (F64, 24)])
+def test_a_stiff_tie_is_solved_or_stalls(native, gauge, dtype, stiffest):
+    """Two unknowns are tied, and a soft cost pulls one from 5 to 1. Two more may have a gauge."""
+
+    def residual(x, weight):
+        free = 0.3 * (x[:, 2:3] - x[:, 3:]) - x.new_tensor([0.1, 0.7]) if gauge else x[:, 2:]
+        return torch.cat([weight * (x[:, :1] - x[:, 1:2]), x[:, :1] - 1, free], 1)
+
+    weights = torch.logspace(1, stiffest, stiffest, dtype=dtype)[:, None]
+    x, info = solve(vector_problem(residual, torch.full((stiffest, 4), 5, dtype=dtype), 4, native, {"w": weights}))
+    solved = ((x[:, :2] - 1).abs() < 1e-4).all(1)
+    assert solved[: stiffest // 3].all()
+    assert list(info.status) == [Status.CONVERGED if right else Status.STALLED for right in solved]
+
+
 @pytest.mark.parametrize("start", [1e5, 1e6, 1e7])
 def test_a_solution_far_smaller_than_its_start_has_not_vanished(start):
     """The minimum is the real root of 2x³ + 3x − 3."""
@@ -122,6 +138,11 @@ def test_a_kink_at_the_minimum_stalls():
     x, info = solve(vector_problem(lambda x: (x - 1).abs() + 1, [[3.3]], 1), max_iterations=500)
     assert x.item() == pytest.approx(1, abs=1e-9) and info.iterations.item() < 500
     assert info.status[0] is Status.STALLED or x.item() == 1
+
+
+def test_an_idle_unknown_does_not_hide_a_minimum_of_second_order():
+    x, info = solve(vector_problem(lambda x: x[:, :1] ** 2 + 1, [[2.0, 7.0]], 1), max_iterations=200)
+    assert x[0, 0].abs() < 1e-4 and x[0, 1] == 7 and info.status[0] is Status.CONVERGED
 
 
 def test_a_minimum_that_only_the_exact_hessian_shows():

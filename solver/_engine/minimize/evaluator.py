@@ -28,9 +28,9 @@ def _tolerance(tolerances: Tolerances, trial: Trial) -> Tensor:
 
 
 @pointwise
-def known_decrement(tolerances: Tolerances, trial: Trial, decrement: Any, undamped: Any) -> tuple[Check, Tensor]:
+def known_decrement(tolerances: Tolerances, trial: Trial, decrement: Any) -> tuple[Check, Tensor]:
     """What the step itself tells, and whether it was small enough to suggest convergence but tells nothing."""
-    known = trial.regular & undamped
+    known = trial.regular & trial.undamped
     small = trial.progress.maximum(trial.predicted.abs()) <= _tolerance(tolerances, trial).maximum(trial.resolution)
     decrement = torch.where(known, torch.inf if decrement is None else decrement, torch.inf)
     return Check(decrement, trial.regular), trial.valid & small & ~known
@@ -65,7 +65,7 @@ def evaluate_step(
         # Below the noise only the decrement shows progress.
         stuck = trial.below_noise & decrement.isfinite() & (decrement >= least)
         least = torch.where(trial.actual > trial.resolution, torch.inf, least.minimum(decrement))
-        outcomes.append((exhausted | (stuck & ~history.accepted), Termination.STALLED))
+        outcomes.append((exhausted | (stuck & (~history.accepted | trial.undamped)), Termination.STALLED))
         # An element that starts at its optimum still takes one step, or unrolling would give it no gradient.
         eligible = trial.valid & (accepted | (best_iteration > 0))
         if strategy.rejects:
@@ -101,7 +101,9 @@ def _convergence(
     at_round_off = (stuck & (left <= trial.resolution)) | (spoilt & (left <= trial.noise))
     if trial.start_noise is not None:
         # Floats never run out near zero, so values that have vanished beside their start are judged by its round-off.
-        at_round_off = at_round_off | (trial.cost.abs() < trial.epsilon**2 * trial.start_noise)
+        # The margins are for a solution that is merely far smaller than its start. One that still moves needs more.
+        negligible = trial.epsilon * trial.start_noise
+        at_round_off = at_round_off | (trial.cost.abs() < torch.where(stuck, negligible, trial.epsilon * negligible))
     return [
         (at_round_off, Termination.ROUND_OFF),
         (left < tolerances.relative * trial.cost.abs(), Termination.SMALL_RELATIVE_CHANGE),

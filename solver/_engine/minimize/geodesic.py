@@ -14,7 +14,8 @@ from .model import Model, dot, product
 # The share of the step over which the second derivative is taken. The paper's tenth can already reach a plateau, but
 # float32 resolves no less.
 _DIFFERENCE = {torch.float32: 0.1, torch.float64: 0.02}
-_LARGEST_SHARE = 0.3  # Of the correction in the step. Beyond it, the series that it belongs to does not converge well.
+# Of the correction in the step: half of the paper's α = 0.75. Beyond it, their series does not converge well.
+_LARGEST_SHARE = 0.375
 
 
 def accelerated(model: Model, step: Step, metric: Tensor, wanted: Tensor) -> Step:

@@ -33,7 +33,9 @@ from .strategy import SUFFICIENT_DECREASE, Strategy, Verdict, learned_damping
 from .trial import EXACT_GAIN, Trial
 
 INITIAL_DAMPING = 1e-6
-_CAUTIOUS_DAMPING = 0.1  # At least, after a first step that shows the start to be far off, whatever the damping was.
+# At least, after a first step that was too bold and gained nothing. After one that did gain, so heavy a damping would
+# share out a large error in one parameter, such as a baseline, among all the others.
+_FAR_DAMPING = 0.1
 _RAISE, _LOWER = 10.0, 0.2  # Not each other's inverse, so that the damping cannot cycle between two values.
 _POOR_GAIN, _GOOD_GAIN = 0.25, 0.75
 _DROP = 1e-3  # After an exact gain, which shows a linear problem, whose soft modes want no damping.
@@ -111,8 +113,8 @@ class LevenbergMarquardt(Strategy):
 
         restart = torch.where(from_best & (memory.damping > 0), memory.damping, memory.restart)
         raised = (restart * _RAISE).clamp(self.epsilon, self.epsilon**-2)
-        reset = at_start & cautious & ~memory.cautious & (raised < _CAUTIOUS_DAMPING)
-        after_rejection = torch.where(reset, _CAUTIOUS_DAMPING, raised)
+        reset = at_start & cautious & ~memory.cautious & (trial.cost >= trial.best_cost) & (raised < _FAR_DAMPING)
+        after_rejection = torch.where(reset, _FAR_DAMPING, raised)
         after_success = torch.where(gain < _POOR_GAIN, raised, self._lowered(memory.damping, gain, cautious))
         in_walk = torch.where(memory.uphill < _REFLECTIONS, _REFLECTION_DAMPING, memory.damping * _LOWER)
         after_uphill = torch.where(memory.kinked, in_walk, torch.where(memory.has_failed, INITIAL_DAMPING, 0 * in_walk))

@@ -17,9 +17,6 @@ from .model import Model, dot
 from .state import Learnable, Scale
 
 _ACTIVE_SET_PASSES = 6  # Each is a factorisation. Later iterations settle what these leave.
-# The gradient along a true gauge is round-off, up to this many epsilons of the product of the norms of J's column and
-# of the residual. The margin is for the lever arms with which a rotation moves a large map.
-_GAUGE_SLOPE = 1e4
 
 
 class Damping(NamedTuple):
@@ -79,29 +76,6 @@ def solve_damped(
     if model.problem.bounds and model.problem.bounds.bounded:
         direction = _within_bounds(solver, model, added, direction)
     return Step(direction, factor.ok.reshape(-1, 1), decrement, damping is None and decrement is not None, resolve)
-
-
-@pointwise
-def _hidden_decrease(
-    descent: Tensor, explained: Tensor, diagonal: Tensor, pinned: Tensor, cost: Tensor, pivot: float, epsilon: float
-) -> Tensor:
-    """A pinned coordinate's pivot is at most `pivot` times its diagonal, which bounds its decrease from below."""
-    slope = (descent - explained).abs() / diagonal.sqrt()
-    real = pinned & (diagonal > 0) & (slope > _GAUGE_SLOPE * epsilon * (2 * cost).sqrt())
-    return torch.where(real, slope * slope / (2 * pivot), 0)
-
-
-def undamped_decrement(solver: sparse.Solver, model: Model, cost: Tensor) -> tuple[Tensor, Tensor]:
-    """The decrease that the undamped model offers outside the active set, and whether no pivot was too small."""
-    factor = solver.factor(model.jacobian, None, model.active)
-    direction = factor.solve(model.descent)
-    decrement, regular = dot(model.descent, direction, 0.5), factor.ok.reshape(-1, 1)
-    if solver.falls_back:
-        return decrement, regular
-    limits = solver.singular_pivot, torch.finfo(cost.dtype).eps
-    explained = model.jacobian.apply(direction)
-    hidden = _hidden_decrease(model.descent, explained, model.diagonal, factor.singular, cost, *limits)
-    return total(decrement, hidden), regular
 
 
 @pointwise

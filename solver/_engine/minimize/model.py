@@ -16,7 +16,9 @@ from ..evaluate.problem import Problem
 from ..plan import Values
 from .trial import ROUNDING
 
-_VANISHED = 16  # Epsilons of the starting values.
+# A value has vanished below this power of epsilon of its start. Short of epsilon itself, since on the way to a double
+# root the pivots vanish too, and the steps end.
+_VANISHED = 2 / 3
 
 
 @pointwise
@@ -58,11 +60,6 @@ def _storage_error(
 
 
 @pointwise
-def _absolute(x: Tensor) -> Tensor:
-    return x.abs()
-
-
-@pointwise
 def _per_diagonal(x: Tensor, diagonal: Tensor) -> Tensor:
     return torch.where(diagonal > 0, x / diagonal, 0)
 
@@ -74,14 +71,18 @@ def _between(lower: Tensor, x: Tensor, upper: Tensor) -> Tensor:
 
 @pointwise
 def _beside_start(x: Tensor, start: Tensor, diagonal: Tensor, epsilon: float) -> tuple[Tensor, Tensor, Tensor]:
-    excess = x.abs() - _VANISHED * epsilon * start.abs()
-    return excess, excess * diagonal.sqrt(), diagonal * (epsilon * start) * (epsilon * start)
+    excess = x.abs() - epsilon**_VANISHED * start.abs()
+    return (
+        torch.where(start == 0, 0, excess.clamp(min=0)),
+        excess * diagonal.sqrt(),
+        diagonal * (epsilon * start) * (epsilon * start),
+    )
 
 
 @pointwise
 def _if_vanished(excess: Tensor, weighted_excess: Tensor, noise: Tensor) -> Tensor:
-    """One large unit could hide the other coordinates from the plain sum, and one steep column from the weighted."""
-    return torch.where((excess <= 0) & (weighted_excess <= 0), _VANISHED**2 * noise, 0)
+    """Each coordinate must have vanished beside its own start. Those that start at zero count in the weighted sum."""
+    return torch.where((excess <= 0) & (weighted_excess <= 0), ROUNDING**2 * noise, 0)
 
 
 class Model(NamedTuple):
@@ -134,8 +135,7 @@ class Model(NamedTuple):
         noise, most = [total(*terms) for terms in zip(*parts)]
 
         def with_shared_errors() -> Tensor:
-            blocks = [_absolute(x.flatten(1)).reshape(*x.shape) for x in self.jacobian.stored]
-            absolute = BlockJacobian(self.jacobian.pattern, blocks)
+            absolute = self.jacobian.absolute()
             sizes = _per_diagonal(absolute.apply(self.problem.magnitudes(self.values)), self.diagonal)
             return total(_storage_error(sizes, self.diagonal, self.descent, epsilon, residuals)[0])
 

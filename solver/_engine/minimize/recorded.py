@@ -56,7 +56,7 @@ def runner_for(
             structure,
             solver.is_small,
             flatten(arguments, leading=2)[1],
-            *[count > 1 or count - 1 for count in counts],
+            *[min(count, 2) for count in counts],
         )
         recorded = _kept(_recorded, _STRUCTURES, key, lambda: _separate(problem, arguments, options, solver, counts))
         return Runner(recorded, counts, indices, analysis, state)
@@ -67,8 +67,8 @@ def runner_for(
 
 def _kept(cache: dict[Any, T], most: int, key: Any, make: Callable[[], T]) -> T:
     if (found := cache.get(key)) is None:
-        if len(cache) >= most:
-            cache.clear()
+        for oldest in list(cache)[: -most + 1]:
+            cache.pop(oldest, None)
         found = cache[key] = make()
     return found
 

@@ -31,7 +31,10 @@ def _confirmed(summary: Summary, stalled: np.ndarray, solver: sparse.Solver, tol
     problem, values, _ = summary.problem.only(stalled, detached(summary.values))
     model, cost = Model.at(problem, values), problem.cost_column(values).abs()
     hessian, descent = problem.hessian(values), model.descent.double()
-    factor = solver.precise.factor_hessian(hessian, model.active, gauge_fixed=True)
+    idle = (model.diagonal == 0) & (hessian.diagonal() == 0)  # The cost does not depend on these.
+    factor = solver.precise.factor_hessian(
+        hessian, idle if model.active is None else idle | model.active, gauge_fixed=True
+    )
     decrement = (descent * factor.solve(descent)).sum(1, keepdim=True) / 2
     least = resolution(cost, model.noise(), torch.finfo(cost.dtype).eps, problem.plan.residuals)
     allowed = (tolerances.relative * cost).clamp(min=tolerances.absolute).maximum(least)

@@ -15,8 +15,9 @@ from solver._program import as_number, map_leaves, select, when
 from ..constraints.sqp import Sqp
 from ..evaluate.problem import Problem
 from ..plan import select_values
+from .decrement import undamped_decrement
 from .evaluator import Check, evaluate_step, known_decrement
-from .linear import Step, solve_damped, undamped_decrement
+from .linear import Step, solve_damped
 from .model import Model
 from .state import MinimizerOptions, State
 from .trial import Trial
@@ -98,6 +99,7 @@ def _measure(proposal: Proposal, state: State, options: MinimizerOptions, new_co
         model.noise(state.history.cost if converges else None),
         None if state.start is None else model.start_noise(state.start),
         found.regular,
+        found.undamped,
         found.too_curved,
         found.taken_back,
         found.at_pole,
@@ -113,5 +115,5 @@ def _check(proposal: Proposal, trial: Trial, options: MinimizerOptions, solver: 
         return None
     if found.undamped is True and options.strategy.needs_full_rank:
         return Check(found.decrement, found.regular)
-    known, lacking = known_decrement(tolerances, trial, found.decrement, found.undamped)
+    known, lacking = known_decrement(tolerances, trial, found.decrement)
     return when(lacking, lambda: Check(*undamped_decrement(solver.exact, proposal.model, trial.cost)), known)

@@ -25,7 +25,8 @@ class Trial(NamedTuple):
     predicted: Any  # The decrease of the model. It may be None where neither a strategy nor a tolerance needs it.
     noise: Tensor  # See `Model.noise`.
     start_noise: Tensor | None  # See `Model.start_noise`.
-    regular: Tensor  # These four are the `Step`'s.
+    regular: Tensor  # These five are the `Step`'s.
+    undamped: Any
     too_curved: Any
     taken_back: Any
     at_pole: Any

@@ -44,8 +44,9 @@ _MEANINGS = {
     Termination.ITERATION_LIMIT: (NonlinearOptimizerStatus.MAX_ITERATIONS, "max_iterations was reached"),
     Termination.STALLED: (
         NonlinearOptimizerStatus.STALLED,
-        "no step lowers the cost, though the model says that one should. That happens at a kink, on a plateau and "
-        "with a wrong Jacobian; smooth the residual, start elsewhere, use float64, or run th.utils.check_jacobians",
+        "no step lowers the cost, though the model says that one should. That happens at a kink, on a plateau, "
+        "beside a far stiffer cost and with a wrong Jacobian; "
+        "smooth the residual, start elsewhere, use float64, or run th.utils.check_jacobians",
     ),
     Termination.BAD_START: (NonlinearOptimizerStatus.FAIL, "the cost is not finite at the starting values"),
     Termination.BAD_JACOBIAN: (NonlinearOptimizerStatus.FAIL, "a Jacobian is not finite"),
