@@ -9,6 +9,9 @@ namespace solver {
 namespace {
 
 template <class T>
+constexpr T kError = 16 * std::numeric_limits<T>::epsilon();  // Relative, of a column.
+
+template <class T>
 T dot(const T* a, const T* b, int64_t count) {
   if (count > 256) return dot(a, b, count / 2) + dot(a + count / 2, b + count / 2, count - count / 2);
   T lanes[4] = {};
@@ -49,14 +52,14 @@ void DenseQr<T>::factor(const Structure& structure, Batch batch, const System<T>
   for (const Blocks<T>& group : system.groups) height += group.costs * group.rows;
   parallel_for(batch.size, batch.threads, [&](int64_t element, int) {
     std::vector<T> dense = dense_columns(structure, system, element, height);
+    std::vector<T> diagonal(size), multiples(size);
     T* upper = values + element * size * size;
     std::fill_n(upper, size * size, T(0));
     ok[element] = true;
     for (int64_t j = 0, unknown = element * size; j < size; ++j, ++unknown) {
       T* column = &dense[j * height];
       if (system.damping) column[height - size + j] = std::sqrt(system.damping[unknown]);
-      const T threshold =
-          std::max(system.tolerance * dot(column, column, height), std::numeric_limits<T>::min());
+      diagonal[j] = dot(column, column, height);
       for (int64_t i = 0; i < j; ++i) {
         if (upper[i * size + i] == 0) continue;
         const T* unit = &dense[i * height];
@@ -64,6 +67,14 @@ void DenseQr<T>::factor(const Structure& structure, Batch batch, const System<T>
         for (int64_t k = 0; k < height; ++k) column[k] -= share * unit[k];
       }
       const T pivot = dot(column, column, height);
+      T terms = diagonal[j];
+      for (int64_t i = j; i-- > 0;) {  // Back-substitution.
+        const T* row = upper + i * size;
+        multiples[i] = row[i] * (row[j] - dot(row + i + 1, &multiples[i + 1], j - i - 1));
+        terms += multiples[i] * multiples[i] * diagonal[i];
+      }
+      const T threshold = std::max(
+          {system.tolerance * diagonal[j], kError<T> * kError<T> * terms, std::numeric_limits<T>::min()});
       const bool fixed = system.fixed && system.fixed[unknown];
       singular[unknown] = !fixed && !(pivot > threshold);
       ok[element] &= !singular[unknown];

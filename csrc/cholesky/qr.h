@@ -1,5 +1,9 @@
 // Dense QR factorisation of J with the damping's root below it, by modified Gram-Schmidt, whose R is as
 // accurate as Householder's. R'R is the normal equations' matrix, without the digits that forming J'J loses.
+//
+// A pivot is what remains of a column less multiples of the earlier ones, and must exceed the round-off of
+// them all. Beside its own column alone, the round-off that a stiff cost leaves along a gauge would pass for
+// a pivot.
 #pragma once
 
 #include "cholesky/numeric.h"

@@ -102,6 +102,11 @@ class Solver:
         return pivots.singular_in_fallback if self.is_precise and self._fallback else pivots.singular
 
     @property
+    def least_damping(self) -> float:
+        """The multiple of the diagonal that outweighs the round-off of the pivots, and that of the gradient."""
+        return 10 * max(self.singular_pivot, torch.finfo(self.dtype).eps)
+
+    @property
     def is_native(self) -> bool:
         """Whether it factors and solves by native kernels alone, on the CPU."""
         return symbolic.BUILT and (self.method is block_cholesky or (self.method is dense_cholesky and self.is_small))

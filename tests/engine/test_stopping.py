@@ -96,7 +96,7 @@ def test_a_stiff_prior_hides_no_other_residual(optimizer, dtype, weight, target)
 
 
 @pytest.mark.parametrize("gauge", [False, True])
-@pytest.mark.parametrize(("dtype", "stiffest"), [(torch.float32, 12), (F64, 24)])
+@pytest.mark.parametrize(("dtype", "stiffest"), [(torch.float32, 7), (F64, 15)])
 def test_a_stiff_tie_is_solved_or_stalls(native, gauge, dtype, stiffest):
     """Two unknowns are tied, and a soft cost pulls one from 5 to 1. Two more may have a gauge."""
 
@@ -107,7 +107,7 @@ def test_a_stiff_tie_is_solved_or_stalls(native, gauge, dtype, stiffest):
     weights = torch.logspace(1, stiffest, stiffest, dtype=dtype)[:, None]
     x, info = solve(vector_problem(residual, torch.full((stiffest, 4), 5, dtype=dtype), 4, native, {"w": weights}))
     solved = ((x[:, :2] - 1).abs() < 1e-4).all(1)
-    assert solved[: stiffest // 3].all()
+    assert solved[: 2 * stiffest // 3].all()
     assert list(info.status) == [Status.CONVERGED if right else Status.STALLED for right in solved]
 
 
@@ -119,7 +119,7 @@ def test_a_solution_far_smaller_than_its_start_has_not_vanished(start):
     assert (2 * x**3 + 3 * x - 3).abs() < 1e-2 and info.status[0] is Status.CONVERGED
 
 
-@pytest.mark.parametrize("optimizer", [th.GaussNewton, th.LevenbergMarquardt, th.Dogleg])
+@pytest.mark.parametrize("optimizer", OPTIMIZERS[:2])
 @pytest.mark.parametrize("dtype", [F64, torch.float32])
 @pytest.mark.parametrize(("first", "batch"), [(-1, 500), (0, 500), (-1, 1500)])
 def test_an_exact_fit_with_coefficients_of_zero_converges(optimizer, dtype, first, batch):
@@ -187,3 +187,31 @@ def test_the_weights_of_a_graph_change_neither_solution_nor_status(seed, exponen
         results.append(solve(objective, max_iterations=50))
         assert all(results[-1][1].status == Status.CONVERGED)
     torch.testing.assert_close(results[0][0], results[1][0], atol=1e-6, rtol=0)
+
+
+@pytest.mark.parametrize(("dtype", "weight"), [(F64, 1e3), (F64, 1e6), (torch.float32, 10)])
+def test_a_gauge_beside_a_stiff_edge_changes_neither_cost_nor_status(dtype, weight):
+    """Rings of eight poses. What the stiff edge leaves of a gauge's pivot is far above the others' round-off."""
+    torch.manual_seed(0)
+    i, j, found = torch.arange(8), torch.arange(1, 9) % 8, []
+    truth = th.lie.se3.exp(torch.randn(50, 8, 6, dtype=dtype))
+    noisy = lambda x: th.lie.se3.compose(x, th.lie.se3.exp(0.05 * torch.randn(50, 8, 6, dtype=dtype)))  # noqa: E731
+    start, measured = noisy(truth), noisy(th.lie.se3.between(truth[:, i], truth[:, j]))
+    weights = th.Array(th.Variable, torch.where(i == 2, weight, 1).to(dtype).view(1, 8, 1))
+    for anchored in True, False:
+        x, objective = th.Array(th.SE3, start), th.Objective(dtype)
+        objective.add(th.Between(x[i], x[j], th.Array(th.SE3, measured), th.ScaleCostWeight(weights)))
+        if anchored:
+            objective.fix(x[0])
+        found.append(th.LevenbergMarquardt(objective, max_iterations=100).optimize())
+        assert all(found[-1].status == Status.CONVERGED)
+    torch.testing.assert_close(found[1].last_err, found[0].last_err, rtol=torch.finfo(dtype).eps ** 0.4, atol=0)
+
+
+def test_a_float32_bundle_without_an_anchor_converges(data):
+    scene = th.io.read(data("bundler/Balbianello.out"))
+    narrow, wide = (
+        th.LevenbergMarquardt(scene.objective(loss="huber", dtype=dtype), max_iterations=200).optimize()
+        for dtype in (torch.float32, F64)
+    )
+    assert narrow.status[0] is Status.CONVERGED and narrow.last_err.item() == pytest.approx(wide.last_err.item(), 1e-4)

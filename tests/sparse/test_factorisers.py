@@ -265,3 +265,14 @@ def test_empty_axes(factorise, side, batch, rows, columns):
     matrix = BlockJacobian(pattern, (torch.zeros(batch, len(pattern.groups[0]), rows, 12, dtype=torch.float64),))
     damping, rhs = p.random_damping(matrix), p.random_vector(matrix, columns)
     p.assert_near(factorise(matrix, damping).solve(rhs), rhs / damping[..., None])
+
+
+@pytest.mark.parametrize("native", [True, False])
+def test_qr_pins_a_light_column_that_is_the_difference_of_heavy_ones(monkeypatch, native):
+    """The third column is the second less the first, but for their round-off, which is large beside it."""
+    if not native:
+        monkeypatch.setattr("solver._sparse.backend.qr", lambda *arguments: None)
+    heavy, light, other = torch.randn(3, 20, 1, 6, dtype=torch.float64, generator=torch.Generator().manual_seed(0))
+    blocks = torch.stack([1e7 * heavy, 1e7 * heavy + light, light, other], 3)
+    factor = dense_qr(BlockJacobian(Pattern(np.array([4]), [np.array([[0]])]), [blocks]), tolerance=1e-25)
+    assert factor.singular.tolist() == [[False, False, True, False]] * 20

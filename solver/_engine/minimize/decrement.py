@@ -1,11 +1,14 @@
 """The decrease that the undamped model offers, which the test of convergence needs in full.
 
-The factor pins a coordinate whose pivot is too small, as a gauge's is. But the pivot is as small where a very stiff
-cost ties two unknowns together, and a soft one would move both. So the direction that pinning leaves out is measured
-with J itself, in which the soft cost has its own row and is not lost in a sum.
+Along a gauge both the slope and the pivot are round-off, and their ratio means nothing. So the system is damped by its
+own round-off. That also hides real directions, as where a very stiff cost ties two unknowns together and a soft one
+would move both. What the step leaves is therefore measured with J itself, in which the soft cost has its own row.
+That finds ties of up to about 1 / epsilon times the soft cost's weight.
 """
 
 from __future__ import annotations
+
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -13,63 +16,67 @@ from torch import Tensor
 from solver import _sparse as sparse
 from solver._program import pointwise, total, when
 
-from .model import Model, dot
-from .trial import ROUNDING
+from .model import Model, dot, product
 
-# The slope along a true gauge is round-off, up to this many epsilons of the sum of its terms' sizes. The margin is for
-# the cancellation within J's own entries.
-_GAUGE_SLOPE = 1e4
+# A sum is round-off up to this many epsilons of its terms' sizes. The margin is for the errors in J's own entries.
+_NOISE = 100
 
 
-def undamped_decrement(solver: sparse.Solver, model: Model, cost: Tensor) -> tuple[Tensor, Tensor]:
+def undamped_decrement(solver: sparse.Solver, model: Model) -> tuple[Tensor, Tensor]:
     """The decrease outside the active set, and whether no pivot was too small."""
-    factor = solver.factor(model.jacobian, None, model.active)
+    damping = None if solver.falls_back else product(model.diagonal, solver.least_damping)
+    factor = solver.factor(model.jacobian, damping, model.active)
     step = factor.solve(model.descent)
-    decrement, regular = dot(model.descent, step, 0.5), factor.ok.reshape(-1, 1)
-    if solver.falls_back:
-        return decrement, regular
-    return when(_lacks(regular, cost), lambda: total(decrement, _hidden(model, factor, step, cost)), decrement), regular
+    decrement = dot(model.descent, step, 0.5)
+    if damping is not None:
+        soft = _is_held_back(dot(step, step, damping), decrement, solver.least_damping)
+        decrement = when(soft, partial(_with_rest, model, factor, step, decrement), decrement)
+    return decrement, factor.ok.reshape(-1, 1)
 
 
-def _hidden(model: Model, factor: sparse.Factor, step: Tensor, cost: Tensor) -> Tensor:
-    """What is left to gain after `step` by moving the pinned coordinates downhill, and the others as suits that."""
-    jacobian, absolute, epsilon = model.jacobian, model.jacobian.absolute(), torch.finfo(cost.dtype).eps
-    left, sizes = zip(*map(_after, model.residuals, jacobian.matvec(step)))
-    push = _downhill(jacobian.rmatvec(left), absolute.rmatvec(sizes), factor.singular, cost)
-    mode, size = _with_size(push, factor.solve(jacobian.apply(push)), -1.0)
-    rows = zip(left, jacobian.matvec(mode), absolute.matvec(size))
+@pointwise
+def _is_held_back(by_damping: Tensor, decrement: Tensor, damping: float) -> Tensor:
+    """The damping's share of the decrease is about the damping itself in a firm direction, and one in a hidden one."""
+    return by_damping > damping**0.5 * decrement
+
+
+def _with_rest(model: Model, factor: sparse.Factor, step: Tensor, decrement: Tensor) -> Tensor:
+    """Adds what one more step would gain at its best length: iterative refinement, without the round-off."""
+    jacobian, absolute, epsilon = model.jacobian, model.jacobian.absolute(), torch.finfo(step.dtype).eps
+    residuals, sizes = zip(*map(_after, model.residuals, jacobian.matvec(step)))
+    direction = factor.solve(_beyond_noise(jacobian.rmatvec(residuals), absolute.rmatvec(sizes), epsilon))
+    rows = zip(residuals, jacobian.matvec(direction), absolute.matvec(_size(direction)))
     terms = [_terms(r.flatten(1), change.flatten(1), most.flatten(1), epsilon) for r, change, most in rows]
     slope, size, curvature = [total(*parts) for parts in zip(*terms)]
-    return _decrease(slope, size, curvature, epsilon)
+    return total(decrement, _decrease(_beyond_noise(slope, size, epsilon), curvature))
 
 
 def _after(residual: Tensor, change: Tensor) -> list[Tensor]:
-    return [x.reshape(*residual.shape) for x in _with_size(residual.flatten(1), change.flatten(1), 1.0)]
+    return [x.reshape(*residual.shape) for x in _sum_and_size(residual.flatten(1), change.flatten(1))]
 
 
 @pointwise
-def _lacks(regular: Tensor, cost: Tensor) -> Tensor:
-    return ~regular & (cost > 0)
+def _sum_and_size(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
+    return a + b, (a + b).abs()
 
 
 @pointwise
-def _with_size(a: Tensor, b: Tensor, sign: float) -> tuple[Tensor, Tensor]:
-    return a + sign * b, (a + sign * b).abs()
+def _size(x: Tensor) -> Tensor:
+    return x.abs()
 
 
 @pointwise
-def _downhill(gradient: Tensor, size: Tensor, pinned: Tensor, cost: Tensor) -> Tensor:
-    """Measured against the size of its terms, a gauge's gradient is tiny, and does not drown out a real one."""
-    return torch.where(pinned & (size > 0), -(gradient / size) * (cost / size), 0)
+def _beyond_noise(x: Tensor, size: Tensor, epsilon: float) -> Tensor:
+    return torch.where(x.abs() > _NOISE * epsilon * size, x, 0)
 
 
 @pointwise
 def _terms(residual: Tensor, change: Tensor, size: Tensor, epsilon: float) -> tuple[Tensor, Tensor, Tensor]:
     """A residual's terms of the slope, of that slope's size, and of the curvature beyond round-off."""
-    real = (change.abs() - ROUNDING * epsilon * size).clamp(min=0)
+    real = torch.where(change.abs() > _NOISE * epsilon * size, change, 0)
     return change * residual, size * residual.abs(), real * real
 
 
 @pointwise
-def _decrease(slope: Tensor, size: Tensor, curvature: Tensor, epsilon: float) -> Tensor:
-    return torch.where(slope.abs() > _GAUGE_SLOPE * epsilon * size, slope / curvature * slope / 2, 0)
+def _decrease(slope: Tensor, curvature: Tensor) -> Tensor:
+    return torch.where(slope == 0, 0, slope / curvature * slope / 2)

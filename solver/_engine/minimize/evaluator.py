@@ -31,7 +31,7 @@ def _tolerance(tolerances: Tolerances, trial: Trial) -> Tensor:
 def known_decrement(tolerances: Tolerances, trial: Trial, decrement: Any) -> tuple[Check, Tensor]:
     """What the step itself tells, and whether it was small enough to suggest convergence but tells nothing."""
     known = trial.regular & trial.undamped
-    small = trial.progress.maximum(trial.predicted.abs()) <= _tolerance(tolerances, trial).maximum(trial.resolution)
+    small = trial.change.maximum(trial.predicted.abs()) <= _tolerance(tolerances, trial).maximum(trial.resolution)
     decrement = torch.where(known, torch.inf if decrement is None else decrement, torch.inf)
     return Check(decrement, trial.regular), trial.valid & small & ~known
 
@@ -65,16 +65,13 @@ def evaluate_step(
         # Below the noise only the decrement shows progress.
         stuck = trial.below_noise & decrement.isfinite() & (decrement >= least)
         least = torch.where(trial.actual > trial.resolution, torch.inf, least.minimum(decrement))
-        outcomes.append((exhausted | (stuck & (~history.accepted | trial.undamped)), Termination.STALLED))
+        pinned = ~trial.regular & trial.undamped  # Less damping cannot free it.
+        outcomes.append((exhausted | (stuck & (~history.accepted | pinned)), Termination.STALLED))
         # An element that starts at its optimum still takes one step, or unrolling would give it no gradient.
         eligible = trial.valid & (accepted | (best_iteration > 0))
         if strategy.rejects:
             eligible = eligible & trial.from_best
-        # A solve that ends at its best point need not mind a rise, if the model has been asked.
-        change = trial.progress if strategy.rejects and check is not None else trial.change
-        outcomes += [
-            (eligible & met, reason) for met, reason in _convergence(tolerances, trial, change, decrement, stuck)
-        ]
+        outcomes += [(eligible & met, reason) for met, reason in _convergence(tolerances, trial, decrement, stuck)]
     outcomes += _failures(strategy, trial)
     if falls_back:
         regular = trial.regular if check is None else trial.regular & check.regular
@@ -93,9 +90,9 @@ def evaluate_step(
 
 
 def _convergence(
-    tolerances: Tolerances, trial: Trial, change: Tensor, decrement: Tensor, stuck: Tensor
+    tolerances: Tolerances, trial: Trial, decrement: Tensor, stuck: Tensor
 ) -> list[tuple[Tensor, Termination]]:
-    left, lowest = change.maximum(decrement.abs()), trial.cost.minimum(trial.new_cost)
+    left, lowest = trial.change.maximum(decrement.abs()), trial.cost.minimum(trial.new_cost)
     # Within the noise, a coordinate near zero can shrink for ever. So steps go on only while the model is borne out.
     spoilt = (trial.actual - trial.predicted.abs()).abs() >= EXACT_GAIN * trial.predicted.abs()
     at_round_off = (stuck & (left <= trial.resolution)) | (spoilt & (left <= trial.noise))

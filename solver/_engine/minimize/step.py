@@ -116,4 +116,4 @@ def _check(proposal: Proposal, trial: Trial, options: MinimizerOptions, solver: 
     if found.undamped is True and options.strategy.needs_full_rank:
         return Check(found.decrement, found.regular)
     known, lacking = known_decrement(tolerances, trial, found.decrement)
-    return when(lacking, lambda: Check(*undamped_decrement(solver.exact, proposal.model, trial.cost)), known)
+    return when(lacking, lambda: Check(*undamped_decrement(solver.exact, proposal.model)), known)

@@ -71,11 +71,6 @@ class Trial(NamedTuple):
         return torch.where(self.actual.abs() <= self.resolution, 0, self.actual.abs())
 
     @property
-    def progress(self) -> Tensor:
-        """The `change`, where that is a decrease."""
-        return torch.where(self.actual > 0, self.change, 0)
-
-    @property
     def reached(self) -> Tensor:
         """The cost to record. A rise within round-off is left out, so that many of them cannot add up."""
         return torch.where(self.change == 0, self.cost.minimum(self.new_cost), self.new_cost)

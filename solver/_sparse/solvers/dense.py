@@ -9,6 +9,7 @@ from ..matrix import BlockJacobian, Matrix
 from .supernodal import NativeFactor, block_cholesky
 
 DENSE_COPIES = 3  # The matrix, its factor, and a temporary of the same size.
+_COLUMN_ERROR = 16  # Epsilons, as in csrc/cholesky/qr.cpp.
 
 
 class _CholeskyFactor(Factor):
@@ -73,15 +74,17 @@ def dense_qr(
         columns = matrix.to_dense().mT
         if damping is not None:
             columns = torch.cat([columns, damping.sqrt().diag_embed()], dim=2)
-        threshold = tolerance * columns.square().sum(2)
-        lower = columns.new_zeros(*threshold.shape, threshold.shape[1])
-        pinned = torch.zeros_like(threshold, dtype=torch.bool) if fixed is None else fixed.clone()
-        for j in range(threshold.shape[1]):
-            pivot = columns[:, j].square().sum(1, keepdim=True)
-            pinned[:, j] |= ~(pivot[:, 0] > threshold[:, j])
+        diagonal, error = columns.square().sum(2), _COLUMN_ERROR * torch.finfo(columns.dtype).eps
+        lower, multiples = columns.new_zeros(*diagonal.shape, diagonal.shape[1]), diagonal.sqrt().diag_embed()
+        pinned = torch.zeros_like(diagonal, dtype=torch.bool) if fixed is None else fixed.clone()
+        for j in range(diagonal.shape[1]):
+            pivot, noise = columns[:, j].square().sum(1, keepdim=True), (error * multiples[:, j]).square().sum(1)
+            pinned[:, j] |= ~(pivot[:, 0] > noise.maximum(tolerance * diagonal[:, j]))
             unit = (columns[:, j] / pivot.sqrt()).masked_fill(pinned[:, j, None], 0)
             lower[:, j:, j] = (columns[:, j:] * unit[:, None]).sum(2)
             columns[:, j:] -= lower[:, j:, j, None] * unit[:, None]
+            per_unit = (multiples[:, j] / pivot.sqrt()).masked_fill(pinned[:, j, None], 0)
+            multiples[:, j:] -= lower[:, j:, j, None] * per_unit[:, None]
         return _CholeskyFactor(matrix, _delete(lower, pinned), pinned, fixed)
 
 
