@@ -20,9 +20,14 @@ def with_floor(slope: Tensor, x: Tensor) -> Tensor:
     return slope + (x + 1 / _MIN_WEIGHT).reciprocal()
 
 
+def _largest(dtype: torch.dtype) -> float:
+    """Of the numbers that leave room for their multiples: 4e31 in float32."""
+    return torch.finfo(dtype).max * torch.finfo(dtype).eps
+
+
 def _radius(log_radius: Tensor) -> Tensor:
-    """The radius c, limited so that the product of two radii is finite and not zero: 2e-19 to 5e18 in float32."""
-    limit = math.log(torch.finfo(torch.result_type(log_radius, 1.0)).max / 16) / 2
+    """The radius c, with it and its reciprocal limited. Like s it is a square, so no loss may multiply the two."""
+    limit = math.log(_largest(torch.result_type(log_radius, 1.0)))
     # `clamp` would trace into more instructions, for its derivative at the limits.
     return torch.where(log_radius > limit, limit, torch.where(log_radius < -limit, -limit, log_radius)).exp()
 
@@ -52,9 +57,18 @@ class RobustLoss(ABC):
     def _linearize_impl(x: Tensor, radius: Tensor) -> Tensor: ...
 
 
-def _ratio(x: Tensor, radius: Tensor, most: float) -> Tensor:
-    """s/c, up to where a loss has levelled off. Limited after the division, an overflow would spoil its derivative."""
+def _ratio(x: Tensor, radius: Tensor, most: float | None = None) -> Tensor:
+    """s/c, up to where a loss has levelled off, or else to where its derivative would overflow.
+
+    Both are first divided by the radius as a constant, or that derivative would pass through 1/c², and overflow.
+    """
+    x, radius, most = x / radius.detach(), radius / radius.detach(), most or _largest(x.dtype)
     return torch.where(x > most * radius, most * radius, x) / radius
+
+
+def _or_square(x: Tensor, ratio: Tensor, rho: Tensor) -> Tensor:
+    """ρ, which is s itself where s/c is so small that it may have underflowed."""
+    return torch.where(ratio < torch.finfo(ratio.dtype).eps ** 2, x, rho)
 
 
 class WelschLoss(RobustLoss):
@@ -62,7 +76,8 @@ class WelschLoss(RobustLoss):
 
     @staticmethod
     def _evaluate_impl(x: Tensor, radius: Tensor) -> Tensor:
-        return -radius * torch.expm1(-_ratio(x, radius, _UNDERFLOW))
+        u = _ratio(x, radius, _UNDERFLOW)
+        return _or_square(x, u, -radius * torch.expm1(-u))
 
     @staticmethod
     def _linearize_impl(x: Tensor, radius: Tensor) -> Tensor:
@@ -78,7 +93,7 @@ class HuberLoss(RobustLoss):
 
     @staticmethod
     def _evaluate_impl(x: Tensor, radius: Tensor) -> Tensor:
-        return torch.where(x > radius, 2 * (radius * _beyond(x, radius)).sqrt() - radius, x)
+        return torch.where(x > radius, 2 * radius.sqrt() * _beyond(x, radius).sqrt() - radius, x)
 
     @staticmethod
     def _linearize_impl(x: Tensor, radius: Tensor) -> Tensor:
@@ -102,11 +117,12 @@ class CauchyLoss(RobustLoss):
 
     @staticmethod
     def _evaluate_impl(x: Tensor, radius: Tensor) -> Tensor:
-        return radius * torch.log1p(x / radius)
+        u = _ratio(x, radius)
+        return _or_square(x, u, radius * torch.log1p(u))
 
     @staticmethod
     def _linearize_impl(x: Tensor, radius: Tensor) -> Tensor:
-        return 1 / (1 + x / radius)
+        return 1 / (1 + _ratio(x, radius))
 
 
 class TukeyLoss(RobustLoss):
@@ -115,7 +131,7 @@ class TukeyLoss(RobustLoss):
     @staticmethod
     def _evaluate_impl(x: Tensor, radius: Tensor) -> Tensor:
         u = _ratio(x, radius, 1)
-        return radius * u * (1 - u * (1 - u / 3))
+        return _or_square(x, u, radius * u * (1 - u * (1 - u / 3)))
 
     @staticmethod
     def _linearize_impl(x: Tensor, radius: Tensor) -> Tensor:
@@ -142,22 +158,29 @@ class GNCRobustLoss(RobustLoss):
     def _linearize_impl(x: Tensor, radius: Tensor, mu: Tensor) -> Tensor: ...  # type: ignore[override]
 
 
+def _widened(x: Tensor, radius: Tensor, factor: Tensor) -> tuple[Tensor, Tensor]:
+    """s/(bc) for a factor b, and b with a floor."""
+    factor = factor + torch.finfo(x.dtype).tiny ** 0.5
+    return _ratio(_ratio(x, radius), factor), factor
+
+
 class GemanMcClureLoss(GNCRobustLoss):
     """ρ = μcs / (μc + s): quadratic for large μ, and Geman and McClure's loss at μ = 1."""
 
     @staticmethod
     def _evaluate_impl(x: Tensor, radius: Tensor, mu: Tensor) -> Tensor:  # type: ignore[override]
-        return mu * radius * x / (mu * radius + x + torch.finfo(x.dtype).tiny)
+        u, mu = _widened(x, radius, mu)
+        return _or_square(x, u, radius * (mu * (u / (1 + u))))
 
     @staticmethod
     def _linearize_impl(x: Tensor, radius: Tensor, mu: Tensor) -> Tensor:  # type: ignore[override]
-        return (mu * radius / (mu * radius + x + torch.finfo(x.dtype).tiny)).square()
+        return (1 + _widened(x, radius, mu)[0]).reciprocal().square()
 
 
 def _barron(x: Tensor, radius: Tensor, shape: Tensor) -> tuple[Tensor, Tensor]:
-    """cb and log(1 + s/(cb)), with b = |α − 2| rounded off so that α can be learned through 2."""
-    width = radius * ((shape - 2).square() + 1e-12).sqrt()
-    return width, torch.log1p(x / width)
+    """b and log(1 + s/(cb)), with b = |α − 2| rounded off so that α can be learned through 2."""
+    u, width = _widened(x, radius, ((shape - 2).square() + 1e-12).sqrt())
+    return width, torch.log1p(u)
 
 
 class BarronLoss(GNCRobustLoss):
@@ -173,7 +196,7 @@ class BarronLoss(GNCRobustLoss):
         small = z.abs() < 1e-2
         safe = torch.where(small, 1, z)
         series = 1 + z / 2 * (1 + z / 3 * (1 + z / 4 * (1 + z / 5 * (1 + z / 6 * (1 + z / 7)))))
-        return width * log * torch.where(small, series, torch.expm1(safe) / safe)
+        return _or_square(x, log, radius * (width * log * torch.where(small, series, torch.expm1(safe) / safe)))
 
     @staticmethod
     def _linearize_impl(x: Tensor, radius: Tensor, mu: Tensor) -> Tensor:  # type: ignore[override]

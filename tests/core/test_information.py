@@ -128,3 +128,28 @@ def test_huge_radius_is_plain_least_squares(native, loss, log_radius):
     found = th.TheseusLayer(th.LevenbergMarquardt(objective))(None, {"backward_mode": "implicit"})[0]["x"]
     assert found.item() == pytest.approx(21, rel=1e-4)
     torch.testing.assert_close(torch.autograd.grad(found, y)[0], torch.full((3,), 1 / 3))
+
+
+@pytest.mark.parametrize(
+    "loss", [th.HuberLoss, th.CauchyLoss, th.WelschLoss, th.TukeyLoss, th.GemanMcClureLoss, th.BarronLoss]
+)
+@pytest.mark.parametrize("scale", [1e-12, 1e-9, 1e12])
+def test_a_float32_loss_acts_alike_in_any_unit(native, loss, scale):
+    def fit(scale, dtype):
+        y = torch.tensor([[1.0, 1.1, 0.8, 1.3, 0.95, 4.0, 5.0]], dtype=dtype, requires_grad=True)
+        log_radius = torch.tensor([[2 * math.log(0.5 * scale)]], dtype=dtype, requires_grad=True)
+        x, objective = th.Vector(tensor=torch.ones(1, 1, dtype=dtype), name="x"), th.Objective(dtype, native=native)
+        cost = th.AutoDiffCostFunction([x], lambda x, _: scale * (x[0].tensor - y), 7)
+        gnc = issubclass(loss, th.GNCRobustLoss)
+        robust = th.GNCRobustCostFunction if gnc else th.RobustCostFunction
+        objective.add(robust(cost, loss, th.Variable(log_radius), *[1.0] * gnc, flatten_dims=True))
+        found = th.TheseusLayer(th.LevenbergMarquardt(objective))(None, {"backward_mode": "implicit"})[0]["x"]
+        return torch.cat([found, *torch.autograd.grad(found, [y, log_radius])], 1).double()
+
+    torch.testing.assert_close(fit(scale, F32), fit(1, torch.float64), atol=2e-3, rtol=0)
+
+
+@pytest.mark.parametrize("loss", [th.HuberLoss, th.CauchyLoss, th.WelschLoss, th.TukeyLoss])
+def test_tiny_squares_survive_an_infinite_radius(loss):
+    squares = torch.logspace(-30, 0, 31)
+    torch.testing.assert_close(loss.evaluate(squares, torch.tensor(math.inf)), squares, rtol=1e-6, atol=0)
