@@ -19,6 +19,7 @@ from .evaluate.problem import Problem
 from .gradients.dlm import dlm
 from .host import to_device, to_host
 from .marginal import Clique
+from .minimize.active_set import slope_at_solution
 from .minimize.dogleg import Dogleg
 from .minimize.levenberg_marquardt import INITIAL_DAMPING, LevenbergMarquardt
 from .minimize.linear import Damping, Step, StepSolver, solve_damped
@@ -97,6 +98,7 @@ __all__ = [
     "samples",
     "select_values",
     "solve_damped",
+    "slope_at_solution",
     "solve_problem",
     "solving",
     "spread",

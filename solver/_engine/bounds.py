@@ -38,6 +38,11 @@ def _pressed(slope: Tensor, x: Tensor, lower: Tensor, upper: Tensor) -> Tensor:
 
 
 @pointwise
+def _on_bound(_: Tensor, x: Tensor, lower: Tensor, upper: Tensor) -> Tensor:
+    return torch.where((x <= lower) | (x >= upper), 1.0, 0.0)
+
+
+@pointwise
 def _zeros(like: Tensor) -> Tensor:
     return torch.where(like > 0, 0.0, 0.0)
 
@@ -86,6 +91,11 @@ class Bounds(NamedTuple):
         """bool (B, N): the coordinates that are fixed, or that descent presses against a bound."""
         pressed = self._by_block(_pressed, _zeros, gradient, values) if self.bounded else _zeros(gradient)
         return _either(pressed, False if self.fixed is None else self.fixed)
+
+    @torch.no_grad()
+    def held(self, values: Values, like: Tensor) -> Tensor:
+        """bool, shaped `like` a tangent vector: the coordinates that are fixed, or on a bound."""
+        return _either(self._by_block(_on_bound, _zeros, like, values), False if self.fixed is None else self.fixed)
 
     def attach(self, values: Values, start: Values, gradient: Tensor) -> Values:
         """`values`, whose active set is differentiated as the bounds or starting values that hold it."""

@@ -96,6 +96,7 @@ class VariableBlock:
     start: int
     retraction: ResidualFunction | None  # Of (x, step), with the flattened result as its error. None: addition.
     local: Callable[[Tensor, Tensor], Tensor]
+    translation: tuple[int, ...]  # Of a pose: the stored entries that the first coordinates of its tangent move.
 
     def part(self, tangent: Tensor) -> Tensor:
         """This block's (B, count, dof) share of a (B, N) tensor."""
@@ -133,7 +134,7 @@ class Plan:
     def wiring(self) -> Hashable:
         """What each group reads, and which of that by an index. It does not depend on the graph."""
         groups = [(group.sources, group.relation, *[x is None for x in group.indices]) for group in self.groups]
-        return *[block.dof for block in self.variable_blocks], *groups
+        return *[(block.dof, block.translation) for block in self.variable_blocks], *groups
 
     @property
     def constraint_rows(self) -> int:

@@ -16,7 +16,7 @@ from solver._program.indexing import name_of_call
 from solver._program.lowering import lower
 from solver._program.observation import Observation, observe
 from solver._program.placeholder import FUSING, RECORDING, Placeholder, Recorder
-from solver._program.pointwise import number, pointwise, select
+from solver._program.pointwise import absolute, number, pointwise, select
 from solver._program.program import Program, available, saveable
 from solver._program.recording import Recording, record
 from solver._program.rows import sum_rows, take_rows
@@ -54,6 +54,7 @@ __all__ = [
     "Trace",
     "Unsupported",
     "ZERO",
+    "absolute",
     "as_number",
     "as_operand",
     "available",

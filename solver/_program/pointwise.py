@@ -25,9 +25,10 @@ F = TypeVar("F", bound=Callable[..., Any])
 def pointwise(function: F) -> F:
     """Compiles a function of (B or 1, n or 1) arrays, whose results are (B, n) arrays, bool or of the one dtype.
 
-    Arguments and results may be nested in tuples. An array with a third axis arrives as the list of its entries along
-    that. Arguments that are not arrays are constants of the program, and must be hashable. The function may use what
-    `Symbol` offers. Where a result needs a gradient, or there is no interpreter, torch runs it as it stands.
+    Arguments and results may be nested in tuples. An array with a third axis arrives as the sequence of its entries
+    along that, and a list of results becomes such an array. Arguments that are not arrays are constants of the program,
+    and must be hashable. The function may use what `Symbol` offers. Where a result needs a gradient, or there is no
+    interpreter, torch runs it as it stands.
     """
 
     @functools.wraps(function)
@@ -38,15 +39,22 @@ def pointwise(function: F) -> F:
         assert like is not None, "it needs a floating array, for its dtype"
         if not isinstance(like, Placeholder) and (_differentiated(arrays) or not available(like.device)):
             results = function(*map_leaves(lambda x: x if x.ndim == 2 else x.unbind(2), arguments))
-            return map_leaves(
-                lambda y: (y if y.dtype is torch.bool else y.to(like.dtype)).expand(batch, count), results
-            )
-        program, results, masks = _compile(function, outlines)
-        outputs = [like.new_empty(batch, count, dtype=torch.bool if mask else like.dtype) for mask in masks]
+            return map_leaves(functools.partial(_as_array, (batch, count), like.dtype), results, kind=(Tensor, list))
+        program, results, forms = _compile(function, outlines)
+        outputs = [
+            like.new_empty(batch, count, *axis, dtype=torch.bool if mask else like.dtype) for axis, mask in forms
+        ]
         program.launch([x.contiguous() for x in arrays], [None] * len(arrays), outputs, batch, count)
         return unflatten(results, outputs)
 
     return cast(F, run)
+
+
+def _as_array(shape: tuple[int, int], dtype: torch.dtype, result: Tensor | list[Tensor]) -> Tensor:
+    if isinstance(result, list):
+        return torch.stack([_as_array(shape, dtype, entry) for entry in result], 2)
+    result = result if result.dtype is torch.bool else result.to(dtype)
+    return result if result.shape == shape else result.expand(shape)  # A view would add a node to the autograd graph.
 
 
 def _differentiated(tensors: list[Tensor]) -> bool:
@@ -64,9 +72,9 @@ def number(value: float, dtype: torch.dtype, device: torch.device) -> Tensor:
 
 
 @functools.lru_cache(1024)
-def _compile(function: Callable[..., Any], outlines: Any) -> tuple[Program, Any, list[bool]]:
-    """The program, the outlines of its results, and which of them are bool."""
-    graph, operands, inputs, outputs = native.Graph(), [], [], list[Symbol]()
+def _compile(function: Callable[..., Any], outlines: Any) -> tuple[Program, Any, list[tuple[tuple[int, ...], bool]]]:
+    """The program, the outlines of its results, and for each of those its third axis and whether it is bool."""
+    graph, operands, inputs, outputs, forms = native.Graph(), [], [], [], list[tuple[tuple[int, ...], bool]]()
 
     def add_input(outline: Outline) -> None:
         dtype, shape = outline
@@ -76,12 +84,14 @@ def _compile(function: Callable[..., Any], outlines: Any) -> tuple[Program, Any,
 
     map_leaves(add_input, outlines, kind=Outline)
 
-    def add_output(symbol: Symbol) -> Outline:
-        outputs.append(symbol)
+    def add_output(result: Symbol | list[Symbol]) -> Outline:
+        entries, axis = (result, (len(result),)) if isinstance(result, list) else ([result], ())
+        outputs.append(np.array([entry.node for entry in entries]).reshape(axis))
+        forms.append((axis, entries[0].boolean))
         return Outline()
 
-    results = map_leaves(add_output, function(*unflatten(outlines, inputs)), kind=Symbol)
-    return Program(graph, operands, [np.array(y.node) for y in outputs]), results, [y.boolean for y in outputs]
+    results = map_leaves(add_output, function(*unflatten(outlines, inputs)), kind=(Symbol, list))
+    return Program(graph, operands, outputs), results, forms
 
 
 def _operator(name: str, *, swapped: bool = False, boolean: bool = False) -> Callable[[Symbol, Any], Symbol]:
@@ -152,6 +162,12 @@ class Symbol:
             return NotImplemented
         boolean = all(type(x) is bool or (type(x) is Symbol and x.boolean) for x in args[1:])
         return args[0].apply("Select", *args, boolean=boolean)
+
+
+@pointwise
+def absolute(x: Tensor) -> Tensor:
+    """|x|, without a gradient."""
+    return x.detach().abs()
 
 
 def select(mask: Any, chosen: Any, other: Any) -> Any:

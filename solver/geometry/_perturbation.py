@@ -33,6 +33,7 @@ def _planar_basis() -> np.ndarray:
 
 # For each group, the Gᵢ with x·Exp(δ) = x @ exp(Σ δᵢGᵢ), where x is the storage as a matrix or a row.
 _GENERATORS = {so2: _planar_basis()[2:, 2:, 2:], se2: _planar_basis(), **{g: _basis(g) for g in (so3, se3, sim3)}}
+_TRANSLATIONS = {se2: (0, 1), se3: (3, 7, 11), sim3: (3, 7, 11)}
 
 
 def _retracts_as(element: Any, base: type) -> bool:
@@ -44,6 +45,11 @@ def _retracts_as(element: Any, base: type) -> bool:
 def is_flat(element: Any) -> bool:
     """Whether its retraction is addition."""
     return _retracts_as(element, Vector)
+
+
+def translation_entries(element: Any) -> tuple[int, ...]:
+    """Where a built-in pose stores its translation, among its flattened entries. Empty for anything else."""
+    return _TRANSLATIONS.get(element._lie, ()) if _retracts_as(element, MatrixGroup) else ()
 
 
 def _expanded(element: MatrixGroup, delta: Tensor) -> Tensor:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from solver import _sparse as sparse
-from solver._engine import Conditioned, Model, covariance_blocks, samples, solving
+from solver._engine import Conditioned, Model, covariance_blocks, samples, slope_at_solution, solving
 from solver._messages import caller
 from solver.core import Array
 from solver.core import _access as access
@@ -52,6 +52,9 @@ def _system(solver: LinearSolver, ignore_bounds: bool) -> tuple[System, Conditio
     with access.evaluating(linearization.objective) as (layout, problem, values):
         conditioned = Conditioned.at(problem, values, ignore_bounds) if layout.plan.constraints else None
         model = conditioned.model if conditioned else Model.at(problem, values)
+        if problem.bounds and problem.bounded and not conditioned:
+            slope = slope_at_solution(problem, values, solver._bind(layout.plan.pattern, values[0]).precise)
+            model = model.with_active(problem.bounds.active_set(values, slope))
     if conditioned and len(found := conditioned.pressed.nonzero()):
         element, row = found[0].tolist()
         warnings.warn(

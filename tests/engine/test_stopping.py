@@ -215,3 +215,25 @@ def test_a_float32_bundle_without_an_anchor_converges(data):
         for dtype in (torch.float32, F64)
     )
     assert narrow.status[0] is Status.CONVERGED and narrow.last_err.item() == pytest.approx(wide.last_err.item(), 1e-4)
+
+
+@pytest.mark.parametrize("group", [th.SE2, th.SE3, th.Sim3])
+@pytest.mark.parametrize("unit", [1e-9, 1e-6, 1e6, 1e9])
+def test_the_unit_of_length_does_not_change_a_float32_pose(native, group, unit):
+    """A pose stores lengths beside cosines, and the size of neither says how finely the other is stored."""
+    torch.manual_seed(0)
+    lie, found = group._lie, []
+    points, truth = torch.randn(20, 30, lie.DIM), lie.exp(0.3 * torch.randn(20, 1, lie.DOF))
+    seen = lie.act(truth, points) + 30 + 0.01 * torch.randn_like(points)
+
+    def error(optim_vars, aux_vars):
+        return (optim_vars[0].transform_from(aux_vars[0].tensor) - aux_vars[1].tensor).flatten(1)
+
+    for scale in 1, unit:
+        x, objective = group(tensor=lie.identity(20), name="x"), th.Objective(native=native)
+        data, weight = [th.Variable(scale * points), th.Variable(scale * seen)], th.ScaleCostWeight(1 / scale)
+        objective.add(th.AutoDiffCostFunction([x], error, 30 * lie.DIM, weight, data))
+        found.append(solve(objective, max_iterations=100)[1])
+        assert all(found[-1].status == Status.CONVERGED)
+    assert (found[0].last_err < 30 * lie.DIM * 0.01**2).all()  # Twice what the noise leaves.
+    torch.testing.assert_close(found[1].last_err, found[0].last_err, rtol=1e-2, atol=0)

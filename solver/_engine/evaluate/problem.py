@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from solver._program import Unsupported, as_operand, join, map_leaves, pointwise, total
+from solver._program import Unsupported, absolute, as_operand, join, map_leaves, pointwise, total
 from solver._sparse import BlockHessian, BlockJacobian, Source
 
 from ..bounds import Bounds
@@ -31,10 +31,19 @@ def _sum(x: Tensor, step: Tensor) -> Tensor:
     return x + step
 
 
+def _largest(entries: list[Tensor]) -> Tensor:
+    return reduce(lambda a, b: a.maximum(b), [x.abs() for x in entries])
+
+
 @pointwise
-def _largest(entries: Any) -> Tensor:
-    sizes = [x.abs() for x in entries] if isinstance(entries, (list, tuple)) else [entries.abs()]
-    return reduce(lambda a, b: a.maximum(b), sizes)
+def _on_manifold(entries: Any, translation: tuple[int, ...], dof: int) -> list[Tensor]:
+    """An element's largest entry stands for all its coordinates. But a pose's translation is a length, and the rest of
+    its tangent has no unit."""
+    rest = _largest([x for i, x in enumerate(entries) if i not in translation])
+    if not translation:
+        return [rest] * dof
+    length = _largest([entries[i] for i in translation]) / rest  # A similarity's steps are in units of its scale.
+    return [length] * len(translation) + [rest / rest] * (dof - len(translation))
 
 
 def _operands(group: CostGroup, tensors: Sequence[Tensor], batch: int) -> Operands:
@@ -105,6 +114,10 @@ class Problem:
     @property
     def native(self) -> bool:
         return EagerKernel not in map(type, self.kernels + self.retractions)
+
+    @property
+    def bounded(self) -> bool:
+        return self.bounds is not None and self.bounds.bounded
 
     @property
     def separable(self) -> bool:
@@ -239,11 +252,11 @@ class Problem:
         return self.feasible(self.retract(values, step))
 
     def magnitudes(self, values: Values) -> Tensor:
-        """(B, N): for each coordinate, the size of the stored values that it moves."""
+        """(B, N): for each coordinate, and in its unit, the size of the stored values that it moves."""
         parts = [
-            _largest(x.flatten(1))
+            absolute(x.flatten(1))
             if block.retraction is None
-            else _largest(x.flatten(2)).repeat_interleave(block.dof, 1)
+            else _on_manifold(x.flatten(2), block.translation, block.dof)
             for block, x in zip(self.plan.variable_blocks, detached(values))
         ]
         return join(parts)

@@ -106,7 +106,7 @@ class _Dlm(torch.autograd.Function):
 
 
 def dlm(summary: Summary, start: Values, solver: sparse.Solver, epsilon: float) -> Values:
-    problem, values, _ = settled(summary, start)
+    problem, values, _ = settled(summary, start, solver)
     if problem.bounds:
         problem = replace(problem, bounds=program.map_leaves(Tensor.detach, problem.bounds))
     inputs = _inputs(problem)

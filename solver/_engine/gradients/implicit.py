@@ -22,6 +22,7 @@ from ..constraints.rows import with_multipliers
 from ..constraints.sensitivity import Sensitivity
 from ..evaluate.problem import Problem
 from ..host import to_device
+from ..minimize.active_set import slope_at_solution
 from ..minimize.state import Summary
 from ..plan import Values, detached, select_values, with_derivative_of
 
@@ -141,14 +142,13 @@ def invert_hessian(
     return lambda v: torch.where(exact[:, None], first(v), second(v)), exact, isolated
 
 
-def settled(summary: Summary, start: Values) -> tuple[Problem, Values, Tensor | None]:
+def settled(summary: Summary, start: Values, solver: sparse.Solver) -> tuple[Problem, Values, Tensor | None]:
     """The problem and solution without their failed elements, and the active set, which alone has a graph."""
     problem, both, _ = summary.problem.only(~summary.failed, detached(summary.values) + start)
     values, start = both[: len(start)], both[len(start) :]
     if not problem.bounds:
         return problem, values, None
-    with torch.no_grad():
-        slope = problem.gradient(values)
+    slope = slope_at_solution(problem, values, solver)
     return problem, problem.bounds.attach(values, start, slope), problem.bounds.active_set(values, slope)
 
 
@@ -168,12 +168,12 @@ def implicit(
     if summary.problem.plan.constraints:
         memory = summary.memory
         lagrangian = with_multipliers(summary.problem, memory.multipliers.to(start[0].dtype))
-        problem, values, active = settled(replace(summary, problem=lagrangian), start)
+        problem, values, active = settled(replace(summary, problem=lagrangian), start, solver)
         system = Sensitivity(
             problem, values, *summary.problem.only(~summary.failed, (memory.multipliers, memory.controls.floor))[1]
         )
     else:
-        problem, values, active = settled(summary, start)
+        problem, values, active = settled(summary, start, solver)
         system = _Stationarity(problem, values)
     first = system.conditions(None)
     if not first.requires_grad:

@@ -9,21 +9,30 @@ That finds ties of up to about 1 / epsilon times the soft cost's weight.
 from __future__ import annotations
 
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from solver import _sparse as sparse
-from solver._program import pointwise, total, when
+from solver._program import absolute, pointwise, total, when
 
+from .active_set import with_active_set
+from .linear import Step
 from .model import Model, dot, product
 
 # A sum is round-off up to this many epsilons of its terms' sizes. The margin is for the errors in J's own entries.
 _NOISE = 100
 
 
-def undamped_decrement(solver: sparse.Solver, model: Model) -> tuple[Tensor, Tensor]:
+def undamped_decrement(solver: sparse.Solver, model: Model) -> tuple[Any, Tensor]:
     """The decrease outside the active set, and whether no pivot was too small."""
+    solve = partial(_undamped, solver)
+    step = with_active_set(solve, model)[1] if model.problem.bounded else solve(model)
+    return step.decrement, step.regular
+
+
+def _undamped(solver: sparse.Solver, model: Model) -> Step:
     damping = None if solver.falls_back else product(model.diagonal, solver.least_damping)
     factor = solver.factor(model.jacobian, damping, model.active)
     step = factor.solve(model.descent)
@@ -31,7 +40,7 @@ def undamped_decrement(solver: sparse.Solver, model: Model) -> tuple[Tensor, Ten
     if damping is not None:
         soft = _is_held_back(dot(step, step, damping), decrement, solver.least_damping)
         decrement = when(soft, partial(_with_rest, model, factor, step, decrement), decrement)
-    return decrement, factor.ok.reshape(-1, 1)
+    return Step(step, factor.ok.reshape(-1, 1), decrement)
 
 
 @pointwise
@@ -42,10 +51,10 @@ def _is_held_back(by_damping: Tensor, decrement: Tensor, damping: float) -> Tens
 
 def _with_rest(model: Model, factor: sparse.Factor, step: Tensor, decrement: Tensor) -> Tensor:
     """Adds what one more step would gain at its best length: iterative refinement, without the round-off."""
-    jacobian, absolute, epsilon = model.jacobian, model.jacobian.absolute(), torch.finfo(step.dtype).eps
+    jacobian, unsigned, epsilon = model.jacobian, model.jacobian.absolute(), torch.finfo(step.dtype).eps
     residuals, sizes = zip(*map(_after, model.residuals, jacobian.matvec(step)))
-    direction = factor.solve(_beyond_noise(jacobian.rmatvec(residuals), absolute.rmatvec(sizes), epsilon))
-    rows = zip(residuals, jacobian.matvec(direction), absolute.matvec(_size(direction)))
+    direction = factor.solve(_beyond_noise(jacobian.rmatvec(residuals), unsigned.rmatvec(sizes), epsilon))
+    rows = zip(residuals, jacobian.matvec(direction), unsigned.matvec(absolute(direction)))
     terms = [_terms(r.flatten(1), change.flatten(1), most.flatten(1), epsilon) for r, change, most in rows]
     slope, size, curvature = [total(*parts) for parts in zip(*terms)]
     return total(decrement, _decrease(_beyond_noise(slope, size, epsilon), curvature))
@@ -58,11 +67,6 @@ def _after(residual: Tensor, change: Tensor) -> list[Tensor]:
 @pointwise
 def _sum_and_size(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
     return a + b, (a + b).abs()
-
-
-@pointwise
-def _size(x: Tensor) -> Tensor:
-    return x.abs()
 
 
 @pointwise

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from solver._program import pointwise, total
+from solver._program import absolute, pointwise, total
 
 from .linear import Step, StepSolver
 from .model import Model, dot
@@ -40,7 +40,7 @@ class Dogleg(Strategy):
     def compute_step(self, model: Model, state: State, solve: StepSolver) -> Step:
         step = solve(model, None)
         # Powers of the gradient would overflow in float32, and its length does not matter.
-        newton, descent = step.direction, _normalised(model.descent, total(_size(model.descent)))
+        newton, descent = step.direction, _normalised(model.descent, total(absolute(model.descent)))
         products = dot(newton, newton), dot(newton, descent), dot(descent, descent)
         slope, curvature = dot(model.descent, descent), model.curvature(descent)
         shares = _path(*products, slope, curvature, state.strategy.radius)
@@ -52,11 +52,6 @@ class Dogleg(Strategy):
         changed = torch.where(gain > self.expand_above, radius * self.expand, changed)
         accepted, changed = gain >= self.accept, changed.clamp(self.smallest, self.largest)
         return Verdict(accepted, DoglegMemory(changed), ~accepted & (changed == radius))
-
-
-@pointwise
-def _size(x: Tensor) -> Tensor:
-    return x.detach().abs()
 
 
 @pointwise

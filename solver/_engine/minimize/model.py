@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-from functools import reduce
-from operator import add
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -32,6 +30,11 @@ def _descent(gradient: Tensor, active: Tensor) -> Tensor:
 
 
 @pointwise
+def plus(a: Tensor, b: Tensor, sign: float = 1.0) -> Tensor:
+    return a + sign * b
+
+
+@pointwise
 def product(a: Tensor, b: Tensor | float, factor: Tensor | float = 1.0) -> Tensor:
     return factor * a * b
 
@@ -43,20 +46,17 @@ def dot(a: Tensor, b: Tensor, factor: Tensor | float = 1.0) -> Tensor:
 
 @pointwise
 def _storage_error(
-    stored: Any, diagonal: Any, descent: Any, epsilon: float, residuals: Tensor
+    size: Tensor, diagonal: Tensor, descent: Tensor, epsilon: float, residuals: Tensor
 ) -> tuple[Tensor, Tensor]:
-    """The cost of rounding a vector's entry or, given lists, a group's element, whose largest entry stands for all.
+    """The cost of rounding a coordinate of this size.
 
     The first result counts only an error that is really there, and so shows in the gradient. A stiff prior that is met
     exactly has none, and must not hide the changes in the other residuals. The second is the most that it could be.
     """
-    if not isinstance(stored, (list, tuple)):
-        stored, diagonal, descent = [stored], [diagonal], [descent]
-    error = epsilon * reduce(lambda a, b: a.maximum(b), [x.abs() for x in stored])
-    margin = ROUNDING * residuals.sqrt()  # The residuals' errors partly cancel in the gradient.
-    stiffness, shown = reduce(add, diagonal), margin * reduce(add, [x.abs() for x in descent])
-    real = torch.where(stiffness * error <= shown, error, shown / stiffness)
-    return stiffness * real * real, stiffness * error * error
+    error = epsilon * size
+    shown = ROUNDING * residuals.sqrt() * descent.abs()  # The residuals' errors partly cancel in the gradient.
+    real = torch.where(diagonal * error <= shown, error, shown / diagonal)
+    return diagonal * real * real, diagonal * error * error
 
 
 @pointwise
@@ -108,6 +108,15 @@ class Model(NamedTuple):
         descent = _negated(gradient) if active is None else _descent(gradient, active)
         return Model(problem, values, residuals, jacobian, descent, diagonal, active, equations)
 
+    def with_active(self, active: Tensor) -> Model:
+        return self._replace(active=active, descent=_descent(self.equations.gradient, active))
+
+    @torch.no_grad()
+    def slope_after(self, step: Tensor) -> Tensor:
+        """(B, N): the model's gradient there. Where the step is the best outside the active set, that is the bounds'
+        multipliers."""
+        return plus(self.equations.gradient, self.jacobian.apply(step))
+
     def _squares(self, step: Tensor, factor: float) -> list[Tensor]:
         return [product(part.flatten(1), part.flatten(1), factor) for part in self.jacobian.matvec(step)]
 
@@ -117,7 +126,7 @@ class Model(NamedTuple):
 
     def decrease(self, step: Tensor) -> Tensor:
         """(B, 1): what the step gains, by the model."""
-        return total(product(self.descent, step), *self._squares(step, -0.5))
+        return total(product(self.equations.gradient, step, -1.0), *self._squares(step, -0.5))
 
     def noise(self, cost: Tensor | None = None) -> Tensor:
         """(B, 1): the cost of the error that merely storing the values makes. It is finite only if J is.
@@ -126,18 +135,12 @@ class Model(NamedTuple):
         ones. Its size is then (|J|ᵀ|J||x|) / diag(JᵀJ), as in Skeel's bound. That takes two more passes over J, and
         matters only where the whole `cost` may be round-off.
         """
-        epsilon, parts = torch.finfo(self.diagonal.dtype).eps, []
-        residuals = as_number(self.problem.plan.residuals, self.diagonal)
-        for block, x in zip(self.problem.plan.variable_blocks, self.values):
-            axes = 1 if block.retraction is None else 2
-            diagonal, descent = (block.part(y).flatten(axes) for y in (self.diagonal, self.descent))
-            parts.append(_storage_error(x.flatten(axes), diagonal, descent, epsilon, residuals))
-        noise, most = [total(*terms) for terms in zip(*parts)]
+        sizes, residuals = self.problem.magnitudes(self.values), as_number(self.problem.plan.residuals, self.diagonal)
+        rest = self.diagonal, self.descent, torch.finfo(self.diagonal.dtype).eps, residuals
+        noise, most = map(total, _storage_error(sizes, *rest))
 
         def with_shared_errors() -> Tensor:
-            absolute = self.jacobian.absolute()
-            sizes = _per_diagonal(absolute.apply(self.problem.magnitudes(self.values)), self.diagonal)
-            return total(_storage_error(sizes, self.diagonal, self.descent, epsilon, residuals)[0])
+            return total(_storage_error(_per_diagonal(self.jacobian.absolute().apply(sizes), self.diagonal), *rest)[0])
 
         return noise if cost is None else when(_between(noise, cost, most), with_shared_errors, noise)
 

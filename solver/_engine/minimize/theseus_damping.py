@@ -59,7 +59,7 @@ class AdaptiveDamping(FixedDamping):
 
     def predict(self, model: Model, state: State, delta: Tensor) -> Tensor:
         added = added_diagonal(self._damping(model, state.strategy.damping)._replace(floor=0.0), model.diagonal)
-        return dot(delta, _damped_slope(delta, added, model.descent), 0.5)
+        return dot(delta, _damped_slope(delta, added, model.equations.gradient), 0.5)
 
     def update(self, memory: DampingMemory, trial: Trial) -> Verdict:
         accepted, damping = trial.gain > self.accept, memory.damping
@@ -70,5 +70,5 @@ class AdaptiveDamping(FixedDamping):
 
 
 @pointwise
-def _damped_slope(delta: Tensor, added: Tensor, descent: Tensor) -> Tensor:
-    return delta * added + descent
+def _damped_slope(delta: Tensor, added: Tensor, gradient: Tensor) -> Tensor:
+    return delta * added - gradient

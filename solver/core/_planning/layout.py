@@ -147,7 +147,7 @@ class Layout:
         blocks, start = [], 0
         for pool, manifolds in zip(self.pools, self.manifolds):
             maps = manifolds.maps
-            blocks.append(VariableBlock(pool.rows, maps.dof, start, manifolds.retraction, maps.local))
+            blocks.append(VariableBlock(pool.rows, maps.dof, start, manifolds.retraction, maps.local, maps.translation))
             start += pool.rows * maps.dof
         return tuple(blocks)
 

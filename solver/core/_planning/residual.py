@@ -15,7 +15,7 @@ from torch import Tensor
 
 from solver._engine import Operands, Part, Terms
 from solver.geometry import Manifold, Variable, no_lie_group_check
-from solver.geometry._perturbation import is_flat, perturbation
+from solver.geometry._perturbation import is_flat, perturbation, translation_entries
 
 from ..array import prototype, specimen
 from ..autodiff import AutoDiffCostFunction
@@ -188,7 +188,7 @@ class Retraction:
 
     def __init__(self, element: Manifold) -> None:
         self.prototype: Any = prototype(element)
-        self.dof, self.flat = element.dof(), is_flat(element)
+        self.dof, self.flat, self.translation = element.dof(), is_flat(element), translation_entries(element)
 
     def __call__(self, order: int, delta: Tensor, value: Tensor, step: Tensor) -> Terms:
         with no_lie_group_check(silent=True):

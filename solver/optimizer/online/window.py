@@ -216,11 +216,10 @@ class Window(NamedTuple):
         values, data, batch = self.values, list[Tensor](), max(self.batch, least_batch)
         places, starts = {kind: p for p, kind in enumerate(self.pools)}, self.starts
         blocks, groups, touched, column = [], [], [], 0
-        for space, _, serials, _, _ in self.pools.values():
-            blocks.append(
-                engine.VariableBlock(len(serials), space.maps.dof, column, space.retraction, space.maps.local)
-            )
-            column += len(serials) * space.maps.dof
+        for pool in self.pools.values():
+            count, maps, retraction = len(pool.serials), pool.space.maps, pool.space.retraction
+            blocks.append(engine.VariableBlock(count, maps.dof, column, retraction, maps.local, maps.translation))
+            column += count * maps.dof
         for table in self.tables.values():
             form, rows, first = table.form, self.rows(table.form, table.serials), len(values) + len(data)
             pools = [places[kind] for kind in form.kinds]

@@ -1,0 +1,41 @@
+"""Which bounds hold, where the gradient's sign does not tell. SciPy's exact method solves the centred problem."""
+
+import numpy as np
+import pytest
+import torch
+from scipy.optimize import lsq_linear
+
+import solver as th
+from tests.problems import F64, vector_problem
+
+LOWER, UPPER = -0.5, 0.75
+
+
+@pytest.mark.parametrize("optimizer", [th.GaussNewton, th.LevenbergMarquardt])
+@pytest.mark.parametrize(("dtype", "origin", "slopes"), [(F64, 1e9, 1), (F64, 1e7, 5), (torch.float32, 2e3, 5)])
+@pytest.mark.filterwarnings("ignore:.*is held by its bound", "ignore:The Hessian")
+def test_bounded_slopes_far_from_the_origin(optimizer, dtype, origin, slopes):
+    torch.manual_seed(0)
+    batch, t = 100, (torch.randn(100, 30, slopes, dtype=F64) + origin).to(dtype)
+    centred = t.double() - t.double().mean(1, keepdim=True)
+    y = (centred * torch.randn(batch, 1, slopes)).sum(2).add(0.1 * torch.randn(batch, 30)).to(dtype).requires_grad_()
+    exact = [lsq_linear(a, b - b.mean(), (LOWER, UPPER), "bvls") for a, b in zip(centred, y.detach().double())]
+    best, held = np.array([fit.x for fit in exact]), np.array([fit.active_mask != 0 for fit in exact])
+    expected = np.array([np.linalg.pinv(np.where(mask, 0, a)).sum(0) for a, mask in zip(centred, held)])
+
+    def residual(x, t, y):
+        return x[:, :1] + (t * x[:, None, 1:]).sum(2) - y
+
+    objective = vector_problem(residual, torch.zeros(batch, 1 + slopes, dtype=dtype), 30, data={"t": t, "y": y})
+    limits = torch.tensor([[-torch.inf] + [LOWER] * slopes, [torch.inf] + [UPPER] * slopes], dtype=dtype)
+    objective.set_bounds("x", *limits.split(1))
+    solver = optimizer(objective)
+    values, info = th.TheseusLayer(solver)(None, {"backward_mode": "implicit"})
+
+    assert {status.name for status in info.status} == {"CONVERGED"}
+    np.testing.assert_allclose(values["x"].detach()[:, 1:], best, atol=1e-3)
+    # A free slope that is nearer to a bound than it is resolved may count as either.
+    clear = (held | (np.minimum(best - LOWER, UPPER - best) > 1e-3)).all(1)
+    assert clear.sum() > 95
+    np.testing.assert_allclose(torch.autograd.grad(values["x"][:, 1:].sum(), y)[0][clear], expected[clear], atol=1e-3)
+    np.testing.assert_array_equal(solver.covariance("x").diagonal(0, 1, 2)[clear, 1:] == 0, held[clear])
