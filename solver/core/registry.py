@@ -25,6 +25,8 @@ from .structure import Opaque
 class Registry(Opaque):
     """The part of `Objective` that holds its costs and variables by name, and follows edits to them."""
 
+    _OWNER = "Objective"  # The class that errors name.
+
     def __init__(self, dtype: torch.dtype | None) -> None:
         self.dtype = dtype or torch.get_default_dtype()
         self.device = torch.device("cpu")
@@ -47,14 +49,16 @@ class Registry(Opaque):
     def _admit(self, cost: CostFunction) -> bool:
         """Registers the variables of a cost or constraint. False if it is in the objective already."""
         if not isinstance(cost, CostFunction):
-            raise ValueError(f"An objective takes costs, one at a time, but got a {type(cost).__name__}.")
+            raise ValueError(f"{self._OWNER} takes costs, one at a time, but got a {type(cost).__name__}.")
         name = cost.name
         present = self.cost_functions.get(name) or self.constraints.get(name, (None,))[0]
         if present is cost:
             warnings.warn(f"Cost {name!r} is already in the objective, and is not added again.", stacklevel=caller())
             return False
         if present is not None:
-            raise ValueError(f"The objective already has another cost named {name!r}; give each cost its own name.")
+            raise ValueError(
+                f"The {self._OWNER.lower()} already has another cost named {name!r}; give each cost its own name."
+            )
         self._enter_cost(cost)
         self._version.watch(cost)
         self._version.number += 1
@@ -113,10 +117,10 @@ class Registry(Opaque):
     def _check_dtype(self, variable: Variable, user: str, is_data: bool) -> None:
         needed, precision = dtype_in(self.dtype, variable.dtype) if is_data else self.dtype, variable.dtype.to_real()
         if variable.dtype != needed:
-            other = f", or use Objective(dtype={precision})" * (precision in (torch.float32, torch.float64))
+            other = f", or use {self._OWNER}(dtype={precision})" * (precision in (torch.float32, torch.float64))
             raise ValueError(
-                f"Variable {variable.name!r} of {user} is {variable.dtype}, but the objective is {self.dtype}. "
-                f"Convert the variable to {needed}{other}."
+                f"Variable {variable.name!r} of {user} is {variable.dtype}, but the {self._OWNER.lower()} is "
+                f"{self.dtype}. Convert the variable to {needed}{other}."
             )
 
     def _leave(self, variables: list[Variable]) -> None:

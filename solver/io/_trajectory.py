@@ -22,7 +22,8 @@ from ._text import format_rows, read_lines, require
 
 _ROWS = {8: "a TUM pose (time x y z qx qy qz qw)", 12: "a KITTI pose (a 3 x 4 matrix, row by row)"}
 _SLACK = 0.02  # By which a rotation that was printed with two decimals can miss being one.
-_SCALAR_FIRST = re.compile(rb"#.*\bq[\w.]*w\b[^\w\n]+q[\w.]*x\b", re.IGNORECASE)  # As in EuRoC's column names.
+# A quaternion's four columns under one prefix, such as "w x y z", "rw rx ry rz" or EuRoC's "q_RS_w [], q_RS_x [], …".
+_COMPONENTS = re.compile(rb"(?<![\w.])([\w.]*)(?:(w)\W+\1x\W+\1y\W+\1z|x\W+\1y\W+\1z\W+\1w(?!\W+\1x))\b", re.IGNORECASE)
 
 
 class _Source(Source):
@@ -34,6 +35,12 @@ class _Source(Source):
         for block in super().blocks():
             self.head = self.head or block
             yield block
+
+
+def _scalar_first(comments: list[bytes]) -> int | None:
+    """The number of the last line that names a quaternion's columns, if it puts w first."""
+    named = [(number, found) for number, line in enumerate(comments, 1) for found in _COMPONENTS.finditer(line)]
+    return named[-1][0] if named and named[-1][1][2] else None
 
 
 def read_trajectory(path: PathLike, *, max_bytes: int = MAX_BYTES) -> tuple[Array, Tensor | None]:
@@ -52,9 +59,10 @@ def read_trajectory(path: PathLike, *, max_bytes: int = MAX_BYTES) -> tuple[Arra
         raise source.error("the file holds no poses.")
     table, places = np.concatenate(rows), np.concatenate(numbers)
     if width == 8:
-        if names := _SCALAR_FIRST.search(source.head):
-            cause = f"this comment puts the quaternion's w first; reorder the columns as in {_ROWS[8]}."
-            raise source.error(cause, source.head.count(b"\n", 0, names.start()) + 1)
+        if line := _scalar_first(source.head.splitlines()[: places[0] - 1]):
+            raise source.error(
+                f"this comment puts the quaternion's w first; reorder the columns as in {_ROWS[8]}.", line
+            )
         length = np.linalg.norm(table[:, 4:].clip(-1e9, 1e9), axis=1)
         cause = f"the quaternion has length {{:g}}, and not 1; check that this is {_ROWS[8]}."
         require(np.abs(length - 1) < _SLACK, source, places, cause, length)
@@ -68,8 +76,8 @@ def read_trajectory(path: PathLike, *, max_bytes: int = MAX_BYTES) -> tuple[Arra
 
 def write_trajectory(
     path: PathLike,
-    poses: Variable | Tensor | Sequence[Variable],
-    times: Tensor | Sequence[float] | None = None,
+    poses: Variable | Tensor | np.ndarray | Sequence[Variable],
+    times: Tensor | np.ndarray | Sequence[float] | None = None,
     *,
     format: str | None = None,
 ) -> None:
@@ -81,7 +89,7 @@ def write_trajectory(
     if (format := ("kitti" if times is None else "tum") if format is None else format) not in ("tum", "kitti"):
         raise ValueError(f"A trajectory's format is 'tum' or 'kitti', not {format!r}.")
     spatial = _spatial(_stacked(poses).detach().cpu().double())
-    stamps = torch.as_tensor(range(len(spatial)) if times is None else times, dtype=torch.float64).numpy(force=True)
+    stamps = np.arange(len(spatial), dtype=float) if times is None else _stamps(times)
     if stamps.shape != (len(spatial),):
         raise ValueError(f"times must hold one number for each of the {len(spatial)} poses, not {stamps.shape}.")
     if not (finite := spatial.isfinite().flatten(1).all(1).numpy() & np.isfinite(stamps)).all():
@@ -91,9 +99,19 @@ def write_trajectory(
     write_file(path, format_rows("", *columns), compression)
 
 
+def _stamps(times: Any) -> np.ndarray:
+    given = times.numpy(force=True) if isinstance(times, Tensor) else np.asarray(times)
+    if given.dtype == np.float32 and given.ndim == 1 and (np.diff(given) == 0).any():
+        raise ValueError(
+            f"Some times are equal, and float32 resolves only {np.spacing(np.abs(given).max()):g} near these. "
+            "Keep them in float64 from the start."
+        )
+    return given.astype(float)
+
+
 def _stacked(poses: Any) -> Tensor:
-    if isinstance(poses, Tensor):
-        return poses
+    if isinstance(poses, (Tensor, np.ndarray)):
+        return poses if isinstance(poses, Tensor) else torch.from_numpy(poses.copy())
     parts = [poses] if isinstance(poses, Variable) else list(poses)
     for part in parts:
         kind = part.kind if isinstance(part, Array) else type(part)

@@ -14,7 +14,10 @@ TUM = "# timestamp tx ty tz qx qy qz qw\r\n1403715273.262143 1 2 3 0 0 0.7071 0.
 KITTI = "0 -1.0e+00 0 1 1 0 0 2 0 0 1 3\n"
 
 
-@pytest.mark.parametrize(("text", "time"), [(TUM, [1403715273.262143]), (KITTI, None)])
+@pytest.mark.parametrize(
+    ("text", "time"),
+    [(TUM, [1403715273.262143]), ("# from EuRoC (qw qx qy qz)\n" + TUM, [1403715273.262143]), (KITTI, None)],
+)
 def test_reading_and_writing_follow_the_formats(tmp_path, text, time):
     (path := tmp_path / "poses.txt").write_text(text)
     poses, times = th.io.read_trajectory(path)
@@ -50,6 +53,8 @@ def test_planar_poses_lie_on_the_ground(tmp_path):
         ("1 1 2 nan 0 0 0 1\n", "not a finite number"),
         ("# flight 3\n#time px py pz qw qx qy qz\n1 1 2 3 1 0 0 0\n", "line 2: this comment puts the quaternion's w"),
         ("#t, x, y, z, q_RS_w [], q_RS_x [], q_RS_y [], q_RS_z []\n1 1 2 3 1 0 0 0\n", "w first"),
+        ("# time x y z w x y z\n1 1 2 3 1 0 0 0\n", "w first"),
+        ("# t x y z rot.w rot.x rot.y rot.z\n1 1 2 3 1 0 0 0\n", "w first"),
         ("1,1,2,3,0,0,0,1\n", "separate fields with spaces"),
     ],
 )
@@ -69,6 +74,7 @@ def test_bad_arguments_write_nothing(tmp_path):
         (POSE, {}, "Pose 1 holds no rotation"),
         (torch.stack([POSE, 2 * POSE]), {}, "Pose 1 holds no rotation"),
         ([th.SE2(), th.SE3()], {}, "mixed"),
+        (POSE.expand(2, 3, 4).numpy(), {"times": torch.tensor([1.4e9, 1.4e9 + 1])}, "float32 resolves only 128"),
         (POSE[None], {"format": "euroc"}, "'tum' or 'kitti'"),
     ]:
         with pytest.raises(ValueError, match=words):

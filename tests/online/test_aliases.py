@@ -131,3 +131,18 @@ def test_a_map_is_watched_and_cut():
     large.tensor.add_(1)
     with pytest.raises(ValueError, match="'map' has been written to"):
         smoother.update([])
+
+
+def test_a_name_stands_for_its_variable():
+    smoother = th.Smoother(lag=0, dtype=F64)
+    smoother.update([th.Difference(vector(0.0, name), vector(1.0), ONE) for name in "ab"], keep="a")
+    assert "a" in smoother and "b" in smoother and "c" not in smoother
+    smoother.update(th.Difference(vector(0.0, "c"), vector(1.0), ONE))
+    assert "a" in smoother and "b" not in smoother and "c" in smoother
+
+
+def test_errors_of_dtype_name_the_smoother():
+    with pytest.raises(ValueError, match=r"use Smoother\(dtype=torch.float64\)"):
+        th.Smoother().update(th.Difference(vector(0.0), vector(1.0), ONE))
+    with pytest.raises(ValueError, match=r"dtype must be torch\.float32 or"):
+        th.Smoother(dtype=np.float64)

@@ -34,7 +34,7 @@ from .state import NotFinite, Rows, State, Updater, solver_for
 from .window import EMPTY, Pool, Window, rows_at
 
 V = TypeVar("V", bound=Variable)
-Variables = Variable | Iterable[Variable]
+Variables = Variable | str | Iterable[Variable | str]
 
 
 class _Warm(engine.LevenbergMarquardt):
@@ -43,6 +43,12 @@ class _Warm(engine.LevenbergMarquardt):
 
     def start(self, damping: Any) -> Any:
         return super().start(damping)._replace(restart=engine.INITIAL_DAMPING)
+
+
+class _Arrivals(Registry):
+    """An update's costs."""
+
+    _OWNER = "Smoother"
 
 
 @functools.lru_cache(64)
@@ -82,6 +88,8 @@ class Smoother(Opaque):
                 raise ValueError(f"{name} must be a whole number, one or more, not {count!r}.")
         if not number("rel_err_tolerance", rel_err_tolerance) >= 0:
             raise ValueError(f"rel_err_tolerance must be zero or more, not {rel_err_tolerance!r}.")
+        if dtype not in (None, torch.float32, torch.float64):
+            raise ValueError(f"dtype must be torch.float32 or torch.float64, not {dtype!r}.")
         self.lag, self.dtype = lag, dtype or torch.get_default_dtype()
         self.max_iterations, self.rel_err_tolerance = max_iterations, rel_err_tolerance
         self.relinearize_every = relinearize_every
@@ -142,7 +150,7 @@ class Smoother(Opaque):
         """A registry of the new costs, which checks their names, dtypes and shapes."""
         if in_func_transform():
             raise NotImplementedError(NO_TRANSFORMS)
-        given, pools = Registry(self.dtype), self._state.pools
+        given, pools = _Arrivals(self.dtype), self._state.pools
         if pools:
             given.device = pools[0].values.device
         elif first := next((v for cost in costs if isinstance(cost, CostFunction) for v in cost.optim_vars), None):
@@ -218,8 +226,9 @@ class Smoother(Opaque):
         return kind, rows
 
     def _dated(self, window: Window, variables: Variables, time: float) -> Window:
-        for variable in [variables] if isinstance(variables, Variable) else variables:
-            kind, rows = self._places(window, variable, *self._roster.find(variable), "keep or renew has")
+        for given in [variables] if isinstance(variables, (Variable, str)) else variables:
+            variable = self._meant(given, subject := "keep or renew has", window)
+            kind, rows = self._places(window, variable, *self._roster.find(variable), subject)
             if chosen := set(rows) - {None}:
                 times = [max(old, time) if row in chosen else old for row, old in enumerate(window.pools[kind].times)]
                 window = Window({**window.pools, kind: window.pools[kind]._replace(times=times)}, window.tables)
@@ -262,15 +271,15 @@ class Smoother(Opaque):
             places = [self._places(window, *x) for x in found]
         return window, places
 
-    def _meant(self, variable: V | str, subject: str) -> V:
-        """The plain variable that a name stands for."""
+    def _meant(self, variable: V | str, subject: str, newer: Window = EMPTY) -> V:
+        """The plain variable that a name stands for, which may so far be only in the `newer` window."""
         if not isinstance(variable, str):
             return variable
         record = self._roster.named(variable)
         if record and record.is_array:
             raise ValueError(f"{variable!r} names an array. Give the array itself, or a selection of it.")
         if record and record.serials[0] != UNSEEN:
-            for pool in self._state.pools:
+            for pool in (*self._state.pools, *newer.pools.values()):
                 if record.serials[0] in pool.serials:
                     return pool.space.empty._prototype._like(pool.values[:, 0], record.name)  # type: ignore[return-value]
             raise ValueError(f"{subject} {variable!r}, which {self._has_left()}.")
@@ -315,8 +324,14 @@ class Smoother(Opaque):
         blocks = where_regular(blocks, factor, lambda: why_no_covariance(window, factor))
         return blocks if any(isinstance(v, Array) for v in variables) else blocks[:, 0]
 
-    def __contains__(self, variable: Variable) -> bool:
+    def __contains__(self, variable: Variable | str) -> bool:
         """Whether the variable, or every element of the array or selection, has entered and not yet left."""
+        if isinstance(variable, str):
+            pools, named = self._state.pools, self._roster.named(variable)
+            horizon = self._state.horizon
+            return named is not None and all(
+                any(pool.row(serial, horizon) is not None for pool in pools) for serial in named.serials
+            )
         record, rows = self._roster.find(variable)
         state, place = self._state, (kind_of(variable).key, [record.serials[k] for k in rows])
         pairs = zip(state.find(state.window, *place), state.find(state.older, *place))

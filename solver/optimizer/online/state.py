@@ -100,7 +100,7 @@ class Updater:
             return State(window, past, horizon, torch.is_grad_enabled(), True), np.ones(state.batch, bool)
         for window in starts:
             if not window.tables:
-                return state._replace(horizon=horizon), np.ones(1, bool)
+                return state._replace(horizon=horizon), np.ones(state.batch, bool)
             problem, start = window.problem(state.batch, inference)
             solver = solver_for(problem, start[0])
             solution = engine.solve_problem(problem, start, options, engine.Learnable(), solver, _IMPLICIT, None)
