@@ -32,7 +32,7 @@ def _reaching(step: Tensor, x: Tensor, lower: Tensor, upper: Tensor, epsilon: fl
 
 
 @pointwise
-def _pressed(slope: Tensor, x: Tensor, lower: Tensor, upper: Tensor) -> Tensor:
+def _is_active(slope: Tensor, x: Tensor, lower: Tensor, upper: Tensor) -> Tensor:
     low, high = x <= lower, x >= upper
     return torch.where(low & (slope > 0) | high & (slope < 0) | low & high, 1.0, 0.0)
 
@@ -48,8 +48,8 @@ def _zeros(like: Tensor) -> Tensor:
 
 
 @pointwise
-def _either(pressed: Tensor, fixed: Any) -> Tensor:
-    return (pressed > 0) | fixed
+def _either(active: Tensor, fixed: Any) -> Tensor:
+    return (active > 0) | fixed
 
 
 class Bounds(NamedTuple):
@@ -89,8 +89,8 @@ class Bounds(NamedTuple):
     @torch.no_grad()
     def active_set(self, values: Values, gradient: Tensor) -> Tensor:
         """bool (B, N): the coordinates that are fixed, or that descent presses against a bound."""
-        pressed = self._by_block(_pressed, _zeros, gradient, values) if self.bounded else _zeros(gradient)
-        return _either(pressed, False if self.fixed is None else self.fixed)
+        active = self._by_block(_is_active, _zeros, gradient, values) if self.bounded else _zeros(gradient)
+        return _either(active, False if self.fixed is None else self.fixed)
 
     @torch.no_grad()
     def held(self, values: Values, like: Tensor) -> Tensor:
@@ -99,13 +99,13 @@ class Bounds(NamedTuple):
 
     def attach(self, values: Values, start: Values, gradient: Tensor) -> Values:
         """`values`, whose active set is differentiated as the bounds or starting values that hold it."""
-        pressed, attached = self.active_set(values, gradient), []
+        active, attached = self.active_set(values, gradient), []
         if self.fixed is not None:
-            pressed = pressed & ~self.fixed
+            active = active & ~self.fixed
         for block, x, first, box in zip(self.variable_blocks, values, start, self.boxes):
             if box is not None:
                 bound = torch.where((x <= box[0]) & (block.part(gradient) > 0), box[0], box[1])
-                x = torch.where(block.part(pressed), bound, x)
+                x = torch.where(block.part(active), bound, x)
             if self.fixed is not None and first.requires_grad:
                 x = _follow(block, block.part(self.fixed), x, first)
             attached.append(x)

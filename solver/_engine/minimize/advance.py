@@ -30,7 +30,7 @@ _AHEAD_OF_LIMIT, _AHEAD_OF_CONVERGENCE = 4, 2
 
 
 def runs_natively(problem: Problem, state: State, options: MinimizerOptions, solver: sparse.Solver) -> bool:
-    """Whether `advance` can make many iterations in one call. The runner cannot record a graph for each element, and on
+    """Whether `advance` can make many iterations in one call. The runner has one sparsity for all elements, and on
     a GPU the iterations for constraints must wait."""
     on_host = _cuda.on_host(state.values[0])
     return (

@@ -3,7 +3,7 @@
 Along a gauge both the slope and the pivot are round-off, and their ratio means nothing. So the system is damped by its
 own round-off. That also hides real directions, as where a very stiff cost ties two unknowns together and a soft one
 would move both. What the step leaves is therefore measured with J itself, in which the soft cost has its own row.
-That finds ties of up to about 1 / epsilon times the soft cost's weight.
+That works until the stiff cost's weight is about 1 / epsilon times the soft one's.
 """
 
 from __future__ import annotations
@@ -45,7 +45,8 @@ def _undamped(solver: sparse.Solver, model: Model) -> Step:
 
 @pointwise
 def _is_held_back(by_damping: Tensor, decrement: Tensor, damping: float) -> Tensor:
-    """The damping's share of the decrease is about the damping itself in a firm direction, and one in a hidden one."""
+    """Whether the damping hides a direction. Its term's share of the decrease is then near one. Otherwise that share is
+    near the damping itself, and the test lies midway."""
     return by_damping > damping**0.5 * decrement
 
 

@@ -13,7 +13,7 @@ from solver._program import absolute, pointwise, total
 from .linear import Step, StepSolver
 from .model import Model, dot
 from .state import State
-from .strategy import Strategy, Verdict
+from .strategy import StepResult, Strategy
 from .trial import Trial
 
 
@@ -46,12 +46,12 @@ class Dogleg(Strategy):
         shares = _path(*products, slope, curvature, state.strategy.radius)
         return step._replace(direction=_combined(newton, descent, *shares))
 
-    def update(self, memory: DoglegMemory, trial: Trial) -> Verdict:
+    def update(self, memory: DoglegMemory, trial: Trial) -> StepResult:
         gain, radius = trial.gain, memory.radius
         changed = torch.where(gain < self.shrink_below, radius * self.shrink, radius)
         changed = torch.where(gain > self.expand_above, radius * self.expand, changed)
         accepted, changed = gain >= self.accept, changed.clamp(self.smallest, self.largest)
-        return Verdict(accepted, DoglegMemory(changed), ~accepted & (changed == radius))
+        return StepResult(accepted, DoglegMemory(changed), ~accepted & (changed == radius))
 
 
 @pointwise

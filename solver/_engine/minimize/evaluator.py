@@ -52,7 +52,7 @@ def evaluate_step(
     Without a `check`, the change in the cost decides alone. `falls_back`: a small pivot calls for more precision.
     """
     iterations = history.iterations + 1
-    if trial.taken_back is not False:  # That would waste the step, with no iteration left to take a better one.
+    if trial.taken_back is not False:  # The last iteration takes nothing back, since no better step could follow.
         trial = trial._replace(taken_back=trial.taken_back & (iterations < max_iterations))
     accepted, memory, exhausted = strategy.update(memory, trial)
     best_iteration = torch.where(trial.from_best & history.accepted, history.iterations, history.best_iteration)
@@ -93,12 +93,13 @@ def _convergence(
     tolerances: Tolerances, trial: Trial, decrement: Tensor, stuck: Tensor
 ) -> list[tuple[Tensor, Termination]]:
     left, lowest = trial.change.maximum(decrement.abs()), trial.cost.minimum(trial.new_cost)
-    # Within the noise, a coordinate near zero can shrink for ever. So steps go on only while the model is borne out.
-    spoilt = (trial.actual - trial.predicted.abs()).abs() >= EXACT_GAIN * trial.predicted.abs()
-    at_round_off = (stuck & (left <= trial.resolution)) | (spoilt & (left <= trial.noise))
+    # Within the noise, a coordinate near zero could shrink for ever, so steps stop once one misses its predicted gain.
+    mispredicted = (trial.actual - trial.predicted.abs()).abs() >= EXACT_GAIN * trial.predicted.abs()
+    at_round_off = (stuck & (left <= trial.resolution)) | (mispredicted & (left <= trial.noise))
     if trial.start_noise is not None:
         # Floats never run out near zero, so values that have vanished beside their start are judged by its round-off.
-        # The margins are for a solution that is merely far smaller than its start. One that still moves needs more.
+        # The cost must be epsilon times below that, in case the solution is merely small, and epsilon squared times
+        # while the decrement still falls.
         negligible = trial.epsilon * trial.start_noise
         at_round_off = at_round_off | (trial.cost.abs() < torch.where(stuck, negligible, trial.epsilon * negligible))
     return [

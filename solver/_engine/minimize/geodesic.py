@@ -14,7 +14,7 @@ from .model import Model, dot, product
 # The share of the step over which the second derivative is taken. The paper's tenth can already reach a plateau, but
 # float32 resolves no less.
 _DIFFERENCE = {torch.float32: 0.1, torch.float64: 0.02}
-# Of the correction in the step: half of the paper's α = 0.75. Beyond it, their series does not converge well.
+# The longest correction, as a share of the step: half of the paper's α = 0.75. Beyond it the series converges badly.
 _LARGEST_SHARE = 0.375
 
 
@@ -25,9 +25,11 @@ def accelerated(model: Model, step: Step, metric: Tensor, wanted: Tensor) -> Ste
     def accelerate() -> tuple[Tensor, Tensor]:
         with torch.no_grad():
             correction = _correction(model, step, tangent)
-            bend, length = (dot(x, x, metric) for x in (correction, tangent))
+            acceleration, length = (dot(x, x, metric) for x in (correction, tangent))
             squares = total(*(dot(r.flatten(1), r.flatten(1)) for r in model.residuals))
-            used, too_curved = _judge(bend, length, dot(model.descent, tangent), squares, model.noise(), metric.dtype)
+            used, too_curved = _judge(
+                acceleration, length, dot(model.descent, tangent), squares, model.noise(), metric.dtype
+            )
         if tangent.requires_grad:  # Again, without the steps whose difference may not be finite.
             correction = _correction(model, step, select(used, tangent, 0))
         return _corrected(tangent, correction, used), too_curved
@@ -39,31 +41,31 @@ def accelerated(model: Model, step: Step, metric: Tensor, wanted: Tensor) -> Ste
 
 def _correction(model: Model, step: Step, tangent: Tensor) -> Tensor:
     assert step.resolve is not None
-    problem, share, bends = model.problem, _DIFFERENCE[tangent.dtype], []
+    problem, share, curvatures = model.problem, _DIFFERENCE[tangent.dtype], []
     scales = problem.evaluate(SCALE, model.values)
     errors = problem.evaluate(ERROR, problem.retract(model.values, product(tangent, share)))
     for scale, error, residual, slope in zip(scales, errors, model.residuals, model.jacobian.matvec(tangent)):
         each = scale.flatten(1).repeat_interleave(error.numel() // scale.numel(), 1)
-        bends.append(
-            _bend(each, error.flatten(1), residual.flatten(1), slope.flatten(1), share).reshape(*residual.shape)
+        curvatures.append(
+            _curvature(each, error.flatten(1), residual.flatten(1), slope.flatten(1), share).reshape(*residual.shape)
         )
-    return step.resolve(model.jacobian.rmatvec(bends))
+    return step.resolve(model.jacobian.rmatvec(curvatures))
 
 
 @pointwise
-def _bend(scale: Tensor, error: Tensor, residual: Tensor, slope: Tensor, share: float) -> Tensor:
+def _curvature(scale: Tensor, error: Tensor, residual: Tensor, slope: Tensor, share: float) -> Tensor:
     """Minus half of a residual's second derivative along the step."""
     return (slope - (scale * error - residual) / share) / share
 
 
 @pointwise
 def _judge(
-    bend: Tensor, length: Tensor, slope: Tensor, squares: Tensor, noise: Tensor, dtype: torch.dtype
+    acceleration: Tensor, length: Tensor, slope: Tensor, squares: Tensor, noise: Tensor, dtype: torch.dtype
 ) -> tuple[Tensor, Tensor]:
     """Near the optimum the difference is round-off, and the step is left straight."""
     measurable = (slope > torch.finfo(dtype).eps ** 0.5 * squares) & (slope * _DIFFERENCE[dtype] ** 4 > noise)
-    gentle = bend <= _LARGEST_SHARE**2 * length
-    return measurable & gentle, measurable & ~gentle
+    small = acceleration <= _LARGEST_SHARE**2 * length
+    return measurable & small, measurable & ~small
 
 
 @pointwise

@@ -29,12 +29,12 @@ from .geodesic import accelerated
 from .linear import Damping, Step, StepSolver
 from .model import Model
 from .state import Scale, State
-from .strategy import SUFFICIENT_DECREASE, Strategy, Verdict, learned_damping
+from .strategy import SUFFICIENT_DECREASE, StepResult, Strategy, learned_damping
 from .trial import EXACT_GAIN, Trial
 
 INITIAL_DAMPING = 1e-6
-# At least, after a first step that was too bold and gained nothing. After one that did gain, so heavy a damping would
-# share out a large error in one parameter, such as a baseline, among all the others.
+# The least damping after a first step that was too bold and gained nothing. After one that did gain, so heavy a damping
+# would share out a large error in one parameter, such as a baseline, among all the others.
 _FAR_DAMPING = 0.1
 _RAISE, _LOWER = 10.0, 0.2  # Not each other's inverse, so that the damping cannot cycle between two values.
 _POOR_GAIN, _GOOD_GAIN = 0.25, 0.75
@@ -50,17 +50,21 @@ _FIRST_PATIENCE, _LATER_PATIENCE = 6, 14  # Uphill steps, in the first excursion
 _REFLECTIONS = 8
 _REFLECTION_DAMPING = 2e-4  # An undamped reflection keeps the model's cost as it is, and would never come to rest.
 # Where the model offers less than this share of the cost, a poor step means curvature that JᵀJ lacks. Damping stands in
-# for that, and no walk starts.
+# for that, and no further excursion starts.
 _NEARLY_THERE = 0.02
+# Powers of epsilon.
+_DROPPED_BELOW = 2 / 3  # A smaller damping becomes zero, well before round-off over the damping could make a step.
+_LARGEST_DAMPING = -2  # A step is then far below the round-off of any value.
+_NEGLIGIBLE_GAIN = 1 / 2  # Of the starting cost. A step that gains less is no danger, however it curves.
 
 
 class Memory(NamedTuple):
     damping: Any
     restart: Any  # The last damping above zero at a best point. A rejection raises it.
     uphill: Any  # The steps since the best point. Infinite from a failed excursion until the next success.
-    has_failed: Any  # bool: an excursion has.
-    kinked: Any  # bool: one has failed without diverging.
-    cautious: Any  # bool
+    has_failed: Any  # bool: some excursion has found no better point.
+    kinked: Any  # bool: some excursion has failed without diverging, which suggests kinks.
+    cautious: Any  # bool: steps must go downhill, and are accelerated.
     initial_cost: Any
     inherited: Any  # bool: the damping is still a multiple of the one that was given, and so has a gradient.
 
@@ -89,13 +93,12 @@ class LevenbergMarquardt(Strategy):
         step = step._replace(undamped=exact and undamped, scale=scale, taken_back=unstable, at_pole=at_pole)
         return accelerated(model, step, metric, memory.cautious) if self.accelerates else step
 
-    def update(self, memory: Memory, trial: Trial) -> Verdict:
+    def update(self, memory: Memory, trial: Trial) -> StepResult:
         """A step is one of three kinds, which sets the next damping.
 
-        success   It finds a new best point.                    Raised after a poor gain, lowered after a good one.
-        uphill    It does not, but the watchdog lets it pass.   None in the first excursion. Later a light one, or a
-                                                                reflection's that is then lowered at each step.
-        rejected  The solve returns to its best point.          Raised from what it was at that point.
+        success   It finds a new best point. The damping rises after a poor gain, and falls after a good one.
+        uphill    It finds none, but the watchdog lets it pass. The damping is the excursion's.
+        rejected  The solve returns to its best point. The damping rises from what it was there.
         """
         gain, from_best, initial_cost = trial.gain, trial.from_best, memory.initial_cost.maximum(trial.best_cost)
         at_start = trial.best_cost == initial_cost
@@ -103,8 +106,7 @@ class LevenbergMarquardt(Strategy):
         first_step_diverged = at_start & from_best & ~memory.has_failed & ~bounded
         cautious = memory.cautious | ~trial.valid | first_step_diverged
 
-        # A step that gains next to nothing is no danger, however it curves.
-        curved = (trial.predicted > self.epsilon**0.5 * initial_cost) & trial.too_curved
+        curved = (trial.predicted > self.epsilon**_NEGLIGIBLE_GAIN * initial_cost) & trial.too_curved
         # An excursion must beat the best point, since a bound can lead it back there for ever.
         to_beat = torch.where(from_best, trial.best_cost, trial.best_cost - trial.resolution)
         success = (gain > SUFFICIENT_DECREASE) & (trial.reached <= to_beat) & ~curved
@@ -112,30 +114,34 @@ class LevenbergMarquardt(Strategy):
         given_up = ~success & ~uphill & ~from_best
 
         restart = torch.where(from_best & (memory.damping > 0), memory.damping, memory.restart)
-        raised = (restart * _RAISE).clamp(self.epsilon, self.epsilon**-2)
+        raised = (restart * _RAISE).clamp(self.epsilon, self.epsilon**_LARGEST_DAMPING)
         reset = at_start & cautious & ~memory.cautious & (trial.cost >= trial.best_cost) & (raised < _FAR_DAMPING)
         after_rejection = torch.where(reset, _FAR_DAMPING, raised)
         after_success = torch.where(gain < _POOR_GAIN, raised, self._lowered(memory.damping, gain, cautious))
-        in_walk = torch.where(memory.uphill < _REFLECTIONS, _REFLECTION_DAMPING, memory.damping * _LOWER)
-        after_uphill = torch.where(memory.kinked, in_walk, torch.where(memory.has_failed, INITIAL_DAMPING, 0 * in_walk))
-        damping = torch.where(success, after_success, torch.where(uphill, after_uphill, after_rejection))
+        damping = torch.where(success, after_success, torch.where(uphill, _excursion_damping(memory), after_rejection))
 
         steps = torch.where(success, 0, torch.where(given_up, torch.inf, memory.uphill + uphill))
         inherited = memory.inherited & ~reset & ~(uphill & memory.has_failed)
         failures = memory.has_failed | given_up, memory.kinked | (given_up & bounded)
         memory = Memory(damping, restart, steps, *failures, cautious, initial_cost, inherited)
-        return Verdict(success | uphill, memory)
+        return StepResult(success | uphill, memory)
 
     def _lowered(self, damping: Tensor, gain: Tensor, cautious: Tensor) -> Tensor:
         lowered = torch.where(gain > _GOOD_GAIN, damping * _LOWER, damping)
         lowered = torch.where(((gain - 1).abs() < EXACT_GAIN) & ~cautious, damping * _DROP, lowered)
-        return torch.where(lowered < self.epsilon ** (2 / 3), 0, lowered)
+        return torch.where(lowered < self.epsilon**_DROPPED_BELOW, 0, lowered)
 
 
 def _watchdog_allows(memory: Memory, trial: Trial) -> Tensor:
     patient = memory.uphill < torch.where(memory.has_failed, _LATER_PATIENCE, _FIRST_PATIENCE)
     nearly_there = trial.predicted < _NEARLY_THERE * trial.cost
     return patient & ~(memory.has_failed & trial.from_best & nearly_there)
+
+
+def _excursion_damping(memory: Memory) -> Tensor:
+    """Zero in the first excursion, and light in later ones. Among kinks it is the reflections', and then falls."""
+    among_kinks = torch.where(memory.uphill < _REFLECTIONS, _REFLECTION_DAMPING, memory.damping * _LOWER)
+    return torch.where(memory.has_failed, torch.where(memory.kinked, among_kinks, INITIAL_DAMPING), 0)
 
 
 @pointwise

@@ -1,10 +1,9 @@
-"""The one minimisation loop. Each batch element has its own damping, acceptance and stopping."""
+"""The loop of every optimizer but DCEM. Each batch element has its own damping, acceptance and stopping."""
 
 from __future__ import annotations
 
 import functools
 import itertools
-import math
 import time
 from collections import defaultdict
 from collections.abc import Callable
@@ -79,8 +78,7 @@ def _starting_memory(
     def column(value: float | bool) -> Tensor:
         return number(value, torch.bool if isinstance(value, bool) else dtype, device)
 
-    history = History(*map(column, (0.0, 0.0, 0.0, math.inf, 0.0, math.inf, True, True, False)))
-    return history, map_leaves(column, strategy.start(damping), kind=(float, bool))
+    return map_leaves(column, (History(), strategy.start(damping)), kind=(float, bool))
 
 
 def initial_state(problem: Problem, values: Values, options: MinimizerOptions, learnable: Learnable) -> State:

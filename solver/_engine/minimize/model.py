@@ -14,8 +14,8 @@ from ..evaluate.problem import Problem
 from ..plan import Values
 from .trial import ROUNDING
 
-# A value has vanished below this power of epsilon of its start. Short of epsilon itself, since on the way to a double
-# root the pivots vanish too, and the steps end.
+# A value has vanished once it is below its start times this power of epsilon. Epsilon itself may be out of reach: on
+# the way to a double root the pivots vanish too, and the steps end.
 _VANISHED = 2 / 3
 
 
@@ -94,7 +94,7 @@ class Model(NamedTuple):
     jacobian: BlockJacobian
     descent: Tensor  # (B, N): the negated gradient, and zero in the active set
     diagonal: Tensor  # (B, N), of JᵀJ
-    active: Tensor | None  # bool (B, N): the coordinates that are fixed, or pressed against a bound
+    active: Tensor | None  # bool (B, N): the coordinates that are fixed, or that descent pushes against a bound
     equations: NormalEquations
 
     @staticmethod

@@ -23,6 +23,7 @@ from .state import MinimizerOptions, State, Termination
 from .step import step
 
 T = TypeVar("T")
+# A step that ends so leaves its element as it was, for the precision fallback or the whole fused form to repeat it.
 DISCARDED = Termination.IMPRECISE.value
 _RUNNERS, _STRUCTURES = 16, 128  # That are kept for each pattern, and in the process.
 _recorded: dict[Any, RecordedStep] = {}

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -34,7 +35,7 @@ class Termination(enum.IntEnum):
     SECOND_ORDER = 5
     ITERATION_LIMIT = 6
     STALLED = 7
-    IMPRECISE = 8  # Not for good: the loop repeats the iteration with the precision fallback.
+    IMPRECISE = 8  # Never final: the loop repeats the iteration with the precision fallback.
     BAD_START = -1
     BAD_JACOBIAN = -2
     SINGULAR = -3
@@ -93,17 +94,17 @@ class Learnable(NamedTuple):
 
 
 class History(NamedTuple):
-    """What the step evaluator remembers. Each field is (B or 1, 1)."""
+    """What the step evaluator remembers. Each field is a (B or 1, 1) tensor, and starts at its default."""
 
-    termination: Tensor
-    iterations: Tensor
-    cost: Tensor
-    best_cost: Tensor  # Of the best point that had a finite Jacobian. The present one is not counted yet.
-    best_iteration: Tensor  # How many iterations had been made when that point was reached.
-    least_decrement: Tensor  # Since the cost last fell by more than round-off.
-    accepted: Tensor  # bool: the last step was taken.
-    from_best: Tensor  # bool: it started at the best point so far.
-    met_undefined: Tensor  # bool: some Jacobian was not finite, so the graph must not be differentiated.
+    termination: Any = 0.0
+    iterations: Any = 0.0
+    cost: Any = 0.0
+    best_cost: Any = math.inf  # Of the best point that had a finite Jacobian. The present one is not counted yet.
+    best_iteration: Any = 0.0  # How many iterations had been made when that point was reached.
+    least_decrement: Any = math.inf  # Since the cost last fell by more than round-off.
+    accepted: Any = True  # bool: the last step was taken.
+    from_best: Any = True  # bool: it started at the best point so far.
+    met_undefined: Any = False  # bool: some Jacobian was not finite, so the graph must not be differentiated.
 
 
 class Outcome(NamedTuple):
@@ -131,7 +132,7 @@ class State(NamedTuple):
 
     history: History
     values: Values
-    start: Values | None  # Its size is the only measure of a solution at zero. None: a group's elements have a size.
+    start: Values | None  # The starting values, which give a solution at zero its scale. None with any manifold.
     best_values: Values | None  # Where a rejected step returns to. None: the strategy takes every step.
     strategy: Any  # Its own (B, 1) tensors, such as the damping or the radius.
     scale: Scale | None

@@ -1,4 +1,4 @@
-"""One iteration. The native runner records this function; with a graph, or on a GPU, it is simply called."""
+"""One iteration. `advance.py` has the ways to run it: recorded for the native runner, queued on a GPU, or called."""
 
 from __future__ import annotations
 
@@ -92,19 +92,19 @@ def _measure(proposal: Proposal, state: State, options: MinimizerOptions, new_co
         straight = proposal.delta if found.tangent is None else found.tangent
         predicted = options.strategy.predict(model, state, bounds.clip(model.values, straight) if bounds else straight)
     return Trial(
-        state.history.cost,
-        new_cost,
-        state.history.best_cost,
-        predicted,
-        model.noise(state.history.cost if converges else None),
-        None if state.start is None else model.start_noise(state.start),
-        found.regular,
-        found.undamped,
-        found.too_curved,
-        found.taken_back,
-        found.at_pole,
-        torch.finfo(new_cost.dtype).eps,
-        as_number(model.problem.plan.residuals, new_cost),
+        cost=state.history.cost,
+        new_cost=new_cost,
+        last_best_cost=state.history.best_cost,
+        predicted=predicted,
+        noise=model.noise(state.history.cost if converges else None),
+        start_noise=None if state.start is None else model.start_noise(state.start),
+        regular=found.regular,
+        undamped=found.undamped,
+        too_curved=found.too_curved,
+        taken_back=found.taken_back,
+        at_pole=found.at_pole,
+        epsilon=torch.finfo(new_cost.dtype).eps,
+        residuals=as_number(model.problem.plan.residuals, new_cost),
     )
 
 

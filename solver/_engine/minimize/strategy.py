@@ -20,7 +20,7 @@ from .trial import Trial
 SUFFICIENT_DECREASE = 1e-4  # The least gain ratio of a successful step: Armijo's constant.
 
 
-class Verdict(NamedTuple):
+class StepResult(NamedTuple):
     accepted: Tensor
     memory: Any
     exhausted: Any = False  # The step was rejected, and the next one would be the same.
@@ -44,9 +44,9 @@ class Strategy:
     def predict(self, model: Model, state: State, delta: Tensor) -> Tensor:
         return model.decrease(delta)
 
-    def update(self, memory: Any, trial: Trial) -> Verdict:
+    def update(self, memory: Any, trial: Trial) -> StepResult:
         """A pointwise function."""
-        return Verdict(trial.valid, memory)
+        return StepResult(trial.valid, memory)
 
 
 def learned_damping(damping: Tensor, inherited: Tensor, state: State) -> Tensor:
@@ -74,8 +74,8 @@ class Backtracking(Strategy):
         step = solve(model, None)
         return step._replace(direction=product(step.direction, state.strategy.step_length))
 
-    def update(self, memory: LineSearchMemory, trial: Trial) -> Verdict:
+    def update(self, memory: LineSearchMemory, trial: Trial) -> StepResult:
         accepted = trial.gain > SUFFICIENT_DECREASE
         # Were the length reset to one, a step to a point without a Jacobian would be tried again for ever.
         length = torch.where(accepted, (2 * memory.step_length).clamp(max=1), memory.step_length / 2)
-        return Verdict(accepted, LineSearchMemory(length))
+        return StepResult(accepted, LineSearchMemory(length))

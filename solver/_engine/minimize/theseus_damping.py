@@ -13,7 +13,7 @@ from solver._program import pointwise
 from .linear import Damping, Step, StepSolver, added_diagonal
 from .model import Model, dot
 from .state import State
-from .strategy import Strategy, Verdict, learned_damping
+from .strategy import StepResult, Strategy, learned_damping
 from .trial import Trial
 
 
@@ -61,12 +61,12 @@ class AdaptiveDamping(FixedDamping):
         added = added_diagonal(self._damping(model, state.strategy.damping)._replace(floor=0.0), model.diagonal)
         return dot(delta, _damped_slope(delta, added, model.equations.gradient), 0.5)
 
-    def update(self, memory: DampingMemory, trial: Trial) -> Verdict:
+    def update(self, memory: DampingMemory, trial: Trial) -> StepResult:
         accepted, damping = trial.gain > self.accept, memory.damping
         wanted = torch.where(accepted, damping / self.down, damping * self.up)
         changed = wanted.clamp(self.smallest, self.largest)
         memory = DampingMemory(changed, memory.inherited & (changed == wanted))
-        return Verdict(accepted, memory, ~accepted & (changed == damping))
+        return StepResult(accepted, memory, ~accepted & (changed == damping))
 
 
 @pointwise

@@ -40,7 +40,7 @@ class Trial(NamedTuple):
 
     @property
     def stands(self) -> Tensor:
-        """The step that led to this one's start is not rejected after all."""
+        """The previous step stands: it led to a finite Jacobian, and the strategy does not take it back."""
         return self.defined if self.taken_back is False else self.defined & ~self.taken_back
 
     @property

@@ -45,8 +45,8 @@ _MEANINGS = {
     Termination.STALLED: (
         NonlinearOptimizerStatus.STALLED,
         "no step lowers the cost, though the model says that one should. That happens at a kink, on a plateau, "
-        "beside a far stiffer cost and with a wrong Jacobian; "
-        "smooth the residual, start elsewhere, use float64, or run th.utils.check_jacobians",
+        "beside a far stiffer cost, with data far from its origin and with a wrong Jacobian; "
+        "smooth the residual, start elsewhere, use float64, centre the data, or run th.utils.check_jacobians",
     ),
     Termination.BAD_START: (NonlinearOptimizerStatus.FAIL, "the cost is not finite at the starting values"),
     Termination.BAD_JACOBIAN: (NonlinearOptimizerStatus.FAIL, "a Jacobian is not finite"),
