@@ -39,3 +39,14 @@ def test_bounded_slopes_far_from_the_origin(optimizer, dtype, origin, slopes):
     assert clear.sum() > 95
     np.testing.assert_allclose(torch.autograd.grad(values["x"][:, 1:].sum(), y)[0][clear], expected[clear], atol=1e-3)
     np.testing.assert_array_equal(solver.covariance("x").diagonal(0, 1, 2)[clear, 1:] == 0, held[clear])
+
+
+@pytest.mark.parametrize("origin", [1e3, 1e9])
+def test_under_a_constraint_a_far_line_is_fitted_or_not_called_converged(origin):
+    t = torch.arange(20, dtype=F64)
+    objective = vector_problem(lambda x: x[:, :1] + x[:, 1:] * (origin + t) - 0.5 * t - t.sin(), [[0, 0]], 20)
+    x = objective.optim_vars["x"]
+    objective.add_constraint(th.AutoDiffCostFunction([x], lambda x, _: x[0].tensor[:, 1:] - 10, 1), "<=")
+    converged = th.LevenbergMarquardt(objective, max_iterations=2).optimize().status[0].name == "CONVERGED"
+    assert converged == (x.tensor[0, 1].item() == pytest.approx(np.polyfit(t, 0.5 * t + t.sin(), 1)[0]))
+    assert converged or origin > 1e3

@@ -39,6 +39,7 @@ class Outcome(NamedTuple):
     consistent: Tensor  # bool: the step meets the linearised constraints, at least roughly.
     stalled: Tensor  # bool: see `Kkt.stalled`.
     bent: Tensor  # bool: its working set is not the first guess.
+    rough: Tensor  # bool: it is the interior-point method's, and no working set has confirmed it.
 
 
 class Solution(NamedTuple):
@@ -95,10 +96,10 @@ def _by_working_sets(
         following, inside, changes = _next_guess(qp, guess, point, allowed)
         consistent = _consistent(qp, point, guess.active, allowed)
         stalled, bent, unsolved, count, again = _judged(changes, consistent, confirmed, kkt.stalled(point), last.count)
-        found = Solution(inside, following.multipliers, Outcome(kkt.curvature, consistent, stalled, bent))
+        found = Solution(inside, following.multipliers, Outcome(kkt.curvature, consistent, stalled, bent, unsolved))
         return _Pass(following, found, unsolved, count), again
 
-    nothing = Solution(guess.step, guess.multipliers, Outcome(curvature, wanted, wanted, wanted))
+    nothing = Solution(guess.step, guess.multipliers, Outcome(curvature, *[wanted] * 4))
     return repeat(wanted, one_pass, _Pass(guess, nothing, wanted, rows.filled(curvature.damping, 0.0)))
 
 

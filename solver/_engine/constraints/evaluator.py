@@ -1,8 +1,7 @@
 """What follows from an iteration's step: the next damping and phase, and which elements stop.
 
-CONVERGED is a claim that the point is feasible and meets the first-order conditions: to round-off, or after a step that
-changed the cost by less than the tolerance. INFEASIBLE is a claim that the undamped model of the squared violation has
-no decrease left.
+CONVERGED is a claim that the point is feasible and meets the first-order conditions: to round-off, or to the tolerance
+after an undamped step. INFEASIBLE is a claim that the undamped model of the squared violation has no decrease left.
 """
 
 from __future__ import annotations
@@ -99,6 +98,7 @@ def next_history(
     rounds: int,
     history: History,
     controls: Controls,
+    outcome: Outcome,
     expected: Expectation,
     landing: Landing,
     conditions: Conditions,
@@ -117,10 +117,13 @@ def next_history(
         # The residual understates what a soft mode has left, so it must be well below the tolerance: a little after a
         # negligible step, and far after any other. A Newton step squares the error, and soon meets either.
         share = torch.where(expected.negligible, tolerances.relative**1.5 * size, tolerances.relative**2 * size)
+        # The softest modes do not show in it at all. Only the subproblem's whole step settles them, and only undamped.
+        solved = expected.negligible | (~outcome.rough & (landing.length * expected.reach == 1))
+        newton = solved & (outcome.curvature.damping == 0)
         outcomes += [
             (~accepted & (controls.damping >= _EXHAUSTED), Termination.STALLED),
-            (residual.isfinite() & (residual <= noise), Termination.ROUND_OFF),
-            (residual < share, Termination.SMALL_RELATIVE_CHANGE),
+            (residual.isfinite() & (residual <= noise) & solved, Termination.ROUND_OFF),
+            ((residual < share) & newton, Termination.SMALL_RELATIVE_CHANGE),
             (expected.negligible & (residual < tolerances.absolute), Termination.SMALL_CHANGE),
             (residual.isfinite() & (size < tolerances.absolute), Termination.SMALL_COST),
         ]
@@ -133,7 +136,7 @@ def next_history(
         (~last_cost.isfinite(), Termination.BAD_JACOBIAN),
     ]
     termination = history.iterations * 0 + Termination.RUNNING.value
-    for applies, outcome in outcomes:
-        termination = torch.where(applies, outcome.value, termination)
+    for applies, reason in outcomes:
+        termination = torch.where(applies, reason.value, termination)
     flags = accepted, defined, history.met_undefined | ~defined
     return History(termination, iterations, cost, last_cost, history.best_iteration, history.least_decrement, *flags)

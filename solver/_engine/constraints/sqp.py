@@ -133,7 +133,7 @@ class Sqp(Strategy):
             conditions, hinges = when(promising, examine, (unknown, known))
             clock.book("residuals and Jacobians")
             limits = options.tolerances, options.max_iterations, self.rounds
-            history = next_history(*limits, history, controls, expected, landing, conditions, epsilon)
+            history = next_history(*limits, history, controls, found.outcome, expected, landing, conditions, epsilon)
             controls = next_controls(controls, found.outcome, expected, landing, dot(taken, taken, qp.metric), epsilon)
             pressed = edges.pressed(qp.constraints, found.multipliers, landing.length, restoring)
             entries = next_filter(memory.filter, expected, landing)

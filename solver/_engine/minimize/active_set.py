@@ -51,8 +51,10 @@ def slope_at_solution(problem: Problem, values: Values, solver: sparse.Solver) -
     bounds, slope = problem.bounds, problem.gradient(values)
     assert bounds is not None
     held = bounds.held(values, slope)
-    if problem.plan.constraints or not (doubtful := held & ~bounds.active_set(values, slope)).any():
+    if not (doubtful := held & ~bounds.active_set(values, slope)).any():
         return slope
+    if problem.plan.constraints:  # The last subproblem has left on a bound only the coordinates that it holds.
+        return torch.where(doubtful, -slope, slope)
     model = Model.at(problem, values).with_active(held)
     step = solver.factor(model.jacobian, None, held).solve(model.descent)
     return torch.where(doubtful, model.slope_after(step), slope)
