@@ -31,6 +31,9 @@ class Factor(ABC):
         """This factor in the dtype in which it was made."""
         return self
 
+    def certify(self) -> None:  # noqa: B027
+        """Makes `singular` and `ok` complete before any solve. A direct factor's are."""
+
     def solve(self, rhs: Tensor) -> Tensor:
         """A⁻¹ rhs, for rhs (B, N) or (B, N, R). It is exactly zero at the fixed and the singular coordinates."""
         return self._solve(self._checked("rhs", rhs))

@@ -118,17 +118,23 @@ class Solver:
         """Of JᵀJ + diag(damping), without the `fixed` coordinates. It takes and gives the problem's dtype."""
         tolerance = PIVOTS[self.dtype].doubtful if self.falls_back else self.singular_pivot
         if not (self.is_precise and self._fallback):
-            return self.method(jacobian, damping, fixed=fixed, tolerance=tolerance, **dict(self.step_limits))
+            return self._factor(jacobian, damping, fixed, tolerance)
         if self.dtype is torch.float64:
             return dense_qr(jacobian, damping, fixed=fixed, tolerance=tolerance)
         with torch.no_grad():
             wide, damping = jacobian.double(), None if damping is None else damping.to(torch.float64)
-        return _Converted(self.method(wide, damping, fixed=fixed, tolerance=tolerance), jacobian)
+        return _Converted(self._factor(wide, damping, fixed, tolerance), jacobian)
+
+    def _factor(self, matrix: Matrix, damping: Tensor | None, fixed: Tensor | None, tolerance: float) -> Factor:
+        factor = self.method(matrix, damping, fixed=fixed, tolerance=tolerance, **dict(self.step_limits))
+        if self.is_precise:  # A step can ignore a gauge, but a gradient or a covariance must know of it.
+            factor.certify()
+        return factor
 
     def factor_hessian(self, hessian: BlockHessian, fixed: Tensor | None, *, gauge_fixed: bool) -> Factor:
         """Of a float64 Hessian. Until the gauge is known to be fixed, a doubtful pivot may be one of its modes."""
         tolerance = SINGULAR_IN_HESSIAN if gauge_fixed else PIVOTS[self.dtype].doubtful
-        return self.method(hessian, fixed=fixed, tolerance=tolerance)
+        return self._factor(hessian, None, fixed, tolerance)
 
     def factor_sum(self, jacobian: BlockJacobian, hessians: Sequence[Tensor], damping: Tensor, fixed: Tensor) -> Factor:
         """Of JᵀJ + H + diag(damping), in float64: a KKT matrix from which the multipliers have been eliminated.

@@ -145,6 +145,13 @@ class Problem:
         groups, bounds = len(self.kernels), bounds and Bounds(self.plan.variable_blocks, *bounds)
         return Problem(self.plan, data, batch, kernels[:groups], paddings, kernels[groups:], bounds, self.second_order)
 
+    def double(self) -> Problem:
+        """A native problem in float64, without its bounds. The same programs serve."""
+        wide = map_leaves(lambda x: x.double() if x.is_floating_point() else x, (*self.arrays()[:3], None))
+        problem = self.with_arrays(wide, self.batch)
+        kernels: Any = problem.kernels
+        return replace(problem, kernels=tuple([replace(kernel, converts_to=None) for kernel in kernels]))
+
     def recipe(self) -> Hashable:
         """For a native problem: with its graph and the shapes of its arrays, all that it computes."""
         traces = [k.trace if isinstance(k, NativeKernel) else None for k in self.kernels + self.retractions]

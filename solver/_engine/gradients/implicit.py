@@ -17,12 +17,14 @@ import torch
 from torch import Tensor
 
 from solver import _sparse as sparse
+from solver._program import select
 
 from ..constraints.rows import with_multipliers
 from ..constraints.sensitivity import Sensitivity
 from ..evaluate.problem import Problem
 from ..host import to_device
 from ..minimize.active_set import slope_at_solution
+from ..minimize.model import Model
 from ..minimize.state import Summary
 from ..plan import Values, detached, select_values, with_derivative_of
 
@@ -152,6 +154,22 @@ def settled(summary: Summary, start: Values, solver: sparse.Solver) -> tuple[Pro
     return problem, problem.bounds.attach(values, start, slope), problem.bounds.active_set(values, slope)
 
 
+def _refined(
+    problem: Problem, values: Values, active: Tensor | None, converged: np.ndarray, solver: sparse.Solver
+) -> tuple[Problem, Values]:
+    """A float32 problem in float64, and its solution after one more step in that.
+
+    At a rounded solution a stiff cost's residuals are all rounding error. Derivatives of the gradient have terms in
+    those residuals, which swamp the curvature of a soft mode.
+    """
+    problem, values = problem.to_second_order(values), tuple([x.double() for x in values])
+    problem = problem.double()
+    with torch.no_grad():
+        model = Model.at(problem, detached(values))
+        step = solver.factor(model.jacobian, None, active).solve(model.descent)
+    return problem, problem.retract(values, select(to_device(converged, step), step, 0))
+
+
 def without_failures(summary: Summary, attached: Values) -> Values:
     """`attached`, with each failed element's last good value in its place."""
     if not summary.failed.any():
@@ -174,6 +192,8 @@ def implicit(
         )
     else:
         problem, values, active = settled(summary, start, solver)
+        if summary.fell_back and start[0].dtype is torch.float32 and problem.to_second_order(values).native:
+            problem, values = _refined(problem, values, active, summary.converged, solver)
         system = _Stationarity(problem, values)
     first = system.conditions(None)
     if not first.requires_grad:
@@ -181,9 +201,10 @@ def implicit(
     inverse, exact, isolated = invert_hessian(solver, system, active, gauss_newton)
     step, size = chord_steps(first, system.conditions, inverse, exact), problem.plan.pattern.size
     moved = problem.retract(values, step if step.shape[1] == size else step[:, :size])
-    # Adding a zero step keeps the value exactly, which another retraction need not.
+    # Adding a zero step keeps the value exactly, which another retraction, or refinement, need not.
     attached = tuple(
-        y if r is None else with_derivative_of(x, y) for x, y, r in zip(values, moved, problem.retractions)
+        y if r is None and y.dtype is x.dtype else with_derivative_of(x, y.to(x.dtype))
+        for x, y, r in zip(summary.values, moved, problem.retractions)
     )
     approximate, differentiable = ~summary.failed & ~exact.cpu().numpy() & (not gauss_newton), None
     if isinstance(system, Sensitivity):

@@ -94,7 +94,11 @@ def _convergence(
 ) -> list[tuple[Tensor, Termination]]:
     left, lowest = trial.change.maximum(decrement.abs()), trial.cost.minimum(trial.new_cost)
     # Within the noise, a coordinate near zero could shrink for ever, so steps stop once one misses its predicted gain.
-    mispredicted = (trial.actual - trial.predicted.abs()).abs() >= EXACT_GAIN * trial.predicted.abs()
+    # A step that was kept short says nothing of a soft mode, so it must be undamped, if the strategy's steps can be.
+    predicted = trial.predicted.abs()
+    mispredicted = ((trial.actual - predicted).abs() >= EXACT_GAIN * predicted) & (2 * predicted >= decrement.abs())
+    if trial.undamped is not False:
+        mispredicted = mispredicted & trial.undamped
     at_round_off = (stuck & (left <= trial.resolution)) | (mispredicted & (left <= trial.noise))
     if trial.start_noise is not None:
         # Floats never run out near zero, so values that have vanished beside their start are judged by its round-off.

@@ -117,7 +117,9 @@ class LevenbergMarquardt(Strategy):
         raised = (restart * _RAISE).clamp(self.epsilon, self.epsilon**_LARGEST_DAMPING)
         reset = at_start & cautious & ~memory.cautious & (trial.cost >= trial.best_cost) & (raised < _FAR_DAMPING)
         after_rejection = torch.where(reset, _FAR_DAMPING, raised)
-        after_success = torch.where(gain < _POOR_GAIN, raised, self._lowered(memory.damping, gain, cautious))
+        # Below the noise caution has nothing to guard, and only an undamped step can show convergence.
+        lowered = self._lowered(memory.damping, gain, cautious & ~trial.below_noise)
+        after_success = torch.where(gain < _POOR_GAIN, raised, lowered)
         damping = torch.where(success, after_success, torch.where(uphill, _excursion_damping(memory), after_rejection))
 
         steps = torch.where(success, 0, torch.where(given_up, torch.inf, memory.uphill + uphill))

@@ -90,15 +90,11 @@ class _BudgetedFactor(IterativeFactor):
         self._budget = budget
         self._direct = torch.zeros_like(self.ok)  # The batch elements that have gone over to the factor.
         if certify:
-            self._use_factor(~(self.ok & self._is_regular()))
+            unfinished, culprit = self._random_solve(budget)
+            self._use_factor(~self.ok | unfinished[:, 0] | culprit.any(1))
 
-    def _is_regular(self) -> Tensor:
-        """Whether a random right-hand side, scaled like the unknowns, has a solution that no tiny pivot inflates."""
-        noise = torch.from_numpy(np.random.default_rng(0).normal(size=self.pattern.size)).to(self.dtype)
-        scale = (self._matrix.diagonal() + self._damping).abs().sqrt()
-        rhs = (noise * scale).masked_fill(self._system.deleted, 0)
-        x, unfinished, culprit = self._iterate(rhs, self._budget)
-        return ~unfinished[:, 0] & ~culprit.any(1) & ((x * rhs).sum(1) * self._tolerance < noise.square().sum())
+    def certify(self) -> None:
+        """An exact one has done so when it was made."""
 
     @functools.cached_property
     def _factor(self) -> Factor:

@@ -47,6 +47,7 @@ def conjugate_gradient(
 
     Only the preconditioner's pivots are tested here. Gauge freedom is thus not flagged, though a consistent system is
     still solved. Curvature that is not positive shows during a solve, which then updates `singular` and `ok`.
+    `certify` finds both beforehand, at the price of a solve.
     The factor refers to `matrix.blocks`, which must not change while it is in use.
     """
     check_arguments(matrix, damping, fixed, tolerance)
@@ -99,13 +100,23 @@ class IterativeFactor(Factor):
             )
         return x
 
-    def _iterate(self, rhs: Tensor, limit: int) -> tuple[Tensor, Tensor, Tensor]:
+    def certify(self) -> None:
+        """Marks a coordinate of each element that has a gauge or negative curvature, as a direct factor would."""
+        culprit = self._random_solve(self._iterations or _MAX_ITERATIONS)[1]
+        self.singular, self.ok = self.singular | culprit, self.ok & ~culprit.any(1)
+
+    def _random_solve(self, limit: int) -> tuple[Tensor, Tensor]:
+        """Iterations see no mode that their right-hand side does not excite, and a random one excites them all."""
+        noise = torch.from_numpy(np.random.default_rng(0).normal(size=self.pattern.size)).to(self._damping)
+        return self._iterate(noise * (self._matrix.diagonal() + self._damping).abs().sqrt(), limit, self._tolerance)[1:]
+
+    def _iterate(self, rhs: Tensor, limit: int, least: float = 0.0) -> tuple[Tensor, Tensor, Tensor]:
         """As `conjugate_gradients`, for the whole system."""
         system, rhs = self._system, rhs.masked_fill(self._system.deleted, 0)
         scale = rhs.abs().amax(1, keepdim=True).clamp_min(torch.finfo(self.dtype).tiny)  # Keeps squares in range.
         reduced = system.reduce(rhs / scale)
         goal = max(self._accuracy, torch.finfo(reduced.rhs.dtype).eps) ** 2 * reduced.norm
-        x, unfinished, culprit = conjugate_gradients(system.apply, system.precondition, reduced.rhs, goal, limit)
+        x, unfinished, culprit = conjugate_gradients(system.apply, system.precondition, reduced.rhs, goal, limit, least)
         x = (reduced.expand(x) * scale).to(self.dtype).masked_fill_(system.deleted, 0)
         return x, unfinished, system.coordinates(culprit)
 
@@ -155,23 +166,28 @@ class _BlockJacobi:
 
 
 def conjugate_gradients(
-    apply: Callable[[Tensor], Tensor], precondition: Callable[[Tensor], Tensor], rhs: Tensor, goal: Tensor, limit: int
+    apply: Callable[[Tensor], Tensor],
+    precondition: Callable[[Tensor], Tensor],
+    rhs: Tensor,
+    goal: Tensor,
+    limit: int,
+    least: float,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Solves apply(x) = rhs, (B, N), until each residual's squared norm under the preconditioner is at most `goal`.
 
-    Gives x; the (B, 1) elements that `limit` iterations did not finish; and, for each element that met curvature that
-    is not positive and stopped there, a (B, N) mark on the largest coordinate of that direction.
+    Gives x; the (B, 1) elements that `limit` iterations did not finish; and, for each element that met a curvature of
+    at most `least` times the preconditioner's and stopped there, a (B, N) mark on that direction's largest entry.
     """
     x, residual, culprit = torch.zeros_like(rhs), rhs, torch.zeros_like(rhs, dtype=torch.bool)
     direction = precondition(residual)
     error = _dot(residual, direction)
-    active = error > goal
+    active, size = error > goal, error  # The direction's squared norm under the preconditioner's inverse.
     for _ in range(limit):
         if not active.any():
             break
         product = apply(direction)
         curvature = _dot(direction, product)
-        if (failed := active & ~(curvature > 0)).any():
+        if (failed := active & ~(curvature > least * size)).any():
             culprit |= torch.zeros_like(culprit).scatter_(1, direction.abs().argmax(1, keepdim=True), failed)
             active = active & ~failed
         length = torch.where(active, error / curvature, 0)
@@ -179,7 +195,8 @@ def conjugate_gradients(
         residual = torch.addcmul(residual, -length, product)
         step, previous = precondition(residual), error
         error = _dot(residual, step)
-        direction = torch.addcmul(step, error / previous, direction)
+        share = error / previous
+        direction, size = torch.addcmul(step, share, direction), torch.addcmul(error, share * share, size)
         active = active & (error > goal)
     return x, active, culprit
 

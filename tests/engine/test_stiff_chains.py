@@ -1,0 +1,88 @@
+"""Stiff costs between poses, and soft ones that place them. In float32 the stiff residuals are all rounding error."""
+
+import pytest
+import torch
+
+import solver as th
+from solver.lie import se2
+from tests.problems import F64, Graph
+
+F32 = torch.float32
+
+
+def chain(dtype, count, every, origin, weight):
+    """The data are the same in both dtypes."""
+    noise = torch.randn(1, count, 2, dtype=F64, generator=torch.Generator().manual_seed(0))
+    path = se2.exp(torch.arange(count, dtype=F64)[None, :, None] * torch.tensor([1, 0, 0.02], dtype=F64))
+    odometry = se2.between(path[:, :-1], path[:, 1:]).float().to(dtype)
+    path[..., :2] += origin
+    fixes = (path[..., :2] + noise)[:, ::every].float().to(dtype)
+    x, objective = th.Array(th.SE2, path.float().to(dtype), "x"), th.Objective(dtype)
+    objective.add(th.Between(x[:-1], x[1:], th.Array(th.SE2, odometry), th.ScaleCostWeight(weight)))
+    objective.add(th.eb.PositionFix(x[::every], th.Array(th.Point2, fixes)))
+    return objective
+
+
+@pytest.mark.parametrize(("count", "origin", "weight"), [(200, 3e3, 1e3), (1000, 1e3, 1e3), (1000, 1e4, 1e2)])
+def test_round_off_hides_no_soft_mode(count, origin, weight):
+    with torch.no_grad():
+        (narrow, info), (wide, _) = [
+            th.TheseusLayer(th.LevenbergMarquardt(chain(dtype, count, count // 10, origin, weight)))()
+            for dtype in (F32, F64)
+        ]
+    assert info.status[0].name == "CONVERGED" and (narrow["x"] - wide["x"]).abs().max() < 0.1  # The fixes err by 1.
+
+
+@pytest.mark.parametrize("seed", [0, 1])
+def test_the_implicit_gradient_of_a_float32_flight(seed):
+    """Inertial costs between 30 states, and fixes that err by a metre. The reference is a central difference."""
+    torch.manual_seed(seed)
+    rates, forces = (x.expand(1, 29, 50, 3) for x in torch.randn(2, 1, 29, 1, 3))
+    samples, states = (0.3 * rates, forces + torch.tensor([0, 0, 9.81])), [(th.SE3(), th.Vector(3))]
+    for k in range(29):
+        states.append(th.eb.preintegrate(*(x[:, k] for x in samples), 0.01, 2e-4, 2e-3).predict(*states[-1]))
+    poses, velocities = (torch.stack([x.tensor for x in column], 1) for column in zip(*states))
+    poses = th.lie.se3.normalize(poses.double())
+    fixes, weights = poses[..., 3].float() + torch.randn(1, 30, 3), torch.randn_like(poses)
+
+    def loss(fixes, **options):
+        dtype, objective = fixes.dtype, th.Objective(fixes.dtype)
+        x, v = th.Array(th.SE3, poses.to(dtype), "x"), th.Array(th.Vector, velocities.to(dtype))
+        bias, motion = th.Vector(6, dtype=dtype), th.eb.preintegrate(*(y.to(dtype) for y in samples), 0.01, 2e-4, 2e-3)
+        objective.add(th.eb.InertialMotion(x[:-1], v[:-1], x[1:], v[1:], bias, motion))
+        objective.add(th.eb.PositionFix(x, th.Array(th.Point3, fixes)))
+        objective.add(th.Difference(bias, bias.copy(), th.ScaleCostWeight(30.0)))
+        objective.add(th.Difference(x[:1], th.Array(th.SE3, x.tensor[:, :1]), th.ScaleCostWeight(10.0)))
+        layer = th.TheseusLayer(th.LevenbergMarquardt(objective, max_iterations=100, **options))
+        return (layer(None, {"backward_mode": "implicit"})[0]["x"] * weights).sum()
+
+    (gradient,) = torch.autograd.grad(loss(fixes.requires_grad_()), fixes)
+    step = 1e-3 * torch.randn(1, 30, 3, dtype=F64)
+    up, down = (loss(fixes.detach() + sign * step, rel_err_tolerance=1e-14) for sign in (1, -1))
+    assert ((gradient * step).sum() - (up - down) / 2).abs() < 1e-3 * 1e-3 * gradient.norm()
+
+
+@pytest.mark.parametrize("dtype", [F32, F64])
+def test_conjugate_gradients_give_no_covariance_without_an_anchor(dtype):
+    torch.manual_seed(0)
+    x, objective = th.Array(th.Point2, torch.randn(1, 10, 2, dtype=dtype)), th.Objective(dtype)
+    steps, weight = th.Array(th.Point2, torch.randn(1, 9, 2, dtype=dtype)), th.DiagonalCostWeight([[1.3, 0.7]])
+    objective.add(th.Between(x[:-1], x[1:], steps, weight))
+    with pytest.raises(RuntimeError, match="has no covariance"):
+        th.LevenbergMarquardt(objective, th.ConjugateGradientSolver).covariance(x[:1])
+
+
+def test_conjugate_gradients_say_when_a_gauge_makes_their_gradient_approximate():
+    graph, gradients = Graph(th.SE3, n=12, batch=1, noise=0.05), []
+    measured, weight = graph.measured.requires_grad_(), th.ScaleCostWeight(1.0)
+
+    def gradient(solver):
+        x, objective = th.Array(th.SE3, graph.start, "x"), th.Objective(F64)
+        objective.add(th.Between(x[graph.first], x[graph.second], th.Array(th.SE3, measured), weight))
+        x = th.TheseusLayer(th.LevenbergMarquardt(objective, solver))(None, {"backward_mode": "implicit"})[0]["x"]
+        gradients.append(torch.autograd.grad(th.lie.se3.between(x[:, :1], x).sum(), measured)[0])
+
+    gradient(th.BlockCholeskySolver)
+    with pytest.warns(UserWarning, match="is approximate"):
+        gradient(th.ConjugateGradientSolver)
+    assert (gradients[1] - gradients[0]).norm() < 0.1 * gradients[0].norm()
