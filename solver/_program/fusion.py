@@ -6,6 +6,7 @@ solved across the vector lanes. It works on placeholders, as recording does, and
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
@@ -48,6 +49,10 @@ class Fuser(Recorder):
 
     def sum(self, parts: Sequence[Placeholder], target: Placeholder) -> None:
         self._nodes[target.number][:] = self.graph.sum(np.concatenate([self._nodes[x.number] for x in parts]))
+
+    def largest(self, x: Placeholder, target: Placeholder) -> None:
+        maximum = functools.partial(self.graph.make, native.OPCODES["Max"])
+        self._nodes[target.number][:] = functools.reduce(maximum, self._nodes[x.number].tolist())
 
     def select(self, mask: Placeholder, chosen: Any, other: Any, target: Placeholder) -> None:
         size = target.numel()

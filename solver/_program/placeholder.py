@@ -65,6 +65,9 @@ class Recorder:
     def sum(self, parts: Sequence[Placeholder], target: Placeholder) -> None:
         native.record_sum(parts, target)
 
+    def largest(self, x: Placeholder, target: Placeholder) -> None:
+        native.record_largest(x, target)
+
     def select(self, mask: Placeholder, chosen: Any, other: Any, target: Placeholder) -> None:
         """Each entry of the mask decides an equal share of the target. A choice may be one entry, or the target."""
         native.record_select(mask, chosen, other, target)

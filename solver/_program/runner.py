@@ -38,7 +38,7 @@ def total(*parts: Any) -> Tensor:
 def largest(x: Any) -> Tensor:
     """(B, 1): the largest of each batch element's entries in a (B, n) array."""
     if isinstance(x, Placeholder):
-        native.record_largest(x, result := x.new_empty(1, 1))
+        x.recorder.largest(x, result := x.new_empty(1, 1))
         return result  # type: ignore[return-value]
     return x.amax(1, keepdim=True)
 

@@ -67,8 +67,8 @@ def _ratio(x: Tensor, radius: Tensor, most: float | None = None) -> Tensor:
 
 
 def _or_square(x: Tensor, ratio: Tensor, rho: Tensor) -> Tensor:
-    """ρ, which is s itself where s/c is so small that it may have underflowed."""
-    return torch.where(ratio < torch.finfo(ratio.dtype).eps ** 2, x, rho)
+    """ρ, which is s itself where s/c is so small that it may have underflowed. At zero, ρ keeps its own curvature."""
+    return torch.where((ratio < torch.finfo(ratio.dtype).eps ** 2) & (x > 0), x, rho)
 
 
 class WelschLoss(RobustLoss):

@@ -22,8 +22,9 @@ from ._text import format_rows, read_lines, require
 
 _ROWS = {8: "a TUM pose (time x y z qx qy qz qw)", 12: "a KITTI pose (a 3 x 4 matrix, row by row)"}
 _SLACK = 0.02  # By which a rotation that was printed with two decimals can miss being one.
-# A quaternion's four columns under one prefix, such as "w x y z", "rw rx ry rz" or EuRoC's "q_RS_w [], q_RS_x [], …".
-_COMPONENTS = re.compile(rb"(?<![\w.])([\w.]*)(?:(w)\W+\1x\W+\1y\W+\1z|x\W+\1y\W+\1z\W+\1w(?!\W+\1x))\b", re.IGNORECASE)
+# A w and then an x under one prefix, as in "w x", "rw(1) rx(1)" or EuRoC's "q_RS_w [], q_RS_x []".
+_SCALAR_FIRST = re.compile(rb"(?<![\w.])([\w.]*)w[\W\d]+\1x\b", re.IGNORECASE)
+_TUM_COLUMNS = re.compile(rb"^\W*timestamp\W+tx\W+ty\W+tz\W+qx\W+qy\W+qz\W+qw\W*$", re.IGNORECASE)
 
 
 class _Source(Source):
@@ -38,9 +39,10 @@ class _Source(Source):
 
 
 def _scalar_first(comments: list[bytes]) -> int | None:
-    """The number of the last line that names a quaternion's columns, if it puts w first."""
-    named = [(number, found) for number, line in enumerate(comments, 1) for found in _COMPONENTS.finditer(line)]
-    return named[-1][0] if named and named[-1][1][2] else None
+    """The number of a line that names the quaternion's columns with w first, unless one names TUM's own."""
+    if any(_TUM_COLUMNS.search(line) for line in comments):
+        return None
+    return next((number for number, line in enumerate(comments, 1) if _SCALAR_FIRST.search(line)), None)
 
 
 def read_trajectory(path: PathLike, *, max_bytes: int = MAX_BYTES) -> tuple[Array, Tensor | None]:
@@ -100,13 +102,10 @@ def write_trajectory(
 
 
 def _stamps(times: Any) -> np.ndarray:
-    given = times.numpy(force=True) if isinstance(times, Tensor) else np.asarray(times)
-    if given.dtype == np.float32 and given.ndim == 1 and (np.diff(given) == 0).any():
-        raise ValueError(
-            f"Some times are equal, and float32 resolves only {np.spacing(np.abs(given).max()):g} near these. "
-            "Keep them in float64 from the start."
-        )
-    return given.astype(float)
+    given = times.detach().cpu() if isinstance(times, Tensor) else torch.from_numpy(np.array(times))
+    if given.dtype is torch.float32 and (given.abs() * torch.finfo(given.dtype).eps > 1).any():
+        raise ValueError("float32 cannot resolve a second at times as large as these; keep them in float64 throughout.")
+    return given.double().numpy()
 
 
 def _stacked(poses: Any) -> Tensor:

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import torch
-from scipy.optimize import lsq_linear
+from scipy.optimize import lsq_linear, nnls
 
 import solver as th
 from tests.problems import F64, vector_problem
@@ -50,3 +50,19 @@ def test_under_a_constraint_a_far_line_is_fitted_or_not_called_converged(origin)
     converged = th.LevenbergMarquardt(objective, max_iterations=2).optimize().status[0].name == "CONVERGED"
     assert converged == (x.tensor[0, 1].item() == pytest.approx(np.polyfit(t, 0.5 * t + t.sin(), 1)[0]))
     assert converged or origin > 1e3
+
+
+@pytest.mark.parametrize("optimizer", [th.GaussNewton, th.LevenbergMarquardt])
+@pytest.mark.parametrize(("peaks", "width", "batch"), [(10, 2.0, 100), (20, 1.5, 100), (4, 2.0, 1100)])
+def test_overlapping_peaks_that_may_not_be_negative(optimizer, peaks, width, batch):
+    """The free step swings far beyond many bounds, most of which it would not cross once the first had stopped it."""
+    torch.manual_seed(0)
+    t = torch.linspace(0, peaks - 1, 3 * peaks, dtype=F64)
+    shapes = (-0.5 * ((t[:, None] - torch.arange(peaks)) / width) ** 2).exp()
+    heights = torch.rand(batch, peaks, dtype=F64) * (torch.rand(batch, peaks) < 0.4)
+    y = heights @ shapes.T + 0.05 * torch.randn(batch, len(t), dtype=F64)
+    objective = vector_problem(lambda x, y: (shapes * x[:, None]).sum(2) - y, 0 * heights, len(t), data={"y": y})
+    objective.set_bounds("x", lower=0.0)
+    info = optimizer(objective, max_iterations=200).optimize()
+    assert {status.name for status in info.status} == {"CONVERGED"}
+    np.testing.assert_allclose(info.last_err, [nnls(shapes, b)[1] ** 2 / 2 for b in y], rtol=1e-7)

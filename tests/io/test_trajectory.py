@@ -55,6 +55,7 @@ def test_planar_poses_lie_on_the_ground(tmp_path):
         ("#t, x, y, z, q_RS_w [], q_RS_x [], q_RS_y [], q_RS_z []\n1 1 2 3 1 0 0 0\n", "w first"),
         ("# time x y z w x y z\n1 1 2 3 1 0 0 0\n", "w first"),
         ("# t x y z rot.w rot.x rot.y rot.z\n1 1 2 3 1 0 0 0\n", "w first"),
+        ("# t x y z qw(1) qx(1) qy(1) qz(1)\n# ROS has x y z w\n1 1 2 3 1 0 0 0\n", "line 1: this comment"),
         ("1,1,2,3,0,0,0,1\n", "separate fields with spaces"),
     ],
 )
@@ -74,7 +75,7 @@ def test_bad_arguments_write_nothing(tmp_path):
         (POSE, {}, "Pose 1 holds no rotation"),
         (torch.stack([POSE, 2 * POSE]), {}, "Pose 1 holds no rotation"),
         ([th.SE2(), th.SE3()], {}, "mixed"),
-        (POSE.expand(2, 3, 4).numpy(), {"times": torch.tensor([1.4e9, 1.4e9 + 1])}, "float32 resolves only 128"),
+        (POSE.expand(2, 3, 4).numpy(), {"times": torch.tensor([1.4e9, 1.4e9 + 1])}, "cannot resolve a second"),
         (POSE[None], {"format": "euroc"}, "'tum' or 'kitti'"),
     ]:
         with pytest.raises(ValueError, match=words):

@@ -15,9 +15,9 @@ from torch import Tensor
 from solver import _sparse as sparse
 from solver._program import join, largest, pointwise, repeat, total
 
-from ..minimize.model import dot
+from ..minimize.model import dot, plus
 from . import rows
-from .kkt import Curvature, Point, convexified, plus
+from .kkt import Curvature, Point, convexified
 from .subproblem import Subproblem
 
 _ITERATIONS = 60

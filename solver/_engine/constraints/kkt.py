@@ -20,6 +20,7 @@ from torch import Tensor
 from solver import _sparse as sparse
 from solver._program import pointwise, repeat, total
 
+from ..minimize.model import is_positive, plus
 from ..minimize.trial import ROUNDING
 from . import rows
 from .blocks import rows_weighted, scatter, weighted
@@ -173,16 +174,6 @@ def energy(x: Tensor, scale: Tensor) -> Tensor:
 def over(x: Tensor, scale: Tensor) -> Tensor:
     """x²/scale."""
     return torch.where(scale > 0, x * x / scale, 0)
-
-
-@pointwise
-def plus(a: Tensor, b: Tensor) -> Tensor:
-    return a + b
-
-
-@pointwise
-def is_positive(x: Tensor) -> Tensor:
-    return x > 0
 
 
 @pointwise

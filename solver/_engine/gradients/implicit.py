@@ -156,18 +156,21 @@ def settled(summary: Summary, start: Values, solver: sparse.Solver) -> tuple[Pro
 
 def _refined(
     problem: Problem, values: Values, active: Tensor | None, converged: np.ndarray, solver: sparse.Solver
-) -> tuple[Problem, Values]:
-    """A float32 problem in float64, and its solution after one more step in that.
+) -> tuple[Problem, Values, Tensor]:
+    """A float32 problem in float64; its solution after one more step in that; and the active set, with the coordinates
+    whose curvature underflows in float32, as under zero information.
 
     At a rounded solution a stiff cost's residuals are all rounding error. Derivatives of the gradient have terms in
     those residuals, which swamp the curvature of a soft mode.
     """
-    problem, values = problem.to_second_order(values), tuple([x.double() for x in values])
-    problem = problem.double()
+    with torch.no_grad():
+        unused = Model.at(problem, detached(values)).diagonal == 0
+    problem, values = problem.to_second_order(values).double(), tuple([x.double() for x in values])
+    held = unused if active is None else unused | active
     with torch.no_grad():
         model = Model.at(problem, detached(values))
-        step = solver.factor(model.jacobian, None, active).solve(model.descent)
-    return problem, problem.retract(values, select(to_device(converged, step), step, 0))
+        step = solver.factor(model.jacobian, None, held).solve(model.descent)
+    return problem, problem.retract(values, select(to_device(converged, step), step, 0)), held
 
 
 def without_failures(summary: Summary, attached: Values) -> Values:
@@ -193,7 +196,7 @@ def implicit(
     else:
         problem, values, active = settled(summary, start, solver)
         if summary.fell_back and start[0].dtype is torch.float32 and problem.to_second_order(values).native:
-            problem, values = _refined(problem, values, active, summary.converged, solver)
+            problem, values, active = _refined(problem, values, active, summary.converged, solver)
         system = _Stationarity(problem, values)
     first = system.conditions(None)
     if not first.requires_grad:

@@ -8,22 +8,23 @@ are far from the origin, the least error in the free one decides that sign for t
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
 from solver import _sparse as sparse
-from solver._program import pointwise, select, total, when
+from solver._program import largest, pointwise, select, when
 
 from ..evaluate.problem import Problem
 from ..plan import Values
-from .model import Model, plus
+from .model import Model, is_positive, plus
 
 if TYPE_CHECKING:
     from .linear import Step
 
 _ACTIVE_SET_PASSES = 6  # Each is a factorisation. Later iterations settle what these leave.
+_WIDENING = 3.0  # Of the window of coordinates that a pass stops. The last pass stops all that cross.
 
 
 def with_active_set(solve: Callable[[Model], Step], model: Model) -> tuple[Model, Step]:
@@ -33,16 +34,32 @@ def with_active_set(solve: Callable[[Model], Step], model: Model) -> tuple[Model
     assert bounds is not None
     held = bounds.held(model.values, model.diagonal)
     step = solve(model.with_active(held))
-    multipliers = model.slope_after(step.direction)
-    model = model.with_active(active := bounds.active_set(model.values, multipliers))
-    released = _is_positive(total(_released(held, active, multipliers)))
+    with torch.no_grad():
+        multipliers = model.slope_after(step.direction)
+        pulls = _pulls(multipliers, model.diagonal, held, bounds.active_set(model.values, multipliers), model.active)
+        strongest, strongest_clear = map(largest, pulls)
+        active, released = _still_held(held, *pulls, strongest, strongest_clear), is_positive(strongest)
+    model = model.with_active(active)
     return model, when(released, lambda: solve(model), step)._replace(resolve=None)
 
 
 @pointwise
-def _released(held: Tensor, active: Tensor, like: Tensor) -> Tensor:
-    """Ones and zeros, in the dtype of `like`."""
-    return torch.where(held & ~active, 1.0, 0.0)
+def _pulls(
+    multipliers: Tensor, diagonal: Tensor, held: Tensor, by_multiplier: Tensor, by_gradient: Any
+) -> tuple[Tensor, Tensor]:
+    """How strongly its multiplier pulls each coordinate off its bound; and that, where the gradient does so too."""
+    pull = torch.where(held & ~by_multiplier & (diagonal > 0), multipliers.abs() / diagonal.sqrt(), 0)
+    return pull, torch.where(by_gradient, 0, pull)
+
+
+@pointwise
+def _still_held(held: Tensor, pull: Tensor, clear: Tensor, strongest: Tensor, strongest_clear: Tensor) -> Tensor:
+    """Releases the coordinates that the gradient too pulls inwards, or else only the most strongly pulled one.
+
+    Of several, some may step outwards, and cutting those steps off keeps the rest downhill only under that condition.
+    One alone always steps inwards, as in Lawson and Hanson's method.
+    """
+    return held & ~torch.where(strongest_clear == strongest, clear > 0, pull == strongest)
 
 
 @torch.no_grad()
@@ -61,15 +78,17 @@ def slope_at_solution(problem: Problem, values: Values, solver: sparse.Solver) -
 
 
 @pointwise
-def _crossing(direction: Tensor, clipped: Tensor, active: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """One where a free coordinate crosses a bound; the active set with those; and the step within that set."""
+def _overshoot(direction: Tensor, clipped: Tensor, active: Tensor) -> Tensor:
+    """The share of each free coordinate's step that lies beyond its bound."""
     crossing = ((clipped < direction) | (clipped > direction)) & ~active
-    return torch.where(crossing, 1.0, 0.0), active | crossing, torch.where(active | crossing, clipped, 0)
+    return torch.where(crossing, 1 - clipped / direction, 0)
 
 
 @pointwise
-def _is_positive(x: Tensor) -> Tensor:
-    return x > 0
+def _stopped(clipped: Tensor, active: Tensor, overshoot: Tensor, most: Tensor, window: float) -> tuple[Tensor, Tensor]:
+    """The active set with the coordinates that reach their bounds first, and the step within that set."""
+    active = active | ((overshoot > 0) & (overshoot >= (1 - window) * most))
+    return active, torch.where(active, clipped, 0)
 
 
 @pointwise
@@ -81,14 +100,17 @@ def _improvement(new: Tensor, old: Tensor) -> tuple[Tensor, Tensor]:
 def within_bounds(solver: sparse.Solver, model: Model, added: Tensor | None, direction: Tensor) -> Tensor:
     """Stops the coordinates that cross a bound there, and solves again for the others. Gives the best such step.
 
-    Merely cutting a step short leaves the others where they only made sense with the whole of it.
+    Merely cutting a step short leaves the others where they only made sense with the whole of it. Those that
+    reach their bounds first are stopped first, since the others may cross only because of them.
     """
     bounds, values = model.problem.bounds, model.values
     assert bounds is not None and model.active is not None
 
     def refine(direction: Tensor, active: Tensor, best: Tensor, gain: Tensor | None, passes: int) -> Tensor:
         clipped = bounds.clip(values, direction)
-        crossing, active, stopped = _crossing(direction, clipped, active)
+        with torch.no_grad():
+            most = largest(overshoot := _overshoot(direction, clipped, active))
+        active, stopped = _stopped(clipped, active, overshoot, most, _WIDENING ** (1 - passes))
 
         def solve_again() -> Tensor:
             factor = solver.factor(model.jacobian, added, active)
@@ -96,10 +118,11 @@ def within_bounds(solver: sparse.Solver, model: Model, added: Tensor | None, dir
             again = plus(stopped, sparse.solve(factor, model.jacobian, added, descent))
             inside = bounds.clip(values, again)
             with torch.no_grad():
-                better, most = _improvement(model.decrease(inside), model.decrease(clipped) if gain is None else gain)
+                so_far = model.decrease(clipped) if gain is None else gain
+                better, highest = _improvement(model.decrease(inside), so_far)
             chosen = select(better, bounds.reaching(values, inside), best)
-            return refine(again, active, chosen, most, passes - 1) if passes > 1 else chosen
+            return refine(again, active, chosen, highest, passes - 1) if passes > 1 else chosen
 
-        return when(_is_positive(total(crossing)), solve_again, best)
+        return when(is_positive(most), solve_again, best)
 
     return refine(direction, model.active, direction, None, _ACTIVE_SET_PASSES)

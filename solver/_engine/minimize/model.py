@@ -35,6 +35,11 @@ def plus(a: Tensor, b: Tensor, sign: float = 1.0) -> Tensor:
 
 
 @pointwise
+def is_positive(x: Tensor) -> Tensor:
+    return x > 0
+
+
+@pointwise
 def product(a: Tensor, b: Tensor | float, factor: Tensor | float = 1.0) -> Tensor:
     return factor * a * b
 
