@@ -1,4 +1,5 @@
 import _thread
+import signal
 import threading
 import warnings
 
@@ -134,7 +135,10 @@ def test_padding_of_zero_weight_that_holds_nan(native, mode, arrays):
     torch.testing.assert_close(torch.autograd.grad(together.sum(), inputs), torch.autograd.grad(alone.sum(), inputs))
 
 
-def test_ctrl_c_leaves_the_objective_usable():
+def test_ctrl_c_leaves_the_objective_usable(request):
+    # A process that a shell starts in the background ignores the signal.
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))
     graph = Graph(n=40)
     layer, started = (
         th.TheseusLayer(th.GaussNewton(graph.objective(), max_iterations=10**6, **TIGHT)),
