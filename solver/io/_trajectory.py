@@ -109,8 +109,10 @@ def _stamps(times: Any) -> np.ndarray:
 
 
 def _stacked(poses: Any) -> Tensor:
-    if isinstance(poses, (Tensor, np.ndarray)):
-        return poses if isinstance(poses, Tensor) else torch.from_numpy(poses.copy())
+    if isinstance(poses, Tensor):
+        return poses
+    if isinstance(poses, np.ndarray):
+        return torch.from_numpy(poses.copy())
     parts = [poses] if isinstance(poses, Variable) else list(poses)
     for part in parts:
         kind = part.kind if isinstance(part, Array) else type(part)

@@ -52,7 +52,7 @@ def _system(solver: LinearSolver, ignore_bounds: bool) -> tuple[System, Conditio
     with access.evaluating(linearization.objective) as (layout, problem, values):
         conditioned = Conditioned.at(problem, values, ignore_bounds) if layout.plan.constraints else None
         model = conditioned.model if conditioned else Model.at(problem, values)
-        if problem.bounds and problem.bounded and not conditioned:
+        if problem.bounds and problem.bounded and not (conditioned or ignore_bounds):
             slope = slope_at_solution(problem, values, solver._bind(layout.plan.pattern, values[0]).precise)
             model = model.with_active(problem.bounds.active_set(values, slope))
     if conditioned and len(found := conditioned.pressed.nonzero()):

@@ -95,10 +95,11 @@ class Sqp(Strategy):
             allowed, seen = allowed_violation(qp, memory.seen, self.tolerance)
             clock.book("residuals and Jacobians")
             guess = Curvature(everyone, controls.damping, controls.mending), product(memory.multipliers, controls.reach)
-            bounded = bool(problem.bounds and problem.bounds.bounded)
             known = edges.with_flat_rows(memory.hinges, memory.constraints, qp.constraints, qp.compliance)
             aimed = edges.aimed(qp, known, memory.multipliers, allowed)
-            found = solve_subproblem(aimed.shortened(controls.reach), solver, *guess, allowed, everyone, bounded)
+            found = solve_subproblem(
+                aimed.shortened(controls.reach), solver, *guess, allowed, everyone, problem.bounded
+            )
             direction = found.step.to(dtype)
             if options.own_solver or options.own_step:
                 direction = _by_the_user(problem, qp, found, state, options)

@@ -165,7 +165,7 @@ def _refined(
     """
     with torch.no_grad():
         unused = Model.at(problem, detached(values)).diagonal == 0
-    problem, values = problem.to_second_order(values).double(), tuple([x.double() for x in values])
+    problem, values = problem.double(), tuple([x.double() for x in values])
     held = unused if active is None else unused | active
     with torch.no_grad():
         model = Model.at(problem, detached(values))
@@ -195,8 +195,8 @@ def implicit(
         )
     else:
         problem, values, active = settled(summary, start, solver)
-        if summary.fell_back and start[0].dtype is torch.float32 and problem.to_second_order(values).native:
-            problem, values, active = _refined(problem, values, active, summary.converged, solver)
+        if summary.fell_back and start[0].dtype is torch.float32 and (full := problem.to_second_order(values)).native:
+            problem, values, active = _refined(full, values, active, summary.converged, solver)
         system = _Stationarity(problem, values)
     first = system.conditions(None)
     if not first.requires_grad:

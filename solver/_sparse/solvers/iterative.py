@@ -90,7 +90,7 @@ class IterativeFactor(Factor):
         if rhs.ndim == 3:
             return torch.stack([self._solve(column) for column in rhs.unbind(2)], 2)
         x, unfinished, culprit = self._iterate(rhs, self._iterations or _MAX_ITERATIONS)
-        self.singular, self.ok = self.singular | culprit, self.ok & ~culprit.any(1)
+        self._mark(culprit)
         if self._iterations is None and unfinished.any():
             warnings.warn(
                 f"conjugate gradients did not converge in {_MAX_ITERATIONS:,} iterations; raise `iterations` or "
@@ -102,7 +102,9 @@ class IterativeFactor(Factor):
 
     def certify(self) -> None:
         """Marks a coordinate of each element that has a gauge or negative curvature, as a direct factor would."""
-        culprit = self._random_solve(self._iterations or _MAX_ITERATIONS)[1]
+        self._mark(self._random_solve(self._iterations or _MAX_ITERATIONS)[1])
+
+    def _mark(self, culprit: Tensor) -> None:
         self.singular, self.ok = self.singular | culprit, self.ok & ~culprit.any(1)
 
     def _random_solve(self, limit: int) -> tuple[Tensor, Tensor]:
