@@ -46,9 +46,10 @@ class CostWeight(Function, ABC):
             raise ValueError(f"Weight {self._name!r} is for {width} residuals, but its cost has {error.shape[1]}.")
 
 
-def _present(ignored: Tensor, values: Tensor) -> Tensor:
-    """A (B, m) error or (B, m, d) Jacobian, with zeros for what is not finite in the `ignored` (B, m) residuals."""
-    return torch.where((ignored if values.ndim == 2 else ignored[:, :, None]) & ~values.isfinite(), 0, values)
+def _present(weights: Tensor, values: Tensor) -> Tensor:
+    """A (B, m) error or (B, m, d) Jacobian, with zeros for what is not finite where the (B, m) `weights` are zero."""
+    used = (weights if values.ndim == 2 else weights[:, :, None]) != 0
+    return torch.where(used | (values.abs() < torch.inf), values, 0)  # A program of `isfinite` is twice as long.
 
 
 class _Scaling(CostWeight):
@@ -62,7 +63,7 @@ class _Scaling(CostWeight):
         if factors.shape[1] != 1:
             self._check_width(factors.shape[1], values)
         if factors.shape[1] != 1 or self._is_information:  # Otherwise a zero leaves out the whole cost.
-            values = _present(self.aux_var_at(0).tensor == 0, values)
+            values = _present(self.aux_var_at(0).tensor, values)
         return values * (factors if values.ndim == 2 else factors[:, :, None])
 
     def weight_error(self, error: Tensor) -> Tensor:
@@ -218,7 +219,7 @@ class InformationCostWeight(_Information, MatrixCostWeight):
         return upper_root(self.information.tensor)
 
     def _masked(self, values: Tensor) -> Tensor:
-        return _present(self.information.tensor.diagonal(dim1=1, dim2=2) == 0, values)
+        return _present(self.information.tensor.diagonal(dim1=1, dim2=2), values)
 
     def _fault(self, variable: Variable, value: Tensor) -> str:
         return matrix_fault(value) if variable is self.information else ""
