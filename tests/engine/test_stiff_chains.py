@@ -33,6 +33,29 @@ def test_round_off_hides_no_soft_mode(count, origin, weight):
     assert info.status[0].name == "CONVERGED" and (narrow["x"] - wide["x"]).abs().max() < 0.1  # The fixes err by 1.
 
 
+def tied_points(weight, batch=8, count=20):
+    """Points with stiff links and soft fixes, and a start that meets the links 3 away. The problem is linear."""
+    torch.manual_seed(0)
+    steps, identity = torch.randn(batch, count, 2), torch.eye(count, dtype=F64)
+    links, path = steps[:, 1:], (100 + steps.double().cumsum(1)).float()
+    fixes = path + torch.randn_like(path)
+    x, objective = th.Array(th.Point2, path + 3, "x"), th.Objective(F32)
+    objective.add(th.Between(x[:-1], x[1:], th.Array(th.Point2, links), th.ScaleCostWeight(weight)))
+    objective.add(th.Difference(x, th.Array(th.Point2, fixes), th.ScaleCostWeight(1.0)))
+    matrix = torch.cat([weight * identity.diff(dim=0), identity])
+    return objective, torch.linalg.pinv(matrix) @ torch.cat([weight * links.double(), fixes.double()], 1)
+
+
+@pytest.mark.parametrize(
+    ("optimizer", "options"),
+    [(th.Dogleg, {}), (th.Dogleg, {"trust_region_init": 1e-3}), (th.LevenbergMarquardt, {"damping": 1e3})],
+)
+def test_a_step_that_was_kept_short_shows_no_round_off(optimizer, options):
+    objective, best = tied_points(1e5)
+    values, info = th.TheseusLayer(optimizer(objective, max_iterations=40))(None, options)
+    assert {status.name for status in info.status} == {"CONVERGED"} and (values["x"] - best).abs().max() < 0.01
+
+
 @pytest.mark.parametrize("seed", [0, 1])
 def test_the_implicit_gradient_of_a_float32_flight(seed):
     """Inertial costs between 30 states, and fixes that err by a metre. The reference is a central difference."""

@@ -43,8 +43,8 @@ class Dogleg(Strategy):
         newton, descent = step.direction, _normalised(model.descent, total(absolute(model.descent)))
         products = dot(newton, newton), dot(newton, descent), dot(descent, descent)
         slope, curvature = dot(model.descent, descent), model.curvature(descent)
-        shares = _path(*products, slope, curvature, state.strategy.radius)
-        return step._replace(direction=_combined(newton, descent, *shares))
+        *shares, inside = _path(*products, slope, curvature, state.strategy.radius)
+        return step._replace(direction=_combined(newton, descent, *shares), undamped=step.undamped and inside)
 
     def update(self, memory: DoglegMemory, trial: Trial) -> StepResult:
         gain, radius = trial.gain, memory.radius
@@ -67,9 +67,10 @@ def _combined(newton: Tensor, descent: Tensor, of_newton: Tensor, of_descent: Te
 @pointwise
 def _path(
     nn: Tensor, nd: Tensor, dd: Tensor, slope: Tensor, curvature: Tensor, radius: Tensor
-) -> tuple[Tensor, Tensor]:
+) -> tuple[Tensor, Tensor, Tensor]:
     """Where the dogleg leaves the region, as multiples of the Gauss-Newton step n and the descent direction d, given
-    their dot products. Each branch gets harmless arguments where it is not taken, or its derivative would be NaN."""
+    their dot products; and whether n lies inside. Each branch gets harmless arguments where it is not taken, or its
+    derivative would be NaN."""
     limit = radius * radius
     outside = nn > limit
     cauchy = slope / torch.where(outside, curvature, 1)  # The Cauchy point c is this multiple of d.
@@ -80,4 +81,4 @@ def _path(
     along = (torch.where(on_second_leg, b * b + a * (limit - cc), 1).sqrt() - b) / a
     of_newton = torch.where(on_second_leg, along, torch.where(outside, 0.0, 1.0))
     of_descent = torch.where(on_first_leg, radius / torch.where(on_first_leg, dd, 1).sqrt(), cauchy * (1 - of_newton))
-    return of_newton, of_descent
+    return of_newton, of_descent, ~outside

@@ -71,7 +71,8 @@ def evaluate_step(
         eligible = trial.valid & (accepted | (best_iteration > 0))
         if strategy.rejects:
             eligible = eligible & trial.from_best
-        outcomes += [(eligible & met, reason) for met, reason in _convergence(tolerances, trial, decrement, stuck)]
+        convergence = _convergence(tolerances, trial, decrement, stuck, ~history.accepted)
+        outcomes += [(eligible & met, reason) for met, reason in convergence]
     outcomes += _failures(strategy, trial)
     if falls_back:
         regular = trial.regular if check is None else trial.regular & check.regular
@@ -90,15 +91,16 @@ def evaluate_step(
 
 
 def _convergence(
-    tolerances: Tolerances, trial: Trial, decrement: Tensor, stuck: Tensor
+    tolerances: Tolerances, trial: Trial, decrement: Tensor, stuck: Tensor, after_rejection: Tensor
 ) -> list[tuple[Tensor, Termination]]:
     left, lowest = trial.change.maximum(decrement.abs()), trial.cost.minimum(trial.new_cost)
     # Within the noise, a coordinate near zero could shrink for ever, so steps stop once one misses its predicted gain.
-    # A step that was kept short says nothing of a soft mode, so it must be undamped, if the strategy's steps can be.
     predicted = trial.predicted.abs()
     mispredicted = ((trial.actual - predicted).abs() >= EXACT_GAIN * predicted) & (2 * predicted >= decrement.abs())
+    # A stiff cost's noise can exceed all that a soft mode offers, and only the whole step settles that mode unseen.
+    # So the step must be undamped, if the strategy's steps can be, unless a longer one has just been rejected.
     if trial.undamped is not False:
-        mispredicted = mispredicted & trial.undamped
+        mispredicted, stuck = mispredicted & trial.undamped, stuck & (trial.undamped | after_rejection)
     at_round_off = (stuck & (left <= trial.resolution)) | (mispredicted & (left <= trial.noise))
     if trial.start_noise is not None:
         # Floats never run out near zero, so values that have vanished beside their start are judged by its round-off.
