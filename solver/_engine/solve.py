@@ -102,7 +102,9 @@ def solve_problem(
     if failures == problem.batch:
         values = detached(values)
     elif mode is BackwardMode.IMPLICIT:
-        values, approximate, differentiable = implicit(summary, start, solver.precise, backward.gauss_newton)
+        values, approximate, differentiable = implicit(
+            summary, start, solver.precise, options.tolerances, backward.gauss_newton
+        )
     elif mode is BackwardMode.DLM:
         values = dlm(summary, start, solver.precise, backward.epsilon)
     elif log is not None and (not unrolled or summary.met_undefined or failures):

@@ -5,7 +5,7 @@ import torch
 
 import solver as th
 from solver.lie import se2
-from tests.problems import F64, Graph
+from tests.problems import F64, Graph, vector_problem
 
 F32 = torch.float32
 
@@ -83,6 +83,48 @@ def test_the_implicit_gradient_of_a_float32_flight(seed):
     step = 1e-3 * torch.randn(1, 30, 3, dtype=F64)
     up, down = (loss(fixes.detach() + sign * step, rel_err_tolerance=1e-14) for sign in (1, -1))
     assert ((gradient * step).sum() - (up - down) / 2).abs() < 1e-3 * 1e-3 * gradient.norm()
+
+
+def error_in_the_bearings_gradient(residual, start, targets, bearing, **data):
+    """For a solution whose `bearing` is that of its target: the relative error of each element's implicit gradient."""
+    targets = targets.clone().requires_grad_()
+    objective = vector_problem(residual, start, residual(start, targets, **data).shape[1], data={"t": targets, **data})
+    layer = th.TheseusLayer(th.LevenbergMarquardt(objective, max_iterations=200))
+    x = layer(None, {"backward_mode": "implicit"})[0]["x"]
+    found, exact = (torch.autograd.grad(y.sum(), targets)[0] for y in (bearing(x), angle(targets)))
+    return (found - exact).norm(dim=1) / exact.norm(dim=1)
+
+
+def angle(points):
+    return torch.atan2(points[:, 1], points[:, 0])
+
+
+def unit(angles):
+    return torch.stack([angles.cos(), angles.sin()], 1)
+
+
+def on_a_circle(x, target, weight):
+    return torch.cat([weight * (x.square().sum(1, keepdim=True) - 1), x - target], 1)
+
+
+@pytest.mark.parametrize("weight", [1e3, 1e4])
+def test_the_implicit_gradient_along_a_stiff_curve(weight):
+    torch.manual_seed(0)
+    angles, weights = torch.rand(50), torch.full((50, 1), weight)
+    start, targets = unit(angles + 1e-3 * torch.randn(50)), unit(angles) * (0.7 + torch.rand(50, 1))
+    assert error_in_the_bearings_gradient(on_a_circle, start, targets, angle, weight=weights).max() < 0.01
+
+
+def test_the_implicit_gradient_of_a_float32_arm_that_cannot_reach():
+    """The stretched arm points at its target. J loses rank there, so the Gauss-Newton step is huge."""
+    torch.manual_seed(0)
+    angles = torch.rand(50)
+    start, targets = torch.stack([angles - 0.2, 0 * angles + 0.5], 1), unit(angles) * (2.2 + torch.rand(50, 1))
+
+    def residual(joints, target):
+        return unit(joints[:, 0]) + unit(joints.sum(1)) - target
+
+    assert error_in_the_bearings_gradient(residual, start, targets, lambda joints: joints[:, 0]).max() < 0.02
 
 
 @pytest.mark.parametrize("dtype", [F32, F64])

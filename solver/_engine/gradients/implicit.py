@@ -24,8 +24,10 @@ from ..constraints.sensitivity import Sensitivity
 from ..evaluate.problem import Problem
 from ..host import to_device
 from ..minimize.active_set import slope_at_solution
+from ..minimize.evaluator import negligible_change
 from ..minimize.model import Model
-from ..minimize.state import Summary
+from ..minimize.state import Summary, Tolerances
+from ..minimize.trial import resolution
 from ..plan import Values, detached, select_values, with_derivative_of
 
 Inverse = Callable[[Tensor], Tensor]
@@ -155,22 +157,34 @@ def settled(summary: Summary, start: Values, solver: sparse.Solver) -> tuple[Pro
 
 
 def _refined(
-    problem: Problem, values: Values, active: Tensor | None, converged: np.ndarray, solver: sparse.Solver
+    problem: Problem, values: Values, active: Tensor | None, solver: sparse.Solver, tolerances: Tolerances
 ) -> tuple[Problem, Values, Tensor]:
     """A float32 problem in float64; its solution after one more step in that; and the active set, with the coordinates
     whose curvature underflows in float32, as under zero information.
 
     At a rounded solution a stiff cost's residuals are all rounding error. Derivatives of the gradient have terms in
-    those residuals, which swamp the curvature of a soft mode.
+    those residuals, which swamp the curvature of a soft mode. So would the error that a straight step along that mode
+    leaves in them, which the second-order correction removes.
+
+    A step that changes the cost noticeably is no refinement, and is not taken. Where J loses rank at the minimum, as at
+    the edge of an arm's reach, it would land far away.
     """
+    wide, start = problem.double(), tuple([x.double() for x in values])
     with torch.no_grad():
-        unused = Model.at(problem, detached(values)).diagonal == 0
-    problem, values = problem.double(), tuple([x.double() for x in values])
-    held = unused if active is None else unused | active
-    with torch.no_grad():
-        model = Model.at(problem, detached(values))
-        step = solver.factor(model.jacobian, None, held).solve(model.descent)
-    return problem, problem.retract(values, select(to_device(converged, step), step, 0)), held
+        rounded, model = Model.at(problem, detached(values)), Model.at(wide, detached(start))
+        held = rounded.diagonal == 0 if active is None else (rounded.diagonal == 0) | active
+        factor = solver.factor(model.jacobian, None, held)
+        step = factor.solve(model.descent)
+        reached = wide.linearize(wide.retract(start, step))[0]
+        missed = [new - old - change for new, old, change in zip(reached, model.residuals, model.jacobian.matvec(step))]
+        step = step - factor.solve(model.jacobian.rmatvec(missed))
+
+        cost, new_cost = wide.cost_column(start), wide.cost_column(wide.retract(start, step))
+        # A stiff residual that is zero in float32 shows its rounding error only in the float64 gradient.
+        noise = rounded._replace(descent=model.descent.float()).noise()
+        least = resolution(cost.abs(), noise, torch.finfo(noise.dtype).eps, problem.plan.residuals)
+        step = select((new_cost - cost).abs() <= negligible_change(tolerances, cost, least), step, 0)
+    return wide, wide.retract(start, step), held
 
 
 def without_failures(summary: Summary, attached: Values) -> Values:
@@ -181,7 +195,7 @@ def without_failures(summary: Summary, attached: Values) -> Values:
 
 
 def implicit(
-    summary: Summary, start: Values, solver: sparse.Solver, gauss_newton: bool
+    summary: Summary, start: Values, solver: sparse.Solver, tolerances: Tolerances, gauss_newton: bool
 ) -> tuple[Values, np.ndarray, np.ndarray | None]:
     """The solution with its gradient attached; which elements had to use the Gauss-Newton matrix; and, under
     constraints, which are at a solution that has a derivative."""
@@ -196,7 +210,7 @@ def implicit(
     else:
         problem, values, active = settled(summary, start, solver)
         if summary.fell_back and start[0].dtype is torch.float32 and (full := problem.to_second_order(values)).native:
-            problem, values, active = _refined(full, values, active, summary.converged, solver)
+            problem, values, active = _refined(full, values, active, solver, tolerances)
         system = _Stationarity(problem, values)
     first = system.conditions(None)
     if not first.requires_grad:

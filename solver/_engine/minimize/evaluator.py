@@ -23,15 +23,16 @@ class Check(NamedTuple):
     regular: Tensor  # bool (B, 1): no pivot was too small in finding it.
 
 
-def _tolerance(tolerances: Tolerances, trial: Trial) -> Tensor:
-    return (tolerances.relative * trial.cost.abs()).clamp(min=tolerances.absolute)
+def negligible_change(tolerances: Tolerances, cost: Tensor, resolution: Tensor) -> Tensor:
+    """The largest change in the cost that is within the tolerance, or that the dtype cannot resolve."""
+    return (tolerances.relative * cost.abs()).clamp(min=tolerances.absolute).maximum(resolution)
 
 
 @pointwise
 def known_decrement(tolerances: Tolerances, trial: Trial, decrement: Any) -> tuple[Check, Tensor]:
     """What the step itself tells, and whether it was small enough to suggest convergence but tells nothing."""
     known = trial.regular & trial.undamped
-    small = trial.change.maximum(trial.predicted.abs()) <= _tolerance(tolerances, trial).maximum(trial.resolution)
+    small = trial.change.maximum(trial.predicted.abs()) <= negligible_change(tolerances, trial.cost, trial.resolution)
     decrement = torch.where(known, torch.inf if decrement is None else decrement, torch.inf)
     return Check(decrement, trial.regular), trial.valid & small & ~known
 

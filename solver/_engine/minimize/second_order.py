@@ -15,6 +15,7 @@ from solver import _sparse as sparse
 
 from ..host import to_host
 from ..plan import detached
+from .evaluator import negligible_change
 from .model import Model
 from .state import Summary, Termination, Tolerances
 from .trial import resolution
@@ -37,6 +38,6 @@ def _confirmed(summary: Summary, stalled: np.ndarray, solver: sparse.Solver, tol
     )
     decrement = (descent * factor.solve(descent)).sum(1, keepdim=True) / 2
     least = resolution(cost, model.noise(), torch.finfo(cost.dtype).eps, problem.plan.residuals)
-    allowed = (tolerances.relative * cost).clamp(min=tolerances.absolute).maximum(least)
+    allowed = negligible_change(tolerances, cost, least)
     confirmed = stalled & (to_host((decrement[:, 0] <= allowed[:, 0]) & factor.ok)[0] > 0)
     return replace(summary, termination=np.where(confirmed, Termination.SECOND_ORDER.value, summary.termination))
