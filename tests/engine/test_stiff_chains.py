@@ -107,12 +107,24 @@ def on_a_circle(x, target, weight):
     return torch.cat([weight * (x.square().sum(1, keepdim=True) - 1), x - target], 1)
 
 
-@pytest.mark.parametrize("weight", [1e3, 1e4])
-def test_the_implicit_gradient_along_a_stiff_curve(weight):
+@pytest.mark.parametrize(("weight", "spread"), [(1e3, 1), (1e4, 1), (1e3, 0.01)])
+def test_the_implicit_gradient_along_a_stiff_curve(weight, spread):
+    """At small angles the stiff direction is an axis, and no pivot is small."""
     torch.manual_seed(0)
-    angles, weights = torch.rand(50), torch.full((50, 1), weight)
+    angles, weights = spread * torch.rand(50), torch.full((50, 1), weight)
     start, targets = unit(angles + 1e-3 * torch.randn(50)), unit(angles) * (0.7 + torch.rand(50, 1))
     assert error_in_the_bearings_gradient(on_a_circle, start, targets, angle, weight=weights).max() < 0.01
+
+
+def test_a_stiff_neighbour_changes_no_gradient():
+    torch.manual_seed(0)
+    angles, weights = torch.rand(8), torch.tensor([[30.0], [1e3]]).repeat(4, 1)
+    start, targets = unit(angles + 1e-3 * torch.randn(8)), unit(angles) * (0.7 + torch.rand(8, 1))
+
+    def errors(rows):
+        return error_in_the_bearings_gradient(on_a_circle, start[rows], targets[rows], angle, weight=weights[rows])
+
+    torch.testing.assert_close(errors(slice(None)), torch.cat([errors([k]) for k in range(8)]), atol=1e-6, rtol=0)
 
 
 def test_the_implicit_gradient_of_a_float32_arm_that_cannot_reach():

@@ -199,6 +199,8 @@ def implicit(
 ) -> tuple[Values, np.ndarray, np.ndarray | None]:
     """The solution with its gradient attached; which elements had to use the Gauss-Newton matrix; and, under
     constraints, which are at a solution that has a derivative."""
+    # Small pivots cannot tell which solutions need refining, since a cost that is stiff along an axis leaves none.
+    refines, solver = start[0].dtype is torch.float32 and solver.falls_back, solver.precise
     system: _Stationarity | Sensitivity
     if summary.problem.plan.constraints:
         memory = summary.memory
@@ -209,7 +211,7 @@ def implicit(
         )
     else:
         problem, values, active = settled(summary, start, solver)
-        if summary.fell_back and start[0].dtype is torch.float32 and (full := problem.to_second_order(values)).native:
+        if refines and (full := problem.to_second_order(values)).native:
             problem, values, active = _refined(full, values, active, solver, tolerances)
         system = _Stationarity(problem, values)
     first = system.conditions(None)
