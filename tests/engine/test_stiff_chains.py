@@ -5,7 +5,7 @@ import torch
 
 import solver as th
 from solver.lie import se2
-from tests.problems import F64, Graph
+from tests.problems import F64, Graph, vector_problem
 
 F32 = torch.float32
 
@@ -31,6 +31,29 @@ def test_round_off_hides_no_soft_mode(count, origin, weight):
             for dtype in (F32, F64)
         ]
     assert info.status[0].name == "CONVERGED" and (narrow["x"] - wide["x"]).abs().max() < 0.1  # The fixes err by 1.
+
+
+def tied_points(weight, batch=8, count=20):
+    """Points with stiff links and soft fixes, and a start that meets the links 3 away. The problem is linear."""
+    torch.manual_seed(0)
+    steps, identity = torch.randn(batch, count, 2), torch.eye(count, dtype=F64)
+    links, path = steps[:, 1:], (100 + steps.double().cumsum(1)).float()
+    fixes = path + torch.randn_like(path)
+    x, objective = th.Array(th.Point2, path + 3, "x"), th.Objective(F32)
+    objective.add(th.Between(x[:-1], x[1:], th.Array(th.Point2, links), th.ScaleCostWeight(weight)))
+    objective.add(th.Difference(x, th.Array(th.Point2, fixes), th.ScaleCostWeight(1.0)))
+    matrix = torch.cat([weight * identity.diff(dim=0), identity])
+    return objective, torch.linalg.pinv(matrix) @ torch.cat([weight * links.double(), fixes.double()], 1)
+
+
+@pytest.mark.parametrize(
+    ("optimizer", "options"),
+    [(th.Dogleg, {}), (th.Dogleg, {"trust_region_init": 1e-3}), (th.LevenbergMarquardt, {"damping": 1e3})],
+)
+def test_a_step_that_was_kept_short_shows_no_round_off(optimizer, options):
+    objective, best = tied_points(1e5)
+    values, info = th.TheseusLayer(optimizer(objective, max_iterations=40))(None, options)
+    assert {status.name for status in info.status} == {"CONVERGED"} and (values["x"] - best).abs().max() < 0.01
 
 
 @pytest.mark.parametrize("seed", [0, 1])
@@ -60,6 +83,60 @@ def test_the_implicit_gradient_of_a_float32_flight(seed):
     step = 1e-3 * torch.randn(1, 30, 3, dtype=F64)
     up, down = (loss(fixes.detach() + sign * step, rel_err_tolerance=1e-14) for sign in (1, -1))
     assert ((gradient * step).sum() - (up - down) / 2).abs() < 1e-3 * 1e-3 * gradient.norm()
+
+
+def error_in_the_bearings_gradient(residual, start, targets, bearing, **data):
+    """For a solution whose `bearing` is that of its target: the relative error of each element's implicit gradient."""
+    targets = targets.clone().requires_grad_()
+    objective = vector_problem(residual, start, residual(start, targets, **data).shape[1], data={"t": targets, **data})
+    layer = th.TheseusLayer(th.LevenbergMarquardt(objective, max_iterations=200))
+    x = layer(None, {"backward_mode": "implicit"})[0]["x"]
+    found, exact = (torch.autograd.grad(y.sum(), targets)[0] for y in (bearing(x), angle(targets)))
+    return (found - exact).norm(dim=1) / exact.norm(dim=1)
+
+
+def angle(points):
+    return torch.atan2(points[:, 1], points[:, 0])
+
+
+def unit(angles):
+    return torch.stack([angles.cos(), angles.sin()], 1)
+
+
+def on_a_circle(x, target, weight):
+    return torch.cat([weight * (x.square().sum(1, keepdim=True) - 1), x - target], 1)
+
+
+@pytest.mark.parametrize(("weight", "spread"), [(1e3, 1), (1e4, 1), (1e3, 0.01)])
+def test_the_implicit_gradient_along_a_stiff_curve(weight, spread):
+    """At small angles the stiff direction is an axis, and no pivot is small."""
+    torch.manual_seed(0)
+    angles, weights = spread * torch.rand(50), torch.full((50, 1), weight)
+    start, targets = unit(angles + 1e-3 * torch.randn(50)), unit(angles) * (0.7 + torch.rand(50, 1))
+    assert error_in_the_bearings_gradient(on_a_circle, start, targets, angle, weight=weights).max() < 0.01
+
+
+def test_a_stiff_neighbour_changes_no_gradient():
+    torch.manual_seed(0)
+    angles, weights = torch.rand(8), torch.tensor([[30.0], [1e3]]).repeat(4, 1)
+    start, targets = unit(angles + 1e-3 * torch.randn(8)), unit(angles) * (0.7 + torch.rand(8, 1))
+
+    def errors(rows):
+        return error_in_the_bearings_gradient(on_a_circle, start[rows], targets[rows], angle, weight=weights[rows])
+
+    torch.testing.assert_close(errors(slice(None)), torch.cat([errors([k]) for k in range(8)]), atol=1e-6, rtol=0)
+
+
+def test_the_implicit_gradient_of_a_float32_arm_that_cannot_reach():
+    """The stretched arm points at its target. J loses rank there, so the Gauss-Newton step is huge."""
+    torch.manual_seed(0)
+    angles = torch.rand(50)
+    start, targets = torch.stack([angles - 0.2, 0 * angles + 0.5], 1), unit(angles) * (2.2 + torch.rand(50, 1))
+
+    def residual(joints, target):
+        return unit(joints[:, 0]) + unit(joints.sum(1)) - target
+
+    assert error_in_the_bearings_gradient(residual, start, targets, lambda joints: joints[:, 0]).max() < 0.02
 
 
 @pytest.mark.parametrize("dtype", [F32, F64])

@@ -23,15 +23,16 @@ class Check(NamedTuple):
     regular: Tensor  # bool (B, 1): no pivot was too small in finding it.
 
 
-def _tolerance(tolerances: Tolerances, trial: Trial) -> Tensor:
-    return (tolerances.relative * trial.cost.abs()).clamp(min=tolerances.absolute)
+def negligible_change(tolerances: Tolerances, cost: Tensor, resolution: Tensor) -> Tensor:
+    """The largest change in the cost that is within the tolerance, or that the dtype cannot resolve."""
+    return (tolerances.relative * cost.abs()).clamp(min=tolerances.absolute).maximum(resolution)
 
 
 @pointwise
 def known_decrement(tolerances: Tolerances, trial: Trial, decrement: Any) -> tuple[Check, Tensor]:
     """What the step itself tells, and whether it was small enough to suggest convergence but tells nothing."""
     known = trial.regular & trial.undamped
-    small = trial.change.maximum(trial.predicted.abs()) <= _tolerance(tolerances, trial).maximum(trial.resolution)
+    small = trial.change.maximum(trial.predicted.abs()) <= negligible_change(tolerances, trial.cost, trial.resolution)
     decrement = torch.where(known, torch.inf if decrement is None else decrement, torch.inf)
     return Check(decrement, trial.regular), trial.valid & small & ~known
 
@@ -71,7 +72,8 @@ def evaluate_step(
         eligible = trial.valid & (accepted | (best_iteration > 0))
         if strategy.rejects:
             eligible = eligible & trial.from_best
-        outcomes += [(eligible & met, reason) for met, reason in _convergence(tolerances, trial, decrement, stuck)]
+        convergence = _convergence(tolerances, trial, decrement, stuck, ~history.accepted)
+        outcomes += [(eligible & met, reason) for met, reason in convergence]
     outcomes += _failures(strategy, trial)
     if falls_back:
         regular = trial.regular if check is None else trial.regular & check.regular
@@ -90,15 +92,16 @@ def evaluate_step(
 
 
 def _convergence(
-    tolerances: Tolerances, trial: Trial, decrement: Tensor, stuck: Tensor
+    tolerances: Tolerances, trial: Trial, decrement: Tensor, stuck: Tensor, after_rejection: Tensor
 ) -> list[tuple[Tensor, Termination]]:
     left, lowest = trial.change.maximum(decrement.abs()), trial.cost.minimum(trial.new_cost)
     # Within the noise, a coordinate near zero could shrink for ever, so steps stop once one misses its predicted gain.
-    # A step that was kept short says nothing of a soft mode, so it must be undamped, if the strategy's steps can be.
     predicted = trial.predicted.abs()
     mispredicted = ((trial.actual - predicted).abs() >= EXACT_GAIN * predicted) & (2 * predicted >= decrement.abs())
+    # A stiff cost's noise can exceed all that a soft mode offers, and only the whole step settles that mode unseen.
+    # So the step must be undamped, if the strategy's steps can be, unless a longer one has just been rejected.
     if trial.undamped is not False:
-        mispredicted = mispredicted & trial.undamped
+        mispredicted, stuck = mispredicted & trial.undamped, stuck & (trial.undamped | after_rejection)
     at_round_off = (stuck & (left <= trial.resolution)) | (mispredicted & (left <= trial.noise))
     if trial.start_noise is not None:
         # Floats never run out near zero, so values that have vanished beside their start are judged by its round-off.
