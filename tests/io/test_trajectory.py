@@ -54,6 +54,7 @@ def test_planar_poses_lie_on_the_ground(tmp_path):
         ("# flight 3\n#time px py pz qw qx qy qz\n1 1 2 3 1 0 0 0\n", "line 2: this comment puts the quaternion's w"),
         ("#t, x, y, z, q_RS_w [], q_RS_x [], q_RS_y [], q_RS_z []\n1 1 2 3 1 0 0 0\n", "w first"),
         ("# time x y z w x y z\n1 1 2 3 1 0 0 0\n", "w first"),
+        ("# t x y z q0 q1 q2 q3\n1 1 2 3 1 0 0 0\n", "w first"),
         ("# t x y z rot.w rot.x rot.y rot.z\n1 1 2 3 1 0 0 0\n", "w first"),
         ("# t x y z qw(1) qx(1) qy(1) qz(1)\n# ROS has x y z w\n1 1 2 3 1 0 0 0\n", "line 1: this comment"),
         ("1,1,2,3,0,0,0,1\n", "separate fields with spaces"),
