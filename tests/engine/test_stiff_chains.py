@@ -48,12 +48,35 @@ def tied_points(weight, batch=8, count=20):
 
 @pytest.mark.parametrize(
     ("optimizer", "options"),
-    [(th.Dogleg, {}), (th.Dogleg, {"trust_region_init": 1e-3}), (th.LevenbergMarquardt, {"damping": 1e3})],
+    [
+        (th.Dogleg, {}),
+        (th.Dogleg, {"trust_region_init": 1e-3}),
+        (th.GaussNewton, {"step_size": 0.5}),
+        (th.GaussNewton, {"variable_damping": {"x": 1.0}}),
+        (th.LevenbergMarquardt, {"damping": 1e3}),
+        (th.LevenbergMarquardt, {"step_size": 0.5}),
+        (th.LevenbergMarquardt, {"adaptive_damping": True, "damping": 1e3}),
+        (th.LevenbergMarquardt, {"adaptive_damping": False, "damping": 1.0}),
+    ],
 )
 def test_a_step_that_was_kept_short_shows_no_round_off(optimizer, options):
     objective, best = tied_points(1e5)
     values, info = th.TheseusLayer(optimizer(objective, max_iterations=40))(None, options)
     assert {status.name for status in info.status} == {"CONVERGED"} and (values["x"] - best).abs().max() < 0.01
+
+
+def test_a_soft_mode_that_the_factor_pins_is_not_called_converged():
+    """The stiff row leaves the soft one a pivot as small as a gauge's. Both can be met."""
+
+    def residual(x, target):
+        return torch.cat([1e6 * (1.3 * x[:, :1] - x[:, 1:]) + 0.01, x[:, :1] - target], 1)
+
+    torch.manual_seed(0)
+    targets = 10 + torch.rand(100, 1)
+    objective = vector_problem(residual, 10 + torch.rand(100, 2), 2, data={"target": targets})
+    values, info = th.TheseusLayer(th.LevenbergMarquardt(objective))()
+    converged = torch.tensor([status.name == "CONVERGED" for status in info.status])
+    assert not (converged & ((values["x"][:, :1] - targets).abs() > 0.01)[:, 0]).any()
 
 
 @pytest.mark.parametrize("seed", [0, 1])

@@ -9,7 +9,7 @@ That works until the stiff cost's weight is about 1 / epsilon times the soft one
 from __future__ import annotations
 
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -19,46 +19,74 @@ from solver._program import absolute, pointwise, total, when
 
 from .active_set import with_active_set
 from .linear import Step
-from .model import Model, dot, product
+from .model import Model, dot, plus, product
 
 # A sum is round-off up to this many epsilons of its terms' sizes. The margin is for the errors in J's own entries.
 _NOISE = 100
 
 
-def undamped_decrement(solver: sparse.Solver, model: Model) -> tuple[Any, Tensor]:
-    """The decrease outside the active set, and whether no pivot was too small."""
-    solve = partial(_undamped, solver)
+class Check(NamedTuple):
+    """Each array is (B, 1)."""
+
+    decrement: Any  # Infinite where it is not known.
+    regular: Tensor  # bool: no pivot was too small in finding it.
+    # These two are zero or None after the whole undamped step, which has itself settled what they would show.
+    moved: Any = None  # The part of the decrement in the residuals that would change by more than their round-off.
+    noise: Any = None  # The cost of those residuals' round-off.
+
+
+def undamped_decrement(solver: sparse.Solver, model: Model, negligible: Tensor) -> Check:
+    """Of the coordinates outside the active set."""
+    solve = partial(_undamped, solver, negligible)
     step = with_active_set(solve, model)[1] if model.problem.bounded else solve(model)
-    return step.decrement, step.regular
+    return Check(step.decrement, step.regular, *_in_moved_rows(model, step.direction))
 
 
-def _undamped(solver: sparse.Solver, model: Model) -> Step:
+def _in_moved_rows(model: Model, step: Tensor) -> tuple[Tensor, Tensor]:
+    """`Check.moved` and `Check.noise`. A stiff cost's round-off can exceed all that a soft one offers, so each residual
+    is held against its own."""
+    unsigned = model.jacobian.absolute()
+    rows = zip(model.jacobian.matvec(step), unsigned.matvec(plus(model.shared_sizes(unsigned), absolute(step))))
+    terms = [_moved(change.flatten(1), size.flatten(1), torch.finfo(step.dtype).eps) for change, size in rows]
+    decrease, noise = [total(*parts) for parts in zip(*terms)]
+    return decrease, noise
+
+
+@pointwise
+def _moved(change: Tensor, size: Tensor, epsilon: float) -> tuple[Tensor, Tensor]:
+    error = epsilon * size
+    moves = change.abs() > _NOISE * error
+    return torch.where(moves, change * change / 2, 0), torch.where(moves, error * error, 0)
+
+
+def _undamped(solver: sparse.Solver, negligible: Tensor, model: Model) -> Step:
     damping = None if solver.falls_back else product(model.diagonal, solver.least_damping)
     factor = solver.factor(model.jacobian, damping, model.active)
     step = factor.solve(model.descent)
     decrement = dot(model.descent, step, 0.5)
     if damping is not None:
-        soft = _is_held_back(dot(step, step, damping), decrement, solver.least_damping)
-        decrement = when(soft, partial(_with_rest, model, factor, step, decrement), decrement)
+        doubtful = _may_hide(dot(step, step, damping), decrement, negligible, solver.least_damping)
+        step, decrement = when(doubtful, partial(_with_rest, model, factor, step, decrement), (step, decrement))
     return Step(step, factor.ok.reshape(-1, 1), decrement)
 
 
 @pointwise
-def _is_held_back(by_damping: Tensor, decrement: Tensor, damping: float) -> Tensor:
-    """Whether the damping hides a direction. Its term's share of the decrease is then near one. Otherwise that share is
-    near the damping itself, and the test lies midway."""
-    return by_damping > damping**0.5 * decrement
+def _may_hide(by_damping: Tensor, decrement: Tensor, negligible: Tensor, damping: float) -> Tensor:
+    """Whether the damping may hide a direction. Its term's share of the decrease is then near one. Otherwise that share
+    is near the damping itself, and the test lies midway. A `negligible` decrease may be mere round-off."""
+    return (by_damping > damping**0.5 * decrement) | (decrement <= negligible)
 
 
-def _with_rest(model: Model, factor: sparse.Factor, step: Tensor, decrement: Tensor) -> Tensor:
-    """Adds what one more step would gain at its best length: iterative refinement, without the round-off."""
+def _with_rest(model: Model, factor: sparse.Factor, step: Tensor, decrement: Tensor) -> tuple[Tensor, Tensor]:
+    """Adds one more step at its best length, and what that would gain: iterative refinement, without the round-off."""
     jacobian, unsigned, epsilon = model.jacobian, model.jacobian.absolute(), torch.finfo(step.dtype).eps
     residuals, sizes = zip(*map(_after, model.residuals, jacobian.matvec(step)))
     direction = factor.solve(_beyond_noise(jacobian.rmatvec(residuals), unsigned.rmatvec(sizes), epsilon))
     rows = zip(residuals, jacobian.matvec(direction), unsigned.matvec(absolute(direction)))
     terms = [_terms(r.flatten(1), change.flatten(1), most.flatten(1), epsilon) for r, change, most in rows]
     slope, size, curvature = [total(*parts) for parts in zip(*terms)]
-    return total(decrement, _decrease(_beyond_noise(slope, size, epsilon), curvature))
+    length, decrease = _line_minimum(_beyond_noise(slope, size, epsilon), curvature)
+    return plus(step, product(direction, length), -1.0), total(decrement, decrease)
 
 
 def _after(residual: Tensor, change: Tensor) -> list[Tensor]:
@@ -83,5 +111,7 @@ def _terms(residual: Tensor, change: Tensor, size: Tensor, epsilon: float) -> tu
 
 
 @pointwise
-def _decrease(slope: Tensor, curvature: Tensor) -> Tensor:
-    return torch.where(slope == 0, 0, slope / curvature * slope / 2)
+def _line_minimum(slope: Tensor, curvature: Tensor) -> tuple[Tensor, Tensor]:
+    """How far downhill it lies, and the decrease there."""
+    length = torch.where(slope == 0, 0, slope / curvature)
+    return torch.where(length.isfinite(), length, 0), length * slope / 2

@@ -6,35 +6,33 @@ resolve. That decrease, ½ gᵀ(JᵀJ)⁻¹g, is the decrement. It depends on ne
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from solver._program import pointwise
 
+from .decrement import Check
 from .state import History, Termination, Tolerances
 from .strategy import Strategy
-from .trial import EXACT_GAIN, Trial
+from .trial import EXACT_GAIN, Trial, resolution
 
 
-class Check(NamedTuple):
-    decrement: Any  # (B, 1), and infinite where it is not known.
-    regular: Tensor  # bool (B, 1): no pivot was too small in finding it.
-
-
-def negligible_change(tolerances: Tolerances, cost: Tensor, resolution: Tensor) -> Tensor:
+def negligible_change(tolerances: Tolerances, cost: Tensor, least: Tensor) -> Tensor:
     """The largest change in the cost that is within the tolerance, or that the dtype cannot resolve."""
-    return (tolerances.relative * cost.abs()).clamp(min=tolerances.absolute).maximum(resolution)
+    return (tolerances.relative * cost.abs()).clamp(min=tolerances.absolute).maximum(least)
 
 
 @pointwise
-def known_decrement(tolerances: Tolerances, trial: Trial, decrement: Any) -> tuple[Check, Tensor]:
-    """What the step itself tells, and whether it was small enough to suggest convergence but tells nothing."""
-    known = trial.regular & trial.undamped
-    small = trial.change.maximum(trial.predicted.abs()) <= negligible_change(tolerances, trial.cost, trial.resolution)
+def known_decrement(tolerances: Tolerances, trial: Trial, decrement: Any) -> tuple[Check, Tensor, Tensor]:
+    """What the step itself tells; whether it was small enough to suggest convergence but tells nothing; and how small
+    a change must be for that."""
+    known, negligible = trial.regular & trial.undamped, negligible_change(tolerances, trial.cost, trial.resolution)
+    small = trial.change.maximum(trial.predicted.abs()) <= negligible
     decrement = torch.where(known, torch.inf if decrement is None else decrement, torch.inf)
-    return Check(decrement, trial.regular), trial.valid & small & ~known
+    nothing = torch.where(known, 0.0, 0.0)
+    return Check(decrement, trial.regular, nothing, nothing), trial.valid & small & ~known, negligible
 
 
 @pointwise
@@ -72,7 +70,7 @@ def evaluate_step(
         eligible = trial.valid & (accepted | (best_iteration > 0))
         if strategy.rejects:
             eligible = eligible & trial.from_best
-        convergence = _convergence(tolerances, trial, decrement, stuck, ~history.accepted)
+        convergence = _convergence(tolerances, trial, decrement, stuck, ~history.accepted, check)
         outcomes += [(eligible & met, reason) for met, reason in convergence]
     outcomes += _failures(strategy, trial)
     if falls_back:
@@ -92,17 +90,20 @@ def evaluate_step(
 
 
 def _convergence(
-    tolerances: Tolerances, trial: Trial, decrement: Tensor, stuck: Tensor, after_rejection: Tensor
+    tolerances: Tolerances, trial: Trial, decrement: Tensor, stuck: Tensor, after_rejection: Tensor, check: Check | None
 ) -> list[tuple[Tensor, Termination]]:
     left, lowest = trial.change.maximum(decrement.abs()), trial.cost.minimum(trial.new_cost)
     # Within the noise, a coordinate near zero could shrink for ever, so steps stop once one misses its predicted gain.
     predicted = trial.predicted.abs()
     mispredicted = ((trial.actual - predicted).abs() >= EXACT_GAIN * predicted) & (2 * predicted >= decrement.abs())
-    # A stiff cost's noise can exceed all that a soft mode offers, and only the whole step settles that mode unseen.
-    # So the step must be undamped, if the strategy's steps can be, unless a longer one has just been rejected.
+    # The check underrates the softest modes, which only the whole step settles. So the step must be undamped, if the
+    # strategy's steps can be, unless a longer one has just been rejected.
     if trial.undamped is not False:
         mispredicted, stuck = mispredicted & trial.undamped, stuck & (trial.undamped | after_rejection)
     at_round_off = (stuck & (left <= trial.resolution)) | (mispredicted & (left <= trial.noise))
+    if check is not None and check.moved is not None:
+        least = resolution(trial.cost.abs(), check.noise, trial.epsilon, trial.residuals)
+        at_round_off = at_round_off & (check.moved <= negligible_change(tolerances, trial.cost, least))
     if trial.start_noise is not None:
         # Floats never run out near zero, so values that have vanished beside their start are judged by its round-off.
         # The cost must be epsilon times below that, in case the solution is merely small, and epsilon squared times

@@ -31,7 +31,7 @@ class Step(NamedTuple):
     regular: Tensor  # bool (B, 1): no pivot was too small. The coordinates of those that were do not move.
     # (B, 1): ½ descentᵀ direction before any bounds, if that was solved for exactly and with no variable damping.
     decrement: Tensor | None = None
-    undamped: Tensor | bool = False  # (B, 1): that is the decrease that the undamped model offers.
+    undamped: Tensor | bool = False  # (B, 1): the step is the undamped model's own, at its full length.
     resolve: Callable[[Tensor], Tensor] | None = None  # Solves the same system for another right-hand side.
     # The rest is Levenberg-Marquardt's.
     scale: Scale | None = None  # The next `State.scale`.

@@ -15,8 +15,8 @@ from solver._program import as_number, map_leaves, select, when
 from ..constraints.sqp import Sqp
 from ..evaluate.problem import Problem
 from ..plan import select_values
-from .decrement import undamped_decrement
-from .evaluator import Check, evaluate_step, known_decrement
+from .decrement import Check, undamped_decrement
+from .evaluator import evaluate_step, known_decrement
 from .linear import Step, solve_damped
 from .model import Model
 from .state import MinimizerOptions, State
@@ -80,7 +80,8 @@ def propose(
         compute_step = options.own_step or type(options.strategy).compute_step
         found = compute_step(options.strategy, model, state, solve)
         clock.book("linear solver")
-    return Proposal(model, found, options.as_taken(found.direction, state.learnable.step_size, iteration))
+    delta = options.as_taken(found.direction, state.learnable.step_size, iteration)
+    return Proposal(model, found if delta is found.direction else found._replace(undamped=False), delta)
 
 
 def _measure(proposal: Proposal, state: State, options: MinimizerOptions, new_cost: Tensor) -> Trial:
@@ -115,5 +116,5 @@ def _check(proposal: Proposal, trial: Trial, options: MinimizerOptions, solver: 
         return None
     if found.undamped is True and options.strategy.needs_full_rank:
         return Check(found.decrement, found.regular)
-    known, lacking = known_decrement(tolerances, trial, found.decrement)
-    return when(lacking, lambda: Check(*undamped_decrement(solver.exact, proposal.model)), known)
+    known, lacking, negligible = known_decrement(tolerances, trial, found.decrement)
+    return when(lacking, lambda: undamped_decrement(solver.exact, proposal.model, negligible), known)

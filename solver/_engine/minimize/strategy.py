@@ -12,6 +12,8 @@ from typing import Any, ClassVar, NamedTuple
 import torch
 from torch import Tensor
 
+from solver._program import pointwise
+
 from .linear import Step, StepSolver
 from .model import Model, product
 from .state import State
@@ -57,6 +59,11 @@ def learned_damping(damping: Tensor, inherited: Tensor, state: State) -> Tensor:
     return torch.where(inherited, damping * (start / start.detach()), damping)
 
 
+@pointwise
+def _is_whole(length: Tensor) -> Tensor:
+    return length >= 1
+
+
 class LineSearchMemory(NamedTuple):
     step_length: Any
 
@@ -72,7 +79,8 @@ class Backtracking(Strategy):
 
     def compute_step(self, model: Model, state: State, solve: StepSolver) -> Step:
         step = solve(model, None)
-        return step._replace(direction=product(step.direction, state.strategy.step_length))
+        direction, whole = product(step.direction, length := state.strategy.step_length), _is_whole(length)
+        return step._replace(direction=direction, undamped=step.undamped and whole)
 
     def update(self, memory: LineSearchMemory, trial: Trial) -> StepResult:
         accepted = trial.gain > SUFFICIENT_DECREASE
