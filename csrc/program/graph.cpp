@@ -54,6 +54,7 @@ Ref Graph::intern(Op op, Ref a, Ref b, Ref c, int detail) {
   fresh.boolean = compares || (op == Op::kConstant && size() < 2);
   if (op == Op::kSelect) fresh.masked = masked(b) || masked(c), fresh.boolean = boolean(b) && boolean(c);
   if (op == Op::kMul || op == Op::kMaskedMul) fresh.masked = masked(a) || masked(b);
+  if (op == Op::kNarrow) fresh.masked = masked(a);
   if (op == Op::kAdd) fresh.masked = masked(a) && masked(b);
   const Ref ref = append(fresh);
   table_[at] = index_of(ref);

@@ -63,14 +63,25 @@ Nodes sum(Graph& graph, const Nodes& terms) {
   return tabulate(shape, [&](size_t i) { return graph.sum(refs.data() + i * count, count); });
 }
 
-std::vector<Nodes> resolve(Graph& graph, const std::vector<Nodes>& outputs, const Nodes& zeros) {
-  Rewriter rewrite(graph, checked_inputs(graph, zeros));
+std::vector<Nodes> rewritten(const Graph& graph, Rewriter& rewrite, const std::vector<Nodes>& outputs) {
   std::vector<Nodes> result;
   for (const Nodes& output : outputs) {
     const Refs refs = checked(graph, output);
     result.push_back(tabulate(shape_of(output), [&](size_t i) { return rewrite(refs[i]); }));
   }
   return result;
+}
+
+std::vector<Nodes> resolve(Graph& graph, const std::vector<Nodes>& outputs, const Nodes& zeros) {
+  Rewriter rewrite(graph, checked_inputs(graph, zeros));
+  return rewritten(graph, rewrite, outputs);
+}
+
+std::vector<Nodes> narrow_decisions(Graph& graph, const std::vector<Nodes>& outputs, const Nodes& unknowns) {
+  Rewriter rewrite(graph);
+  for (const Nodes& output : outputs)
+    rewrite.narrow_decisions(checked(graph, output), checked_inputs(graph, unknowns));
+  return rewritten(graph, rewrite, outputs);
 }
 
 // An instruction as nodes. A graph has no fused operations; assembling it finds them again, and no others.
@@ -210,6 +221,7 @@ PYBIND11_MODULE(_native, module) {
            })
       .def("splice", splice)
       .def("resolve", resolve)
+      .def("narrow_decisions", narrow_decisions)
       .def("assemble", assemble_arrays, py::arg("operands"), py::arg("outputs"),
            py::arg("sums") = std::vector<int>());
 }

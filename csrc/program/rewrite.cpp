@@ -54,7 +54,7 @@ Ref Rewriter::operator()(Ref root) {
                            ? node.args[0]
                            : graph_.make(node.op, node.args[0], node.args[1], node.args[2]);
     if (node.rounded) graph_.keep_rounded(result);
-    image(ref) = result;
+    image(ref) = narrowed_.count(ref) ? graph_.make(Op::kNarrow, result) : result;
     stack.pop_back();
   }
   return known(root);
@@ -63,6 +63,30 @@ Ref Rewriter::operator()(Ref root) {
 Refs Rewriter::operator()(Refs refs) {
   for (Ref& ref : refs) ref = (*this)(ref);
   return refs;
+}
+
+void Rewriter::narrow_decisions(const Refs& roots, const Refs& unknowns) {
+  constexpr Op kJumping[] = {Op::kLess,  Op::kLessEqual, Op::kEqual, Op::kNotEqual,
+                             Op::kFloor, Op::kRound,     Op::kFmod,  Op::kCopySign};
+  const Refs order = graph_.reachable(roots);
+  std::vector<char> varies(graph_.size()), decides(graph_.size());
+  for (Ref unknown : unknowns) varies[index_of(unknown)] = true;
+  for (Ref ref : order) {
+    const Node x = graph_.node(ref);
+    for (int k = 0; k < arity(x.op); ++k) varies[index_of(ref)] |= varies[index_of(x.args[k])];
+  }
+  for (auto ref = order.rbegin(); ref != order.rend(); ++ref) {
+    const Node x = graph_.node(*ref);
+    // The others round nothing, and may hold an address.
+    const bool computes = !is_source(x.op) && !is_lookup(x.op) && x.op != Op::kSelect && x.op != Op::kStop;
+    if (decides[index_of(*ref)] && computes) narrowed_.insert(*ref);
+    const bool jumps = std::count(std::begin(kJumping), std::end(kJumping), x.op) && !varies[index_of(*ref)];
+    for (int k = 0; k < arity(x.op); ++k) {
+      const int operand = index_of(x.args[k]);
+      decides[operand] |=
+          decides[index_of(*ref)] || jumps || (x.op == Op::kSelect && k == 0 && !varies[operand]);
+    }
+  }
 }
 
 }  // namespace solver::program

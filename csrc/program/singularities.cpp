@@ -70,7 +70,8 @@ bool Singularities::is_guarded(const Node& node) const {
   if (node.op == Op::kSelect) return offset(1) || offset(2);
   if (node.op == Op::kAdd) return !is_negated(node.args[1]) && (offset(0) || offset(1));
   if (node.op == Op::kMul || node.op == Op::kDiv) return guarded(0) && guarded(1);
-  return node.op == Op::kSqrt ? guarded(0) : node.op == Op::kExp || node.op == Op::kConstant;
+  if (node.op == Op::kSqrt || node.op == Op::kNarrow) return guarded(0);
+  return node.op == Op::kExp || node.op == Op::kConstant;
 }
 
 bool Singularities::is_steep(const Node& node, int k) const {

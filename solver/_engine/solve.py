@@ -103,7 +103,7 @@ def solve_problem(
         values = detached(values)
     elif mode is BackwardMode.IMPLICIT:
         values, approximate, differentiable = implicit(
-            summary, start, solver, options.tolerances, backward.gauss_newton
+            summary, start, solver.precise, options.tolerances, backward.gauss_newton
         )
     elif mode is BackwardMode.DLM:
         values = dlm(summary, start, solver.precise, backward.epsilon)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Hashable, Sequence
 from typing import Any
 
@@ -41,6 +42,14 @@ class Trace:
         """`jacobian(y, x) @ direction`, in y's shape, at the cost of one column."""
         with within_limits():
             return self._graph.derivative_along(y, x, direction)
+
+    @functools.cached_property
+    def widened(self) -> Trace:
+        """A float32 function, for programs that run in float64. What it decides without its first input, such as a bin
+        or a mask, it still decides as in float32, where 0.7 · 10 is 7 and not just below."""
+        graph = self._graph.copy()
+        outputs = graph.narrow_decisions(self.outputs, self.inputs[0])
+        return self if all(map(np.array_equal, outputs, self.outputs)) else Trace(graph, self.inputs, outputs)
 
     def with_inputs(self, shapes: Sequence[tuple[int, ...]]) -> Trace:
         """A copy with more inputs after its own."""

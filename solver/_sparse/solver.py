@@ -93,8 +93,11 @@ class Solver:
     @property
     def falls_back(self) -> bool:
         """Whether a batch element whose factor is not `ok` should be given to `precise`, and not called singular."""
-        iterative = self.method in (conjugate_gradient, iterative_schur)
-        return not self.is_precise and self._fallback is not None and not iterative
+        return not self.is_precise and self._fallback is not None and self.is_direct
+
+    @property
+    def is_direct(self) -> bool:
+        return self.method not in (conjugate_gradient, iterative_schur)
 
     @property
     def singular_pivot(self) -> float:

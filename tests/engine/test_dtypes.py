@@ -114,3 +114,30 @@ def test_the_multipliers_of_a_complex_constraint_start_the_next_solve():
     optimizer = th.LevenbergMarquardt(objective)
     info = optimizer.optimize(multipliers=optimizer.optimize().multipliers)
     torch.testing.assert_close(info.multipliers["c"][:, [0, 3]], tensor([[-1.0, -3.0]]))
+
+
+@pytest.mark.parametrize(
+    "feature",
+    [
+        lambda t: (t * 10).floor(),
+        lambda t: (t / 0.1).long() % 2,
+        lambda t: t - 0.2 >= 0.5,
+        lambda t: (t * 5) % 1,
+        lambda t: torch.arange(11.0).square()[(t * 10).long()],
+    ],
+    ids=["bins", "parity", "step", "sawtooth", "table"],
+)
+@pytest.mark.parametrize("offset", [0, 300], ids=["plain", "refined"])
+def test_float32_data_on_the_edge_of_a_bin_stays_there_in_the_implicit_gradient(feature, offset):
+    """The Hessian is computed in float64. The fit is linear, so its gradient is a row of the pseudoinverse."""
+    t, y = (torch.arange(50) / 50)[None], torch.randn(1, 50, requires_grad=True)
+
+    def residual(p, t, y):
+        return p[:, :1] + p[:, 1:] * (feature(t) + offset) - y
+
+    layer = th.TheseusLayer(
+        th.LevenbergMarquardt(vector_problem(residual, torch.zeros(1, 2), 50, data={"t": t, "y": y}))
+    )
+    (gradient,) = torch.autograd.grad(layer(None, {"backward_mode": "implicit"})[0]["x"][0, 1], y)
+    exact = torch.linalg.pinv(torch.stack([torch.ones(50), feature(t)[0].float()], 1).double())[1]
+    assert "native" in layer.optimizer.explain() and (gradient[0] - exact).norm() < 1e-3 * exact.norm()

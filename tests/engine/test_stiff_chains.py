@@ -5,7 +5,7 @@ import torch
 
 import solver as th
 from solver.lie import se2
-from tests.problems import F64, Graph, vector_problem
+from tests.problems import F64, TIGHT, Graph, vector_problem
 
 F32 = torch.float32
 
@@ -63,6 +63,20 @@ def test_a_step_that_was_kept_short_shows_no_round_off(optimizer, options):
     objective, best = tied_points(1e5)
     values, info = th.TheseusLayer(optimizer(objective, max_iterations=40))(None, options)
     assert {status.name for status in info.status} == {"CONVERGED"} and (values["x"] - best).abs().max() < 0.01
+
+
+def test_a_learned_step_size_of_one_stops_where_the_number_does():
+    """The baseline is a constant of the residual, so its round-off is not in the Jacobian."""
+    t = torch.linspace(0, 4, 30)
+    data = {"y": 300 + (-t).exp() + 1e-3 * torch.randn(200, 30)}
+
+    def iterations(step_size):
+        objective = vector_problem(
+            lambda p, y: 300 + p[:, :1] * (-p[:, 1:] * t).exp() - y, torch.ones(1, 2), 30, data=data
+        )
+        return th.TheseusLayer(th.GaussNewton(objective))(None, {"step_size": step_size})[1].iterations
+
+    assert torch.equal(iterations(torch.tensor(1.0)), iterations(1.0))
 
 
 def test_a_soft_mode_that_the_factor_pins_is_not_called_converged():
@@ -148,6 +162,26 @@ def test_a_stiff_neighbour_changes_no_gradient():
         return error_in_the_bearings_gradient(on_a_circle, start[rows], targets[rows], angle, weight=weights[rows])
 
     torch.testing.assert_close(errors(slice(None)), torch.cat([errors([k]) for k in range(8)]), atol=1e-6, rtol=0)
+
+
+def test_a_weak_prior_spoils_no_gradient_of_a_relative_pose():
+    """Refining slides the graph far along its soft mode. The reference is a central difference, with a firm prior."""
+    graph = Graph(th.SE2, n=15, batch=12, noise=0.03)
+    direction, along = graph.noise(len(graph.first), 1.0), torch.zeros(12, 1, 1, dtype=F64, requires_grad=True)
+
+    def span(along, dtype, weight, **options):
+        x, objective = th.Array(th.SE2, graph.start.to(dtype), "x"), th.Objective(dtype)
+        measured = th.Array(th.SE2, graph.moved(graph.measured, along * direction).to(dtype))
+        objective.add(th.Between(x[graph.first], x[graph.second], measured, th.ScaleCostWeight(1.0)))
+        objective.add(th.Difference(x[0], th.SE2(tensor=x.tensor[:, 0]), th.ScaleCostWeight(weight)))
+        poses = th.TheseusLayer(th.LevenbergMarquardt(objective, **options))(None, {"backward_mode": "implicit"})[0][
+            "x"
+        ]
+        return se2.between(poses[:, 1], poses[:, 8])[:, 0]
+
+    (gradient,) = torch.autograd.grad(span(along, F32, 1e-4).sum(), along)
+    up, down = (span(along.detach() + h, F64, 1.0, **TIGHT) for h in (1e-4, -1e-4))
+    torch.testing.assert_close(gradient.flatten(), (up - down) / 2e-4, atol=0.01, rtol=0)
 
 
 def test_the_implicit_gradient_of_a_float32_arm_that_cannot_reach():

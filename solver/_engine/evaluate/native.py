@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -68,7 +68,7 @@ class NativeKernel:
     trace: Trace
     captured: tuple[Tensor, ...]
     extras: tuple[Tensor, ...]  # The captured tensors as operands.
-    converts_to: torch.dtype | None = None  # The program's dtype, if some data is integer, boolean or complex.
+    converts_to: torch.dtype | None = None  # The program's dtype, if some operand has another.
 
     def __post_init__(self) -> None:
         if (size := self.program("linearize").size) > _LONGEST:
@@ -76,6 +76,13 @@ class NativeKernel:
 
     def program(self, kind: int | str) -> Program:
         return program_of(self.trace, kind)
+
+    def double(self) -> NativeKernel:
+        """A float32 kernel for float64 values. One with tables still computes in float32, which copies none."""
+        if self.trace.tables:
+            return replace(self, converts_to=torch.float32)
+        extras = tuple([x.double() for x in self.extras])
+        return replace(self, trace=self.trace.widened, extras=extras, converts_to=torch.float64)
 
     def arguments(self, operands: Operands) -> Operands:
         """What its programs take."""
@@ -88,7 +95,8 @@ class NativeKernel:
         return Operands(tensors + self.extras, indices, operands.batch, operands.count)
 
     def _run(self, kind: int | str, operands: Operands) -> tuple[Tensor, ...]:
-        return self.program(kind)(*self.arguments(operands))
+        outputs = self.program(kind)(*self.arguments(operands))
+        return tuple([y.to(operands.tensors[0].dtype) for y in outputs]) if self.converts_to else outputs
 
     def value(self, term: int, operands: Operands) -> Tensor:
         return self._run(term, operands)[0]
@@ -101,7 +109,8 @@ class NativeKernel:
 
     def hessian(self, operands: Operands) -> Tensor:
         tensors, indices, batch, count = self.arguments(operands)
-        return self.program("hessian")([x.double() for x in tensors], indices, batch, count)[0]  # Either dtype runs.
+        trace = self.trace.widened if tensors[0].dtype is torch.float32 else self.trace
+        return program_of(trace, "hessian")([x.double() for x in tensors], indices, batch, count)[0]
 
     def beyond_round_off(self, operands: Operands, unknowns: int) -> Tensor:
         """(batch, count): zero for the instances whose error is round-off. Its first inputs are so many unknowns."""

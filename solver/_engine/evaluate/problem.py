@@ -146,11 +146,10 @@ class Problem:
         return Problem(self.plan, data, batch, kernels[:groups], paddings, kernels[groups:], bounds, self.second_order)
 
     def double(self) -> Problem:
-        """A native problem in float64, without its bounds. The same programs serve."""
-        wide = map_leaves(lambda x: x.double() if x.is_floating_point() else x, (*self.arrays()[:3], None))
-        problem = self.with_arrays(wide, self.batch)
-        kernels: Any = problem.kernels
-        return replace(problem, kernels=tuple([replace(kernel, converts_to=None) for kernel in kernels]))
+        """A native float32 problem for float64 values, without its bounds."""
+        wide: Any = [k.double() if isinstance(k, NativeKernel) else k for k in self.kernels + self.retractions]
+        groups = len(self.kernels)
+        return replace(self, kernels=tuple(wide[:groups]), retractions=tuple(wide[groups:]), bounds=None)
 
     def recipe(self) -> Hashable:
         """For a native problem: with its graph and the shapes of its arrays, all that it computes."""

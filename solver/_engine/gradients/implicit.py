@@ -17,18 +17,15 @@ import torch
 from torch import Tensor
 
 from solver import _sparse as sparse
-from solver._program import select
 
 from ..constraints.rows import with_multipliers
 from ..constraints.sensitivity import Sensitivity
 from ..evaluate.problem import Problem
 from ..host import to_device
 from ..minimize.active_set import slope_at_solution
-from ..minimize.evaluator import negligible_change
-from ..minimize.model import Model
 from ..minimize.state import Summary, Tolerances
-from ..minimize.trial import resolution
 from ..plan import Values, detached, select_values, with_derivative_of
+from .refinement import refined
 
 Inverse = Callable[[Tensor], Tensor]
 
@@ -156,37 +153,6 @@ def settled(summary: Summary, start: Values, solver: sparse.Solver) -> tuple[Pro
     return problem, problem.bounds.attach(values, start, slope), problem.bounds.active_set(values, slope)
 
 
-def _refined(
-    problem: Problem, values: Values, active: Tensor | None, solver: sparse.Solver, tolerances: Tolerances
-) -> tuple[Problem, Values, Tensor]:
-    """A float32 problem in float64; its solution after one more step in that; and the active set, with the coordinates
-    whose curvature underflows in float32, as under zero information.
-
-    At a rounded solution a stiff cost's residuals are all rounding error. Derivatives of the gradient have terms in
-    those residuals, which swamp the curvature of a soft mode. So would the error that a straight step along that mode
-    leaves in them, which the second-order correction removes.
-
-    A step that changes the cost noticeably is no refinement, and is not taken. Where J loses rank at the minimum, as at
-    the edge of an arm's reach, it would land far away.
-    """
-    wide, start = problem.double(), tuple([x.double() for x in values])
-    with torch.no_grad():
-        rounded, model = Model.at(problem, detached(values)), Model.at(wide, detached(start))
-        held = rounded.diagonal == 0 if active is None else (rounded.diagonal == 0) | active
-        factor = solver.factor(model.jacobian, None, held)
-        step = factor.solve(model.descent)
-        reached = wide.linearize(wide.retract(start, step))[0]
-        missed = [new - old - change for new, old, change in zip(reached, model.residuals, model.jacobian.matvec(step))]
-        step = step - factor.solve(model.jacobian.rmatvec(missed))
-
-        cost, new_cost = wide.cost_column(start), wide.cost_column(wide.retract(start, step))
-        # A stiff residual that is zero in float32 shows its rounding error only in the float64 gradient.
-        noise = rounded._replace(descent=model.descent.float()).noise()
-        least = resolution(cost.abs(), noise, torch.finfo(noise.dtype).eps, problem.plan.residuals)
-        step = select((new_cost - cost).abs() <= negligible_change(tolerances, cost, least), step, 0)
-    return wide, wide.retract(start, step), held
-
-
 def without_failures(summary: Summary, attached: Values) -> Values:
     """`attached`, with each failed element's last good value in its place."""
     if not summary.failed.any():
@@ -199,8 +165,6 @@ def implicit(
 ) -> tuple[Values, np.ndarray, np.ndarray | None]:
     """The solution with its gradient attached; which elements had to use the Gauss-Newton matrix; and, under
     constraints, which are at a solution that has a derivative."""
-    # Small pivots cannot tell which solutions need refining, since a cost that is stiff along an axis leaves none.
-    refines, solver = start[0].dtype is torch.float32 and solver.falls_back, solver.precise
     system: _Stationarity | Sensitivity
     if summary.problem.plan.constraints:
         memory = summary.memory
@@ -211,19 +175,21 @@ def implicit(
         )
     else:
         problem, values, active = settled(summary, start, solver)
-        if refines and (full := problem.to_second_order(values)).native:
-            problem, values, active = _refined(full, values, active, solver, tolerances)
         system = _Stationarity(problem, values)
+        # Small pivots cannot tell which solutions need refining, since a cost that is stiff along an axis leaves none.
+        if start[0].dtype is torch.float32 and solver.is_direct and (full := problem.to_second_order(values)).native:
+            wide, point, active = refined(full, values, active, solver, tolerances)
+            system = _Stationarity(wide, point)
     first = system.conditions(None)
     if not first.requires_grad:
         return detached(summary.values), np.zeros(problem.batch, bool), None
     inverse, exact, isolated = invert_hessian(solver, system, active, gauss_newton)
     step, size = chord_steps(first, system.conditions, inverse, exact), problem.plan.pattern.size
-    moved = problem.retract(values, step if step.shape[1] == size else step[:, :size])
-    # Adding a zero step keeps the value exactly, which another retraction, or refinement, need not.
+    # The loss's gradient belongs to the returned values, from which a refinement may have slid far along a soft mode.
+    moved = problem.retract(values, (step if step.shape[1] == size else step[:, :size]).to(values[0].dtype))
+    # Adding a zero step keeps the value exactly, which another retraction need not.
     attached = tuple(
-        y if r is None and y.dtype is x.dtype else with_derivative_of(x, y.to(x.dtype))
-        for x, y, r in zip(summary.values, moved, problem.retractions)
+        y if r is None else with_derivative_of(x, y) for x, y, r in zip(summary.values, moved, problem.retractions)
     )
     approximate, differentiable = ~summary.failed & ~exact.cpu().numpy() & (not gauss_newton), None
     if isinstance(system, Sensitivity):

@@ -25,14 +25,15 @@ def negligible_change(tolerances: Tolerances, cost: Tensor, least: Tensor) -> Te
 
 
 @pointwise
-def known_decrement(tolerances: Tolerances, trial: Trial, decrement: Any) -> tuple[Check, Tensor, Tensor]:
+def known_decrement(tolerances: Tolerances, trial: Trial, decrement: Any, altered: Any) -> tuple[Check, Tensor, Tensor]:
     """What the step itself tells; whether it was small enough to suggest convergence but tells nothing; and how small
-    a change must be for that."""
-    known, negligible = trial.regular & trial.undamped, negligible_change(tolerances, trial.cost, trial.resolution)
+    a change must be for that. `altered` is None, or how far the step size and the user's code have changed the step."""
+    known = trial.regular & trial.undamped & (altered is None or altered == 0)
+    negligible = negligible_change(tolerances, trial.cost, trial.resolution)
     small = trial.change.maximum(trial.predicted.abs()) <= negligible
     decrement = torch.where(known, torch.inf if decrement is None else decrement, torch.inf)
-    nothing = torch.where(known, 0.0, 0.0)
-    return Check(decrement, trial.regular, nothing, nothing), trial.valid & small & ~known, negligible
+    zero = 0 * trial.residuals
+    return Check(decrement, trial.regular, zero, zero), trial.valid & small & ~known, negligible
 
 
 @pointwise
@@ -108,8 +109,8 @@ def _convergence(
         # Floats never run out near zero, so values that have vanished beside their start are judged by its round-off.
         # The cost must be epsilon times below that, in case the solution is merely small, and epsilon squared times
         # while the decrement still falls.
-        negligible = trial.epsilon * trial.start_noise
-        at_round_off = at_round_off | (trial.cost.abs() < torch.where(stuck, negligible, trial.epsilon * negligible))
+        floor = trial.epsilon * trial.start_noise
+        at_round_off = at_round_off | (trial.cost.abs() < torch.where(stuck, floor, trial.epsilon * floor))
     return [
         (at_round_off, Termination.ROUND_OFF),
         (left < tolerances.relative * trial.cost.abs(), Termination.SMALL_RELATIVE_CHANGE),

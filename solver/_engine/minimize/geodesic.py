@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
@@ -20,18 +22,19 @@ _LARGEST_SHARE = 0.375
 
 def accelerated(model: Model, step: Step, metric: Tensor, wanted: Tensor) -> Step:
     """For the `wanted` elements. It takes one more evaluation of the residuals, and one more solve with the factor."""
-    tangent = step.direction
+    tangent, resolve, share = step.direction, step.resolve, _DIFFERENCE[metric.dtype]
 
     def accelerate() -> tuple[Tensor, Tensor]:
+        assert resolve is not None
         with torch.no_grad():
-            correction = _correction(model, step, tangent)
+            correction = second_order_correction(model, resolve, tangent, share)
             acceleration, length = (dot(x, x, metric) for x in (correction, tangent))
             squares = total(*(dot(r.flatten(1), r.flatten(1)) for r in model.residuals))
             used, too_curved = _judge(
                 acceleration, length, dot(model.descent, tangent), squares, model.noise(), metric.dtype
             )
         if tangent.requires_grad:  # Again, without the steps whose difference may not be finite.
-            correction = _correction(model, step, select(used, tangent, 0))
+            correction = second_order_correction(model, resolve, select(used, tangent, 0), share)
         return _corrected(tangent, correction, used), too_curved
 
     # Where the acceleration is not wanted, that mask is itself the right value of `too_curved`.
@@ -39,9 +42,9 @@ def accelerated(model: Model, step: Step, metric: Tensor, wanted: Tensor) -> Ste
     return step._replace(direction=direction, tangent=tangent, too_curved=too_curved)
 
 
-def _correction(model: Model, step: Step, tangent: Tensor) -> Tensor:
-    assert step.resolve is not None
-    problem, share, curvatures = model.problem, _DIFFERENCE[tangent.dtype], []
+def second_order_correction(model: Model, resolve: Callable[[Tensor], Tensor], tangent: Tensor, share: float) -> Tensor:
+    """What bends a straight step so that the residuals change as the model predicts, measured over a `share` of it."""
+    problem, curvatures = model.problem, []
     scales = problem.evaluate(SCALE, model.values)
     errors = problem.evaluate(ERROR, problem.retract(model.values, product(tangent, share)))
     for scale, error, residual, slope in zip(scales, errors, model.residuals, model.jacobian.matvec(tangent)):
@@ -49,7 +52,7 @@ def _correction(model: Model, step: Step, tangent: Tensor) -> Tensor:
         curvatures.append(
             _curvature(each, error.flatten(1), residual.flatten(1), slope.flatten(1), share).reshape(*residual.shape)
         )
-    return step.resolve(model.jacobian.rmatvec(curvatures))
+    return resolve(model.jacobian.rmatvec(curvatures))
 
 
 @pointwise

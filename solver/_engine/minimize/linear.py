@@ -31,7 +31,8 @@ class Step(NamedTuple):
     regular: Tensor  # bool (B, 1): no pivot was too small. The coordinates of those that were do not move.
     # (B, 1): ½ descentᵀ direction before any bounds, if that was solved for exactly and with no variable damping.
     decrement: Tensor | None = None
-    undamped: Tensor | bool = False  # (B, 1): the step is the undamped model's own, at its full length.
+    # (B, 1): the damping was zero, and the strategy has not shortened the step. False itself: that can never be.
+    undamped: Tensor | bool = False
     resolve: Callable[[Tensor], Tensor] | None = None  # Solves the same system for another right-hand side.
     # The rest is Levenberg-Marquardt's.
     scale: Scale | None = None  # The next `State.scale`.

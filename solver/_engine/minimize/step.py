@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from solver import _sparse as sparse
-from solver._program import as_number, map_leaves, select, when
+from solver._program import absolute, as_number, map_leaves, select, total, when
 
 from ..constraints.sqp import Sqp
 from ..evaluate.problem import Problem
@@ -18,7 +18,7 @@ from ..plan import select_values
 from .decrement import Check, undamped_decrement
 from .evaluator import evaluate_step, known_decrement
 from .linear import Step, solve_damped
-from .model import Model
+from .model import Model, plus
 from .state import MinimizerOptions, State
 from .trial import Trial
 
@@ -80,8 +80,7 @@ def propose(
         compute_step = options.own_step or type(options.strategy).compute_step
         found = compute_step(options.strategy, model, state, solve)
         clock.book("linear solver")
-    delta = options.as_taken(found.direction, state.learnable.step_size, iteration)
-    return Proposal(model, found if delta is found.direction else found._replace(undamped=False), delta)
+    return Proposal(model, found, options.as_taken(found.direction, state.learnable.step_size, iteration))
 
 
 def _measure(proposal: Proposal, state: State, options: MinimizerOptions, new_cost: Tensor) -> Trial:
@@ -110,11 +109,12 @@ def _measure(proposal: Proposal, state: State, options: MinimizerOptions, new_co
 
 
 def _check(proposal: Proposal, trial: Trial, options: MinimizerOptions, solver: sparse.Solver) -> Check | None:
-    """An undamped step gives the decrement for nothing. After a small damped one it takes another factorisation."""
-    found, tolerances = proposal.step, options.tolerances
+    """The whole undamped step gives the decrement for nothing. After another small one it takes a factorisation."""
+    (model, found, delta), tolerances = proposal, options.tolerances
     if not (tolerances.checked and (tolerances.absolute or tolerances.relative)):
         return None
-    if found.undamped is True and options.strategy.needs_full_rank:
+    altered = None if delta is found.direction else total(absolute(plus(delta, found.direction, -1.0)))
+    if found.undamped is True and altered is None and options.strategy.needs_full_rank:
         return Check(found.decrement, found.regular)
-    known, lacking, negligible = known_decrement(tolerances, trial, found.decrement)
-    return when(lacking, lambda: undamped_decrement(solver.exact, proposal.model, negligible), known)
+    known, lacking, negligible = known_decrement(tolerances, trial, found.decrement, altered)
+    return when(lacking, lambda: undamped_decrement(solver.exact, model, negligible), known)
