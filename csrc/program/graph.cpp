@@ -220,16 +220,20 @@ Ref Graph::sum(const Ref* terms, size_t count) {
 
 void Graph::keep_rounded(Ref ref) { nodes_[index_of(ref)].rounded = node(ref).op == Op::kMul; }
 
-void Graph::round_before_decisions(const Refs& roots) {
+bool is_deciding(Op op) {
   constexpr Op kDeciding[] = {Op::kLess,  Op::kLessEqual, Op::kEqual, Op::kNotEqual, Op::kMax,   Op::kAbs,
                               Op::kFloor, Op::kRound,     Op::kFmod,  Op::kCopySign, Op::kSqrt,  Op::kPow,
                               Op::kLog,   Op::kLog1p,     Op::kAsin,  Op::kAcos,     Op::kAcosh, Op::kAtanh};
+  return std::count(std::begin(kDeciding), std::end(kDeciding), op);
+}
+
+void Graph::round_before_decisions(const Refs& roots) {
   const Refs order = reachable(roots);
   std::vector<char> decides(size());
   for (auto ref = order.rbegin(); ref != order.rend(); ++ref) {
     const Node x = node(*ref);
     if (decides[index_of(*ref)]) keep_rounded(*ref);
-    const bool all = decides[index_of(*ref)] || std::count(std::begin(kDeciding), std::end(kDeciding), x.op);
+    const bool all = decides[index_of(*ref)] || is_deciding(x.op);
     for (int k = 0; k < arity(x.op); ++k)
       decides[index_of(x.args[k])] |= all || (x.op == Op::kSelect && k == 0);
   }

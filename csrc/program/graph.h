@@ -40,6 +40,9 @@ struct Node {
 // it.
 inline bool is_source(Op op) { return op == Op::kLoad || op == Op::kRead; }
 
+// Whether an operand's last bit can decide which branch the operation takes, or whether it is finite.
+bool is_deciding(Op op);
+
 // The derivatives of y with respect to the inputs x, row by row. Given a `direction`, which is like x, it has
 // one column: the derivative along that.
 struct Jacobian {

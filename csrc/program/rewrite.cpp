@@ -66,8 +66,6 @@ Refs Rewriter::operator()(Refs refs) {
 }
 
 void Rewriter::narrow_decisions(const Refs& roots, const Refs& unknowns) {
-  constexpr Op kJumping[] = {Op::kLess,  Op::kLessEqual, Op::kEqual, Op::kNotEqual,
-                             Op::kFloor, Op::kRound,     Op::kFmod,  Op::kCopySign};
   const Refs order = graph_.reachable(roots);
   std::vector<char> varies(graph_.size()), decides(graph_.size());
   for (Ref unknown : unknowns) varies[index_of(unknown)] = true;
@@ -77,14 +75,14 @@ void Rewriter::narrow_decisions(const Refs& roots, const Refs& unknowns) {
   }
   for (auto ref = order.rbegin(); ref != order.rend(); ++ref) {
     const Node x = graph_.node(*ref);
-    // The others round nothing, and may hold an address.
-    const bool computes = !is_source(x.op) && !is_lookup(x.op) && x.op != Op::kSelect && x.op != Op::kStop;
-    if (decides[index_of(*ref)] && computes) narrowed_.insert(*ref);
-    const bool jumps = std::count(std::begin(kJumping), std::end(kJumping), x.op) && !varies[index_of(*ref)];
+    // Copies and look-ups round nothing, and may hold an address. An exponential that was rounded to zero
+    // would keep its slope, which would no longer cancel that of a root.
+    const bool copies = is_source(x.op) || is_lookup(x.op) || x.op == Op::kSelect || x.op == Op::kStop;
+    if (decides[index_of(*ref)] && !copies && x.op != Op::kExp) narrowed_.insert(*ref);
+    const bool all = decides[index_of(*ref)] || (is_deciding(x.op) && !varies[index_of(*ref)]);
     for (int k = 0; k < arity(x.op); ++k) {
       const int operand = index_of(x.args[k]);
-      decides[operand] |=
-          decides[index_of(*ref)] || jumps || (x.op == Op::kSelect && k == 0 && !varies[operand]);
+      decides[operand] |= all || (x.op == Op::kSelect && k == 0 && !varies[operand]);
     }
   }
 }

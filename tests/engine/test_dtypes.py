@@ -124,8 +124,9 @@ def test_the_multipliers_of_a_complex_constraint_start_the_next_solve():
         lambda t: t - 0.2 >= 0.5,
         lambda t: (t * 5) % 1,
         lambda t: torch.arange(11.0).square()[(t * 10).long()],
+        lambda t: (10 * t.clamp(max=0.1)).acos(),
     ],
-    ids=["bins", "parity", "step", "sawtooth", "table"],
+    ids=["bins", "parity", "step", "sawtooth", "table", "domain"],
 )
 @pytest.mark.parametrize("offset", [0, 300], ids=["plain", "refined"])
 def test_float32_data_on_the_edge_of_a_bin_stays_there_in_the_implicit_gradient(feature, offset):
@@ -141,3 +142,42 @@ def test_float32_data_on_the_edge_of_a_bin_stays_there_in_the_implicit_gradient(
     (gradient,) = torch.autograd.grad(layer(None, {"backward_mode": "implicit"})[0]["x"][0, 1], y)
     exact = torch.linalg.pinv(torch.stack([torch.ones(50), feature(t)[0].float()], 1).double())[1]
     assert "native" in layer.optimizer.explain() and (gradient[0] - exact).norm() < 1e-3 * exact.norm()
+
+
+def test_large_integers_are_rounded_in_the_implicit_gradient_as_in_the_solve():
+    stamps, y = 1_700_000_000 + 20 * torch.arange(50)[None], torch.randn(1, 50, requires_grad=True)
+
+    def residual(p, stamps, y):
+        return p[:, :1] + p[:, 1:] * (stamps.float() - 1.7e9) - y
+
+    objective = vector_problem(residual, torch.zeros(1, 2), 50, data={"t": stamps, "y": y})
+    slope = th.TheseusLayer(th.LevenbergMarquardt(objective))(None, {"backward_mode": "implicit"})[0]["x"][0, 1]
+    exact = torch.linalg.pinv(torch.stack([torch.ones(50), stamps[0].float() - 1.7e9], 1).double())[1]
+    assert (torch.autograd.grad(slope, y)[0][0] - exact).norm() < 1e-3 * exact.norm()
+
+
+def test_a_masked_root_of_an_exponential_that_underflows_has_its_gradient():
+    t, y = torch.linspace(0, 1, 20)[None].requires_grad_(), torch.randn(1, 20)
+
+    def model(t):
+        bell = (-150 * t * t).exp()
+        return 1 + bell.sqrt() * (bell > 1e-3)
+
+    objective = vector_problem(lambda p, t, y: p * model(t) - y, torch.zeros(1, 1), 20, data={"t": t, "y": y})
+    found = th.TheseusLayer(th.LevenbergMarquardt(objective))(None, {"backward_mode": "implicit"})[0]["x"]
+    exact = ((column := model(t.double())) * y).sum() / column.square().sum()
+    torch.testing.assert_close(*[torch.autograd.grad(x.sum(), t)[0] for x in (found, exact)], atol=1e-4, rtol=1e-4)
+
+
+def test_a_fixed_value_on_the_edge_of_a_domain_gives_no_nan():
+    """10 · 0.7 is 7 in float32, and just below it in float64."""
+    y = torch.ones(1, 1, requires_grad=True)
+
+    def residual(x, y):
+        return x[:, :1] * (7 + (10 * x[:, 1:].detach() - 7).sqrt()) - y
+
+    objective = vector_problem(residual, torch.tensor([[0, 0.7]]), 1, data={"y": y})
+    objective.fix("x", [1])
+    with pytest.warns(UserWarning, match="uses JᵀJ"):
+        x = th.TheseusLayer(th.LevenbergMarquardt(objective))(None, {"backward_mode": "implicit"})[0]["x"]
+    assert torch.autograd.grad(x[0, 0], y)[0].item() == pytest.approx(1 / 7)

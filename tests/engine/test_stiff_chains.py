@@ -153,6 +153,27 @@ def test_the_implicit_gradient_along_a_stiff_curve(weight, spread):
     assert error_in_the_bearings_gradient(on_a_circle, start, targets, angle, weight=weights).max() < 0.01
 
 
+def test_a_soft_look_up_does_not_stop_the_refinement():
+    """The look-up's cost stays in float32, so its rounding decides the sign of a tiny gain."""
+    torch.manual_seed(0)
+    table, places = 0.1 * torch.randn(3000, 2), torch.rand(100, 1)
+    targets = (unit(torch.rand(100)) * (0.7 + torch.rand(100, 1))).requires_grad_()
+    exact = angle(targets - table[(places[:, 0] * 1024).long()])
+
+    def offset(unknowns, known):
+        return unknowns[0].tensor - known[0].tensor + table[(known[1].tensor[:, 0] * 1024).long()]
+
+    objective = vector_problem(lambda x: 1e3 * (x.square().sum(1, keepdim=True) - 1), unit(exact.detach()), 1)
+    known = [th.Variable(targets), th.Variable(places)]
+    objective.add(th.AutoDiffCostFunction([objective.optim_vars["x"]], offset, 2, aux_vars=known))
+    x = th.TheseusLayer(th.LevenbergMarquardt(objective, max_iterations=100))(None, {"backward_mode": "implicit"})[0][
+        "x"
+    ]
+    torch.testing.assert_close(
+        *[torch.autograd.grad(y.sum(), targets)[0] for y in (angle(x), exact)], atol=0.01, rtol=0
+    )
+
+
 def test_a_stiff_neighbour_changes_no_gradient():
     torch.manual_seed(0)
     angles, weights = torch.rand(8), torch.tensor([[30.0], [1e3]]).repeat(4, 1)

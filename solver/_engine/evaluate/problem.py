@@ -148,8 +148,8 @@ class Problem:
     def double(self) -> Problem:
         """A native float32 problem for float64 values, without its bounds."""
         wide: Any = [k.double() if isinstance(k, NativeKernel) else k for k in self.kernels + self.retractions]
-        groups = len(self.kernels)
-        return replace(self, kernels=tuple(wide[:groups]), retractions=tuple(wide[groups:]), bounds=None)
+        groups, data = len(self.kernels), self.arrays()[0]  # Integers are rounded as the float32 programs read them.
+        return replace(self, data=data, kernels=tuple(wide[:groups]), retractions=tuple(wide[groups:]), bounds=None)
 
     def recipe(self) -> Hashable:
         """For a native problem: with its graph and the shapes of its arrays, all that it computes."""

@@ -26,18 +26,22 @@ _FLOAT32 = torch.finfo(torch.float32)
 
 def refined(
     problem: Problem, values: Values, active: Tensor | None, solver: sparse.Solver, tolerances: Tolerances
-) -> tuple[Problem, Values, Tensor]:
+) -> tuple[Problem, Values, Tensor | None]:
     """The problem and its solution in float64; and the active set, with the coordinates whose curvature underflows in
     float32, as under zero information.
 
-    A step that raises the cost, or lowers it noticeably, is no refinement, and is not taken. Where J loses rank at the
-    minimum, as at the edge of an arm's reach, it would land far away.
+    A step that changes the cost noticeably is no refinement, and is not taken. Where J loses rank at the minimum, as at
+    the edge of an arm's reach, it would land far away. A solution on the edge of a residual's domain may lie beyond
+    that edge in float64, and its batch is then given back as it is.
     """
     wide, point = problem.double(), tuple([x.double() for x in values])
-    going = point[0].new_ones(problem.batch, 1, dtype=torch.bool)
+    with torch.no_grad():
+        cost = wide.cost_column(point)
+    if not (going := cost.isfinite()).all():
+        return problem, values, active
     for _ in range(_MOST_STEPS):
         with torch.no_grad():
-            model, cost = Model.at(wide, detached(point)), wide.cost_column(point)
+            model = Model.at(wide, detached(point))
             unused = model.diagonal < _FLOAT32.tiny
             held = unused if active is None else unused | active
             factor = solver.factor(model.jacobian, None, held)
@@ -48,8 +52,8 @@ def refined(
             gain = cost - wide.cost_column(wide.retract(point, straight + bend))
             rounded = model._replace(values=values, descent=model.descent.float(), diagonal=model.diagonal.float())
             least = resolution(cost.abs(), noise := rounded.noise(), _FLOAT32.eps, problem.plan.residuals)
-            going = going & (gain >= 0) & (gain <= negligible_change(tolerances, cost, least))
-        point = wide.retract(point, select(going, straight + bend, 0))
+            going = going & (gain >= -least) & (gain <= negligible_change(tolerances, cost, least))
+        point, cost = wide.retract(point, select(going, straight + bend, 0)), cost - gain
         # A step that bends by more than float32's round-off has left errors of third order, for the next one.
         if not (going := going & (dot(bend, bend, model.diagonal) > noise)).any():
             break
