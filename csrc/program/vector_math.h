@@ -26,6 +26,13 @@ struct Math {
   static V abs(V x) { return (V)((I)x ^ sign_bit(x)); }
   static V copysign(V x, V sign) { return (V)((I)abs(x) | sign_bit(sign)); }
 
+  static V narrow(V x) {
+    typedef float Floats __attribute__((vector_size(kLanes * sizeof(float))));
+    // Without `volatile`, GCC 12 turns a conversion to float and back into nothing.
+    const volatile Floats rounded = __builtin_convertvector(x, Floats);
+    return __builtin_convertvector(Floats(rounded), V);
+  }
+
 #if SOLVER_VECTOR_BYTES == 16
   static V fma(V a, V b, V c) { return a * b + c; }
   static V sqrt(V x) {
@@ -187,7 +194,8 @@ struct Math {
       SOLVER_CASE(Atan2, atan2(a[u], b[u]));
       SOLVER_CASE(Asin, asin(a[u]));
       SOLVER_CASE(Acos, acos(a[u]));
-      default:  // Narrow too: GCC 12 vectorises a conversion to float and back into nothing.
+      SOLVER_CASE(Narrow, narrow(a[u]));
+      default:
         for (int u = 0; u < vectors; ++u) target[u] = redo(V{}, I{}, op, a[u], b[u]);
     }
 #undef SOLVER_CASE
