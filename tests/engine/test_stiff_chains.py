@@ -174,6 +174,18 @@ def test_a_soft_look_up_does_not_stop_the_refinement():
     )
 
 
+def test_refinement_takes_no_step_where_gauss_newton_diverges():
+    """With targets at a distance of 10, its step multiplies the solution's error by 9."""
+    torch.manual_seed(0)
+    angles = torch.rand(50)
+    start, targets = angles[:, None] + 2e-5, 10 * unit(angles)
+    goals = targets.clone().requires_grad_()
+    objective = vector_problem(lambda x, goal: unit(x[:, 0]) - goal, start, 2, data={"goal": goals})
+    x = th.TheseusLayer(th.LevenbergMarquardt(objective, max_iterations=0))(None, {"backward_mode": "implicit"})[0]["x"]
+    found, exact = (torch.autograd.grad(y.sum(), goals)[0] for y in (x, angle(goals)))
+    assert ((found - exact).norm(dim=1) / exact.norm(dim=1)).max() < 3 * 2e-5
+
+
 def test_a_stiff_neighbour_changes_no_gradient():
     torch.manual_seed(0)
     angles, weights = torch.rand(8), torch.tensor([[30.0], [1e3]]).repeat(4, 1)

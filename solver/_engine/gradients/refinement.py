@@ -12,6 +12,7 @@ from torch import Tensor
 from solver import _sparse as sparse
 from solver._program import select
 
+from ..evaluate.native import NativeKernel
 from ..evaluate.problem import Problem
 from ..minimize.evaluator import negligible_change
 from ..minimize.geodesic import second_order_correction
@@ -30,15 +31,17 @@ def refined(
     """The problem and its solution in float64; and the active set, with the coordinates whose curvature underflows in
     float32, as under zero information.
 
-    A step that changes the cost noticeably is no refinement, and is not taken. Where J loses rank at the minimum, as at
-    the edge of an arm's reach, it would land far away. A solution on the edge of a residual's domain may lie beyond
-    that edge in float64, and its batch is then given back as it is.
+    A step that raises the cost, or lowers it noticeably, is no refinement, and is not taken. Where J loses rank at the
+    minimum, as at the edge of an arm's reach, it would land far away. A solution on the edge of a residual's domain may
+    lie beyond that edge in float64, and its batch is then given back as it is.
     """
     wide, point = problem.double(), tuple([x.double() for x in values])
     with torch.no_grad():
         cost = wide.cost_column(point)
     if not (going := cost.isfinite()).all():
         return problem, values, active
+    # Look-ups stay in float32, whose round-off may then decide the sign of a gain.
+    rounds = any(isinstance(kernel, NativeKernel) and kernel.trace.tables for kernel in wide.kernels)
     for _ in range(_MOST_STEPS):
         with torch.no_grad():
             model = Model.at(wide, detached(point))
@@ -52,7 +55,7 @@ def refined(
             gain = cost - wide.cost_column(wide.retract(point, straight + bend))
             rounded = model._replace(values=values, descent=model.descent.float(), diagonal=model.diagonal.float())
             least = resolution(cost.abs(), noise := rounded.noise(), _FLOAT32.eps, problem.plan.residuals)
-            going = going & (gain >= -least) & (gain <= negligible_change(tolerances, cost, least))
+            going = going & (gain >= (-least if rounds else 0)) & (gain <= negligible_change(tolerances, cost, least))
         point, cost = wide.retract(point, select(going, straight + bend, 0)), cost - gain
         # A step that bends by more than float32's round-off has left errors of third order, for the next one.
         if not (going := going & (dot(bend, bend, model.diagonal) > noise)).any():
