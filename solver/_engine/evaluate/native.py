@@ -77,6 +77,10 @@ class NativeKernel:
     def program(self, kind: int | str) -> Program:
         return program_of(self.trace, kind)
 
+    def hessian_program(self, dtype: torch.dtype) -> Program:
+        """For operands of this dtype. It runs in float64."""
+        return program_of(self.trace.widened if dtype is torch.float32 else self.trace, "hessian")
+
     def double(self) -> NativeKernel:
         """A float32 kernel for float64 values. One with tables still computes in float32, which copies none."""
         if self.trace.tables:
@@ -109,8 +113,7 @@ class NativeKernel:
 
     def hessian(self, operands: Operands) -> Tensor:
         tensors, indices, batch, count = self.arguments(operands)
-        trace = self.trace.widened if tensors[0].dtype is torch.float32 else self.trace
-        return program_of(trace, "hessian")([x.double() for x in tensors], indices, batch, count)[0]
+        return self.hessian_program(tensors[0].dtype)([x.double() for x in tensors], indices, batch, count)[0]
 
     def beyond_round_off(self, operands: Operands, unknowns: int) -> Tensor:
         """(batch, count): zero for the instances whose error is round-off. Its first inputs are so many unknowns."""

@@ -148,7 +148,9 @@ class Problem:
     def double(self) -> Problem:
         """A native float32 problem for float64 values, without its bounds."""
         wide: Any = [k.double() if isinstance(k, NativeKernel) else k for k in self.kernels + self.retractions]
-        groups, data = len(self.kernels), self.arrays()[0]  # Integers are rounded as the float32 programs read them.
+        narrow = {i for group, kernel in zip(self.plan.groups, wide) if kernel.trace.tables for i in group.sources}
+        given = enumerate(self.arrays()[0], len(self.plan.variable_blocks))  # Its integers are rounded to float32.
+        groups, data = len(self.kernels), tuple([x if i in narrow else x.double() for i, x in given])
         return replace(self, data=data, kernels=tuple(wide[:groups]), retractions=tuple(wide[groups:]), bounds=None)
 
     def recipe(self) -> Hashable:
@@ -227,7 +229,7 @@ class Problem:
                 kernel = bind(group.function, operands, native=True, inference=False, order=2)
             try:
                 if isinstance(kernel, NativeKernel):
-                    kernel.program("hessian")
+                    kernel.hessian_program(values[0].dtype)
             except Unsupported:  # A Hessian's program grows with the square of the unknowns.
                 kernel = bind(group.function, operands, native=False, inference=False)
             kernels.append(kernel)

@@ -46,7 +46,8 @@ def _in_moved_rows(model: Model, step: Tensor) -> tuple[Tensor, Tensor]:
     """`Check.moved` and `Check.noise`. A stiff cost's round-off can exceed all that a soft one offers, so each residual
     is held against its own."""
     unsigned = model.jacobian.absolute()
-    rows = zip(model.jacobian.matvec(step), unsigned.matvec(plus(model.shared_sizes(unsigned), absolute(step))))
+    sizes = model.shared_sizes(unsigned, model.problem.magnitudes(model.values))
+    rows = zip(model.jacobian.matvec(step), unsigned.matvec(plus(sizes, absolute(step))))
     terms = [_moved(change.flatten(1), size.flatten(1), torch.finfo(step.dtype).eps) for change, size in rows]
     decrease, noise = [total(*parts) for parts in zip(*terms)]
     return decrease, noise

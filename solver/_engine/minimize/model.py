@@ -133,10 +133,10 @@ class Model(NamedTuple):
         """(B, 1): what the step gains, by the model."""
         return total(product(self.equations.gradient, step, -1.0), *self._squares(step, -0.5))
 
-    def shared_sizes(self, unsigned: BlockJacobian) -> Tensor:
-        """(B, N), given |J|. A coordinate near zero is stored finely, but is resolved no better than the residuals that
-        it shares with larger ones. Its size is then (|J|ᵀ|J||x|) / diag(JᵀJ), as in Skeel's bound."""
-        return _per_diagonal(unsigned.apply(self.problem.magnitudes(self.values)), self.diagonal)
+    def shared_sizes(self, unsigned: BlockJacobian, sizes: Tensor) -> Tensor:
+        """(B, N), given |J| and |x|. A coordinate near zero is stored finely, but is resolved no better than the
+        residuals that it shares with larger ones. Its size is then (|J|ᵀ|J||x|) / diag(JᵀJ), as in Skeel's bound."""
+        return _per_diagonal(unsigned.apply(sizes), self.diagonal)
 
     def noise(self, cost: Tensor | None = None) -> Tensor:
         """(B, 1): the cost of the error that merely storing the values makes. It is finite only if J is.
@@ -148,7 +148,7 @@ class Model(NamedTuple):
         noise, most = map(total, _storage_error(sizes, *rest))
 
         def with_shared_errors() -> Tensor:
-            return total(_storage_error(self.shared_sizes(self.jacobian.absolute()), *rest)[0])
+            return total(_storage_error(self.shared_sizes(self.jacobian.absolute(), sizes), *rest)[0])
 
         return noise if cost is None else when(_between(noise, cost, most), with_shared_errors, noise)
 
