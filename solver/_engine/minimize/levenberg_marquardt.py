@@ -21,7 +21,7 @@ from solver._program import pointwise
 from .geodesic import accelerated
 from .linear import Damping, Step, StepSolver
 from .model import Model
-from .scaling import rescaled
+from .scaling import Change, rescaled
 from .state import State
 from .strategy import SUFFICIENT_DECREASE, StepResult, Strategy, learned_damping
 from .trial import EXACT_GAIN, Trial
@@ -63,9 +63,9 @@ class LevenbergMarquardt(Strategy):
     def compute_step(self, model: Model, state: State, solve: StepSolver) -> Step:
         assert state.scale is not None
         memory = state.strategy
-        scale, metric, unstable, at_pole = rescaled(model.diagonal, state.scale, memory.damping)
+        scale, metric, change = rescaled(model.diagonal, state.scale, memory.damping)
         step = solve(model, Damping(learned_damping(memory.damping, memory.inherited, state), metric))
-        undamped, taken_back, at_pole = _flags(memory, state.history.iterations, unstable, at_pole)
+        undamped, taken_back, at_pole = _flags(memory, state.history.iterations, change)
         step = step._replace(
             direction=_reflected(step.direction, memory.watchdog),
             undamped=step.decrement is not None and undamped,
@@ -121,6 +121,7 @@ def _reflected(direction: Tensor, watchdog: Watchdog) -> Tensor:
 
 
 @pointwise
-def _flags(memory: Memory, iterations: Tensor, unstable: Tensor, at_pole: Tensor) -> tuple[Tensor, ...]:
+def _flags(memory: Memory, iterations: Tensor, change: Change) -> tuple[Tensor, ...]:
     """`Step.undamped`, `Step.taken_back` and `Step.at_pole`."""
-    return memory.damping == 0, unstable & (iterations > 0) & ~memory.cautious, at_pole & (memory.watchdog.uphill > 0)
+    taken_back = change.is_unstable & (iterations > 0) & ~memory.cautious
+    return memory.damping == 0, taken_back, (change.poles > 0) & (memory.watchdog.uphill > 0)

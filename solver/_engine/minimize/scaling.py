@@ -21,18 +21,24 @@ _UNSTABLE = 0.3  # The mean of |new − old| / (new + old) over the diagonal: ab
 _POLE = 1e8  # An entry that has grown so many times shows a pole, such as a camera's plane, with other minima beyond.
 
 
-class Scaling(NamedTuple):
-    scale: Scale  # The next `State.scale`.
-    metric: Tensor  # (B, N): D, with a one wherever nothing touches a coordinate.
-    # bool (B, 1), each against the diagonal at the best point.
-    unstable: Tensor  # The diagonal has changed throughout, as when a decay rate runs off to a plateau.
-    at_pole: Tensor
+class Change(NamedTuple):
+    """Of the diagonal, since the best point. The fields are (B, 1), and the properties are for pointwise functions."""
+
+    relative: Tensor  # The sum of |new − old| / (new + old).
+    poles: Tensor  # How many entries show a pole.
+    size: Tensor
+
+    @property
+    def is_unstable(self) -> Tensor:
+        """The diagonal has changed throughout, as when a decay rate runs off to a plateau."""
+        return self.relative > _UNSTABLE * self.size
 
 
-def rescaled(diagonal: Tensor, old: Scale, damping: Tensor) -> Scaling:
+def rescaled(diagonal: Tensor, old: Scale, damping: Tensor) -> tuple[Scale, Tensor, Change]:
+    """The next `State.scale`; D, (B, N), with a one wherever nothing touches a coordinate; and the change."""
     scale, metric, changes, poles = _by_coordinate(diagonal, old, damping)
     with torch.no_grad():
-        return Scaling(scale, metric, *_signs(total(changes), total(poles), as_number(metric.shape[1], metric)))
+        return scale, metric, Change(total(changes), total(poles), as_number(metric.shape[1], metric))
 
 
 @pointwise
@@ -42,8 +48,3 @@ def _by_coordinate(diagonal: Tensor, old: Scale, damping: Tensor) -> tuple[Scale
     change = torch.where(new + last > 0, (new - last).abs() / (new + last), 0)
     pole = torch.where((last > 0) & (new > _POLE * last), 1, 0 * change)
     return Scale(new, metric), torch.where(metric == 0, 1, metric), change, pole
-
-
-@pointwise
-def _signs(changes: Tensor, poles: Tensor, size: Tensor) -> tuple[Tensor, Tensor]:
-    return changes > _UNSTABLE * size, poles > 0
