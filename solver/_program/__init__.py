@@ -13,8 +13,9 @@ from solver._program.dtypes import as_operand
 from solver._program.fusion import fused
 from solver._program.guards import Part
 from solver._program.indexing import name_of_call
+from solver._program.lost_derivatives import LostDerivatives
 from solver._program.lowering import lower
-from solver._program.observation import Observation, observe
+from solver._program.observation import Observation, observe, with_autograd
 from solver._program.placeholder import FUSING, RECORDING, Placeholder, Recorder
 from solver._program.pointwise import absolute, number, pointwise, select
 from solver._program.program import Program, available, saveable
@@ -42,6 +43,7 @@ __all__ = [
     "RECORDING",
     "CallLog",
     "Dependence",
+    "LostDerivatives",
     "Placeholder",
     "Observation",
     "Part",
@@ -83,4 +85,5 @@ __all__ = [
     "take_rows",
     "total",
     "when",
+    "with_autograd",
 ]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -31,6 +31,16 @@ def map_tensors(function: Callable[[Tensor], Tensor], value: Any) -> Any:
     if type(value) is dict:
         return {name: map_tensors(function, item) for name, item in value.items()}
     return function(value) if isinstance(value, Tensor) else value
+
+
+def graph_nodes(roots: Iterable[Any], beyond: Iterable[Tensor] = ()) -> Iterator[Any]:
+    """The autograd nodes that these lead to, short of those that made the tensors `beyond`."""
+    nodes, visited = list(roots), {None, *(tensor.grad_fn for tensor in beyond)}
+    while nodes:
+        if (node := nodes.pop()) not in visited:
+            visited.add(node)
+            nodes += [following for following, _ in node.next_functions]
+            yield node
 
 
 def outside_reads(function: Callable[..., Any], inputs: Sequence[Tensor]) -> tuple[Any, list[Tensor]]:
@@ -65,13 +75,9 @@ def captured_by(function: Callable[[], object]) -> tuple[Tensor, ...]:
         captured = _CaptureFinder().run(function).foreign
     with torch.enable_grad():
         finder = _CaptureFinder().run(function)
-    visited = {None, *(tensor.grad_fn for tensor in captured.values())}
-    while finder.nodes:
-        if (node := finder.nodes.pop()) not in visited:
-            visited.add(node)
-            finder.nodes += [following for following, _ in node.next_functions]
-            if type(node).__name__ == "AccumulateGrad" and not finder.has_made(node.variable):
-                captured[id(node.variable)] = node.variable
+    for node in graph_nodes(finder.nodes, list(captured.values())):
+        if type(node).__name__ == "AccumulateGrad" and not finder.has_made(node.variable):
+            captured[id(node.variable)] = node.variable
     return tuple(captured.values())
 
 

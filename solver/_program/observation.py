@@ -34,6 +34,7 @@ class Observation:
         obstacle: The first thing it did that a pure function of tensors would not.
         reads_values: It read into Python, or into a shape, a value that depends on inputs or captured tensors.
         custom_backward: It used a tensor hook or autograd itself. A recording also sees a custom `autograd.Function`.
+        differentiated: The ids of the tensors in which it called `torch.autograd.grad`.
         random: It drew random numbers from torch.
     """
 
@@ -43,6 +44,7 @@ class Observation:
     obstacle: str | None = None
     reads_values: bool = False
     custom_backward: bool = False
+    differentiated: frozenset[int] = frozenset()
     random: bool = False
 
     @property
@@ -64,6 +66,14 @@ def observe(function: Callable[..., Sequence[Tensor]], inputs: Sequence[Tensor])
     return observer.finish(outputs)
 
 
+def with_autograd(function: Callable[..., Any], captured: Sequence[Tensor], *inputs: Any) -> Any:
+    """Calls a function that uses autograd as it was observed: with gradients on, and inputs that need one."""
+    wanted = torch.is_grad_enabled() and any(x.requires_grad for x in (*tensors_in(inputs), *captured))
+    with torch.enable_grad():
+        outputs = function(*map_tensors(lambda x: x if x.requires_grad else stand_in(x), inputs))
+    return outputs if wanted else detached(outputs)
+
+
 def detached(tensors: Sequence[Tensor]) -> tuple[Tensor, ...]:
     return tuple([tensor.detach() if tensor.requires_grad else tensor for tensor in tensors])
 
@@ -81,6 +91,7 @@ class Findings(ABC):
         self.busy = False  # Set while torch is called for the findings, and not by the function.
         self.obstacle: str | None = None
         self.flags: set[str] = set()
+        self.differentiated: set[int] = set()
         self._copies: dict[int, Tensor] = {}
         self._originals: dict[int, Tensor] = {}
 
@@ -186,7 +197,8 @@ class _CallObserver(Findings):
         # What TorchScript, torch.func or `from_numpy` made also came from no call, but does not outlive the run.
         self._known.clear()
         captured = tuple(tensor for ref in self._captured if (tensor := ref()) is not None)
-        flags = {flag: True for flag in self.flags if flag}
+        flags: dict[str, Any] = {flag: True for flag in self.flags if flag}
+        flags["differentiated"] = frozenset(self.differentiated)
         return Observation(outputs, captured, tuple(self._calls), self.obstacle, **flags)
 
 
@@ -265,6 +277,8 @@ class Watcher(TorchFunctionMode):
                 findings.obstruct("it builds a tensor from a list of tensors; use torch.stack", "reads_values")
         elif func in _AUTOGRAD:
             findings.obstruct("it uses autograd itself, or a hook", "custom_backward")
+            if func is torch.autograd.grad:
+                findings.differentiated.update(map(id, tensors_in(args[1:2])))
         elif func == _GET_DATA:
             func = Tensor.detach
         else:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from solver import _torch
-from solver._program.captures import tensors_in
+from solver._program.captures import graph_nodes, tensors_in
 from solver._program.guards import GuardBuilder, Guards, Part, run_guarded
 from solver._program.observation import Findings, Observation, Watcher, detached, stand_in
 from solver._program.tape import Key, Leaf, Operation, Tape, bytes_of, encode, meta_of, reads_only_shape
@@ -231,6 +231,11 @@ class _Recorder(Findings, _torch.DispatchMode):
         slots = tuple(self._slot(self._copies.get(id(output), output)) for output in outputs)
         if any(_memory(tensor) in self._live or bytes_of(tensor) != data for tensor, data in self._exposed.values()):
             self.obstruct("it changes memory that a tensor shares with a NumPy array")
+        # Once TorchScript has optimised a function, it runs that on detached inputs, under a backward node of its own.
+        if any(
+            type(node).__name__ == "CppFunction" for node in graph_nodes([y.grad_fn for y in outputs], self._captured)
+        ):
+            self.obstruct("it has a backward pass in C++, as optimised TorchScript does", "custom_backward")
         tape = Tape(self._inputs, tuple(self._leaves), tuple(self._operations), slots, self.obstacle)
         return Recording(
             outputs=detached(outputs),
@@ -239,5 +244,6 @@ class _Recorder(Findings, _torch.DispatchMode):
             obstacle=self.obstacle,
             reads_values="reads_values" in self.flags,
             custom_backward="custom_backward" in self.flags,
+            differentiated=frozenset(self.differentiated),
             random="random" in self.flags,
         )

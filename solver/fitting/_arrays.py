@@ -22,11 +22,11 @@ _RAGGED = "is not rectangular. Pad it with NaN, and pass nan_policy='omit'."
 
 
 def is_array(value: Any) -> bool:
-    """Whether it is a tensor, a group, something that NumPy reads as numbers, or a list that stacks to an array."""
+    """Whether it is a dense tensor, a group, what NumPy reads as numbers, or a list that stacks to an array."""
     if isinstance(value, list):
         return _stacked_shape(value) is not None
     if isinstance(value, (Tensor, Variable)):
-        return True
+        return isinstance(value, Variable) or value.layout is torch.strided
     return hasattr(value, "__array__") and not np.isscalar(value) and np.asarray(value).dtype.kind in "biufc"
 
 

@@ -97,7 +97,7 @@ def _batch_axes(
             return function(rows[: len(start)], [a.values(x) for a, x in zip(arguments, rows[len(start) :])])
 
         try:
-            return tuple(trial(name, call, [*start, *(a.rows for a in arguments)]).shape)
+            return tuple(trial(name, call, start, [a.rows for a in arguments]).shape)
         except (RuntimeError, IndexError, ValueError, TypeError) as error:
             return error
 

@@ -82,7 +82,7 @@ class Fitter(LevenbergMarquardt):
             return task.error(rows[:count], rows[count:])
 
         one_cost = [argument.rows.flatten(0, -2) for argument in task.data]
-        dim = trial(task.name, error, inputs[:count] + one_cost, warn=True).shape[1]
+        dim = trial(task.name, error, inputs[:count], one_cost, warn=True).shape[1]
         if not dim:
             raise ValueError(f"{task.name} returned no residual.")
         data = [Variable(x, a.name) if x.ndim == 2 else Array(Variable, x, a.name) for a, x in zip(task.data, rest)]
@@ -135,6 +135,11 @@ def evaluating(task: Task) -> Iterator[_Binding]:
         except ValueError:  # A captured tensor may have changed its size. A new fitter meets any real fault again.
             fitter = None
     found = found or bind(Fitter(task))
+    if name := unknowns.weight_among(found[2].kernels[0].captured):
+        raise ValueError(
+            f"{task.name} reads the weight {name!r} through a saved reference, and would only ever see its starting "
+            "value. Read it from the module that the function is given."
+        )
     with engine.solving(inputs[0].device):
         yield found
     if not task.pure:

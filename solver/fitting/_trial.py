@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from solver._messages import caller
+from solver._program import LostDerivatives
 from solver._program.captures import tensors_in
 from solver._program.indexing import INDEXING, name_of_call
 
@@ -75,17 +76,22 @@ class _Watch(TorchFunctionMode):
         return result
 
 
-def trial(name: str, function: Callable[..., Tensor], rows: Sequence[Tensor], warn: bool = False) -> Tensor:
-    """`function` of the first row of each tensor."""
+def trial(
+    name: str, function: Callable[..., Tensor], start: Sequence[Tensor], data: Sequence[Tensor], warn: bool = False
+) -> Tensor:
+    """`function` of the first row of each tensor of the unknowns' `start` and of the `data`."""
     with torch.inference_mode(False), torch.enable_grad():
-        inputs = [x[:1].detach().clone().requires_grad_(x.is_floating_point()).clone() for x in rows]
+        leaves = [x[:1].detach().clone().requires_grad_(x.is_floating_point()) for x in (*start, *data)]
+        inputs = [x.clone() for x in leaves]
         try:
-            with _Watch(name) as watch:
+            with LostDerivatives(leaves[: len(start)]) as lost, _Watch(name) as watch:
                 result = function(*inputs)
         except TypeError as error:
             if "numpy.ndarray" not in str(error):  # Torch refuses an array before any mode sees the call.
                 raise
             raise TypeError(f"{name} {_TO_NUMPY}.") from error
+    if lost.fault:
+        raise TypeError(f"{name} {lost.fault}.")
     if warn and watch.calls > _LONG:
         warnings.warn(
             f"{name} makes {watch.calls:,} torch calls, so tracing it will take some seconds, and it runs once more "

@@ -102,6 +102,11 @@ class Unknowns:
         weights = {f"module.{key}": x for key, x in values.items()}
         return torch.func.functional_call(_Caller(self.module), weights, (function,))
 
+    def weight_among(self, tensors: Sequence[Tensor]) -> str | None:
+        """The name of a module's fitted weight that is one of these tensors."""
+        weights = () if self.module is None else self.module.named_parameters()
+        return next((name for name, x in weights if x.requires_grad and any(x is y for y in tensors)), None)
+
     def tangents(self, rows: Tensor, batch: Shape) -> Any:
         """(B, dof) in the form of the start, with a tangent vector in the place of each group element."""
         found = {}

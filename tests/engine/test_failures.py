@@ -91,6 +91,27 @@ def test_a_residual_that_leaves_torch(native, leave):
         assert th.TheseusLayer(th.GaussNewton(problem(autograd_mode="numeric")))()[0]["x"].item() == pytest.approx(2)
 
 
+@pytest.mark.parametrize("batch", [1, 3])
+@pytest.mark.parametrize(
+    ("name", "lossy"),
+    [
+        ("special_bessel_j0", torch.special.bessel_j0),
+        ("linspace", lambda x: torch.stack([torch.linspace(0, row[0], 3, dtype=x.dtype)[1:2] for row in x])),
+        ("tensor", lambda x: torch.tensor([[row[0]] for row in x])),
+    ],
+)
+def test_an_operation_that_drops_part_of_a_derivative(native, name, lossy, batch):
+    def problem(**options):
+        return vector_problem(lambda x: x + lossy(x) - 2, [[1.0]] * batch, 1, native, **options)
+
+    with pytest.warns(UserWarning, match=f"cost 'fit' is wrong: .* through '{name}'.*autograd_mode='numeric'"):
+        th.LevenbergMarquardt(problem()).optimize()
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        x = th.TheseusLayer(th.GaussNewton(problem(autograd_mode="numeric")))()[0]["x"]
+    torch.testing.assert_close(x + lossy(x), torch.full_like(x, 2))
+
+
 def test_a_point_cloud_without_a_batch_axis():
     objective = vector_problem(
         lambda x, cloud: x, torch.zeros(4, 3, dtype=F64), 3, data={"cloud": torch.zeros(50, 3, dtype=F64)}

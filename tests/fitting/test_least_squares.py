@@ -1,5 +1,7 @@
 """`least_squares`: its kinds of unknowns, its arguments, and several starts."""
 
+import warnings
+
 import numpy as np
 import pytest
 import scipy.optimize
@@ -152,6 +154,88 @@ def test_a_module_is_fitted_in_place():
     torch.testing.assert_close(*(torch.autograd.grad(w.sum(), y) for w in (fit.weights["weight"], expected)))
 
 
+def test_a_weight_that_is_read_past_the_module_is_refused():
+    layer, x = nn.Linear(1, 1).double(), torch.linspace(-1, 1, 9, dtype=F64)[:, None]
+    weights, start = list(layer.parameters()), layer.bias.clone()
+    with pytest.raises(ValueError, match="'weight' through a saved reference"):
+        th.least_squares(lambda net: [net(x) - 2 * x, *weights], layer)
+    # A copy of the start is data. Nine residuals pull the bias to zero, and one to where it was.
+    th.least_squares(lambda net: [net(x) - 2 * x, net.bias - start], layer)
+    torch.testing.assert_close(layer.bias, start / 10)
+
+
+def test_a_scripted_network_is_fitted():
+    warnings.filterwarnings("ignore", "`torch.jit")
+    x = torch.linspace(-1, 1, 9, dtype=F64)[:, None]
+    net = torch.jit.script(nn.Sequential(nn.Linear(1, 2), nn.Linear(2, 1)).double())
+    th.least_squares(lambda net: net(x) - 2 * x, net)
+    torch.testing.assert_close(net(x), 2 * x)
+
+
+@pytest.mark.parametrize("batch", [(), (3,)])
+@pytest.mark.parametrize("place", ["args", "captured", "made"])
+def test_a_residual_may_call_autograd(place, batch):
+    def force(p, x):
+        x = x if place == "args" else x.clone().requires_grad_()
+        return torch.autograd.grad((p[0] * x**2 + p[1] * x.sin()).sum(), x, create_graph=True)[0]
+
+    x = torch.linspace(0.1, 2, 12, dtype=F64).requires_grad_(place == "captured")
+    y = torch.randn(*batch, 12, dtype=F64, requires_grad=True)
+    start = torch.ones(*batch, 2, dtype=F64)
+    if place == "captured":
+        fit = th.least_squares(lambda p, y: force(p, x) - y, start, (y,))
+    else:
+        fit = th.least_squares(lambda p, x, y: force(p, x) - y, start, (x, y))
+    expected = y @ torch.stack([2 * x, x.cos()]).pinverse()
+    torch.testing.assert_close(*[(p, *torch.autograd.grad(p.sum(), y)) for p in (fit.x, expected)])
+
+
+def test_autograd_in_a_captured_tensor_may_not_pass_through_the_solve():
+    x = torch.linspace(0.1, 2, 12, dtype=F64).requires_grad_()
+
+    def slope(p):
+        return torch.autograd.grad((p * x**2).sum(), x, create_graph=True)[0] - 6 * x
+
+    with pytest.raises(ValueError, match=r"points.clone\(\)"):
+        th.least_squares(slope, torch.ones(1, dtype=F64))
+    with torch.no_grad():
+        assert th.least_squares(slope, torch.ones(1, dtype=F64)).x.item() == pytest.approx(3)
+
+
+def test_a_function_that_calls_autograd_leaves_no_graph_of_its_own():
+    def slope(p):
+        return torch.autograd.grad(p.exp().sum(), p, create_graph=True)[0] - 2
+
+    found = th.least_squares(slope, torch.zeros(1, dtype=F64)).x
+    assert found.item() == pytest.approx(np.log(2)) and not found.requires_grad
+
+
+@pytest.mark.parametrize("layout", [torch.sparse_coo, torch.sparse_csr])
+def test_a_sparse_argument_is_shared(layout):
+    warnings.filterwarnings("ignore", "Sparse")
+    for _ in range(2):  # The second call must not reuse the first one's matrix.
+        A, b = torch.randn(8, 3, dtype=F64), torch.randn(2, 8, dtype=F64)
+        fit = th.least_squares(lambda x, A, b: A @ x - b, torch.zeros(2, 3, dtype=F64), (A.to_sparse(layout=layout), b))
+        torch.testing.assert_close(fit.x, b @ A.pinverse().T)
+
+
+@pytest.mark.parametrize(
+    "through",
+    [
+        lambda x, t: torch.special.bessel_j0(t) * x,
+        lambda x, t: x + torch.special.bessel_j0(x.detach()) * 0 + 0 * x.data,
+        lambda x, t: t.type_as(x).to(x) * x + x.new_zeros(1) + torch.zeros_like(x) + torch.zeros(1).expand_as(x),
+        lambda x, t: torch.broadcast_tensors(t, x)[0] * x,
+        lambda x, t: torch.vmap(lambda s: s * x[0])(t),
+        lambda x, t: torch.func.grad(lambda s: (s * s * x).sum())(t),
+    ],
+)
+def test_calls_that_rightly_have_no_derivative_are_allowed(through):
+    t = torch.linspace(0.1, 1, 5, dtype=F64)
+    fit = th.least_squares(lambda x, t: through(x, t) - through(torch.full_like(x, 3), t), t[:1], (t,))
+    assert fit.x.item() == pytest.approx(3)
+
+
 def wave(t, omega, phase):
     return torch.sin(omega * t + phase)
 
@@ -176,6 +260,9 @@ def test_a_start_at_which_the_function_is_undefined_loses():
     [
         ({"fun": lambda x: np.array([x[0], x[1]])}, "torch.stack for np.array"),
         ({"fun": lambda x: torch.tensor([x[0], x[1]])}, "return the list"),
+        ({"fun": lambda x: x[0] * torch.special.bessel_j0(x[1])}, "bessel_j0.*autograd.Function"),
+        ({"fun": lambda x: x[0] * torch.linspace(0, x[1], 3)}, "'linspace'"),
+        ({"fun": lambda x: x + torch.autograd.grad(x.exp().sum(), x)[0]}, "create_graph=True"),
         ({"args": np.ones(3)}, r"args=\(data,\)"),
         ({"x0": {}}, "empty"),
         ({"x0": th.SO2(), "bounds": (0, 1)}, "no bounds"),

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
 from solver import _torch
+from solver._program import LostDerivatives
 
 from ..context import SafeCaptures, saving_copies
 from ..plan import COST, ERROR, SCALE, Operands, ResidualFunction, with_derivative_of
@@ -172,6 +173,16 @@ class EagerKernel:
 
     def ignored(self, operands: Operands, dofs: Sequence[int]) -> list[int]:
         return self.disconnected_inputs(operands, len(dofs))
+
+    def lost_derivative(self, operands: Operands) -> str | None:
+        """How the first instance drops a derivative in its unknowns, if it does."""
+        operands = operands if self.mapping is by_cost else operands.elements(0, 1)
+        inputs = tuple([x[:, None] for x in operands.first_cost()])
+        first = Operands(inputs, (None,) * len(inputs), operands.batch, 1)
+        delta = first.zeros(self.function.dof).requires_grad_()
+        with torch.enable_grad(), LostDerivatives([delta]) as lost:
+            replace(self, mapping=by_cost).terms(1, delta, first)
+        return lost.fault
 
     def explain(self) -> str:
         return f"eager, {self.mapping.__doc__}: {self.reason}"

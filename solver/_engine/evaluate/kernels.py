@@ -84,6 +84,8 @@ def _choose(function: ResidualFunction, operands: Operands, native: bool, infere
         if operands.batch == 1:
             raise
         run = None  # If the whole batch fails as well, the user sees that error.
+    if run and run.differentiated:
+        function = _with_autograd(function, run)
     whole = whole_batch(function, operands, run, order)
     if whole or run is None or any(y.shape[0] != 1 for y in run.outputs):
         # A guarded run would not check its indices.
@@ -122,13 +124,23 @@ def _choose(function: ResidualFunction, operands: Operands, native: bool, infere
     return replace(kernel, mapping=known[1], twice=known[2], overwrites=known[3])
 
 
+def _with_autograd(function: ResidualFunction, run: program.Observation) -> ResidualFunction:
+    """A function that calls `torch.autograd.grad` needs a graph even where the solve does not."""
+    if torch.is_grad_enabled() and not run.differentiated.isdisjoint(map(id, run.captured)):
+        raise ValueError(
+            "A residual calls torch.autograd.grad in a tensor that it captures. The solution depends on that tensor "
+            "too, so the derivative would pass through the solve. Differentiate a copy that the function makes, as in "
+            "x = points.clone(), or solve under torch.no_grad()."
+        )
+    return replace(function, terms=partial(program.with_autograd, function.terms, run.captured))
+
+
 def _fastest_mapping(kernel: EagerKernel, operands: Operands, run: program.Observation) -> mapping.Mapping:
     """Under vmap each instance is alone by construction. In one large batch, the function's structure must show it."""
     operands = operands.elements(0, 2)
-    delta = operands.zeros(kernel.function.dof)
     if not run.custom_backward:
-        with suppress(Exception), torch.no_grad():
-            replace(kernel, mapping=mapping.vectorised).terms(1, delta, operands)
+        with suppress(Exception), torch.no_grad():  # A checkpoint fails under vmap only in the backward pass.
+            replace(kernel, mapping=mapping.vectorised, overwrites=True, twice=False).gradient(operands)
             return mapping.vectorised
     return mapping.stacked if is_independent(kernel.function, operands) else mapping.by_instance
 

@@ -194,6 +194,13 @@ class Problem:
         kernel, operands, _ = list(self.each(values))[g]
         return [] if self.plan.groups[g].function.own_jacobians else kernel.ignored(operands, dofs)
 
+    def lost_derivative(self, g: int, values: Values) -> str | None:
+        """How a group's residual drops a derivative that autograd is trusted with. No program has such an operation."""
+        kernel, operands, _ = list(self.each(values))[g]
+        if isinstance(kernel, NativeKernel) or kernel.function.own_jacobians:
+            return None
+        return kernel.lost_derivative(operands)
+
     def linearize(self, values: Values) -> tuple[tuple[Tensor, ...], BlockJacobian]:
         residuals, blocks = [], []
         for kernel, operands, finished in self.each(values):

@@ -35,6 +35,11 @@ def validate(layout: Layout, problem: Problem, values: Values) -> None:
                 "which are wrong near kinks. Upgrade torch, or write that step in differentiable operations.",
                 stacklevel=caller(),
             )
+        if fault := problem.lost_derivative(g, values):
+            warnings.warn(
+                f"The Jacobian of cost {cost.name!r} is wrong: it {fault}. Or use autograd_mode='numeric'.",
+                stacklevel=caller(),
+            )
         with torch.no_grad():
             ignored = problem.ignored_inputs(g, values, residual.dofs)
         for slot in ignored:
