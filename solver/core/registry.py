@@ -87,7 +87,7 @@ class Registry(Opaque):
             (data, self.aux_vars, self.optim_vars),
         ):
             for variable in map(owner, variables):
-                name = variable.name
+                name = self._key(variable)
                 present = mine.get(name)
                 if present is variable:
                     again.add(name)
@@ -100,8 +100,8 @@ class Registry(Opaque):
                     raise ValueError(f"The variable {name!r} of {user} has the name of another; rename one of them.")
                 if role is not mine or name in other:
                     raise ValueError(
-                        f"Variable {name!r} of {user} would be both optimised and auxiliary. To hold a value still, "
-                        "use objective.fix(variable), or give variable.copy() as the data."
+                        f"Variable {variable.name!r} of {user} would be both optimised and auxiliary. To hold a value "
+                        "still, use objective.fix(variable), or give variable.copy() as the data."
                     )
                 if variable.tensor.dtype != self.dtype and type(variable) is not Numbers:
                     self._check_dtype(variable, user, mine is self.aux_vars)
@@ -113,6 +113,10 @@ class Registry(Opaque):
             self._uses[name] = 1
         for name in again:
             self._uses[name] += 1
+
+    def _key(self, variable: Variable) -> str:
+        """What no two variables may share."""
+        return variable.name
 
     def _check_dtype(self, variable: Variable, user: str, is_data: bool) -> None:
         needed, precision = dtype_in(self.dtype, variable.dtype) if is_data else self.dtype, variable.dtype.to_real()

@@ -71,6 +71,11 @@ class Preintegration:
         """New variables for the pose and the velocity at the interval's end, from those at its start."""
         if any(isinstance(v, Array) != (self.duration.ndim == 3) for v in (pose, velocity)):
             raise ValueError("predict takes arrays for a preintegration of K intervals, and variables for that of one.")
+        if {pose.dtype, velocity.dtype} != {self.duration.dtype}:
+            raise ValueError(
+                f"The samples were {self.duration.dtype}, but the pose is {pose.dtype} and the velocity "
+                f"{velocity.dtype}. Convert the samples before preintegrating them."
+            )
         down = torch.as_tensor(gravity, dtype=pose.dtype, device=pose.device)
         if isinstance(pose, Array) and down.ndim == 2:  # (B, 3), as an `InertialMotion` takes it.
             down = down.unsqueeze(1)
@@ -122,12 +127,13 @@ def preintegrate(
             f"gyroscope and accelerometer must both be tensors of shape (B, N, 3) or (B, K, N, 3), with N above zero, "
             f"but have {shapes[0]} and {shapes[1]}. For one sequence, pass samples[None]."
         )
-    leading = shapes[0][:-2]
-    step = _fitted("dt", dt, shapes[0][:-1], gyroscope).unsqueeze(-1)
-    used = _fitted("bias", 0.0 if bias is None else _by_interval(bias, leading), (*leading, 6), gyroscope)
+    leading, samples = shapes[0][:-2], torch.cat([accelerometer, gyroscope], dim=-1)
+    if not samples.is_floating_point():
+        raise ValueError(f"The inertial samples are {samples.dtype}. Convert them to floats, in rad/s and m/s².")
+    step = _fitted("dt", dt, shapes[0][:-1], samples).unsqueeze(-1)
+    used = _fitted("bias", 0.0 if bias is None else _by_interval(bias, leading), (*leading, 6), samples)
     noises = {"accelerometer": accelerometer_noise, "gyroscope": gyroscope_noise, "integration": integration_noise}
-    densities = [_fitted(f"{name}_noise", value, shapes[0], gyroscope) for name, value in noises.items()]
-    samples = torch.cat([accelerometer, gyroscope], dim=-1)
+    densities = [_fitted(f"{name}_noise", value, shapes[0], samples) for name, value in noises.items()]
     samples = samples.expand(max(map(len, [samples, step, used, *densities])), *samples.shape[1:])
     _check_samples(samples, step)
     force, rate = torch.where(step > 0, samples - used.unsqueeze(-2), 0).split(3, dim=-1)

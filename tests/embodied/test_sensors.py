@@ -176,6 +176,15 @@ def test_bad_samples_are_named():
         th.eb.preintegrate(gyroscope, accelerometer, dt[:, :3], 1.0, 1.0)
     with pytest.raises(ValueError, match="integration_noise"):
         th.eb.preintegrate(*samples(1, 1), 1.0, 1.0).weight()
+    with pytest.raises(ValueError, match="torch.int64. Convert"):
+        th.eb.preintegrate(gyroscope.long(), accelerometer.long(), 0.01, 1.0, 1.0)
+    with pytest.raises(ValueError, match="samples were torch.float64"):
+        th.eb.preintegrate(gyroscope, accelerometer, dt, 1.0, 1.0).predict(th.SE3(), th.Vector(3))
+
+
+def test_whole_rates_do_not_round_the_time_step():
+    rates, forces = torch.tensor([0, 0, 0]).expand(1, 100, 3), torch.tensor([1.0, 0, 0]).double().expand(1, 100, 3)
+    assert th.eb.preintegrate(rates, forces, 0.01, 1e-3, 1e-2).velocity[0].tolist() == pytest.approx([1, 0, 0])
 
 
 def test_the_random_walk_agrees_with_gtsam(gtsam):

@@ -82,3 +82,8 @@ def test_bad_arguments_write_nothing(tmp_path):
         with pytest.raises(ValueError, match=words):
             th.io.write_trajectory(tmp_path / "poses", poses, **options)
     assert not list(tmp_path.iterdir())
+
+
+def test_times_that_float32_has_merged_are_refused(tmp_path):
+    with pytest.raises(ValueError, match="float32 cannot tell"):
+        th.io.write_trajectory(tmp_path / "tum.txt", [th.SE2()] * 4, 400_000 + 0.01 * torch.arange(4))

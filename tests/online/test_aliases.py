@@ -37,6 +37,15 @@ def test_two_copies_of_a_variable_are_not_taken_for_one(start):
         resumed.estimate(start.copy())
 
 
+def test_estimates_may_appear_beside_their_variable():
+    smoother, x, y = th.Smoother(dtype=F64), vector(0.0), vector(0.0)
+    smoother.update(th.Difference(x, vector(1.0), ONE))
+    unknowns = x, smoother.estimate(x), smoother.estimate(x)
+    costs = [th.Difference(v, vector(target), ONE) for v, target in zip(unknowns, (2.0, 3.0, 6.0))]
+    smoother.update([*costs, th.Difference(y, smoother.estimate(x), ONE)])
+    assert len(smoother) == 2 and [value(smoother, x), value(smoother, y)] == pytest.approx([3, 1])
+
+
 def test_an_unknown_is_not_read_as_data():
     smoother, x, y = th.Smoother(dtype=F64), vector(0.0, "x"), vector(0.0)
     marks = th.Array(th.Vector, torch.full((1, 2, 1), 7.0, dtype=F64), "marks")

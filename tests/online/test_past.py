@@ -105,6 +105,54 @@ def test_after_detach_a_parameter_is_read_again_by_the_past():
     assert_close(*[(y, torch.autograd.grad(y.sum(), gain)) for y in (online, x[8].tensor)], **TIGHT)
 
 
+class Chain:
+    """x[i + 1] = x[i] + gain + shift from zero, so that x[n] has the derivative n in the captured gain."""
+
+    def __init__(self, lag=None):
+        self.gain, self.shift = torch.ones((), dtype=F64, requires_grad=True), draw(1, 1).mul(0).requires_grad_()
+        self.x, self.smoother = [th.Vector(1, dtype=F64)], th.Smoother(lag, F64)
+        self.error = lambda v, data: v[1].tensor - v[0].tensor - self.gain - data[0].tensor
+        self.smoother.update(th.Difference(self.x[0], th.Vector(1, dtype=F64), th.ScaleCostWeight(1.0)))
+
+    def grow(self, count):
+        """The last estimate, and its derivatives in the gain and the shift."""
+        for _ in range(count):
+            self.x.append(th.Vector(1, dtype=F64))
+            self.smoother.update(th.AutoDiffCostFunction(self.x[-2:], self.error, 1, None, [th.Variable(self.shift)]))
+        last = self.smoother.estimate(self.x[-1]).tensor
+        slopes = torch.autograd.grad(last, [self.gain, self.shift], retain_graph=True) if last.requires_grad else []
+        return [y.item() for y in (last, *slopes)]
+
+
+@pytest.mark.parametrize("read", ["estimate", "covariance"])
+def test_reading_the_past_after_detach_does_not_keep_a_parameter_from_being_read_again(read):
+    chain = Chain()
+    chain.grow(8)
+    getattr(chain.smoother.detach(), read)(chain.x[1])
+    chain.gain.data += 1
+    assert chain.grow(1) == pytest.approx([18, 9, 1])
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+@pytest.mark.parametrize("before", [0, 2, 7])
+def test_updates_without_gradients_cut_the_data_off_and_no_parameter(mode, before):
+    chain = Chain()
+    chain.grow(before)
+    with mode():
+        chain.grow(8 - before)
+    assert chain.grow(2) == pytest.approx([10, 10, 2])
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+@pytest.mark.parametrize("lag", [None, 3])
+def test_iterating_on_without_gradients_cuts_nothing(mode, lag):
+    chain = Chain(lag)
+    chain.grow(8)
+    with mode():
+        chain.smoother.update([])
+    assert chain.grow(1) == pytest.approx([9, 9, 9])
+
+
 def test_padding_keeps_a_small_problems_precision_fallback():
     """Five vectors of nine would be padded to more coordinates than QR serves."""
     x, start = [th.Vector(9, dtype=F64) for _ in range(5)], th.Vector(tensor=draw(1, 9))

@@ -88,6 +88,11 @@ class Past:
     def window(self) -> Window:
         return self.gaussian.window
 
+    @property
+    def is_due(self) -> bool:
+        """Whether `detached` has asked for a solve of the whole graph."""
+        return self.updates == math.inf
+
     def detached(self) -> Past:
         """The past without its autograd graph. If a cost captures a parameter, the next update solves the whole graph,
         since only that reads the parameter's new value and gives it a gradient."""

@@ -7,7 +7,7 @@ import itertools
 import math
 import warnings
 import weakref
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Container, Hashable, Iterable, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
@@ -49,6 +49,11 @@ class _Arrivals(Registry):
     """An update's costs."""
 
     _OWNER = "Smoother"
+    estimates: Container[Variable] = ()
+
+    def _key(self, variable: Variable) -> str:
+        """An estimate bears its variable's name, and may appear beside it."""
+        return f"{variable.name} at {id(variable)}" if variable in self.estimates else variable.name
 
 
 @functools.lru_cache(64)
@@ -116,12 +121,17 @@ class Smoother(Opaque):
         advances = bool(costs) or time is not None
         now = self._now(time) if advances else self.time or 0.0
         inference, entered = torch.is_inference_mode_enabled(), list[tuple[Record, list[int]]]()
+        before = self._state
+        differentiable = torch.is_grad_enabled() or (not costs and before.differentiable)
         try:
-            with engine.solving(given.device):
+            with engine.solving(given.device), torch.set_grad_enabled(differentiable):
+                if differentiable != before.differentiable:  # Or the gradients would reach only a part of the past.
+                    self._state = before.detached()
                 window, wanted = self._joined(given, now, entered)
                 window = self._dated(self._dated(window, renew, now), keep, math.inf)
                 state, converged = self._advanced(window, wanted, given, now, inference)
         except BaseException:
+            self._state = before
             for record, rows in entered:
                 record.assign(rows, itertools.repeat(UNSEEN))
             raise
@@ -151,6 +161,7 @@ class Smoother(Opaque):
         if in_func_transform():
             raise NotImplementedError(NO_TRANSFORMS)
         given, pools = _Arrivals(self.dtype), self._state.pools
+        given.estimates = self._roster.estimates
         if pools:
             given.device = pools[0].values.device
         elif first := next((v for cost in costs if isinstance(cost, CostFunction) for v in cost.optim_vars), None):
@@ -249,10 +260,11 @@ class Smoother(Opaque):
         """A window of all the unknowns. If updates have come since the past was solved, that takes a solve of the whole
         graph, with gradients if the last update had them."""
         state, inference = self._state, torch.is_inference_mode_enabled()
-        if state.past is not None and state.window.tables:
+        if (past := state.past) is not None and state.window.tables:
             with engine.solving(state.pools[0].values.device), torch.set_grad_enabled(state.differentiable):
                 state, converged = self._advanced(state.window, None, Registry(self.dtype), self.time, inference)
-            self._state = state
+            # A parameter may yet change after `detach`, so the solve that it asked for is still due.
+            self._state = state.detached() if past.is_due else state
             if not converged.all():
                 warnings.warn(
                     f"The smoother had to solve its whole graph, and batch element {converged.argmin()} has not "
@@ -346,6 +358,8 @@ class Smoother(Opaque):
 
     def detach(self) -> Smoother:
         """Cuts what it holds from the graph, in place, so that later gradients stop here. Gives the smoother."""
+        for table in (*self._state.window.tables.values(), *self._state.older.tables.values()):
+            table.form.watch.check_detachable()
         self._state = self._state.detached()
         return self
 

@@ -159,7 +159,6 @@ class Window(NamedTuple):
     def detached(self) -> Window:
         window = Window(self.with_values(engine.detached(self.values)).pools, {})
         for key, table in self.tables.items():
-            table.form.watch.check_detachable()
             # Later costs on a map that has a graph must not share this table's, which has none.
             apart = any(x.requires_grad for x in itertools.compress(table.data, table.form.large))
             window = window.with_table((key, _CUT) if apart else key, table._replace(data=engine.detached(table.data)))
