@@ -24,7 +24,7 @@ _UNEXPORTED = {
     "solver:diagonal information weight": "solver.core.cost_weight:DiagonalInformationCostWeight",
     "solver:information weight": "solver.core.cost_weight:InformationCostWeight",
     "solver:numbers": "solver.core.number:Numbers",
-    "solver:parameter view": "solver.geometry.variable:ParameterView",
+    "solver:parameter view": "solver.geometry._parameter_view:ParameterView",
     "solver:selection": "solver.core.array:Selection",
     "solver:sparse structure": "solver.optimizer.linearization:SparseStructure",
     "solver.embodied:field of a cost": "solver.embodied.collision:_FieldView",

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from solver._engine import Problem, Values
 from solver.geometry import Variable
-from solver.geometry.variable import ParameterView
+from solver.geometry._parameter_view import ParameterView, follow_parameters, is_parameter
 
 from ._planning.layout import Layout
 from .objective import Inputs, Objective
@@ -84,12 +84,11 @@ def convert(objective: Objective, fn: Callable[[Tensor], Tensor]) -> None:
     for variable in objective._held_variables():
         view = ParameterView.of(variable.tensor)
         parameter = variable.tensor if view is None else view.parameter
-        if parameter.is_leaf and parameter.requires_grad:
+        if is_parameter(parameter):
             # Like a module's own, a Parameter is converted in place, so that its owner and optimiser keep it.
             with torch.no_grad():
                 parameter.data = fn(parameter.data)
                 if parameter.grad is not None:
                     parameter.grad.data = fn(parameter.grad.data)
-            if view is not None:
-                variable.tensor = view.tensor()
+    follow_parameters(objective._held_variables())
     objective.to(objective.device, objective.dtype)

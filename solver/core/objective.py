@@ -17,6 +17,7 @@ from solver._messages import NO_TRANSFORMS, caller
 from solver._program import leaves
 from solver._torch import in_func_transform
 from solver.geometry import Variable
+from solver.geometry._parameter_view import follow_parameters
 from solver.geometry.variable import CUT_GRAPH, dtype_in
 
 from ._marginalization import marginalize
@@ -195,6 +196,7 @@ class Objective(Restrictions):
         if in_func_transform():
             raise NotImplementedError(NO_TRANSFORMS)
         self._stale_graphs.release()
+        follow_parameters(self._held_variables())
         layout = self._current_layout()
         try:
             values, data, bounds = self._gather(layout)

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from solver._engine import Bounds, ordinary
 from solver.geometry import Variable, Vector
+from solver.geometry._parameter_view import follow_parameters
 
 from ._planning.layout import Layout
 from .array import Array, Selection, specimen
@@ -49,6 +50,7 @@ class Restrictions(Fixing):
                 "with ±inf for the others, and a pose with add_constraint(cost, '<=')."
             )
         bounds = (self._as_bound(lower, -math.inf), self._as_bound(upper, math.inf))
+        follow_parameters(bounds)
         expanded = self._expanded(found, bounds)
         named = [bound for bound in (lower, upper) if isinstance(bound, Variable)]
         if not named:  # A variable may hold a placeholder, and is judged when a solve uses it.

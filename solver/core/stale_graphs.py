@@ -11,7 +11,7 @@ from torch import Tensor
 from solver._messages import NO_BATCHED_BACKWARD
 from solver._torch import backward_retains_graph, in_func_transform, is_batched
 from solver.geometry import Variable
-from solver.geometry.variable import ParameterView
+from solver.geometry._parameter_view import ParameterView
 
 
 class _GraphLifetime:

@@ -138,7 +138,7 @@ def evaluating(task: Task) -> Iterator[_Binding]:
     if name := unknowns.weight_among(found[2].kernels[0].captured):
         raise ValueError(
             f"{task.name} reads the weight {name!r} through a saved reference, and would only ever see its starting "
-            "value. Read it from the module that the function is given."
+            "value. Read it from the module that the function is given or, if its start is meant, copy it beforehand."
         )
     with engine.solving(inputs[0].device):
         yield found

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from solver._torch import base_of
 from solver.core import Array
 from solver.geometry import Manifold, Variable, Vector
 
@@ -103,9 +104,10 @@ class Unknowns:
         return torch.func.functional_call(_Caller(self.module), weights, (function,))
 
     def weight_among(self, tensors: Sequence[Tensor]) -> str | None:
-        """The name of a module's fitted weight that is one of these tensors."""
+        """The name of a module's fitted weight that one of these tensors is, or views."""
+        read = {id(x) for tensor in tensors for x in (tensor, base_of(tensor))}
         weights = () if self.module is None else self.module.named_parameters()
-        return next((name for name, x in weights if x.requires_grad and any(x is y for y in tensors)), None)
+        return next((name for name, x in weights if x.requires_grad and id(x) in read), None)
 
     def tangents(self, rows: Tensor, batch: Shape) -> Any:
         """(B, dof) in the form of the start, with a tangent vector in the place of each group element."""

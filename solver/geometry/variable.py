@@ -7,13 +7,13 @@ import itertools
 import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
 from solver._pickling import dereferenced, referenced
-from solver._torch import base_of
+from solver.geometry._parameter_view import ParameterView, is_parameter
 from solver.geometry.switches import _may_read_values
 
 if TYPE_CHECKING:
@@ -35,28 +35,6 @@ def _reserve_name(name: str) -> None:
 def dtype_in(precision: torch.dtype, dtype: torch.dtype) -> torch.dtype:
     """What data of `dtype` must be in an objective of this precision. Integers and booleans are the same in any."""
     return precision if dtype.is_floating_point else precision.to_complex() if dtype.is_complex else dtype
-
-
-class ParameterView(NamedTuple):
-    """How a tensor views a leaf that requires a gradient. Copies and conversions use it to keep the two linked."""
-
-    parameter: Tensor
-    shape: tuple[int, ...]
-    stride: tuple[int, ...]
-    offset: int
-
-    @staticmethod
-    def of(tensor: Tensor) -> ParameterView | None:
-        base = base_of(tensor)
-        if base is None or not (tensor.requires_grad and base.requires_grad and base.is_leaf):
-            return None
-        if tensor.dtype != base.dtype or tensor.is_neg() or tensor.is_conj():  # Strides do not describe such a view.
-            return None
-        return ParameterView(base, tuple(tensor.shape), tensor.stride(), int(tensor.storage_offset()))
-
-    def tensor(self) -> Tensor:
-        with torch.enable_grad():
-            return self.parameter.as_strided(self.shape, self.stride, self.offset)
 
 
 def batch_axis_hint(new: Tensor, old: Tensor) -> str:
@@ -222,9 +200,11 @@ class Variable:
             return new
         new = memo[id(self)] = self._like(self.tensor)
         for key, value in vars(self).items():
-            if isinstance(value, Tensor) and not value.is_leaf and id(value) not in memo:
-                view = ParameterView.of(value)
-                memo[id(value)] = value.detach().clone() if view is None else copy.deepcopy(view, memo).tensor()
+            if isinstance(value, Tensor) and id(value) not in memo:
+                if view := ParameterView.of(value):
+                    memo[id(value)] = copy.deepcopy(view, memo).tensor()
+                elif not value.is_leaf:
+                    memo[id(value)] = value.detach().clone()
             vars(new)[key] = copy.deepcopy(value, memo)
         return new
 
@@ -243,11 +223,11 @@ def _storable(value: Any) -> Any:
     """`value` as it is pickled: a class by its public name, and a tensor without its graph or what it is a slice of."""
     if not isinstance(value, Tensor):
         return referenced(value)
-    if value.is_leaf and value.requires_grad:
+    if view := ParameterView.of(value):
+        return view
+    if is_parameter(value):
         return value
     if not value.is_leaf:
-        if view := ParameterView.of(value):
-            return view
         value = value.detach()
     return value.clone() if value.layout == torch.strided and value.untyped_storage().nbytes() > value.nbytes else value
 

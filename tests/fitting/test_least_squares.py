@@ -159,6 +159,8 @@ def test_a_weight_that_is_read_past_the_module_is_refused():
     weights, start = list(layer.parameters()), layer.bias.clone()
     with pytest.raises(ValueError, match="'weight' through a saved reference"):
         th.least_squares(lambda net: [net(x) - 2 * x, *weights], layer)
+    with pytest.raises(ValueError, match="'weight' through a saved reference"):
+        th.least_squares(lambda net, row=weights[0][0]: [net(x) - 2 * x, row], layer)
     # A copy of the start is data. Nine residuals pull the bias to zero, and one to where it was.
     th.least_squares(lambda net: [net(x) - 2 * x, net.bias - start], layer)
     torch.testing.assert_close(layer.bias, start / 10)
@@ -196,7 +198,7 @@ def test_autograd_in_a_captured_tensor_may_not_pass_through_the_solve():
     def slope(p):
         return torch.autograd.grad((p * x**2).sum(), x, create_graph=True)[0] - 6 * x
 
-    with pytest.raises(ValueError, match=r"points.clone\(\)"):
+    with pytest.raises(ValueError, match="as an argument"):
         th.least_squares(slope, torch.ones(1, dtype=F64))
     with torch.no_grad():
         assert th.least_squares(slope, torch.ones(1, dtype=F64)).x.item() == pytest.approx(3)

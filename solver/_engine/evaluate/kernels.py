@@ -129,8 +129,8 @@ def _with_autograd(function: ResidualFunction, run: program.Observation) -> Resi
     if torch.is_grad_enabled() and not run.differentiated.isdisjoint(map(id, run.captured)):
         raise ValueError(
             "A residual calls torch.autograd.grad in a tensor that it captures. The solution depends on that tensor "
-            "too, so the derivative would pass through the solve. Differentiate a copy that the function makes, as in "
-            "x = points.clone(), or solve under torch.no_grad()."
+            "too, so the derivative would pass through the solve. Pass the tensor as an argument or an auxiliary "
+            "variable."
         )
     return replace(function, terms=partial(program.with_autograd, function.terms, run.captured))
 

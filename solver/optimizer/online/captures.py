@@ -11,19 +11,16 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple, NoReturn, cast
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from solver import _torch
 from solver._engine import EagerKernel, Kernel, NativeKernel, Operands, by_cost
 from solver._program import Observation, observe, record
 from solver.core._planning.grouping import LARGE
 from solver.geometry import Variable
+from solver.geometry._parameter_view import is_parameter
 
 _REMEDY = "Give it to the cost as an auxiliary variable, which the smoother copies"
-
-
-def _is_parameter(tensor: Tensor) -> bool:
-    return isinstance(tensor, nn.Parameter) or (tensor.is_leaf and tensor.requires_grad)
 
 
 def _version(tensor: Tensor) -> object:
@@ -40,7 +37,7 @@ class _Seen(NamedTuple):
         return _Seen(tensor, _version(tensor), None if tensor.numel() > LARGE else tensor.detach().clone())
 
     def still(self, tensor: Tensor) -> bool:
-        if _is_parameter(tensor) and _is_parameter(self.tensor):
+        if is_parameter(tensor) and is_parameter(self.tensor):
             return tensor is self.tensor
         if tensor is not self.tensor and (tensor.requires_grad or self.tensor.requires_grad):
             return False
@@ -65,7 +62,7 @@ class _Reads(NamedTuple):
 
     @staticmethod
     def of_run(run: Observation) -> _Reads:
-        steering = [x.detach().clone() for x in run.captured if run.reads_values and _is_parameter(x)]
+        steering = [x.detach().clone() for x in run.captured if run.reads_values and is_parameter(x)]
         return _Reads(run.captured, run.key, steering)
 
 
@@ -143,7 +140,7 @@ class Watch:
 
     @property
     def has_parameters(self) -> bool:
-        return any(_is_parameter(seen.tensor) for seen in self._seen)
+        return any(is_parameter(seen.tensor) for seen in self._seen)
 
     def check_detachable(self) -> None:
         if any(seen.tensor.grad_fn is not None for seen in self._seen):
