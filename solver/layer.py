@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import copy
-import functools
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from solver._torch import compiler_imported
+from solver._uncompiled import uncompiled
 from solver.core import Objective, Vectorize
 from solver.core import _access as access
 from solver.core.checks import check_jacobians
@@ -27,6 +26,7 @@ class TheseusLayer(nn.Module):
     `vectorize` and `empty_cuda_cache` are accepted for programs written for Theseus.
     """
 
+    @uncompiled
     def __init__(self, optimizer: Optimizer, vectorize: bool = True, empty_cuda_cache: bool = False) -> None:
         super().__init__()
         if not hasattr(optimizer, "objective"):
@@ -56,6 +56,7 @@ class TheseusLayer(nn.Module):
         """The objective's dtype."""
         return self.objective.dtype
 
+    @uncompiled
     def forward(
         self, input_tensors: Mapping[str, Tensor] | None = None, optimizer_kwargs: Mapping[str, Any] | None = None
     ) -> tuple[dict[str, Tensor], Any]:
@@ -64,10 +65,16 @@ class TheseusLayer(nn.Module):
         Returns each optimisation variable's final value by name, and the optimizer's info. Values persist: a
         variable that is left out starts from the previous solution.
         """
-        # There is nothing in a solve for torch.compile to trace. Saying so would import it, which takes over a second.
-        solve = _uncompiled() if compiler_imported() else _solve
-        return solve(self.optimizer, input_tensors, optimizer_kwargs or {})
+        objective = self.optimizer.objective
+        recomputation.check_inputs(objective, input_tensors or ())
+        with access.given(objective, input_tensors):
+            info = self.optimizer.optimize(**optimizer_kwargs or {})
+        values = {name: variable.tensor for name, variable in objective.optim_vars.items()}
+        for variable in access.fixed(objective):  # A wholly fixed variable still holds the tensor that it was given.
+            values[variable.name] = variable.tensor.expand(len(info.status), *variable.shape[1:]).clone()
+        return values, info
 
+    @uncompiled
     def compute_samples(
         self, linear_solver: LinearSolver | None = None, n_samples: int = 10, temperature: float = 1.0
     ) -> Tensor | None:
@@ -100,21 +107,3 @@ class TheseusLayer(nn.Module):
         memo[CUT_GRAPH] = True
         twin.__setstate__(copy.deepcopy(self.__getstate__(), memo))
         return twin
-
-
-def _solve(
-    optimizer: Optimizer, inputs: Mapping[str, Tensor] | None, options: Mapping[str, Any]
-) -> tuple[dict[str, Tensor], Any]:
-    objective = optimizer.objective
-    recomputation.check_inputs(objective, inputs or ())
-    with access.given(objective, inputs):
-        info = optimizer.optimize(**options)
-    values = {name: variable.tensor for name, variable in objective.optim_vars.items()}
-    for variable in access.fixed(objective):  # A wholly fixed variable still holds the tensor that it was given.
-        values[variable.name] = variable.tensor.expand(len(info.status), *variable.shape[1:]).clone()
-    return values, info
-
-
-@functools.cache
-def _uncompiled() -> Callable[..., Any]:
-    return torch.compiler.disable(_solve)

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from solver._engine import Operands, ResidualFunction, Terms, eager_jacobian, ordinary, solving
+from solver._uncompiled import uncompiled
 from solver.geometry import Variable, masked_variables, no_lie_group_check
 
 from .array import Array, indices_of, length, owner, prototype
@@ -126,6 +127,7 @@ class CostFunction(Function, ABC):
         """The unweighted (B, m) residual."""
 
     @_over_arrays
+    @uncompiled
     def jacobians(self) -> Jacobians:
         """The unweighted (B, m, dof) Jacobian for each optimisation variable, by right perturbation, and the error."""
         variables = list(self._all_variables())

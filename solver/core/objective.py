@@ -16,6 +16,7 @@ from solver._engine import REPORTED, Problem, Values, apart_from_hooks, solving
 from solver._messages import NO_TRANSFORMS, caller
 from solver._program import leaves
 from solver._torch import in_func_transform
+from solver._uncompiled import uncompiled
 from solver.geometry import Variable
 from solver.geometry._parameter_view import follow_parameters
 from solver.geometry.variable import CUT_GRAPH, dtype_in
@@ -258,11 +259,13 @@ class Objective(Restrictions):
         with self._given(inputs, keep=keep or not inputs), solving(self.device):
             yield self._bind(inference=inference)
 
+    @uncompiled
     def error(self, input_tensors: Inputs | None = None, also_update: bool = False) -> Tensor:
         """The weighted errors of all costs, in order, as (B, M). The inputs persist only if `also_update`."""
         with self._evaluating(input_tensors, also_update) as (layout, problem, values):
             return layout.by_cost(problem.evaluate(REPORTED, values), values[0])
 
+    @uncompiled
     def error_metric(self, input_tensors: Inputs | None = None, also_update: bool = False) -> Tensor:
         """E, of shape (B,)."""
         if self._error_metric_fn is not None:
@@ -270,6 +273,7 @@ class Objective(Restrictions):
         with self._evaluating(input_tensors, also_update) as (_, problem, values):
             return problem.cost_without_constraints(values)
 
+    @uncompiled
     def marginalize(
         self, variables: Variable | str | Iterable[Variable | str], name: str | None = None
     ) -> LinearPrior | None:

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from solver._messages import caller
+from solver._uncompiled import uncompiled
 
 from ._arrays import Argument, Converter, Shape, broadcast, is_array, leaves
 from ._batch_axes import arrays_among, constants_among, cut_along_batch
@@ -31,6 +32,7 @@ F = TypeVar("F", bound=Fit)
 _PREDICTORS = range(2, 65)  # How many rows of x a model might take, which a batch of that length could be mistaken for.
 
 
+@uncompiled
 def curve_fit(
     f: Callable[..., Tensor],
     xdata: Any,
@@ -99,6 +101,7 @@ def curve_fit(
     return fit
 
 
+@uncompiled
 def least_squares(
     fun: Callable[..., Any],
     x0: Any,

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from solver._messages import caller, counted
+from solver._uncompiled import uncompiled
 from solver.optimizer.nonlinear.info import OUTCOMES
 
 from ._losses import PoissonCost
@@ -78,6 +79,7 @@ class Fit:
         return OUTCOMES[self._termination, 1].reshape(self._batch)[()]
 
     @functools.cached_property
+    @uncompiled
     def _late(self) -> tuple[Tensor, Tensor]:
         """The residuals and the covariance, a row for each problem."""
         parts = [chunk.finish() for chunk in self._chunks]

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from solver._engine import Model
+from solver._uncompiled import uncompiled
 from solver.core import Objective
 from solver.core import _access as access
 from solver.core._planning.layout import Layout
@@ -58,6 +59,7 @@ class Linearization:
         """M, the number of residuals."""
         return self.objective.dim()
 
+    @uncompiled
     def linearize(self) -> None:
         """Linearises at the variables' present values, and keeps the result."""
         self._system = self._fresh()

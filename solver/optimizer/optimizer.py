@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from solver._messages import counted
+from solver._uncompiled import uncompiled
 from solver.core import Objective, Vectorize
 from solver.core import _access as access
 from solver.core.structure import Opaque
@@ -36,6 +37,7 @@ class Optimizer(Opaque, ABC):
         if vectorize:
             Vectorize(objective)
 
+    @uncompiled
     def optimize(self, **kwargs: Any) -> Any:
         """Starts from the variables' present values, leaves the result in them, and returns an info object."""
         if self._objectives_version != self.objective.current_version:

@@ -239,6 +239,31 @@ def test_inside_a_compiled_model(native):
     torch.testing.assert_close(step(model, y), step(Model(native), y))
 
 
+def built_inside(y):
+    layer = th.TheseusLayer(th.GaussNewton(vector_problem(lambda x, y: x**3 - y, torch.ones_like(y), 2, data={"y": y})))
+    layer.optimizer.optimize()
+    return layer()[0]["x"].sum() + layer.optimizer.covariance("x").sum() + layer.objective.error_metric().sum()
+
+
+def fitted(y):
+    fit = th.least_squares(lambda x, y: x**3 - y, torch.ones(1, dtype=F64), (y[0],))
+    return fit.x.sum() + fit.standard_errors.sum()
+
+
+def smoothed(y):
+    smoother, x = th.Smoother(3, F64), th.Vector(2, dtype=F64)
+    smoother.update(th.Difference(x, th.Vector(tensor=y), th.DiagonalCostWeight(y)))
+    return smoother.estimate(x).tensor.sum() + smoother.covariance(x).sum()
+
+
+@pytest.mark.filterwarnings("ignore:Dynamo")
+@pytest.mark.parametrize("function", [built_inside, fitted, smoothed])
+def test_every_way_to_solve_works_inside_a_compiled_function(function):
+    y = tensor([[2.0, 3.0]]).requires_grad_()
+    results = [f(y) for f in (torch.compile(function, backend="aot_eager"), function)]
+    torch.testing.assert_close(*[(result, torch.autograd.grad(result, y)) for result in results])
+
+
 class OwnResidual(nn.Module):
     def __init__(self):
         super().__init__()

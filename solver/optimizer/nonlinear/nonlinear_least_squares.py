@@ -20,6 +20,7 @@ from solver._engine import (
     initial_state,
     solving,
 )
+from solver._uncompiled import uncompiled
 from solver.core import Objective
 from solver.core import _access as access
 from solver.geometry import Variable
@@ -57,6 +58,7 @@ class NonlinearLeastSquares(NonlinearOptimizer):
     _builtin_step: Callable[[], Tensor] | None = None
     _fell_back = False  # The last solve needed the precision fallback.
 
+    @uncompiled
     def __init__(
         self,
         objective: Objective,
@@ -185,6 +187,7 @@ class NonlinearLeastSquares(NonlinearOptimizer):
 
         return transform
 
+    @uncompiled
     def covariance(
         self, variable: Variable | str, other: Variable | str | None = None, *, ignore_bounds: bool = False
     ) -> Tensor:

@@ -17,6 +17,7 @@ from torch import Tensor
 from solver import _engine as engine
 from solver._messages import NO_TRANSFORMS, caller
 from solver._torch import in_func_transform
+from solver._uncompiled import uncompiled
 from solver.core import Array, CostFunction
 from solver.core._planning.grouping import kind_of
 from solver.core.array import owner, specimen
@@ -102,6 +103,7 @@ class Smoother(Opaque):
         self._timed, self._serials = False, 0  # Whether updates give their times; how many unknowns have entered.
         self._roster, self._state, self._updater = Roster([]), State(), Updater()
 
+    @uncompiled
     def update(
         self,
         costs: CostFunction | Iterable[CostFunction],
@@ -302,6 +304,7 @@ class Smoother(Opaque):
     def _has_left(self) -> str:
         return f"has left the smoother, being older than lag={self.lag}; raise that, or use keep= or renew="
 
+    @uncompiled
     def estimate(self, variable: V | str) -> V:
         """A variable of the same class and name that holds the present estimate. A selection gives an array."""
         variable = self._meant(variable, subject := "An estimate is asked of")
@@ -318,6 +321,7 @@ class Smoother(Opaque):
         self._roster.estimates.add(found)
         return found
 
+    @uncompiled
     def covariance(self, variable: Variable | str, other: Variable | str | None = None) -> Tensor:
         """As an optimizer's: (B, d, d) for a variable, (B, d, e) for two, and (B, K, d, e) with arrays."""
         subject = "A covariance is asked of"
