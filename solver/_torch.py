@@ -83,8 +83,8 @@ def _called_by_checkpoint() -> bool:
     return any(module == "torch.utils.checkpoint" and name in ("backward", "unpack_hook") for module, name in frames)
 
 
-def _base_from_graph(tensor: Tensor) -> Tensor | None:
-    """Finds only a base that is a leaf and requires a gradient."""
+def leaf_behind(tensor: Tensor) -> Tensor | None:
+    """The leaf that requires a gradient, and of which autograd takes the tensor to be a view."""
     node: Any = tensor.grad_fn
     while node is not None and len(node.next_functions) == 1:
         node = node.next_functions[0][0]
@@ -98,7 +98,7 @@ backward_retains_graph: Callable[[], bool] = _find(
     "_C._autograd._get_current_graph_task_keep_graph", _keeps_saved_tensors
 )
 make_subclass = _find("Tensor._make_subclass", lambda cls, tensor: tensor.as_subclass(cls))
-base_of: Callable[[Tensor], Tensor | None] = _getter("Tensor", "_base", _base_from_graph)
+base_of: Callable[[Tensor], Tensor | None] = _getter("Tensor", "_base", leaf_behind)
 # Equal for two readings only if the tensor was not written in between.
 version_of: Callable[[Tensor], object] = _getter("Tensor", "_version", lambda tensor: object())
 # The cotangents of `is_grads_batched`, on which `jacobian(vectorize=True)` rests.
@@ -130,7 +130,7 @@ def in_backward() -> bool:
 
 
 def may_be_view(tensor: Tensor) -> bool:
-    return base_of is _base_from_graph or base_of(tensor) is not None
+    return base_of is leaf_behind or base_of(tensor) is not None
 
 
 def may_be_in_dispatch_mode() -> bool:

@@ -69,10 +69,8 @@ def observe(function: Callable[..., Sequence[Tensor]], inputs: Sequence[Tensor])
 def with_autograd(function: Callable[..., Any], captured: Sequence[Tensor], *inputs: Any) -> Any:
     """Calls a function that uses autograd as it was observed: with gradients on, and inputs that need one."""
     wanted = torch.is_grad_enabled() and any(x.requires_grad for x in (*tensors_in(inputs), *captured))
-    size = max(map(len, tensors_in(inputs)))  # A derivative in a shared input would be summed over the instances.
     with torch.enable_grad():
-        inputs = map_tensors(lambda x: (x if x.requires_grad else stand_in(x)).expand(size, *x.shape[1:]), inputs)
-        outputs = function(*inputs)
+        outputs = function(*map_tensors(lambda x: x if x.requires_grad else stand_in(x), inputs))
     return outputs if wanted else detached(outputs)
 
 

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from solver._engine import Problem, Values
 from solver.geometry import Variable
-from solver.geometry._parameter_view import ParameterView, follow_parameters, is_parameter
+from solver.geometry._parameter_view import ParameterView, is_parameter
 
 from ._planning.layout import Layout
 from .objective import Inputs, Objective
@@ -90,5 +90,6 @@ def convert(objective: Objective, fn: Callable[[Tensor], Tensor]) -> None:
                 parameter.data = fn(parameter.data)
                 if parameter.grad is not None:
                     parameter.grad.data = fn(parameter.grad.data)
-    follow_parameters(objective._held_variables())
+            if view := ParameterView.of(variable.tensor):
+                variable.tensor = view.tensor()
     objective.to(objective.device, objective.dtype)

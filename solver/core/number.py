@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import warnings
 from numbers import Real
 from typing import Any
 
 import numpy as np
 import torch
 
+from solver._messages import caller
+from solver._program.captures import tensors_in
 from solver.geometry import Manifold, Variable
 
 from ._version import Watched
@@ -33,6 +36,13 @@ class Numbers(Variable, Watched):
                 self.tensor = exact.to(self.tensor).reshape(old.shape)
 
 
+def as_tensor(value: Any, dtype: torch.dtype | None, device: torch.device | str | None) -> torch.Tensor:
+    """As `torch.as_tensor`, which would drop the gradients of the tensors in a list."""
+    if isinstance(value, (list, tuple)) and any(x.requires_grad for x in tensors_in(value)):
+        return torch.stack([as_tensor(entry, dtype, device) for entry in value])
+    return torch.as_tensor(value, dtype=dtype, device=device)
+
+
 def as_variable(
     value: Any, device: torch.device | str | None = None, dtype: torch.dtype | None = None, name: str | None = None
 ) -> Variable:
@@ -46,7 +56,7 @@ def as_variable(
         number = Numbers([[value]], name)
         number.to(device=device)
         return number
-    return Variable(torch.as_tensor([[value]] if isinstance(value, float) else value, dtype=dtype, device=device), name)
+    return Variable(as_tensor([[value]] if isinstance(value, float) else value, dtype, device), name)
 
 
 def as_scalar(value: Any, what: str, name: str | None = None) -> Variable:
@@ -61,5 +71,11 @@ def as_scalar(value: Any, what: str, name: str | None = None) -> Variable:
     elif sum(size != 1 for size in shape) > 1 or (isinstance(variable, Manifold) and shape[1:] != (1,)):
         raise ValueError(f"{what} must hold one value for each batch element, (B, 1), but has shape {tuple(shape)}.")
     elif shape[1:] != (1,):
+        if len(shape) > 2 and shape[0] < shape.numel():
+            warnings.warn(
+                f"{what} has shape {tuple(shape)}, and is taken as a batch of {shape.numel()}. For a value for each "
+                "element of an array, pass th.Array(th.Variable, tensor).",
+                stacklevel=caller(),
+            )
         variable.tensor = variable.tensor.reshape(-1, 1)
     return variable

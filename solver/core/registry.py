@@ -112,7 +112,7 @@ class Registry(Opaque):
                 variable.to(self.device, self.dtype)
             role[name] = variable
             self._uses[name] = 1
-        follow_parameters([variable for variable, _ in new.values()])
+        follow_parameters([variable for variable, _ in new.values()], joining=True)
         for name in again:
             self._uses[name] += 1
 

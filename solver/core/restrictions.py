@@ -50,7 +50,7 @@ class Restrictions(Fixing):
                 "with ±inf for the others, and a pose with add_constraint(cost, '<=')."
             )
         bounds = (self._as_bound(lower, -math.inf), self._as_bound(upper, math.inf))
-        follow_parameters(bounds)
+        follow_parameters(bounds, joining=True)
         expanded = self._expanded(found, bounds)
         named = [bound for bound in (lower, upper) if isinstance(bound, Variable)]
         if not named:  # A variable may hold a placeholder, and is judged when a solve uses it.

@@ -2,16 +2,21 @@
 
 from __future__ import annotations
 
+import warnings
 import weakref
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from solver._messages import NO_BATCHED_BACKWARD
+from solver._messages import NO_BATCHED_BACKWARD, caller
 from solver._torch import backward_retains_graph, in_func_transform, is_batched
 from solver.geometry import Variable
 from solver.geometry._parameter_view import ParameterView
+
+from .array import owner
+from .cost_function import CostFunction
 
 
 class _GraphLifetime:
@@ -39,12 +44,7 @@ class _GraphLifetime:
 class _Entry(NamedTuple):
     lifetimes: list[_GraphLifetime]  # If any of these graphs is freed...
     held: dict[Variable, Tensor]  # ...these tensors can no longer be differentiated.
-
-
-def _cut(tensor: Tensor) -> Tensor:
-    # A view of a Parameter, as when a weight gains its batch axis, has no graph to free, and goes on following it.
-    view = ParameterView.of(tensor)
-    return tensor.detach() if view is None else view.tensor()
+    is_data: bool
 
 
 class StaleGraphs:
@@ -52,6 +52,7 @@ class StaleGraphs:
 
     def __init__(self) -> None:
         self._entries: list[_Entry] = []
+        self._detached_data: dict[Variable, Tensor] = {}
 
     def note(self, outputs: Iterable[Tensor], unknowns: Iterable[Variable], data: Iterable[Variable]) -> None:
         """Records what a solve has stored in `unknowns`, and the `data` that it differentiated."""
@@ -59,7 +60,7 @@ class StaleGraphs:
         earlier = {other: None for entry in self._entries for other in entry.lifetimes if other.matters}
         for lifetimes, variables in (([lifetime, *earlier], unknowns), ([lifetime], data)):
             if held := {v: v.tensor for v in variables if v.tensor.requires_grad and not v.tensor.is_leaf}:
-                self._entries.append(_Entry(lifetimes, held))
+                self._entries.append(_Entry(lifetimes, held, variables is data))
 
     def release(self) -> None:
         """Detaches the recorded tensors whose graph has been freed, and forgets those that were replaced."""
@@ -67,11 +68,24 @@ class StaleGraphs:
         for entry in self._entries:
             held = {v: tensor for v, tensor in entry.held.items() if v.tensor is tensor}
             if any(lifetime.freed for lifetime in entry.lifetimes):
-                for variable, tensor in held.items():
-                    variable.tensor = _cut(tensor)
+                for variable in held:
+                    with suppress(ValueError):  # A view that cannot follow its Parameter may yet be replaced.
+                        self._cut(variable, entry.is_data)
             elif held and any(lifetime.matters for lifetime in entry.lifetimes):
-                entries.append(_Entry(entry.lifetimes, held))
+                entries.append(entry._replace(held=held))
         self._entries = entries
+
+    def _cut(self, variable: Variable, is_data: bool) -> None:
+        # A view of a Parameter, as when a weight gains its batch axis, has no graph to free, and goes on following it.
+        view = ParameterView.of(variable.tensor)
+        variable.tensor = variable.tensor.detach() if view is None else view.tensor()
+        if is_data and view is None:
+            self._detached_data[variable] = variable.tensor
+
+    def take_outdated(self) -> list[Variable]:
+        """The data that has been detached and not given again since, each variable once."""
+        detached, self._detached_data = self._detached_data, {}
+        return [variable for variable, tensor in detached.items() if variable.tensor is tensor]
 
     def holds(self, variable: Variable) -> bool:
         """Whether the variable still holds a recorded tensor."""
@@ -80,6 +94,17 @@ class StaleGraphs:
     def carried(self, twin_of: Callable[[Variable], Variable]) -> StaleGraphs:
         """The same record, for copies of the variables that are connected to the graph."""
         twin = StaleGraphs()
-        for lifetimes, held in self._entries:
-            twin._entries.append(_Entry(lifetimes, {twin_of(v): twin_of(v).tensor for v in held}))
+        for entry in self._entries:
+            twin._entries.append(entry._replace(held={twin_of(v): twin_of(v).tensor for v in entry.held}))
         return twin
+
+
+def warn_outdated(variable: Variable, costs: Iterable[CostFunction]) -> None:
+    """Data that was computed once from a Parameter would otherwise stop learning in silence."""
+    users = (f" of cost {cost.name!r}" for cost in costs if variable in map(owner, cost._all_variables()))
+    warnings.warn(
+        f"Variable {variable.name!r}{next(users, '')} was computed before the last backward pass, so it keeps its old "
+        "value and gets no more gradients. To learn it, compute it again and pass it as an input at every call. "
+        "Otherwise detach it.",
+        stacklevel=caller(),
+    )

@@ -90,7 +90,8 @@ class InverseDepthReprojection(CostFunction):
         host, target, intrinsics, d = (
             v.tensor for v in (self.host_pose, self.target_pose, self.intrinsics, self.inverse_depth)
         )
-        ray = torch.nn.functional.pad((self.host_pixel.tensor - intrinsics[:, 2:]) / intrinsics[:, :2], (0, 1), value=1)
+        pixel = self.host_pixel.tensor.to(d.dtype)  # Integers would wrap around, or be divided in float32.
+        ray = torch.nn.functional.pad((pixel - intrinsics[:, 2:]) / intrinsics[:, :2], (0, 1), value=1)
         # The point is homogeneous, (ray, d). Moving it twice takes less work than composing the poses.
         in_world = ((ray - host[:, :, 3] * d)[:, :, None] * host[:, :, :3]).sum(1)
         seen = (target[:, :, :3] * in_world[:, None]).sum(2) + target[:, :, 3] * d

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from solver.core import Array, MatrixCostWeight
+from solver.core.number import as_tensor
 from solver.geometry import SE3, Variable
 from solver.lie import se3, so3
 
@@ -76,7 +77,7 @@ class Preintegration:
                 f"The samples were {self.duration.dtype}, but the pose is {pose.dtype} and the velocity "
                 f"{velocity.dtype}. Convert the samples before preintegrating them."
             )
-        down = torch.as_tensor(gravity, dtype=pose.dtype, device=pose.device)
+        down = as_tensor(gravity, pose.dtype, pose.device)
         if isinstance(pose, Array) and down.ndim == 2:  # (B, 3), as an `InertialMotion` takes it.
             down = down.unsqueeze(1)
         now = self.bias if bias is None else _by_interval(bias, self.bias.shape[:-1])
@@ -160,7 +161,7 @@ def preintegrate(
         (gain * lever).sum(-2),
         gain.sum(-2),
         step.sum(-2).expand(*batch, 1),
-        used.expand(*batch, 6),
+        used.expand(*batch, 6).clone(),  # The caller may go on to change its bias in place.
         -(slopes * step.unsqueeze(-1)).sum(-3),
         covariance + torch.nn.functional.pad(drift, (3, 3, 3, 3)),
     )
@@ -175,7 +176,7 @@ def _by_interval(bias: Tensor | Variable, leading: Sequence[int]) -> Tensor:
 
 def _fitted(name: str, value: Any, shape: Sequence[int], like: Tensor) -> Tensor:
     """The value, expanded to the shape. Its batch may be the larger, where that of the shape is one."""
-    tensor = torch.as_tensor(value, dtype=like.dtype, device=like.device)
+    tensor = as_tensor(value, like.dtype, like.device)
     try:
         return tensor.expand(len(tensor) if tensor.ndim == len(shape) and shape[0] == 1 else shape[0], *shape[1:])
     except RuntimeError:

@@ -10,18 +10,62 @@ import copy
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
-from solver._torch import base_of, in_func_transform
+from solver._torch import base_of, in_func_transform, leaf_behind
 
-# For each view, its Parameter's shape, strides and offset when the two were first seen to share their memory.
-_layouts = WeakIdKeyDictionary()
+
+class _Layout(NamedTuple):
+    """Where a tensor's entries lie in its storage."""
+
+    shape: tuple[int, ...]
+    stride: tuple[int, ...]
+    offset: int
+
+    @staticmethod
+    def of(tensor: Tensor) -> _Layout:
+        return _Layout(tuple(tensor.shape), tensor.stride(), int(tensor.storage_offset()))
+
+    def places(self) -> np.ndarray:
+        return np.tensordot(self.stride, np.indices(self.shape), 1) + self.offset
+
+    def moved(self, old: _Layout, new: _Layout) -> _Layout:
+        """The layout of the same view, once the entries of what it views have moved from `old` to `new`."""
+        if old.shape == new.shape:
+            if old.stride == new.stride or 0 in self.shape:
+                return self._replace(offset=self.offset + new.offset - old.offset)
+            places = np.vectorize(dict(zip(old.places().flat, new.places().flat)).get)(self.places())
+            strides = [int(np.diff(places, axis=k).flat[0]) if n > 1 else 0 for k, n in enumerate(self.shape)]
+            if np.array_equal((found := _Layout(self.shape, tuple(strides), int(places.flat[0]))).places(), places):
+                return found
+        raise ValueError(
+            f"A variable views a Parameter of shape {old.shape} and strides {old.stride}, and cannot follow its new "
+            f".data of shape {new.shape} and strides {new.stride}. Write new values with .data.copy_(), or pass the "
+            "Parameter as an input at every call."
+        )
+
+
+_seen = WeakIdKeyDictionary()  # For each view, its Parameter, and the layout that this had when the view was made.
 
 
 def is_parameter(tensor: Tensor) -> bool:
     return isinstance(tensor, nn.Parameter) or (tensor.requires_grad and tensor.is_leaf)
+
+
+def _viewed(tensor: Tensor) -> tuple[Tensor, _Layout] | None:
+    """What `_seen` is to hold for a tensor, if it is a view of a Parameter."""
+    if (parameter := base_of(tensor)) is not None and tensor.requires_grad and not parameter.requires_grad:
+        parameter = leaf_behind(tensor)  # The leaf is itself a view, as `table[0].requires_grad_()` is.
+    if parameter is None or not is_parameter(parameter) or in_func_transform():
+        return None
+    if tensor.dtype != parameter.dtype or tensor.is_neg() or tensor.is_conj():  # Strides do not describe such a view.
+        return None
+    replaced = tensor.untyped_storage() is not parameter.untyped_storage()
+    # Data that has been replaced unseen is taken to have lain as that of a new tensor does.
+    return parameter, _Layout.of(torch.empty(parameter.shape, device="meta") if replaced else parameter)
 
 
 class ParameterView(NamedTuple):
@@ -34,46 +78,39 @@ class ParameterView(NamedTuple):
 
     @staticmethod
     def of(tensor: Tensor) -> ParameterView | None:
-        if (base := base_of(tensor)) is None or not is_parameter(base) or in_func_transform():
+        if (seen := _seen.get(tensor) or _viewed(tensor)) is None:
             return None
-        if tensor not in _layouts:
-            described = tensor.dtype == base.dtype and not (tensor.is_neg() or tensor.is_conj())
-            if not (described and tensor.untyped_storage() is base.untyped_storage()):
-                return None
-            _layouts[tensor] = base.shape, base.stride(), base.storage_offset()
-        shape, stride, offset = _layouts[tensor]
-        if shape != base.shape or any(size > 1 and old != new for size, old, new in zip(shape, stride, base.stride())):
-            raise ValueError(
-                f"A variable views a Parameter of shape {tuple(shape)} and strides {stride}, whose .data has been "
-                f"replaced by a tensor of shape {tuple(base.shape)} and strides {base.stride()}. Write the new values "
-                "with .data.copy_(), or pass the Parameter as an input at every call."
-            )
-        shift = base.storage_offset() - offset
-        return ParameterView(base, tuple(tensor.shape), tensor.stride(), int(tensor.storage_offset() + shift))
+        parameter, layout = _seen[tensor] = seen
+        return ParameterView(parameter, *_Layout.of(tensor).moved(layout, _Layout.of(parameter)))
 
     def tensor(self) -> Tensor:
         with torch.inference_mode(False), torch.enable_grad():
             view = self.parameter.as_strided(self.shape, self.stride, self.offset)
-        _layouts[view] = self.parameter.shape, self.parameter.stride(), self.parameter.storage_offset()
+        _seen[view] = self.parameter, _Layout.of(self.parameter)
         return view
 
     def __deepcopy__(self, memo: dict[Any, Any]) -> ParameterView:
         twin = copy.deepcopy(self.parameter, memo)
-        shift = twin.storage_offset() - self.parameter.storage_offset()
-        return self._replace(parameter=twin, offset=int(self.offset + shift))
+        return ParameterView(twin, *_Layout(*self[1:]).moved(_Layout.of(self.parameter), _Layout.of(twin)))
 
     def is_intact(self, tensor: Tensor) -> bool:
         """Whether the view that it describes still shows the Parameter's values, and passes gradients to it."""
+        if tensor.untyped_storage() is not self.parameter.untyped_storage() or _Layout.of(tensor) != self[1:]:
+            return False
         try:
-            linked = tensor.grad_fn is not None
+            return leaf_behind(tensor) is self.parameter if self.parameter.requires_grad else not tensor.requires_grad
         except RuntimeError:  # After a step, torch refuses a view from `unbind`, or one made without gradients.
             return False
-        shared = tensor.untyped_storage() is self.parameter.untyped_storage() and tensor.storage_offset() == self.offset
-        return shared and linked == self.parameter.requires_grad
 
 
-def follow_parameters(variables: Iterable[Any]) -> None:
-    """Gives a new view to each variable whose view of a Parameter is no longer intact."""
+def follow_parameters(variables: Iterable[Any], *, joining: bool = False) -> None:
+    """Gives a new view to each variable whose view of a Parameter is no longer intact.
+
+    An input that was made without gradients is meant to have none. That does not hold for a variable that is `joining`
+    an objective, since a model may be built in any mode.
+    """
     for variable in variables:
-        if base_of(tensor := variable.tensor) is not None and (view := ParameterView.of(tensor)):
-            variable.tensor = tensor if view.is_intact(tensor) else view.tensor()
+        tensor = variable.tensor
+        followed = base_of(tensor) is not None and (joining or tensor in _seen or not tensor.is_leaf)
+        if followed and (view := ParameterView.of(tensor)) and not view.is_intact(tensor):
+            variable.tensor = view.tensor()

@@ -104,11 +104,10 @@ def write_trajectory(
 
 def _stamps(times: Any) -> np.ndarray:
     given = times.detach().cpu() if isinstance(times, Tensor) else torch.from_numpy(np.array(times))
-    if given.dtype is torch.float32:
-        coarse, merged = (given.abs() * torch.finfo(given.dtype).eps > 1).any(), len(given.unique()) < given.numel()
-        if coarse or merged:
-            fault = "resolve a second at times as large as these" if coarse else "tell some of these times apart"
-            raise ValueError(f"float32 cannot {fault}; keep them in float64 throughout.")
+    if given.dtype is torch.float32 and given.numel():
+        resolution = given.abs().max() * torch.finfo(given.dtype).eps
+        if resolution > 1 or resolution * (given.numel() - 1) > given.max() - given.min():
+            raise ValueError("float32 cannot tell times as large as these apart; keep them in float64 throughout.")
     return given.double().numpy()
 
 

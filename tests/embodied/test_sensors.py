@@ -182,6 +182,26 @@ def test_bad_samples_are_named():
         th.eb.preintegrate(gyroscope, accelerometer, dt, 1.0, 1.0).predict(th.SE3(), th.Vector(3))
 
 
+def test_a_preintegration_keeps_its_bias_and_the_gradients_of_a_list():
+    (gyroscope, accelerometer, dt), bias, noise = samples(1, 4), draw(1, 6), draw(1)[0].requires_grad_()
+    motion, used = th.eb.preintegrate(gyroscope, accelerometer, dt, [noise] * 3, 0.0, bias), bias.clone()
+    bias += 1
+    assert torch.equal(motion.bias, used)
+    spread = motion.covariance.sum()  # It is quadratic in the noise.
+    torch.testing.assert_close(torch.autograd.grad(spread, noise)[0], 2 * spread / noise)
+
+
+def test_whole_pixels_do_not_wrap_around():
+    pixel, intrinsics = (torch.tensor([x], dtype=torch.uint8) for x in ([10, 20], [90, 90, 64, 64]))
+    poses, depth = [th.SE3(dtype=F64) for _ in "ab"], th.Vector(tensor=torch.ones(1, 1, dtype=F64))
+    assert th.eb.InverseDepthReprojection(*poses, depth, pixel, pixel, intrinsics).error().abs().max() < 1e-12
+
+
+def test_a_scalar_for_each_element_of_an_array_must_be_an_array():
+    with pytest.warns(UserWarning, match=r"taken as a batch of 3.*th.Array"):
+        th.ScaleCostWeight(torch.ones(1, 3, 1))
+
+
 def test_whole_rates_do_not_round_the_time_step():
     rates, forces = torch.tensor([0, 0, 0]).expand(1, 100, 3), torch.tensor([1.0, 0, 0]).double().expand(1, 100, 3)
     assert th.eb.preintegrate(rates, forces, 0.01, 1e-3, 1e-2).velocity[0].tolist() == pytest.approx([1, 0, 0])

@@ -39,11 +39,10 @@ def test_the_solution_and_its_gradients(native, wrapper, batch):
         torch.testing.assert_close(torch.autograd.grad(x.sum(), [y, *net.parameters()]), expected)
 
 
-def test_a_derivative_in_shared_data_is_each_elements_own(native):
-    def slope(p, t, y):
-        t = t.clone().requires_grad_()
-        return torch.autograd.grad((p * t**2).sum(), t, create_graph=True)[0] - y
+def test_a_residual_that_calls_autograd_sees_shared_data_as_it_is(native):
+    def slope(p, w, y):
+        return torch.autograd.grad(p.square().sum() / 2, p, create_graph=True)[0] * w / w.sum() - y
 
-    t, truth = torch.rand(1, 5, dtype=F64), torch.randn(3, 1, dtype=F64)
-    objective = vector_problem(slope, 0 * truth, 5, native, {"t": t, "y": 2 * truth * t})
+    w, truth = torch.rand(1, 5, dtype=F64), torch.randn(3, 1, dtype=F64)
+    objective = vector_problem(slope, 0 * truth, 5, native, {"w": w, "y": truth * w / w.sum()})
     torch.testing.assert_close(th.TheseusLayer(th.GaussNewton(objective))()[0]["x"], truth)

@@ -76,7 +76,7 @@ def test_bad_arguments_write_nothing(tmp_path):
         (POSE, {}, "Pose 1 holds no rotation"),
         (torch.stack([POSE, 2 * POSE]), {}, "Pose 1 holds no rotation"),
         ([th.SE2(), th.SE3()], {}, "mixed"),
-        (POSE.expand(2, 3, 4).numpy(), {"times": torch.tensor([1.4e9, 1.4e9 + 1])}, "cannot resolve a second"),
+        (POSE.expand(2, 3, 4).numpy(), {"times": torch.tensor([1.4e9, 1.4e9 + 1])}, "float32 cannot tell"),
         (POSE[None], {"format": "euroc"}, "'tum' or 'kitti'"),
     ]:
         with pytest.raises(ValueError, match=words):

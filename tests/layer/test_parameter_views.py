@@ -7,7 +7,7 @@ import random
 import pytest
 import torch
 from torch import nn
-from torch.nn.utils import parameters_to_vector, vector_to_parameters
+from torch.nn.utils import vector_to_parameters
 
 import solver as th
 
@@ -17,7 +17,7 @@ class Model(nn.Module):
 
     def __init__(self):
         super().__init__()
-        self.pair, self.bound = nn.Parameter(torch.rand(2)), nn.Parameter(torch.rand(2))
+        self.pair, self.bound = nn.Parameter(torch.rand(2)), nn.Parameter(torch.rand(2, 3)[:, 2])
         self.before = nn.ParameterList([torch.rand(2, 2)])  # It is converted before the layer, and the others after.
         x, z, objective = th.Vector(2, name="x"), th.Vector(2, name="z"), th.Objective()
         for weight in (*map(th.ScaleCostWeight, self.pair.unbind()), th.MatrixCostWeight(self.before[0])):
@@ -52,12 +52,12 @@ def stepped(model):
 
 def replaced(model):
     for p in model.parameters():
-        p.data = torch.rand_like(p)
+        p.data = torch.rand(p.shape, dtype=p.dtype).t()  # With other strides, as a Cholesky factor has.
     return model
 
 
 def flattened(model):
-    vector_to_parameters(torch.rand_like(parameters_to_vector(model.parameters())), model.parameters())
+    vector_to_parameters(torch.rand(8, dtype=model.pair.dtype), model.parameters())
     return model
 
 
@@ -91,8 +91,59 @@ def test_validating_in_inference_mode_does_not_stop_the_training():
     checked(stepped(checked(validated(checked(Model())))))
 
 
-def test_data_with_other_strides_is_not_read_transposed():
-    model = Model()
-    model.before[0].data = torch.linalg.cholesky(torch.eye(2) + 0.5)
-    with pytest.raises(ValueError, match=r"strides \(1, 2\).*copy_"):
-        model()
+def shrinking(weight):
+    """A layer whose solution is x = 1 / (1 + Σw²) for a weight of one row."""
+    x, objective = th.Vector(1, name="x"), th.Objective()
+    objective.add(th.Difference(x, th.Vector(tensor=torch.ones(1, 1), name="y"), th.ScaleCostWeight(1.0)))
+    objective.add(th.Difference(x, th.Vector(1), weight, name="shrink"))
+    layer = th.TheseusLayer(th.GaussNewton(objective))
+    return lambda **inputs: layer({"x": torch.zeros(1, 1), **inputs})[0]["x"]
+
+
+def assert_learns(solve, w):
+    for value in (1.0, 2.0, 3.0):
+        with torch.no_grad():
+            w.fill_(value)
+        x = solve()
+        found = x.item(), torch.autograd.grad(x, w)[0].item()
+        assert found == pytest.approx((1 / (1 + value**2), -2 * value / (1 + value**2) ** 2), rel=1e-4)
+
+
+def test_a_leaf_that_is_itself_a_view():
+    w = torch.ones(3, 1)[1].requires_grad_()
+    assert_learns(shrinking(th.ScaleCostWeight(w)), w)
+
+
+def test_data_that_is_replaced_before_the_objective_is_built():
+    weight = th.ScaleCostWeight(w := nn.Parameter(torch.ones(1)))
+    w.data = torch.ones(3)[2:]
+    assert_learns(shrinking(weight), w)
+
+
+def test_data_that_no_view_can_follow_is_refused_unless_it_is_given_again():
+    w = nn.Parameter(torch.ones(1))
+    solve = shrinking(th.ScaleCostWeight(th.Variable(w[None], "w")))
+    solve().backward()
+    w.data, w.grad = torch.full((2,), 2.0), None
+    with pytest.raises(ValueError, match="as an input at every call"):
+        solve()
+    assert solve(w=w[:1, None]).item() == pytest.approx(0.2)
+
+
+def test_an_input_that_was_made_without_gradients_passes_none():
+    w, y = nn.Parameter(torch.ones(1)), torch.ones(1, 1, requires_grad=True)
+    with torch.no_grad():
+        view = w[None]
+    shrinking(th.ScaleCostWeight(th.Variable(torch.ones(1, 1), "w")))(w=view, y=y).backward()
+    assert w.grad is None and y.grad.item() == pytest.approx(0.5)
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_weight_that_is_computed_only_once_draws_a_warning():
+    w = nn.Parameter(torch.ones(1, 1))
+    solve = shrinking(th.ScaleCostWeight(th.Variable(w.abs(), "w")))
+    assert_learns(lambda: solve(w=w.abs()), w)
+    with torch.no_grad():
+        solve()
+    with pytest.warns(UserWarning, match="'w' of cost 'shrink' was computed before the last backward pass"):
+        solve()
