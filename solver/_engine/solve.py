@@ -17,7 +17,7 @@ from solver._program import leaves
 
 from .evaluate.problem import Problem
 from .gradients.dlm import dlm
-from .gradients.implicit import implicit
+from .gradients.implicit import implicit, without_failures
 from .gradients.replay import Log, replay
 from .minimize.loop import iterate
 from .minimize.second_order import with_minima_confirmed
@@ -107,6 +107,8 @@ def solve_problem(
         )
     elif mode is BackwardMode.DLM:
         values = dlm(summary, start, solver.precise, backward.epsilon)
+    elif constrained:
+        values = without_failures(summary, values)
     elif log is not None and (not unrolled or summary.met_undefined or failures):
         values = replay(summary, options, learnable, solver.precise if summary.fell_back else solver, start, log)
     if mode is not BackwardMode.FIRST_ORDER and not any(x.requires_grad for x in values):

@@ -253,3 +253,22 @@ def test_an_active_inequality_counts_in_the_covariance_as_a_bound_does():
     with pytest.warns(RuntimeWarning, match="element 0, the inequality 'disc' is active"):
         torch.testing.assert_close(optimizer.covariance("x"), torch.diag_embed(tensor([[0, 1], [1, 1]])))
     torch.testing.assert_close(optimizer.covariance("x", ignore_bounds=True), torch.eye(2, dtype=F64).expand(2, 2, 2))
+
+
+def on_a_line(y):
+    objective = vector_problem(lambda x, y: x**3 - y, torch.ones_like(y), 2, data={"y": y})
+    on_line = th.AutoDiffCostFunction([objective.optim_vars["x"]], lambda v, _: v[0].tensor.sum(1, True) - 2, 1)
+    objective.add_constraint(on_line, "==")
+    return th.TheseusLayer(th.LevenbergMarquardt(objective))
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+def test_a_failed_element_gets_no_first_order_gradient():
+    start = torch.ones(2, 2, dtype=F64, requires_grad=True)
+    x = on_a_line(tensor([[1.0, 2.0], [torch.nan, 1.0]]))({"x": start}, {"backward_mode": "first_order"})[0]["x"]
+    assert torch.autograd.grad(x.sum(), start)[0].tolist() == [[1, 1], [0, 0]]
+
+
+def test_the_best_iteration_is_each_elements_last():
+    _, info = on_a_line(tensor([[1.0, 1.001], [0.1, 30.0]]))(None, {"track_best_solution": True})
+    assert info.iterations[0] < info.iterations[1] and torch.equal(info.best_iter, info.iterations - 1)

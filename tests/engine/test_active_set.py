@@ -66,3 +66,43 @@ def test_overlapping_peaks_that_may_not_be_negative(optimizer, peaks, width, bat
     info = optimizer(objective, max_iterations=200).optimize()
     assert {status.name for status in info.status} == {"CONVERGED"}
     np.testing.assert_allclose(info.last_err, [nnls(shapes, b)[1] ** 2 / 2 for b in y], rtol=1e-7)
+
+
+@pytest.mark.parametrize("optimizer", [th.GaussNewton, th.LevenbergMarquardt, th.Dogleg])
+@pytest.mark.parametrize("size", [0.5, torch.linspace(0.4, 1, 30, dtype=F64)], ids=["number", "tensor"])
+@pytest.mark.parametrize("how", ["bounds", "inequalities", "bounds beside a constraint"])
+@pytest.mark.filterwarnings("ignore:.*is held by its bound", "ignore:.*is active")
+def test_shortened_steps_reach_their_bounds(optimizer, size, how):
+    A, y = torch.randn(30, 6, 3, dtype=F64), torch.randn(30, 6, dtype=F64, requires_grad=True)
+    best = np.array([nnls(a, b)[0] for a, b in zip(A, y.detach())])
+    inverse = torch.linalg.pinv(A * torch.tensor(best > 0)[:, None])
+
+    def residual(x, A, y):
+        return (A * x[:, None]).sum(2) - y
+
+    objective = vector_problem(residual, torch.ones(30, 3, dtype=F64), 6, data={"A": A, "y": y})
+    x = objective.optim_vars["x"]
+    if how != "inequalities":
+        objective.set_bounds(x, 0, None)
+    if how != "bounds":
+        slack = 0 if how == "inequalities" else 100
+        objective.add_constraint(th.AutoDiffCostFunction([x], lambda v, _: -v[0].tensor - slack, 3), "<=")
+    solver = optimizer(objective, max_iterations=100, rel_err_tolerance=1e-12)
+    values, info = th.TheseusLayer(solver)(None, {"backward_mode": "implicit", "step_size": size})
+    assert {status.name for status in info.status} == {"CONVERGED"}
+    np.testing.assert_allclose(values["x"].detach(), best, atol=1e-4)
+    torch.testing.assert_close(torch.autograd.grad(values["x"].sum(), y)[0], inverse.sum(1))
+    torch.testing.assert_close(solver.covariance("x"), inverse @ inverse.mT)
+
+
+def test_unrolling_shortened_steps_to_a_bound_gives_their_true_gradient():
+    A, y, size = torch.randn(8, 6, 3, dtype=F64), torch.randn(8, 6, dtype=F64), torch.full((8,), 0.6, dtype=F64)
+    objective = vector_problem(lambda x, A, y: (A * x[:, None]).sum(2) - y, 0 * A[:, 0], 6, data={"A": A, "y": y})
+    objective.set_bounds("x", 0, None)
+    layer = th.TheseusLayer(th.GaussNewton(objective, max_iterations=3))
+
+    def solve(y, size):
+        return layer({"x": torch.ones(8, 3, dtype=F64), "y": y}, {"step_size": size})[0]["x"]
+
+    assert (solve(y, size) == 0).any()
+    assert torch.autograd.gradcheck(solve, (y.requires_grad_(), size.requires_grad_()), fast_mode=True)

@@ -19,6 +19,7 @@ from ..minimize.model import Model
 from ..minimize.state import Learnable
 from ..plan import Values, detached
 from . import rows
+from .kkt import over
 from .optimality import CONSTRAINT_TOLERANCE, allowed_violation
 from .subproblem import Subproblem
 
@@ -38,7 +39,11 @@ class Conditioned(NamedTuple):
             qp = Subproblem.at(
                 problem, detached(values), like.expand(-1, plan.constraint_rows), like > 0, like, Learnable()
             )
-        allowed, _ = allowed_violation(qp, qp.sizes, CONSTRAINT_TOLERANCE[qp.dtype])
+        # A constraint's terms may vanish at the solution, but not the change that a free step would make to it. Beside
+        # that change, a slack is negligible once its square is within the tolerance.
+        tolerance = CONSTRAINT_TOLERANCE[qp.dtype]
+        pushed = (over(qp.gradient, qp.metric).sum(1, keepdim=True) * qp.compliance).sqrt()
+        allowed, _ = allowed_violation(qp, pushed / tolerance**0.5, tolerance)
         pressed = qp.inequality & (qp.constraints >= -allowed) & (qp.penalty > 0) & (not equalities_only)
         active = pressed | (~qp.inequality & (qp.penalty > 0))
         residuals, jacobian = problem.linearize(values)

@@ -18,8 +18,9 @@ from solver._sparse import BlockJacobian
 
 from ..evaluate.native import NativeKernel
 from ..evaluate.problem import Problem
-from ..minimize.model import product
+from ..minimize.model import divided, product
 from ..minimize.state import Learnable
+from ..minimize.trial import ROUNDING
 from ..plan import Plan, Values
 from . import rows
 from .blocks import scatter, squared, weighted, without_rows
@@ -67,6 +68,8 @@ class Subproblem(NamedTuple):
         of_costs, of_constraints = _shares(restoring, floor)
         gradient = product(jacobian.rmatvec(rows.spread(plan, rows.filled(constraints, 0.0), errors)), of_costs)
         lower, upper = (x.double() for x in _room(problem, values, gradient.to(dtype)))
+        if (share := learnable.share()) is not None:  # The shortened step must reach a bound, whatever the rounding.
+            lower, upper = (divided(x, share, 1 + ROUNDING * torch.finfo(dtype).eps) for x in (lower, upper))
 
         squares, ones, weights, curvatures = squared(jacobian), [], [], []
         for group, error, hessian in zip(plan.groups, errors, hessians):

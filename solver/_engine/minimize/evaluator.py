@@ -18,6 +18,10 @@ from .state import History, Termination, Tolerances
 from .strategy import Strategy
 from .trial import EXACT_GAIN, Trial, resolution
 
+# Iterations. After a step is taken back, raising the damping and making up the loss takes about so many. With fewer
+# left the step stands, or a short solve would return its start.
+_RECOVERY = 8
+
 
 def negligible_change(tolerances: Tolerances, cost: Tensor, least: Tensor) -> Tensor:
     """The largest change in the cost that is within the tolerance, or that the dtype cannot resolve."""
@@ -52,8 +56,8 @@ def evaluate_step(
     Without a `check`, the change in the cost decides alone. `falls_back`: a small pivot calls for more precision.
     """
     iterations = history.iterations + 1
-    if trial.taken_back is not False:  # The last iteration takes nothing back, since no better step could follow.
-        trial = trial._replace(taken_back=trial.taken_back & (iterations < max_iterations))
+    if trial.taken_back is not False:
+        trial = trial._replace(taken_back=trial.taken_back & (iterations + _RECOVERY <= max_iterations))
     accepted, memory, exhausted = strategy.update(memory, trial)
     best_iteration = torch.where(trial.from_best & history.accepted, history.iterations, history.best_iteration)
     least = history.least_decrement

@@ -14,7 +14,7 @@ from solver import _sparse as sparse
 from solver._program import pointwise
 
 from .active_set import with_active_set, within_bounds
-from .model import Model, dot
+from .model import Model, divided, dot, product
 from .state import Learnable, Scale
 
 
@@ -80,4 +80,9 @@ def solve_damped(
     if not model.problem.bounded:
         return solve(model)
     model, step = with_active_set(solve, model)
-    return step._replace(direction=within_bounds(solver, model, added, step.direction))
+    if (share := learnable.share()) is None:
+        return step._replace(direction=within_bounds(solver, model, added, step.direction))
+    # It is the shortened step that must stop on a bound. A share of one that stops there would never arrive.
+    shortened = model._replace(descent=product(model.descent, share))
+    direction = within_bounds(solver, shortened, added, product(step.direction, share))
+    return step._replace(direction=divided(direction, share))

@@ -44,6 +44,11 @@ def product(a: Tensor, b: Tensor | float, factor: Tensor | float = 1.0) -> Tenso
     return factor * a * b
 
 
+@pointwise
+def divided(a: Tensor, b: Tensor | float, factor: float = 1.0) -> Tensor:
+    return factor * a / b
+
+
 def dot(a: Tensor, b: Tensor, factor: Tensor | float = 1.0) -> Tensor:
     """(B, 1)."""
     return total(product(a, b, factor))

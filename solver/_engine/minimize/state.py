@@ -92,6 +92,16 @@ class Learnable(NamedTuple):
     relative_variable_damping: Tensor | None = None  # and this multiple of that diagonal.
     multipliers: Tensor | None = None  # Of the constraints, at the start.
 
+    def share(self) -> Tensor | float | None:
+        """The step size where it shortens the step, and otherwise one. None: it is one for all."""
+        size = self.step_size
+        return (size if 0 < size < 1 else None) if isinstance(size, float) else _share(size)
+
+
+@pointwise
+def _share(size: Tensor) -> Tensor:
+    return torch.where((size > 0) & (size < 1), size, 1)
+
 
 class History(NamedTuple):
     """What the step evaluator remembers. Each field is a (B or 1, 1) tensor, and starts at its default."""

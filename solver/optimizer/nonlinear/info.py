@@ -157,7 +157,8 @@ class Tracker:
             values = detached(summary.values)
             best, cost, when = self.best or (values, summary.cost, np.zeros_like(summary.iterations))
             # Under constraints a lower cost may just be a less feasible point, so the latest counts as the best.
-            better = (summary.cost < cost) | (self.constrained and summary.iteration > 0)
+            has_stepped = (summary.iterations == summary.iteration) & (summary.iteration > 0)
+            better = (summary.cost < cost) | (self.constrained & has_stepped)
             best = select_values(to_device(better, values[0]), values, best)
             self.best = (
                 best,
