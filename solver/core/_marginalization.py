@@ -89,7 +89,10 @@ def marginalize(objective: Objective, variables: Any, name: str | None) -> Linea
 
     # The prior comes first, so that its variables never leave, and keep their order, bounds and fixed coordinates.
     if prior is not None:
+        prior._find_frame()
         objective.add(prior)
+        data = [owner(variable) for variable in prior._variables(False)]  # They share the last solves' graphs.
+        objective._stale_graphs.note([variable.tensor for variable in data], data, ())
     for cost, instances in instances_by_cost(layout, clique).items():
         if len(instances) == cost._count():
             objective.erase(cost.name)

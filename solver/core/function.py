@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 import torch
 
 from solver.geometry import Manifold, Variable
+from solver.geometry._parameter_view import follow_parameters
 from solver.geometry.variable import CUT_GRAPH, _restored, _storable
 
 from ._version import Watched, set_watchers
@@ -83,6 +84,7 @@ class Function(Node, Watched):
             if attribute in held and Manifold not in type(held[attribute]).__mro__:
                 self._check_variable(held[attribute], attribute, optim)
         held["_optim_names" if optim else "_aux_names"] = names
+        follow_parameters([owner(held[attribute]) for attribute in attributes if attribute in held], joining=True)
 
     def _check_variable(self, variable: Any, attribute: str, optim: bool) -> None:
         if isinstance(variable, Index):

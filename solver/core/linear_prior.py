@@ -3,16 +3,15 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor
 
-from solver.geometry import LieGroup, Variable
-from solver.geometry._perturbation import is_flat
+from solver.geometry import Variable
 
 from ._planning.grouping import kind_of
+from ._prior_chart import NO_FRAME, Run, frame_of, tangents, times
 from .array import Array, Selection, specimen
 from .cost_function import CostFunction, common_batch
 from .cost_weight import ScaleCostWeight, _batched
@@ -27,8 +26,11 @@ class LinearPrior(CostFunction):
     of m rows each.
 
     To first order δᵢ is `pointᵢ.local(xᵢ)`. Beyond that, the elements of one Lie group are measured from the first of
-    them, so that a matrix which is blind to their common motion stays so wherever they move.
+    them, so that a matrix which is blind to their common motion stays so wherever they move. In a prior that
+    marginalising has made, so are the `Point2` or `Point3` landmarks beside poses.
     """
+
+    _frame = NO_FRAME
 
     def __init__(
         self,
@@ -75,36 +77,28 @@ class LinearPrior(CostFunction):
         return self._dim
 
     def error(self) -> Tensor:
-        batch, tangents, start = common_batch([*self._variables(True), self._point]), [], 0
+        batch, runs = common_batch([*self._variables(True), self._point]), []
+        for run, points in self._runs():
+            values = torch.stack([v.tensor.expand(batch, *v.shape[1:]) for v in run], dim=1)
+            runs.append(Run(run[0], points.expand_as(values), values))
+        return times(self.matrix.tensor, tangents(runs, self._frame)) + self.offset.tensor
+
+    def _runs(self) -> Iterator[tuple[list[Variable], Tensor]]:
+        """Each run of variables of one kind, and its (B, n, *storage) linearisation points."""
+        start = 0
         for first, end in itertools.pairwise((0, *self._ends)):
             run = self._variables(True)[first:end]
-            values = torch.stack([v.tensor.expand(batch, *v.shape[1:]) for v in run], dim=1)
-            points = self._point.tensor.narrow(1, start, len(run) * run[0].numel())
-            tangents.append(_tangents(run[0], points.expand(batch, -1).reshape(values.shape), values).flatten(1))
+            storage = specimen(run[0]).shape[1:]
+            points = self._point.tensor.narrow(1, start, len(run) * storage.numel())
+            yield run, points.unflatten(1, (len(run), *storage))
             start += points.shape[1]
-        # The tracer takes a large matrix product for a network's layer, and would leave it to torch.
-        return (self.matrix.tensor * torch.cat(tangents, dim=1)[:, None]).sum(2) + self.offset.tensor
+
+    def _find_frame(self) -> None:
+        runs, matrix = [Run(specimen(run[0]), points, points) for run, points in self._runs()], self.matrix.tensor
+        self._frame = frame_of(runs, matrix.flatten(1, -2))
 
 
 def _elements(variable: Variable) -> list[Variable]:
     if not isinstance(variable, Array) or (isinstance(variable, Selection) and len(variable) == 1):
         return [variable]
     return [variable[k] for k in range(len(variable))]
-
-
-def _tangents(kind: Any, points: Tensor, values: Tensor) -> Tensor:
-    """δ, (B, n, dof), for (B, n, *storage) points p and values x of one kind.
-
-    On a Lie group δ₀ = p₀.local(x₀), and δᵢ = Ad(pᵢ⁻¹p₀)·δ₀ + (p₀⁻¹pᵢ).local(x₀⁻¹xᵢ).
-    """
-
-    def joined(x: Tensor) -> Any:
-        return kind._like(x.flatten(0, 1))
-
-    if values.shape[1] == 1 or is_flat(kind) or not isinstance(kind, LieGroup):
-        return joined(points).local(joined(values)).unflatten(0, values.shape[:2])
-    shape = (len(values), values.shape[1] - 1)
-    old, new = (joined(x[:, :1].expand_as(x[:, 1:])).between(joined(x[:, 1:])) for x in (points, values))
-    first = joined(points[:, :1]).local(joined(values[:, :1]))[:, None]
-    carried = (old.inverse().adjoint().unflatten(0, shape) * first[:, :, None]).sum(3)
-    return torch.cat([first, carried + old.local(new).unflatten(0, shape)], dim=1)

@@ -245,8 +245,8 @@ class Objective(Restrictions):
         kept = {v: v.tensor for v in self._fixed_in(layout).wholly}  # A fixed tensor may be a Parameter.
         for variable, tensor in (layout.named(values) | kept).items():
             variable.tensor = tensor
-        if torch.is_grad_enabled() and (outdated := self._stale_graphs.take_outdated()):
-            warn_outdated(outdated[0], [cost for cost, _ in self._terms()])
+        if torch.is_grad_enabled() and (outdated := self._stale_graphs.take_outdated(self._held_variables)):
+            warn_outdated(outdated, [cost for cost, _ in self._terms()])
         if any(x.requires_grad for x in values):
             stacks = [stack for stack, x in zip(layout.data, data) if x.requires_grad and isinstance(stack, Stack)]
             bounds = [bound for pair in self._bounds.values() for bound in pair]

@@ -11,7 +11,6 @@ import torch
 
 from solver._messages import caller
 from solver.geometry import Variable
-from solver.geometry._parameter_view import follow_parameters
 from solver.geometry.variable import dtype_in
 
 from ._version import Version
@@ -112,7 +111,6 @@ class Registry(Opaque):
                 variable.to(self.device, self.dtype)
             role[name] = variable
             self._uses[name] = 1
-        follow_parameters([variable for variable, _ in new.values()], joining=True)
         for name in again:
             self._uses[name] += 1
 

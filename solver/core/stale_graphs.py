@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import warnings
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from solver._messages import NO_BATCHED_BACKWARD, caller
+from solver._messages import NO_BATCHED_BACKWARD, caller, counted
 from solver._torch import backward_retains_graph, in_func_transform, is_batched
 from solver.geometry import Variable
 from solver.geometry._parameter_view import ParameterView
@@ -53,14 +53,15 @@ class StaleGraphs:
     def __init__(self) -> None:
         self._entries: list[_Entry] = []
         self._detached_data: dict[Variable, Tensor] = {}
+        self._has_told = False
 
     def note(self, outputs: Iterable[Tensor], unknowns: Iterable[Variable], data: Iterable[Variable]) -> None:
         """Records what a solve has stored in `unknowns`, and the `data` that it differentiated."""
         lifetime = _GraphLifetime(outputs)
         earlier = {other: None for entry in self._entries for other in entry.lifetimes if other.matters}
-        for lifetimes, variables in (([lifetime, *earlier], unknowns), ([lifetime], data)):
+        for lifetimes, variables, is_data in (([lifetime, *earlier], unknowns, False), ([lifetime], data, True)):
             if held := {v: v.tensor for v in variables if v.tensor.requires_grad and not v.tensor.is_leaf}:
-                self._entries.append(_Entry(lifetimes, held, variables is data))
+                self._entries.append(_Entry(lifetimes, held, is_data))
 
     def release(self) -> None:
         """Detaches the recorded tensors whose graph has been freed, and forgets those that were replaced."""
@@ -82,10 +83,16 @@ class StaleGraphs:
         if is_data and view is None:
             self._detached_data[variable] = variable.tensor
 
-    def take_outdated(self) -> list[Variable]:
-        """The data that has been detached and not given again since, each variable once."""
+    def take_outdated(self, held: Callable[[], list[Variable]]) -> list[Variable]:
+        """Of the `held` variables, the data that has been detached and not given again since.
+
+        It tells of some only once, since a sliding window outdates its newest data at every step.
+        """
         detached, self._detached_data = self._detached_data, {}
-        return [variable for variable, tensor in detached.items() if variable.tensor is tensor]
+        outdated = {variable for variable, tensor in detached.items() if variable.tensor is tensor}
+        found = [variable for variable in held() if variable in outdated] if outdated and not self._has_told else []
+        self._has_told |= bool(found)
+        return found
 
     def holds(self, variable: Variable) -> bool:
         """Whether the variable still holds a recorded tensor."""
@@ -99,12 +106,13 @@ class StaleGraphs:
         return twin
 
 
-def warn_outdated(variable: Variable, costs: Iterable[CostFunction]) -> None:
+def warn_outdated(variables: Sequence[Variable], costs: Iterable[CostFunction]) -> None:
     """Data that was computed once from a Parameter would otherwise stop learning in silence."""
-    users = (f" of cost {cost.name!r}" for cost in costs if variable in map(owner, cost._all_variables()))
+    users = (f" of cost {cost.name!r}" for cost in costs if variables[0] in map(owner, cost._all_variables()))
+    others = f" So was the data of {counted(len(variables) - 1, 'other variable')}." * (len(variables) > 1)
     warnings.warn(
-        f"Variable {variable.name!r}{next(users, '')} was computed before the last backward pass, so it keeps its old "
-        "value and gets no more gradients. To learn it, compute it again and pass it as an input at every call. "
-        "Otherwise detach it.",
+        f"Variable {variables[0].name!r}{next(users, '')} was computed before the last backward pass, so it keeps its "
+        "old value and gets no more gradients. To learn it, compute it again and pass it as an input at every call. "
+        f"Otherwise detach it.{others}",
         stacklevel=caller(),
     )

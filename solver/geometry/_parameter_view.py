@@ -63,9 +63,16 @@ def _viewed(tensor: Tensor) -> tuple[Tensor, _Layout] | None:
         return None
     if tensor.dtype != parameter.dtype or tensor.is_neg() or tensor.is_conj():  # Strides do not describe such a view.
         return None
-    replaced = tensor.untyped_storage() is not parameter.untyped_storage()
-    # Data that has been replaced unseen is taken to have lain as that of a new tensor does.
-    return parameter, _Layout.of(torch.empty(parameter.shape, device="meta") if replaced else parameter)
+    return (parameter, _Layout.of(parameter)) if tensor.untyped_storage() is parameter.untyped_storage() else None
+
+
+def _is_linked(tensor: Tensor) -> bool:
+    """Whether gradients pass on from a view."""
+    try:
+        node = tensor.grad_fn
+    except RuntimeError:  # After a step, torch refuses a view from `unbind`, or one made without gradients.
+        return False
+    return node is not None and any(following is not None for following, _ in node.next_functions)
 
 
 class ParameterView(NamedTuple):
@@ -97,20 +104,17 @@ class ParameterView(NamedTuple):
         """Whether the view that it describes still shows the Parameter's values, and passes gradients to it."""
         if tensor.untyped_storage() is not self.parameter.untyped_storage() or _Layout.of(tensor) != self[1:]:
             return False
-        try:
-            return leaf_behind(tensor) is self.parameter if self.parameter.requires_grad else not tensor.requires_grad
-        except RuntimeError:  # After a step, torch refuses a view from `unbind`, or one made without gradients.
-            return False
+        return _is_linked(tensor) if self.parameter.requires_grad else not tensor.requires_grad
 
 
 def follow_parameters(variables: Iterable[Any], *, joining: bool = False) -> None:
     """Gives a new view to each variable whose view of a Parameter is no longer intact.
 
     An input that was made without gradients is meant to have none. That does not hold for a variable that is `joining`
-    an objective, since a model may be built in any mode.
+    a cost, since a model may be built in any mode.
     """
     for variable in variables:
         tensor = variable.tensor
-        followed = base_of(tensor) is not None and (joining or tensor in _seen or not tensor.is_leaf)
+        followed = base_of(tensor) is not None and (joining or tensor in _seen or _is_linked(tensor))
         if followed and (view := ParameterView.of(tensor)) and not view.is_intact(tensor):
             variable.tensor = view.tensor()

@@ -272,3 +272,17 @@ def test_a_failed_element_gets_no_first_order_gradient():
 def test_the_best_iteration_is_each_elements_last():
     _, info = on_a_line(tensor([[1.0, 1.001], [0.1, 30.0]]))(None, {"track_best_solution": True})
     assert info.iterations[0] < info.iterations[1] and torch.equal(info.best_iter, info.iterations - 1)
+
+
+def test_a_step_size_may_be_a_float32_tensor():
+    x = on_a_line(torch.ones(1, 2))({"x": torch.tensor([[1.5, 0.2]])}, {"step_size": torch.tensor(0.5)})[0]["x"]
+    torch.testing.assert_close(x, torch.ones(1, 2), rtol=0, atol=1e-3)
+
+
+def test_an_inequality_is_not_active_because_another_is_pressed_hard():
+    objective = vector_problem(lambda x: torch.cat([x[:, :1] / 1e-9 - 1, x[:, 1:] - 1e5], 1), [[0.0, 0.0]], 2)
+    x = objective.optim_vars["x"]
+    objective.add_constraint(th.AutoDiffCostFunction([x], lambda v, _: v[0].tensor[:, :1] - 6e-9, 1), "<=")
+    objective.add_constraint(th.AutoDiffCostFunction([x], lambda v, _: v[0].tensor[:, 1:], 1), "==")
+    (optimizer := th.LevenbergMarquardt(objective)).optimize()
+    assert optimizer.covariance(x)[0, 0, 0].sqrt().item() / 1e-9 == pytest.approx(1)

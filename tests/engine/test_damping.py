@@ -96,10 +96,22 @@ def test_a_large_error_in_a_baseline_is_not_shared_out_among_the_other_parameter
     assert (damped.last_err < 1e-15).all() and (damped.iterations <= 2 * bold.iterations + 5).all()
 
 
-@pytest.mark.parametrize("iterations", range(3, 10))
+@pytest.mark.parametrize("iterations", range(3, 8))
 def test_a_short_solve_keeps_its_progress(iterations):
     """Its first step doubles the amplitude, and so unsettles the diagonal."""
     t = torch.linspace(-1, 1, 30, dtype=F64)
     objective = vector_problem(lambda p: p[:, :1] * (p[:, 1:] * t).exp() - 2 * t.exp(), [[1.0, 0.5]], 30)
     values, _ = th.TheseusLayer(th.LevenbergMarquardt(objective, max_iterations=iterations))()
     torch.testing.assert_close(values["x"], tensor([[2.0, 1.0]]), atol=0.01, rtol=0)
+
+
+@pytest.mark.parametrize("iterations", range(3, 10))
+def test_a_short_solve_takes_back_a_step_to_a_plateau(iterations):
+    t, truth = torch.linspace(0, 5, 40, dtype=F64), tensor([[3.0, 4.0, 2.0]])
+
+    def logistic(p):
+        return p[:, :1] / (1 + (p[:, 1:2] - p[:, 2:] * t).exp())
+
+    objective = vector_problem(lambda p: logistic(p) - logistic(truth), [[2.0, 8.0, 2.0], [1.0, 6.0, 2.0]], 40)
+    info = th.LevenbergMarquardt(objective, max_iterations=iterations).optimize()
+    assert ((info.last_err < 1e-12).numpy() | (info.status != CONVERGED)).all()

@@ -147,3 +147,32 @@ def test_a_weight_that_is_computed_only_once_draws_a_warning():
         solve()
     with pytest.warns(UserWarning, match="'w' of cost 'shrink' was computed before the last backward pass"):
         solve()
+
+
+class Scaled(torch.autograd.Function):
+    """The identity, whose gradient is scaled. Its result is a view."""
+
+    @staticmethod
+    def forward(ctx, x, factor):
+        ctx.factor = factor
+        return x.view_as(x)
+
+    @staticmethod
+    def backward(ctx, cotangent):
+        return ctx.factor * cotangent, None
+
+
+def test_a_view_with_a_backward_pass_of_its_own_keeps_it():
+    y = nn.Parameter(torch.ones(1, 1))
+    shrinking(th.ScaleCostWeight(1.0))(y=Scaled.apply(y, torch.tensor(-3.0))).backward()
+    assert y.grad.item() == pytest.approx(-1.5)
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_bound_that_is_set_anew_at_every_step_draws_no_warning():
+    w, x, objective = nn.Parameter(torch.zeros(1)), th.Vector(1, name="x"), th.Objective()
+    objective.add(th.Difference(x, th.Vector(1), th.ScaleCostWeight(1.0)))
+    layer = th.TheseusLayer(th.GaussNewton(objective))
+    for _ in range(3):
+        objective.set_bounds(x, w.exp(), None)
+        assert torch.autograd.grad(layer(None, {"backward_mode": "implicit"})[0]["x"], w)[0].item() == pytest.approx(1)

@@ -1,5 +1,6 @@
 """Whatever a smoother could mistake for something else, or see change behind its back, is refused by name."""
 
+import copy
 import pickle
 import types
 
@@ -35,6 +36,15 @@ def test_two_copies_of_a_variable_are_not_taken_for_one(start):
     assert [value(resumed, first), value(resumed, second)] == pytest.approx([2, 0])
     with pytest.raises(ValueError, match="both named 'x_copy'"):
         resumed.estimate(start.copy())
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_a_deep_copy_knows_the_variables_that_were_copied_with_it(order):
+    smoother, x = th.Smoother(5, F64), vector(0.0)
+    smoother.update(th.Difference(x, vector(1.0), ONE))
+    twin, last = copy.deepcopy([smoother, smoother.estimate(x)][::order])[::order]
+    twin.update(th.Difference(last, vector(3.0), ONE))
+    assert [value(twin, last), value(smoother, x)] == pytest.approx([2, 1])
 
 
 def test_estimates_may_appear_beside_their_variable():

@@ -142,6 +142,79 @@ def test_a_prior_on_landmarks_has_the_rank_that_the_gauge_leaves(dtype):
     assert int(prior.matrix.tensor.any(2).sum()) == 12 - 6
 
 
+@pytest.mark.parametrize(("kind", "point", "size"), [(th.SE2, th.Point2, 2), (th.SE3, th.Point3, 3)])
+@pytest.mark.parametrize("count", [3, 30], ids=["whole", "in bands"])
+@pytest.mark.parametrize("inverted", [False, True], ids=["to the world", "from the world"])
+def test_landmarks_move_with_the_gauge_too(kind, point, size, count, inverted):
+    def to_world(pose):
+        return pose.inverse() if inverted else pose
+
+    def sees(v, data):
+        return to_world(v[0]).transform_to(v[1]).tensor - data[0].tensor
+
+    def steps(v, data):
+        return data[0].local(to_world(v[0]).between(to_world(v[1])))
+
+    (hub, *poses), marks = (
+        [kind.randn(1, dtype=F64) for _ in range(3)],
+        [point(5 * draw(1, size)) for _ in range(count)],
+    )
+    costs = [th.AutoDiffCostFunction([hub, x], sees, size, None, [th.Variable(draw(1, size))]) for x in marks]
+    costs += [th.AutoDiffCostFunction([hub, x], steps, hub.dof(), None, [kind.randn(1, dtype=F64)]) for x in poses]
+    prior = objective_of(costs).marginalize(hub)
+    matrix, alone = prior.matrix.tensor.reshape(1, -1, prior.matrix.shape[-1]), objective_of([prior])
+    assert_close(information(alone), matrix.mT @ matrix, **TIGHT)  # To first order δ is the plain tangent.
+    for variable in (*poses, *marks):
+        variable.update(variable.retract(0.3 * draw(1, variable.dof())))
+    before, motion = alone.error(), kind.randn(1, dtype=F64)
+    for pose in poses:
+        pose.update(to_world(motion.compose(to_world(pose))))
+    for mark in marks:
+        mark.update(motion.transform_from(mark))
+    assert_close(alone.error(), before, **TIGHT)
+
+
+def test_a_lever_arm_far_from_the_origin_is_not_taken_for_a_landmark():
+    old, new = (th.SE3.exp_map(torch.tensor([[4e5, 5e6, 0, 0, 0, 0]], dtype=F64)) for _ in "ab")
+    arm, place, weight = th.Point3(draw(1, 3)), old.translation().tensor, th.ScaleCostWeight(1.0)
+    fix = th.AutoDiffCostFunction([old, arm], lambda v, _: v[0].transform_from(v[1]).tensor - place, 3)
+    prior = objective_of([fix, th.Between(old, new, th.SE3(dtype=F64), weight)]).marginalize(old)
+    before, steps = prior.error(), [0.01 * draw(1, v.dof()) for v in prior.optim_vars]
+    for variable, step in zip(prior.optim_vars, steps):
+        variable.update(variable.retract(step))
+    # The rest is of second order in the steps. For a landmark it would be that times the distance to the origin.
+    assert_close(prior.error(), before + torch.cat(steps, 1) @ prior.matrix.tensor[0].T, rtol=0, atol=1e-3)
+
+
+def test_a_loosely_anchored_map_stays_where_it_is_without_a_lag():
+    def run(lag):
+        torch.manual_seed(0)
+        smoother, step, weight = th.Smoother(lag, F64), th.SE2(torch.tensor([[1, 0, 0.2]], dtype=F64)), 20.0
+        truth, pose, marks = th.SE2(dtype=F64), th.SE2(dtype=F64), th.Array(th.Point2, 5 * draw(1, 4, 2))
+        smoother.update(th.Difference(pose, truth, th.ScaleCostWeight(0.1)))
+        for _ in range(15):
+            truth, odometry = truth.compose(step), step.retract(0.05 * draw(1, 3))
+            new, (x, y) = pose.compose(odometry), (truth.transform_to(marks.tensor) + 0.05 * draw(1, 4, 2)).split(1, 2)
+            seen = [th.Array(th.Variable, z) for z in (y.atan2(x), x.hypot(y))]
+            costs = th.Between(pose, new, odometry, th.ScaleCostWeight(weight))
+            smoother.update([costs, th.eb.BearingRange(new, marks, *seen, th.ScaleCostWeight(weight))], keep=marks)
+            pose = smoother.estimate(new)
+        return pose.tensor
+
+    assert_close(run(3), run(None), rtol=0, atol=0.05)
+
+
+def test_a_window_may_marginalise_before_its_backward_pass():
+    gain, x = torch.ones(1, 1, dtype=F64, requires_grad=True), [th.Vector(1, dtype=F64) for _ in range(5)]
+    objective = objective_of([th.Difference(x[0], th.Vector(1, dtype=F64), th.ScaleCostWeight(1.0))])
+    for old, new in zip(x, x[1:]):
+        objective.add(th.Between(old, new, th.Vector(tensor=gain.exp()), th.ScaleCostWeight(1.0)))
+        th.GaussNewton(objective).optimize(backward_mode="implicit")
+        last = new.tensor
+        objective.marginalize(old)
+        assert_close(torch.autograd.grad(last, gain)[0], gain.exp())  # Each pass has cut off the steps before it.
+
+
 def test_a_prior_has_the_schur_complement_for_its_information():
     (hub, *_), objective = star(th.SE3, 3, F64)
     H = information(objective)[0]

@@ -19,7 +19,6 @@ from ..minimize.model import Model
 from ..minimize.state import Learnable
 from ..plan import Values, detached
 from . import rows
-from .kkt import over
 from .optimality import CONSTRAINT_TOLERANCE, allowed_violation
 from .subproblem import Subproblem
 
@@ -39,10 +38,10 @@ class Conditioned(NamedTuple):
             qp = Subproblem.at(
                 problem, detached(values), like.expand(-1, plan.constraint_rows), like > 0, like, Learnable()
             )
-        # A constraint's terms may vanish at the solution, but not the change that a free step would make to it. Beside
-        # that change, a slack is negligible once its square is within the tolerance.
-        tolerance = CONSTRAINT_TOLERANCE[qp.dtype]
-        pushed = (over(qp.gradient, qp.metric).sum(1, keepdim=True) * qp.compliance).sqrt()
+        # A constraint's terms may vanish at the solution, but not the change that descent would make to it. A slack is
+        # negligible if its square is within the tolerance of that change's.
+        held, tolerance = (qp.lower == 0) | (qp.upper == 0), CONSTRAINT_TOLERANCE[qp.dtype]
+        pushed = qp.rows_times(torch.where(held, 0, -qp.gradient / qp.metric))
         allowed, _ = allowed_violation(qp, pushed / tolerance**0.5, tolerance)
         pressed = qp.inequality & (qp.constraints >= -allowed) & (qp.penalty > 0) & (not equalities_only)
         active = pressed | (~qp.inequality & (qp.penalty > 0))
@@ -51,7 +50,6 @@ class Conditioned(NamedTuple):
         pairs = zip(jacobian.blocks, rows.spread(plan, weights, [torch.ones_like(r) for r in residuals]))
         jacobian = sparse.BlockJacobian(plan.pattern, [block * weight[..., None] for block, weight in pairs])
         equations = sparse.NormalEquations(jacobian, residuals)
-        held = (qp.lower == 0) | (qp.upper == 0)
         model = Model(problem, values, residuals, jacobian, -equations.gradient, equations.diagonal, held, equations)
         return Conditioned(model, active, pressed)
 

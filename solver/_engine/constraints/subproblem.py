@@ -69,6 +69,7 @@ class Subproblem(NamedTuple):
         gradient = product(jacobian.rmatvec(rows.spread(plan, rows.filled(constraints, 0.0), errors)), of_costs)
         lower, upper = (x.double() for x in _room(problem, values, gradient.to(dtype)))
         if (share := learnable.share()) is not None:  # The shortened step must reach a bound, whatever the rounding.
+            share = share if isinstance(share, float) else share.double()
             lower, upper = (divided(x, share, 1 + ROUNDING * torch.finfo(dtype).eps) for x in (lower, upper))
 
         squares, ones, weights, curvatures = squared(jacobian), [], [], []

@@ -19,8 +19,8 @@ from .strategy import Strategy
 from .trial import EXACT_GAIN, Trial, resolution
 
 # Iterations. After a step is taken back, raising the damping and making up the loss takes about so many. With fewer
-# left the step stands, or a short solve would return its start.
-_RECOVERY = 8
+# left the step stands, or a short solve would return its start. One that ran off stands only if no other can follow.
+_RECOVERY = 6
 
 
 def negligible_change(tolerances: Tolerances, cost: Tensor, least: Tensor) -> Tensor:
@@ -57,7 +57,8 @@ def evaluate_step(
     """
     iterations = history.iterations + 1
     if trial.taken_back is not False:
-        trial = trial._replace(taken_back=trial.taken_back & (iterations + _RECOVERY <= max_iterations))
+        in_time = iterations + torch.where(trial.ran_off, 1, _RECOVERY) <= max_iterations
+        trial = trial._replace(taken_back=trial.taken_back & in_time)
     accepted, memory, exhausted = strategy.update(memory, trial)
     best_iteration = torch.where(trial.from_best & history.accepted, history.iterations, history.best_iteration)
     least = history.least_decrement

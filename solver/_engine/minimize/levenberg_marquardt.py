@@ -65,12 +65,13 @@ class LevenbergMarquardt(Strategy):
         memory = state.strategy
         scale, metric, change = rescaled(model.diagonal, state.scale, memory.damping)
         step = solve(model, Damping(learned_damping(memory.damping, memory.inherited, state), metric))
-        undamped, taken_back, at_pole = _flags(memory, state.history.iterations, change)
+        undamped, taken_back, ran_off, at_pole = _flags(memory, state.history.iterations, change)
         step = step._replace(
             direction=_reflected(step.direction, memory.watchdog),
             undamped=step.decrement is not None and undamped,
             scale=scale,
             taken_back=taken_back,
+            ran_off=ran_off,
             at_pole=at_pole,
         )
         return accelerated(model, step, metric, memory.cautious) if self.accelerates else step
@@ -122,6 +123,6 @@ def _reflected(direction: Tensor, watchdog: Watchdog) -> Tensor:
 
 @pointwise
 def _flags(memory: Memory, iterations: Tensor, change: Change) -> tuple[Tensor, ...]:
-    """`Step.undamped`, `Step.taken_back` and `Step.at_pole`."""
+    """`Step.undamped`, `Step.taken_back`, `Step.ran_off` and `Step.at_pole`."""
     taken_back = change.is_unstable & (iterations > 0) & ~memory.cautious
-    return memory.damping == 0, taken_back, (change.poles > 0) & (memory.watchdog.uphill > 0)
+    return memory.damping == 0, taken_back, change.is_extreme, change.at_pole & (memory.watchdog.uphill > 0)

@@ -39,6 +39,7 @@ class Step(NamedTuple):
     tangent: Tensor | None = None  # For an accelerated step, the straight one, which the model predicts.
     too_curved: Tensor | bool = False  # (B, 1): the acceleration is too large to trust the step.
     taken_back: Tensor | bool = False  # (B, 1): the step before this one is rejected after all.
+    ran_off: Tensor | bool = False  # (B, 1): the step before this one led to where a column of J vanishes or blows up.
     at_pole: Tensor | bool = False  # (B, 1): the step before this one went uphill, to where J has blown up.
 
 

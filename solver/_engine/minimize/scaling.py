@@ -11,21 +11,24 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from solver._program import as_number, pointwise, total
+from solver._program import as_number, largest, pointwise, total
 
 from .state import Scale
 
 # Under light damping D may decay, or it would strand a parameter whose effect rightly shrinks.
 _LIGHT_DAMPING, _DECAY = 1e-3, 0.25
 _UNSTABLE = 0.3  # The mean of |new − old| / (new + old) over the diagonal: about a doubling of every entry.
-_POLE = 1e8  # An entry that has grown so many times shows a pole, such as a camera's plane, with other minima beyond.
+# An entry that has grown so many times shows a pole, such as a camera's plane, with other minima beyond. One that has
+# shrunk so many times shows a plateau, from which no step returns.
+_POLE, _PLATEAU = 1e8, 1e4
+_AT_POLE, _ON_PLATEAU = 2, 1
 
 
 class Change(NamedTuple):
     """Of the diagonal, since the best point. The fields are (B, 1), and the properties are for pointwise functions."""
 
     relative: Tensor  # The sum of |new − old| / (new + old).
-    poles: Tensor  # How many entries show a pole.
+    worst: Tensor  # What some entry shows: _AT_POLE, or else _ON_PLATEAU, or else zero.
     size: Tensor
 
     @property
@@ -33,12 +36,20 @@ class Change(NamedTuple):
         """The diagonal has changed throughout, as when a decay rate runs off to a plateau."""
         return self.relative > _UNSTABLE * self.size
 
+    @property
+    def is_extreme(self) -> Tensor:
+        return self.worst >= _ON_PLATEAU
+
+    @property
+    def at_pole(self) -> Tensor:
+        return self.worst >= _AT_POLE
+
 
 def rescaled(diagonal: Tensor, old: Scale, damping: Tensor) -> tuple[Scale, Tensor, Change]:
     """The next `State.scale`; D, (B, N), with a one wherever nothing touches a coordinate; and the change."""
-    scale, metric, changes, poles = _by_coordinate(diagonal, old, damping)
+    scale, metric, changes, signs = _by_coordinate(diagonal, old, damping)
     with torch.no_grad():
-        return scale, metric, Change(total(changes), total(poles), as_number(metric.shape[1], metric))
+        return scale, metric, Change(total(changes), largest(signs), as_number(metric.shape[1], metric))
 
 
 @pointwise
@@ -46,5 +57,6 @@ def _by_coordinate(diagonal: Tensor, old: Scale, damping: Tensor) -> tuple[Scale
     metric = diagonal.maximum(torch.where(damping < _LIGHT_DAMPING, old.metric * _DECAY, old.metric))
     new, last = diagonal.detach(), old.diagonal.detach()
     change = torch.where(new + last > 0, (new - last).abs() / (new + last), 0)
-    pole = torch.where((last > 0) & (new > _POLE * last), 1, 0 * change)
-    return Scale(new, metric), torch.where(metric == 0, 1, metric), change, pole
+    sign = torch.where(_PLATEAU * new < last, _ON_PLATEAU, 0 * change)
+    sign = torch.where((last > 0) & (new > _POLE * last), _AT_POLE, sign)
+    return Scale(new, metric), torch.where(metric == 0, 1, metric), change, sign

@@ -94,13 +94,14 @@ class Learnable(NamedTuple):
 
     def share(self) -> Tensor | float | None:
         """The step size where it shortens the step, and otherwise one. None: it is one for all."""
-        size = self.step_size
-        return (size if 0 < size < 1 else None) if isinstance(size, float) else _share(size)
+        if isinstance(size := self.step_size, float):
+            return size if 0 < size < 1 else None
+        return _share(size, torch.finfo(size.dtype).eps)
 
 
 @pointwise
-def _share(size: Tensor) -> Tensor:
-    return torch.where((size > 0) & (size < 1), size, 1)
+def _share(size: Tensor, epsilon: float) -> Tensor:
+    return torch.where(size < 1, size.clamp(min=epsilon), 1)
 
 
 class History(NamedTuple):

@@ -102,6 +102,7 @@ def _measure(proposal: Proposal, state: State, options: MinimizerOptions, new_co
         undamped=found.undamped,
         too_curved=found.too_curved,
         taken_back=found.taken_back,
+        ran_off=found.ran_off,
         at_pole=found.at_pole,
         epsilon=torch.finfo(new_cost.dtype).eps,
         residuals=as_number(model.problem.plan.residuals, new_cost),

@@ -25,10 +25,11 @@ class Trial(NamedTuple):
     predicted: Any  # The decrease of the model. It may be None where neither a strategy nor a tolerance needs it.
     noise: Tensor  # See `Model.noise`.
     start_noise: Tensor | None  # See `Model.start_noise`.
-    regular: Tensor  # These five are the `Step`'s.
+    regular: Tensor  # These six are the `Step`'s.
     undamped: Any
     too_curved: Any
     taken_back: Any
+    ran_off: Any
     at_pole: Any
     epsilon: float
     residuals: Tensor  # How many.

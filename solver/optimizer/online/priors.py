@@ -14,6 +14,7 @@ from solver import _engine as engine
 from solver.core import Array, LinearPrior
 from solver.core._marginalization import in_bands
 from solver.core._planning.grouping import group
+from solver.core._prior_chart import Run, frame_of
 from solver.core.information import _vanishing
 from solver.geometry import Variable
 
@@ -57,10 +58,12 @@ class Priors:
             widths.append((len(own) * pool.space.maps.dof, len(padded) * pool.space.maps.dof))
         system = pad(torch.cat([matrix, offset[:, :, None]], dim=2), (0, 1))
         bands = in_bands(system.index_select(2, _padded_columns(tuple(widths), matrix.device)))
-        if (shape := tuple(zip(rows, map(len, serials)))) not in self._forms:
-            likes = [window.pools[kind].space.empty._prototype for kind in rows]
+        likes = [window.pools[kind].space.empty._prototype for kind in rows]
+        frame = frame_of(list(map(Run, likes, points, points)), bands.flatten(1, 2)[..., :-1])
+        if (shape := (frame, *zip(rows, map(len, serials)))) not in self._forms:
             variables = [like._result(x) for like, point in zip(likes, points) for x in point.detach().unbind(1)]
             prior = LinearPrior(variables, Array(Variable, bands[..., :-1]), Array(Variable, bands[..., -1]), "prior")
+            prior._frame = frame
             (members,) = group([(prior, None)], ())
             self._forms[shape] = members.key, Form.of(members, [False] * 4)
         (key, form), count = self._forms[shape], bands.shape[1]

@@ -54,6 +54,10 @@ class Roster:
     def records(self) -> list[Record]:
         return list(self._by_name.values())
 
+    def variables(self) -> list[Variable]:
+        """Those that it has seen, and that are alive."""
+        return list(self._by_variable)
+
     def named(self, name: str) -> Record | None:
         return self._by_name.get(name)
 

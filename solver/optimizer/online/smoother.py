@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 import itertools
 import math
@@ -25,6 +26,7 @@ from solver.core.cost_function import common_batch
 from solver.core.registry import Registry
 from solver.core.structure import Opaque
 from solver.geometry import Variable
+from solver.geometry._parameter_view import follow_parameters
 
 from ..options import number
 from ..uncertainty import check_pairs, where_regular
@@ -172,6 +174,7 @@ class Smoother(Opaque):
             given.add(cost)
         variables, held = [*given.optim_vars.values(), *given.aux_vars.values()], self._state.batch
         common_batch(variables)
+        follow_parameters(variables)
         for v in variables:
             if (tensor := v.tensor).device != given.device:
                 raise ValueError(f"Variable {v.name!r} is on {v.device}, but the smoother is on {given.device}.")
@@ -366,6 +369,14 @@ class Smoother(Opaque):
             table.form.watch.check_detachable()
         self._state = self._state.detached()
         return self
+
+    def __deepcopy__(self, memo: dict[Any, Any]) -> Smoother:
+        """Its variables that the same call copies keep their names, by which the copy knows them."""
+        for variable in self._roster.variables():
+            copy.deepcopy(variable, memo).name = variable.name
+        twin = memo[id(self)] = object.__new__(type(self))
+        twin.__setstate__(copy.deepcopy(self.__getstate__(), memo))
+        return twin
 
     def __getstate__(self) -> dict[str, Any]:
         window, records = self._whole(), self._roster.records()
