@@ -1,7 +1,7 @@
 """The coordinates δ in which a `LinearPrior` is linear.
 
 To first order δᵢ = pᵢ.local(xᵢ), for the linearisation point p. Beyond that, the elements of one Lie group are measured
-from the first of them, and so are the landmarks beside poses: δᵢ is what the first's tangent δ₀ carries along, plus the
+from the first of them, and so are loosely anchored landmarks: δᵢ is what the first's tangent δ₀ carries along, plus the
 motion relative to it. A common motion then changes δ only along the directions that it did at p. In other coordinates a
 prior would gain from sliding a loosely anchored map.
 """
@@ -20,8 +20,7 @@ from solver.geometry._perturbation import is_flat
 
 # The frames: poses go from the body to the world, or as a camera's extrinsics do, or there are no landmarks to measure.
 TO_WORLD, FROM_WORLD, NO_FRAME = 1, -1, 0
-_LANDMARKS: dict[type | None, type] = {SE2: Point2, SE3: Point3}
-_CANCELLED = 0.5  # Halfway between terms that cancel and terms that are unrelated.
+_LANDMARKS: dict[type, type] = {SE2: Point2, SE3: Point3}
 
 
 class Run(NamedTuple):
@@ -71,19 +70,31 @@ def tangents(runs: Sequence[Run], frame: int) -> Tensor:
 
 @torch.no_grad()
 def frame_of(runs: Sequence[Run], matrix: Tensor) -> int:
-    """Which way the poses go beside landmarks, judged by the (B, m, N) matrix that marginalising has made.
+    """The frame for a prior with this (B, m, N) matrix, and these runs at their linearisation point.
 
-    That is nearly blind to a turn of the whole scene, so the terms of its product with such a turn cancel. With the
-    wrong direction, or with points such as a lever arm, the square of their sum is about the sum of their squares.
+    Without a frame, δ has an error of second order in a turn of the whole scene. With one, it has that in a turn of the
+    first pose among the landmarks. So a frame serves if the prior holds the first turn more loosely than the second.
+    That is not so if the map is firmly anchored, if the poses go the other way, or if the points are lever arms.
     """
     kinds = [type(run.kind) for run in runs]
-    if _LANDMARKS.get(next((kind for kind in kinds if kind in _LANDMARKS), None)) not in kinds:
+    pose = next((kind for kind in kinds if kind in _LANDMARKS), None)
+    if pose is None or (point := _LANDMARKS[pose]) not in kinds:
         return NO_FRAME
-    shares = {NO_FRAME: _CANCELLED}
+    matrix, first, size = matrix.double(), kinds.index(pose), runs[kinds.index(point)].points.shape[2]
+    parts = matrix.split([run.points.shape[1] * run.joined(run.points).dof() for run in runs], dim=2)
+    others = [part for i, part in enumerate(parts) if i != first and kinds[i] is not point]
+    shift, turn, later = parts[first].tensor_split([size, runs[first].kind.dof()], dim=2)
+    stiffness = {NO_FRAME: _stiffness(turn, [shift, later, *others])}
     for frame in (TO_WORLD, FROM_WORLD):
-        terms = matrix * _Scene(runs, frame).turns()[:, :, None]
-        shares[frame] = float(terms.sum(3).square().sum() / terms.square().sum())
-    return min(shares, key=shares.__getitem__)
+        motions = matrix @ _Scene([Run(run.kind, *[run.points.double()] * 2) for run in runs], frame).motions()
+        stiffness[frame] = _stiffness(motions[:, :, size:], [motions[:, :, :size], *others])
+    return min(stiffness, key=stiffness.__getitem__)
+
+
+def _stiffness(turns: Tensor, free: list[Tensor]) -> float:
+    """Of the softest turn, when the other columns may follow it. It is summed over the batch, which has one frame."""
+    columns = torch.cat(free, dim=2)
+    return float(torch.linalg.svdvals(turns - columns @ (torch.linalg.pinv(columns) @ turns))[:, -1].sum())
 
 
 def _side_by_side(parts: list[Tensor]) -> Tensor:
@@ -121,10 +132,8 @@ class _Scene:
             [poses if r is self._given else landmarks(r) if type(r.kind) is point else r.tangents() for r in self._runs]
         )
 
-    def turns(self) -> Tensor:
-        """(1 or 3, B, N): δ for a unit turn of the poses and landmarks about each axis of the first pose. The values
-        must be at the linearisation point, where the other tangents are zero."""
-        batch, _, size, _ = self._old.shape
-        twists = torch.eye(self.poses.kind.dof()).to(self._old)[size:, None].expand(-1, batch, -1)
-        turns = [self.joined(self.poses.carried(x), partial(self.carried, twist=x)) for x in twists]
-        return torch.stack(turns)
+    def motions(self) -> Tensor:
+        """(B, N, dof): δ for each unit twist of the first pose, which carries the poses and landmarks along."""
+        twists = torch.eye(self.poses.kind.dof()).to(self._old)[:, None].expand(-1, len(self._old), -1)
+        motions = [self.joined(self.poses.carried(x), partial(self.carried, twist=x)) for x in twists]
+        return torch.stack(motions, dim=2)

@@ -27,7 +27,7 @@ class LinearPrior(CostFunction):
 
     To first order δᵢ is `pointᵢ.local(xᵢ)`. Beyond that, the elements of one Lie group are measured from the first of
     them, so that a matrix which is blind to their common motion stays so wherever they move. In a prior that
-    marginalising has made, so are the `Point2` or `Point3` landmarks beside poses.
+    marginalising has made, so are loosely anchored `Point2` or `Point3` landmarks beside poses.
     """
 
     _frame = NO_FRAME

@@ -11,6 +11,7 @@ import torch
 
 from solver._messages import caller
 from solver.geometry import Variable
+from solver.geometry._parameter_view import follow_parameters
 from solver.geometry.variable import dtype_in
 
 from ._version import Version
@@ -111,6 +112,7 @@ class Registry(Opaque):
                 variable.to(self.device, self.dtype)
             role[name] = variable
             self._uses[name] = 1
+        follow_parameters([variable for variable, _ in new.values()], joining=True)
         for name in again:
             self._uses[name] += 1
 

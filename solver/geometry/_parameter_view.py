@@ -111,7 +111,7 @@ def follow_parameters(variables: Iterable[Any], *, joining: bool = False) -> Non
     """Gives a new view to each variable whose view of a Parameter is no longer intact.
 
     An input that was made without gradients is meant to have none. That does not hold for a variable that is `joining`
-    a cost, since a model may be built in any mode.
+    a cost or an objective, since a model may be built in any mode.
     """
     for variable in variables:
         tensor = variable.tensor

@@ -42,7 +42,8 @@ def test_two_copies_of_a_variable_are_not_taken_for_one(start):
 def test_a_deep_copy_knows_the_variables_that_were_copied_with_it(order):
     smoother, x = th.Smoother(5, F64), vector(0.0)
     smoother.update(th.Difference(x, vector(1.0), ONE))
-    twin, last = copy.deepcopy([smoother, smoother.estimate(x)][::order])[::order]
+    twin, last = copy.deepcopy(copy.deepcopy([smoother, smoother.estimate(x)][::order]))[::order]
+    twin.update(th.Difference(vector(0.0), last, ONE))
     twin.update(th.Difference(last, vector(3.0), ONE))
     assert [value(twin, last), value(smoother, x)] == pytest.approx([2, 1])
 

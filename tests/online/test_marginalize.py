@@ -186,6 +186,25 @@ def test_a_lever_arm_far_from_the_origin_is_not_taken_for_a_landmark():
     assert_close(prior.error(), before + torch.cat(steps, 1) @ prior.matrix.tensor[0].T, rtol=0, atol=1e-3)
 
 
+def test_surveyed_beacons_do_not_turn_with_a_heading_that_their_ranges_leave_open():
+    def run(lag):
+        torch.manual_seed(0)
+        smoother, step = th.Smoother(lag, F64), th.SE2(torch.tensor([[1, 0, 0.2]], dtype=F64))
+        truth, pose, beacons = th.SE2(dtype=F64), th.SE2(dtype=F64), th.Array(th.Point2, 20 * draw(1, 4, 2))
+        firm, path = th.ScaleCostWeight(50.0), []
+        smoother.update([th.Difference(pose, truth, firm), th.Difference(beacons, beacons.copy(), firm)], keep=beacons)
+        for _ in range(25):
+            truth, odometry = truth.compose(step), step.retract(0.05 * draw(1, 3))
+            ranges = (beacons.tensor - truth.xy().tensor[:, None]).norm(dim=2, keepdim=True) + 0.05 * draw(1, 4, 1)
+            new, weight = pose.compose(odometry), th.ScaleCostWeight(20.0)
+            seen = th.eb.Range(new, beacons, th.Array(th.Variable, ranges), weight)
+            assert smoother.update([th.Between(pose, new, odometry, weight), seen])
+            path.append((pose := smoother.estimate(new)).tensor)
+        return torch.cat(path)
+
+    assert_close(run(2), run(None), rtol=0, atol=1e-3)
+
+
 def test_a_loosely_anchored_map_stays_where_it_is_without_a_lag():
     def run(lag):
         torch.manual_seed(0)

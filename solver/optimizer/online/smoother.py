@@ -372,10 +372,14 @@ class Smoother(Opaque):
 
     def __deepcopy__(self, memo: dict[Any, Any]) -> Smoother:
         """Its variables that the same call copies keep their names, by which the copy knows them."""
-        for variable in self._roster.variables():
-            copy.deepcopy(variable, memo).name = variable.name
+        copies = {variable: copy.deepcopy(variable, memo) for variable in self._roster.variables()}
         twin = memo[id(self)] = object.__new__(type(self))
         twin.__setstate__(copy.deepcopy(self.__getstate__(), memo))
+        for variable, new in copies.items():
+            new.name = variable.name
+            twin._roster.find(new)
+            if variable in self._roster.estimates:
+                twin._roster.estimates.add(new)
         return twin
 
     def __getstate__(self) -> dict[str, Any]:
