@@ -84,7 +84,8 @@ class Function(Node, Watched):
             if attribute in held and Manifold not in type(held[attribute]).__mro__:
                 self._check_variable(held[attribute], attribute, optim)
         held["_optim_names" if optim else "_aux_names"] = names
-        follow_parameters([owner(held[attribute]) for attribute in attributes if attribute in held], joining=True)
+        if not optim:
+            follow_parameters([owner(held[attribute]) for attribute in attributes if attribute in held], joining=True)
 
     def _check_variable(self, variable: Any, attribute: str, optim: bool) -> None:
         if isinstance(variable, Index):

@@ -72,7 +72,7 @@ class Objective(Restrictions):
         # Classes whose code reads a cost's or a variable's name, so that no two are alike.
         self._apart: set[type] = set()
         self._fixed, self._named_indices = None, (-1, dict[str, Index]())
-        self._stale_graphs = StaleGraphs()
+        self._stale_graphs, self._followers = StaleGraphs(), None
         self._version = Version()
         self._renew_version()
 
@@ -197,7 +197,7 @@ class Objective(Restrictions):
         if in_func_transform():
             raise NotImplementedError(NO_TRANSFORMS)
         self._stale_graphs.release()
-        follow_parameters(self._held_variables())
+        self._followers = follow_parameters(self._held_variables() if self._followers is None else self._followers)
         layout = self._current_layout()
         try:
             values, data, bounds = self._gather(layout)
@@ -250,9 +250,10 @@ class Objective(Restrictions):
         if any(x.requires_grad for x in values):
             stacks = [stack for stack, x in zip(layout.data, data) if x.requires_grad and isinstance(stack, Stack)]
             bounds = [bound for pair in self._bounds.values() for bound in pair]
-            self._stale_graphs.note(
-                values, layout.pool_of, [*(v for stack in stacks for v in stack.variables), *bounds]
-            )
+            learned = [*(v for stack in stacks for v in stack.variables), *bounds]
+            self._stale_graphs.note(values, layout.pool_of, learned)
+            if self._followers is not None:
+                self._followers = list(dict.fromkeys(self._followers + follow_parameters(learned)))
         self._stale_graphs.release()
 
     @contextmanager
@@ -378,7 +379,7 @@ class Objective(Restrictions):
     def __getstate__(self) -> dict[str, Any]:
         self._follow_edits()
         derived = ("_layout", "_layout_version", "_apart", "_fixed", "_named_indices", "_stale_graphs", "_version")
-        return {name: value for name, value in vars(self).items() if name not in derived}
+        return {name: value for name, value in vars(self).items() if name not in (*derived, "_followers")}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update({"_fixings": {}, **state})

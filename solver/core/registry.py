@@ -11,7 +11,6 @@ import torch
 
 from solver._messages import caller
 from solver.geometry import Variable
-from solver.geometry._parameter_view import follow_parameters
 from solver.geometry.variable import dtype_in
 
 from ._version import Version
@@ -26,6 +25,7 @@ from .structure import Opaque
 class Registry(Opaque):
     """The part of `Objective` that holds its costs and variables by name, and follows edits to them."""
 
+    _followers: list[Variable] | None = None  # The variables that view a Parameter. None: they must be looked for.
     _OWNER = "Objective"  # The class that errors name.
 
     def __init__(self, dtype: torch.dtype | None) -> None:
@@ -112,7 +112,7 @@ class Registry(Opaque):
                 variable.to(self.device, self.dtype)
             role[name] = variable
             self._uses[name] = 1
-        follow_parameters([variable for variable, _ in new.values()], joining=True)
+        self._followers = None
         for name in again:
             self._uses[name] += 1
 

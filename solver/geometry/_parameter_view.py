@@ -107,14 +107,19 @@ class ParameterView(NamedTuple):
         return _is_linked(tensor) if self.parameter.requires_grad else not tensor.requires_grad
 
 
-def follow_parameters(variables: Iterable[Any], *, joining: bool = False) -> None:
-    """Gives a new view to each variable whose view of a Parameter is no longer intact.
+def follow_parameters(variables: Iterable[Any], *, joining: bool = False) -> list[Any]:
+    """Gives a new view to each variable whose view of a Parameter is no longer intact. Returns all that hold a view.
 
     An input that was made without gradients is meant to have none. That does not hold for a variable that is `joining`
-    a cost or an objective, since a model may be built in any mode.
+    a cost, since a model may be built in any mode.
     """
+    followers = []
     for variable in variables:
-        tensor = variable.tensor
-        followed = base_of(tensor) is not None and (joining or tensor in _seen or _is_linked(tensor))
-        if followed and (view := ParameterView.of(tensor)) and not view.is_intact(tensor):
-            variable.tensor = view.tensor()
+        base = base_of(tensor := variable.tensor)
+        # Most views are slices of plain data, or of a network's output.
+        if base is None or not base.is_leaf or (type(base) is Tensor and not tensor.requires_grad):
+            continue
+        if (joining or tensor in _seen or _is_linked(tensor)) and (view := ParameterView.of(tensor)):
+            followers.append(variable)
+            variable.tensor = tensor if view.is_intact(tensor) else view.tensor()
+    return followers
