@@ -18,7 +18,7 @@ from torch import Tensor
 from solver.geometry import SE2, SE3, LieGroup, Point2, Point3
 from solver.geometry._perturbation import is_flat
 
-# The frames: poses go from the body to the world, or as a camera's extrinsics do, or there are no landmarks to measure.
+# The frames: poses go from the body to the world, or as a camera's extrinsics do, or points keep their own coordinates.
 TO_WORLD, FROM_WORLD, NO_FRAME = 1, -1, 0
 _LANDMARKS: dict[type, type] = {SE2: Point2, SE3: Point3}
 
@@ -41,7 +41,7 @@ class Run(NamedTuple):
         if self.points.shape[1] == 1:
             return first[:, None]
         adjoints = self.from_first(self.points).inverse().adjoint().unflatten(0, (len(first), -1))
-        return torch.cat([first[:, None], (adjoints * first[:, None, None]).sum(3)], dim=1)
+        return torch.cat([first[:, None], times(adjoints, first[:, None])], dim=1)
 
     def tangents(self) -> Tensor:
         """(B, n, dof). On a Lie group δᵢ = Ad(pᵢ⁻¹p₀)·δ₀ + (p₀⁻¹pᵢ).local(x₀⁻¹xᵢ)."""
@@ -65,7 +65,7 @@ def tangents(runs: Sequence[Run], frame: int) -> Tensor:
         return _side_by_side([run.tangents() for run in runs])
     scene = _Scene(runs, frame)
     poses = scene.poses.tangents()
-    return scene.joined(poses, lambda run: scene.carried(run, poses[:, 0]) + scene.relative(run))
+    return scene.assembled(poses, lambda run: scene.carried(run, poses[:, 0]) + scene.relative(run))
 
 
 @torch.no_grad()
@@ -74,7 +74,7 @@ def frame_of(runs: Sequence[Run], matrix: Tensor) -> int:
 
     Without a frame, δ has an error of second order in a turn of the whole scene. With one, it has that in a turn of the
     first pose among the landmarks. So a frame serves if the prior holds the first turn more loosely than the second.
-    That is not so if the map is firmly anchored, if the poses go the other way, or if the points are lever arms.
+    That is not so if the map is firmly anchored, or if the poses go the other way.
     """
     kinds = [type(run.kind) for run in runs]
     pose = next((kind for kind in kinds if kind in _LANDMARKS), None)
@@ -123,7 +123,7 @@ class _Scene:
         moved = self._seen(self._new, landmarks.values) - self._seen(self._old, landmarks.points)
         return times(self._old[..., :-1], moved)
 
-    def joined(self, poses: Tensor, landmarks: Callable[[Run], Tensor]) -> Tensor:
+    def assembled(self, poses: Tensor, landmarks: Callable[[Run], Tensor]) -> Tensor:
         """δ, from the tangents of `self.poses`, those that the function gives for landmarks, and the others' own."""
         if self._frame == FROM_WORLD:
             poses = -times(self.poses.joined(self.poses.points).adjoint().unflatten(0, poses.shape[:2]), poses)
@@ -135,5 +135,5 @@ class _Scene:
     def motions(self) -> Tensor:
         """(B, N, dof): δ for each unit twist of the first pose, which carries the poses and landmarks along."""
         twists = torch.eye(self.poses.kind.dof()).to(self._old)[:, None].expand(-1, len(self._old), -1)
-        motions = [self.joined(self.poses.carried(x), partial(self.carried, twist=x)) for x in twists]
+        motions = [self.assembled(self.poses.carried(x), partial(self.carried, twist=x)) for x in twists]
         return torch.stack(motions, dim=2)

@@ -105,9 +105,10 @@ class Unknowns:
 
     def weight_among(self, tensors: Sequence[Tensor]) -> str | None:
         """The name of a module's fitted weight that one of these tensors is, or views."""
+        if self.module is None:
+            return None
         read = {id(x) for tensor in tensors for x in (tensor, base_of(tensor))}
-        weights = () if self.module is None else self.module.named_parameters()
-        return next((name for name, x in weights if x.requires_grad and id(x) in read), None)
+        return next((name for name, x in self.module.named_parameters() if x.requires_grad and id(x) in read), None)
 
     def tangents(self, rows: Tensor, batch: Shape) -> Any:
         """(B, dof) in the form of the start, with a tangent vector in the place of each group element."""

@@ -57,7 +57,8 @@ def test_the_result_is_never_worse_than_the_start(name):
     for iterations in range(1, 12):
         objective.update({"x": starts})
         x, info = solve(objective, max_iterations=iterations)
-        # Round-off moves the residuals, and so their norm, by an absolute amount. It does not move the cost so.
+        torch.testing.assert_close(objective.error_metric(), info.last_err, rtol=1e-9, atol=1e-25)
+        # Torch rounds the residuals otherwise than a program does. That moves their norm by an absolute amount.
         torch.testing.assert_close(residual(x).norm(dim=1), (2 * info.last_err).sqrt(), rtol=5e-10, atol=1e-13)
         assert (2 * info.last_err <= before * (1 + 1e-14)).all()
 

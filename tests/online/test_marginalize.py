@@ -174,7 +174,7 @@ def test_landmarks_move_with_the_gauge_too(kind, point, size, count, inverted):
     assert_close(alone.error(), before, **TIGHT)
 
 
-def test_a_lever_arm_far_from_the_origin_is_not_taken_for_a_landmark():
+def test_a_prior_on_a_lever_arm_is_as_linear_far_from_the_origin():
     old, new = (th.SE3.exp_map(torch.tensor([[4e5, 5e6, 0, 0, 0, 0]], dtype=F64)) for _ in "ab")
     arm, place, weight = th.Point3(draw(1, 3)), old.translation().tensor, th.ScaleCostWeight(1.0)
     fix = th.AutoDiffCostFunction([old, arm], lambda v, _: v[0].transform_from(v[1]).tensor - place, 3)
@@ -205,7 +205,7 @@ def test_surveyed_beacons_do_not_turn_with_a_heading_that_their_ranges_leave_ope
     assert_close(run(2), run(None), rtol=0, atol=1e-3)
 
 
-def test_a_loosely_anchored_map_stays_where_it_is_without_a_lag():
+def test_a_lag_does_not_slide_a_loosely_anchored_map():
     def run(lag):
         torch.manual_seed(0)
         smoother, step, weight = th.Smoother(lag, F64), th.SE2(torch.tensor([[1, 0, 0.2]], dtype=F64)), 20.0

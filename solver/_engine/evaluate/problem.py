@@ -196,9 +196,9 @@ class Problem:
 
     def lost_derivative(self, g: int, values: Values) -> str | None:
         """How a group's residual drops a derivative that autograd is trusted with. No program has such an operation."""
-        kernel, operands, _ = list(self.each(values))[g]
-        if isinstance(kernel, NativeKernel) or kernel.function.own_jacobians:
+        if isinstance(kernel := self.kernels[g], NativeKernel) or kernel.function.own_jacobians:
             return None
+        _, operands, _ = list(self.each(values))[g]
         return kernel.lost_derivative(operands)
 
     def linearize(self, values: Values) -> tuple[tuple[Tensor, ...], BlockJacobian]:

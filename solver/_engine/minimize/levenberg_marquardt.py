@@ -25,7 +25,7 @@ from .scaling import Change, rescaled
 from .state import State
 from .strategy import SUFFICIENT_DECREASE, StepResult, Strategy, learned_damping
 from .trial import EXACT_GAIN, Trial
-from .watchdog import Watchdog, is_bounded
+from .watchdog import Watchdog, has_diverged
 
 INITIAL_DAMPING = 1e-6
 _POOR_GAIN, _GOOD_GAIN = 0.25, 0.75
@@ -85,7 +85,7 @@ class LevenbergMarquardt(Strategy):
         """
         watchdog, initial_cost = memory.watchdog, memory.initial_cost.maximum(trial.best_cost)
         at_start = trial.best_cost == initial_cost
-        first_step_diverged = at_start & trial.from_best & ~watchdog.has_failed & ~is_bounded(trial)
+        first_step_diverged = at_start & trial.from_best & ~watchdog.has_failed & has_diverged(trial)
         cautious = memory.cautious | ~trial.valid | first_step_diverged
         success = self._succeeds(trial, initial_cost)
         uphill = ~success & ~cautious & watchdog.allows(trial)
@@ -125,4 +125,4 @@ def _reflected(direction: Tensor, watchdog: Watchdog) -> Tensor:
 def _flags(memory: Memory, iterations: Tensor, change: Change) -> tuple[Tensor, ...]:
     """`Step.undamped`, `Step.taken_back`, `Step.ran_off` and `Step.at_pole`."""
     taken_back = change.is_unstable & (iterations > 0) & ~memory.cautious
-    return memory.damping == 0, taken_back, change.is_extreme, change.at_pole & (memory.watchdog.uphill > 0)
+    return memory.damping == 0, taken_back, change.ran_off, change.at_pole & (memory.watchdog.uphill > 0)

@@ -37,7 +37,8 @@ class Change(NamedTuple):
         return self.relative > _UNSTABLE * self.size
 
     @property
-    def is_extreme(self) -> Tensor:
+    def ran_off(self) -> Tensor:
+        """Some entry shows a plateau or a pole."""
         return self.worst >= _ON_PLATEAU
 
     @property

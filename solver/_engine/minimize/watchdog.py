@@ -27,9 +27,9 @@ _REFLECTION_DAMPING = 2e-4  # An undamped reflection keeps the model's cost as i
 _NEARLY_THERE = 0.02
 
 
-def is_bounded(trial: Trial) -> Tensor:
-    """The step has not diverged."""
-    return (trial.new_cost < _LARGEST_RISE * trial.best_cost) & ~trial.at_pole
+def has_diverged(trial: Trial) -> Tensor:
+    """Whether the step has led far uphill, to a cost of NaN, or to a pole."""
+    return ~(trial.new_cost < _LARGEST_RISE * trial.best_cost) | trial.at_pole
 
 
 class Watchdog(NamedTuple):
@@ -43,12 +43,12 @@ class Watchdog(NamedTuple):
         """Whether a step that finds no better point may be taken."""
         patient = self.uphill < torch.where(self.has_failed, _LATER_PATIENCE, _FIRST_PATIENCE)
         nearly_there = trial.from_best & (trial.predicted < _NEARLY_THERE * trial.cost)
-        return is_bounded(trial) & patient & ~(self.has_failed & nearly_there)
+        return ~has_diverged(trial) & patient & ~(self.has_failed & nearly_there)
 
     def after(self, trial: Trial, success: Tensor, uphill: Tensor) -> Watchdog:
         failed = ~success & ~uphill & ~trial.from_best
         steps = torch.where(success, 0, torch.where(failed, torch.inf, self.uphill + uphill))
-        return Watchdog(steps, self.has_failed | failed, self.kinked | (failed & is_bounded(trial)))
+        return Watchdog(steps, self.has_failed | failed, self.kinked | (failed & ~has_diverged(trial)))
 
     def damping(self, light: float, lowered: Tensor) -> Tensor:
         """For the step after an uphill one: zero in the first excursion, and `light` in later ones. Among kinks it is
