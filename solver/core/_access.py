@@ -74,7 +74,7 @@ def error_metric_fn(objective: Objective) -> Callable[[Tensor], Tensor] | None:
 
 def is_warm_start(objective: Objective, variable: Variable) -> bool:
     """Whether the variable holds what an earlier solve left in it, still in that solve's graph."""
-    return objective._stale_graphs.holds(variable)
+    return objective._stale_graphs.holds_solution(variable)
 
 
 def convert(objective: Objective, fn: Callable[[Tensor], Tensor]) -> None:

@@ -250,8 +250,9 @@ class Objective(Restrictions):
         if any(x.requires_grad for x in values):
             stacks = [stack for stack, x in zip(layout.data, data) if x.requires_grad and isinstance(stack, Stack)]
             bounds = [bound for pair in self._bounds.values() for bound in pair]
-            learned = [*(v for stack in stacks for v in stack.variables), *bounds]
-            self._stale_graphs.note(values, layout.pool_of, learned)
+            given = dict.fromkeys(v for v in kept if not self._stale_graphs.holds_solution(v))
+            learned = [*(v for stack in stacks for v in stack.variables), *bounds, *given]
+            self._stale_graphs.note(values, (v for v in layout.pool_of if v not in given), learned)
             if self._followers is not None:
                 self._followers = list(dict.fromkeys(self._followers + follow_parameters(learned)))
         self._stale_graphs.release()

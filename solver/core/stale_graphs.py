@@ -66,6 +66,8 @@ class StaleGraphs:
     def release(self) -> None:
         """Detaches the recorded tensors whose graph has been freed, and forgets those that were replaced."""
         entries = []
+        if self._detached_data:
+            self._detached_data = {v: tensor for v, tensor in self._detached_data.items() if v.tensor is tensor}
         for entry in self._entries:
             held = {v: tensor for v, tensor in entry.held.items() if v.tensor is tensor}
             if any(lifetime.freed for lifetime in entry.lifetimes):
@@ -84,23 +86,24 @@ class StaleGraphs:
             self._detached_data[variable] = variable.tensor
 
     def take_outdated(self, held: Callable[[], list[Variable]]) -> list[Variable]:
-        """Of the `held` variables, the data that has been detached and not given again since.
+        """Of the `held` variables, the data that had been detached and not given again at the last `release`.
 
         It tells of some only once, since a sliding window outdates its newest data at every step.
         """
-        detached, self._detached_data = self._detached_data, {}
-        outdated = {variable for variable, tensor in detached.items() if variable.tensor is tensor}
+        outdated, self._detached_data = self._detached_data, {}
         found = [variable for variable in held() if variable in outdated] if outdated and not self._has_told else []
         self._has_told |= bool(found)
         return found
 
-    def holds(self, variable: Variable) -> bool:
-        """Whether the variable still holds a recorded tensor."""
-        return any(entry.held.get(variable) is variable.tensor for entry in self._entries)
+    def holds_solution(self, variable: Variable) -> bool:
+        """Whether the variable still holds a recorded result of a solve."""
+        return any(entry.held.get(variable) is variable.tensor for entry in self._entries if not entry.is_data)
 
     def carried(self, twin_of: Callable[[Variable], Variable]) -> StaleGraphs:
         """The same record, for copies of the variables that are connected to the graph."""
         twin = StaleGraphs()
+        twin._detached_data = {twin_of(v): twin_of(v).tensor for v in self._detached_data}
+        twin._has_told = self._has_told
         for entry in self._entries:
             twin._entries.append(entry._replace(held={twin_of(v): twin_of(v).tensor for v in entry.held}))
         return twin

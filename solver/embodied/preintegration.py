@@ -15,6 +15,8 @@ from solver.core.number import as_tensor
 from solver.geometry import SE3, Variable
 from solver.lie import se3, so3
 
+from ._arguments import Data
+
 GRAVITY = (0.0, 0.0, -9.81)
 _SIZES = (9, 3, 3, 1, 6, 54)  # Of the fields in `Preintegration.packed`.
 PACKED = sum(_SIZES)
@@ -66,9 +68,7 @@ class Preintegration:
         identity = torch.eye(9, dtype=root.dtype, device=root.device)
         return MatrixCostWeight(as_data(torch.linalg.solve_triangular(root, identity, upper=False), 2))
 
-    def predict(
-        self, pose: SE3, velocity: Any, bias: Variable | None = None, gravity: Sequence[float] | Tensor = GRAVITY
-    ) -> tuple[SE3, Any]:
+    def predict(self, pose: SE3, velocity: Any, bias: Variable | None = None, gravity: Data = GRAVITY) -> tuple[SE3, Any]:
         """New variables for the pose and the velocity at the interval's end, from those at its start."""
         if any(isinstance(v, Array) != (self.duration.ndim == 3) for v in (pose, velocity)):
             raise ValueError("predict takes arrays for a preintegration of K intervals, and variables for that of one.")
@@ -77,7 +77,7 @@ class Preintegration:
                 f"The samples were {self.duration.dtype}, but the pose is {pose.dtype} and the velocity "
                 f"{velocity.dtype}. Convert the samples before preintegrating them."
             )
-        down = as_tensor(gravity, pose.dtype, pose.device)
+        down = as_tensor(gravity.tensor if isinstance(gravity, Variable) else gravity, pose.dtype, pose.device)
         if isinstance(pose, Array) and down.ndim == 2:  # (B, 3), as an `InertialMotion` takes it.
             down = down.unsqueeze(1)
         now = self.bias if bias is None else _by_interval(bias, self.bias.shape[:-1])
@@ -176,6 +176,8 @@ def _by_interval(bias: Tensor | Variable, leading: Sequence[int]) -> Tensor:
 
 def _fitted(name: str, value: Any, shape: Sequence[int], like: Tensor) -> Tensor:
     """The value, expanded to the shape. Its batch may be the larger, where that of the shape is one."""
+    if isinstance(value, Variable):
+        raise ValueError(f"{name} is the variable {value.name!r}; give a number, or a tensor that broadcasts to {shape}.")
     tensor = as_tensor(value, like.dtype, like.device)
     try:
         return tensor.expand(len(tensor) if tensor.ndim == len(shape) and shape[0] == 1 else shape[0], *shape[1:])

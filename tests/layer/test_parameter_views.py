@@ -149,6 +149,47 @@ def test_a_weight_that_is_computed_only_once_draws_a_warning():
         solve()
 
 
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("converted", [False, True])
+def test_a_fixed_value_that_is_computed_only_once_draws_a_warning(converted):
+    w = nn.Parameter(torch.zeros(1, 1))
+    a, b, objective = th.Vector(tensor=w.exp(), name="a"), th.Vector(1, name="b"), th.Objective()
+    objective.add(th.Between(a, b, th.Vector(1), th.ScaleCostWeight(1.0), name="tie"))
+    objective.fix(a)
+    layer = th.TheseusLayer(th.GaussNewton(objective))
+    for _ in range(2):
+        layer({"a": w.exp()})
+        assert torch.autograd.grad(layer()[0]["b"].sum(), w)[0].item() == pytest.approx(1)
+    if converted:
+        layer.double()
+    with pytest.warns(UserWarning, match="'a' of cost 'tie' was computed before the last backward pass"):
+        layer()
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_solution_that_is_then_fixed_draws_no_warning():
+    y = nn.Parameter(torch.ones(1, 1))
+    a, b, objective = th.Vector(1, name="a"), th.Vector(1, name="b"), th.Objective()
+    objective.add(th.Difference(a, th.Vector(tensor=y), th.ScaleCostWeight(1.0)))
+    objective.add(th.Between(a, b, th.Vector(tensor=y), th.ScaleCostWeight(1.0)))
+    layer = th.TheseusLayer(th.GaussNewton(objective))
+    layer()
+    objective.fix(a)
+    slopes = [torch.autograd.grad(layer()[0]["b"].sum(), y)[0].item() for _ in range(2)]
+    assert slopes == pytest.approx([2, 1])
+
+
+def test_parameters_in_a_list_get_their_gradients():
+    w, upper = nn.Parameter(torch.tensor(2.0)), nn.Parameter(torch.tensor(0.25))
+    x, objective = th.Vector(2, name="x"), th.Objective()
+    objective.add(th.Difference(x, th.Vector(tensor=torch.ones(1, 2)), th.DiagonalCostWeight([[w, 1.0]])))
+    objective.add(th.Difference(x, th.Vector(2), th.ScaleCostWeight(1.0)))
+    objective.set_bounds(x, upper=[None, upper])
+    found = th.TheseusLayer(th.GaussNewton(objective))({}, {"backward_mode": "implicit"})[0]["x"]
+    found.sum().backward()  # x₀ = w² / (w² + 1), and x₁ is at its bound.
+    assert [*found[0].tolist(), w.grad.item(), upper.grad.item()] == pytest.approx([0.8, 0.25, 0.16, 1], rel=1e-5)
+
+
 class Scaled(torch.autograd.Function):
     """The identity, whose gradient is scaled. Its result is a view."""
 
