@@ -17,7 +17,8 @@ import torch
 from solver import io
 from solver.core import GNCRobustCostFunction, Objective, RobustCostFunction
 from solver.io._building import Builder
-from solver.io._files import Data, choose_format
+from solver.io._fields import Data
+from solver.io._files import choose_format
 from solver.io._output import check_target, write_file
 from solver.io._source import warn
 from solver.optimizer.nonlinear import GraduatedNonConvexity, NonlinearOptimizerStatus
@@ -72,6 +73,8 @@ def _check_options(options: Namespace, data: Data) -> None:
             raise ValueError(f"--hold is for cameras, but {options.file} is a pose graph; use FIX lines.")
     elif options.init not in ("auto", "file") or options.trust_odometry is not None:
         raise ValueError(f"--init and --trust-odometry are for pose graphs, which {options.file} is not.")
+    if options.output == "-":
+        raise ValueError("-o - would make a file of that name; for the standard output, give -q -o /dev/stdout.")
     if options.output is not None:
         choose_format(options.output, data, options.format)
         check_target(options.output, folder=isinstance(data, io.Reconstruction))

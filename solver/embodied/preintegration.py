@@ -68,7 +68,9 @@ class Preintegration:
         identity = torch.eye(9, dtype=root.dtype, device=root.device)
         return MatrixCostWeight(as_data(torch.linalg.solve_triangular(root, identity, upper=False), 2))
 
-    def predict(self, pose: SE3, velocity: Any, bias: Variable | None = None, gravity: Data = GRAVITY) -> tuple[SE3, Any]:
+    def predict(
+        self, pose: SE3, velocity: Any, bias: Variable | None = None, gravity: Data = GRAVITY
+    ) -> tuple[SE3, Any]:
         """New variables for the pose and the velocity at the interval's end, from those at its start."""
         if any(isinstance(v, Array) != (self.duration.ndim == 3) for v in (pose, velocity)):
             raise ValueError("predict takes arrays for a preintegration of K intervals, and variables for that of one.")
@@ -177,7 +179,9 @@ def _by_interval(bias: Tensor | Variable, leading: Sequence[int]) -> Tensor:
 def _fitted(name: str, value: Any, shape: Sequence[int], like: Tensor) -> Tensor:
     """The value, expanded to the shape. Its batch may be the larger, where that of the shape is one."""
     if isinstance(value, Variable):
-        raise ValueError(f"{name} is the variable {value.name!r}; give a number, or a tensor that broadcasts to {shape}.")
+        raise ValueError(
+            f"{name} is the variable {value.name!r}; give a number, or a tensor that broadcasts to {shape}."
+        )
     tensor = as_tensor(value, like.dtype, like.device)
     try:
         return tensor.expand(len(tensor) if tensor.ndim == len(shape) and shape[0] == 1 else shape[0], *shape[1:])

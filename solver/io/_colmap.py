@@ -17,7 +17,7 @@ from ._text import require, require_rotations, shown
 
 # The names and parameter counts of COLMAP's models, in the order of their numbers.
 CAMERA_MODELS = {name: len(model.parameters) for name, model in MODELS.items() if name != "BAL"}
-_LARGEST_ID = 2**32 - 2
+LARGEST_ID = 2**32 - 2
 _FROM_FILE, _TO_FILE = (
     [4, 5, 6, 1, 2, 3, 0],
     [6, 3, 4, 5, 0, 1, 2],
@@ -108,9 +108,7 @@ def _check_cameras(cameras: Cameras, place: Place, skip_unknown: bool) -> None:
 def assemble(
     cameras: Cameras, images: Images, points: Points, places: list[Place], skip_unknown: bool, format: str
 ) -> Reconstruction:
-    for ids, place, largest in zip(
-        (cameras.ids, images.ids, points.ids), places, (_LARGEST_ID, _LARGEST_ID, 2**63 - 1)
-    ):
+    for ids, place, largest in zip((cameras.ids, images.ids, points.ids), places, (LARGEST_ID, LARGEST_ID, 2**63 - 1)):
         place.require((ids >= 0) & (ids <= largest), "id {} is out of range.", ids)
         place.require(_firsts(ids), "id {} is used twice.", ids)
     at_camera, at_image, at_point = places
@@ -205,7 +203,7 @@ def attach_rigs(
             warn(f"{at_rig.source.path}: skipped the rigs, which have no frames; their images are independent.")
         return model
     for ids, place in ((rigs.ids, at_rig), (rigs.frames[:, 0], at_frame)):
-        place.require((ids >= 0) & (ids <= _LARGEST_ID), "id {} is out of range.", ids)
+        place.require((ids >= 0) & (ids <= LARGEST_ID), "id {} is out of range.", ids)
         place.require(_firsts(ids), "id {} is used twice.", ids)
     _rows(rigs.ids, rigs.frames[:, 1], at_frame, "rig")
     poses = np.array([frame.pose for frame in frame_rows]).reshape(-1, 7)

@@ -11,6 +11,8 @@ from torch import Tensor
 
 from solver.embodied.sensors import planar_bearing_range
 
+from ._source import warn
+
 
 @dataclass(eq=False)
 class Factors:
@@ -27,6 +29,13 @@ class Factors:
     measurements: np.ndarray
     information: np.ndarray
     offsets: np.ndarray = field(default_factory=lambda: np.empty(0, np.int64))
+
+
+def warn_asymmetric(kind: str, information: np.ndarray, used: str) -> None:
+    """The slack is wide, since the inverse of a covariance is symmetric only to its round-off."""
+    slack = 1e-3 * np.abs(information).max((1, 2), keepdims=True)
+    if len(bad := (np.abs(information - information.swapaxes(1, 2)) > slack).any((1, 2)).nonzero()[0]):
+        warn(f"The information of {kind}[{bad[0]}] is not symmetric, so its {used} triangle is used; fill in both.")
 
 
 def sighting_error(optim_vars: Any, aux_vars: Any) -> Tensor:

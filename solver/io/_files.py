@@ -2,20 +2,18 @@
 
 from __future__ import annotations
 
-import dataclasses
 import itertools
 import os
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from . import _colmap_binary, _colmap_text
 from ._bal import bal_text, read_bal
 from ._bundle import BALProblem, BundlerProblem, Reconstruction
 from ._bundler import bundler_text, read_bundler
 from ._colmap import assemble, attach_rigs, disassemble, rig_tables
+from ._fields import Data, checked
 from ._foreign import foreign_table
 from ._g2o import graph_text, read_graph
 from ._output import SUFFIXES, write_file, write_folder
@@ -23,8 +21,6 @@ from ._pose_graph import PoseGraph
 from ._records import NOISES
 from ._source import MAX_BYTES, FormatError, PathLike, Source
 from ._text import read_lines
-
-Data = PoseGraph | BALProblem | Reconstruction
 
 FORMATS = {
     "g2o": PoseGraph,
@@ -37,27 +33,10 @@ FORMATS = {
 # Where a folder holds both forms, COLMAP reads the binary one.
 _FORMS: dict[str, tuple[str, Any]] = {"colmap-binary": (".bin", _colmap_binary), "colmap-text": (".txt", _colmap_text)}
 _OTHER_ARCHIVES = (".xz", ".lzma", ".zst", ".lz4", ".zip", ".7z", ".tar", ".tgz")
+_OTHER_FORMATS = ("ply", "pcd", "obj", "nvm", "json", "yaml", "csv", "npy", "npz", "pt", "tum", "kitti")
 _PARTS = ("cameras", "images", "points3D")
 _PACKED = ("", *SUFFIXES.values())
 _MODEL_FILES = ["".join(name) for name in itertools.product([*_PARTS, "rigs", "frames"], (".bin", ".txt"), _PACKED)]
-# The fields that are columns of one table.
-_TABLES: dict[type, tuple[tuple[str, ...], ...]] = {
-    PoseGraph: (
-        ("ids", "poses"),
-        ("edges", "measurements", "information"),
-        ("landmark_ids", "landmarks"),
-        ("sightings", "sighting_measurements", "sighting_information"),
-        ("offset_ids", "offsets"),
-    ),
-    BundlerProblem: (("observations", "pixels", "keys"), ("points", "colors")),
-    BALProblem: (("observations", "pixels"),),
-    Reconstruction: (
-        ("camera_ids", "camera_models", "camera_sizes", "camera_parameters"),
-        ("image_ids", "image_names", "image_cameras", "poses"),
-        ("point_ids", "points", "colors", "errors"),
-        ("observations", "observed_keypoints"),
-    ),
-}
 
 
 def read(path: PathLike, *, skip_unknown: bool = False, max_bytes: int = MAX_BYTES, noise: str | None = None) -> Data:
@@ -129,43 +108,15 @@ def choose_format(path: PathLike, data: Data, format: str | None) -> str:
         raise ValueError(f"{name} would not be the {name.suffix} archive that its name promises; use .gz or .bz2.")
     if format is None:
         named = (name.with_suffix("") if name.suffix.lower() in SUFFIXES.values() else name).suffix.lower()[1:]
+        if named in _OTHER_FORMATS:
+            raise ValueError(
+                f"{name} would not be the .{named} file that its name promises, but {data.format}; rename it."
+            )
         format = named if named in FORMATS else data.format
     if not isinstance(data, FORMATS.get(format, ())):
         choices = " or ".join(name for name, kind in FORMATS.items() if isinstance(data, kind))
         raise ValueError(f"A {type(data).__name__} is written as {choices}, not as {format!r}.")
     return format
-
-
-def _check_fields(data: Data) -> None:
-    """The fields are open to editing, and the writers would cut a table to its shortest column."""
-    for field in dataclasses.fields(data):
-        if field.type == "np.ndarray" and not isinstance(value := getattr(data, field.name), np.ndarray):
-            raise TypeError(
-                f"Nothing was written, because {field.name} is a {type(value).__name__}, not a NumPy array."
-            )
-    tables = next(tables for kind, tables in _TABLES.items() if isinstance(data, kind))
-    if isinstance(data, PoseGraph) and data.dim == 3:
-        tables += (("sightings", "sighting_offsets"),)
-    for names in tables:
-        if len(set((lengths := {name: len(getattr(data, name)) for name in names}).values())) > 1:
-            raise ValueError(f"Nothing was written, because these fields must be equally long: {lengths}.")
-    for name, factors in data._all_factors().items() if isinstance(data, PoseGraph) else ():
-        if not len(factors.vertices) == len(factors.measurements) == len(factors.information):
-            raise ValueError(f"Nothing was written, because the fields of factors[{name!r}] must be equally long.")
-    if isinstance(data, BALProblem):
-        sizes = [len(data.cameras), len(data.points)]
-        if ((data.observations < 0) | (data.observations >= sizes)).any():
-            raise ValueError("Nothing was written, because observations names a camera or point that is not there.")
-
-
-def _check_finite(data: Data) -> None:
-    factors = {name: list(vars(table).values()) for name, table in getattr(data, "factors", {}).items()}
-    for name, value in (vars(data) | factors).items():
-        for array in value if isinstance(value, list) else [value]:
-            if isinstance(array, np.ndarray):
-                absent = isinstance(data, PoseGraph) and name in ("poses", "landmarks")
-                if not np.isfinite(array[~np.isnan(array).all(1)] if absent else array).all():
-                    raise ValueError(f"Nothing was written, because {name} holds a number that is not finite.")
 
 
 def write(path: PathLike, data: Data, *, format: str | None = None, compression: str | None = None) -> None:
@@ -179,8 +130,7 @@ def write(path: PathLike, data: Data, *, format: str | None = None, compression:
     format = choose_format(path, data, format)
     if compression not in (None, *SUFFIXES):
         raise ValueError(f"compression is None, 'gzip' or 'bzip2', not {compression!r}.")
-    _check_fields(data)
-    _check_finite(data)
+    data = checked(data)
     if isinstance(data, Reconstruction):
         suffix, form = _FORMS[format]
         suffix += SUFFIXES[compression] if compression else ""

@@ -10,7 +10,7 @@ import numpy as np
 
 from solver._messages import counted
 
-from ._factors import KINDS, Factors
+from ._factors import KINDS, Factors, warn_asymmetric
 from ._pose_graph import PoseGraph
 from ._poses import widened
 from ._records import (
@@ -134,17 +134,30 @@ def _read_noise(source: Source, records: dict[str, Rows], noise: str | None) -> 
 
 
 def _separate_landmarks(source: Source, records: dict[str, Rows]) -> None:
-    """iSAM and GTSAM number landmarks apart from poses. Where the two clash, the landmarks get new ids."""
-    naming = [tag for tag in records if RECORDS[tag].dof and "landmarks" in KINDS[RECORDS[tag].role].ends]
-    if "VERTEX_XY" in records or all(RECORDS[tag].dialect != "isam" for tag in naming):
+    """iSAM and GTSAM number landmarks apart from poses. Where the two clash, the landmarks get new ids.
+
+    In g2o's own files a clash is a mistake, so there each such id must have a vertex line of both kinds.
+    """
+    columns, declared = defaultdict[str, list[np.ndarray]](list), defaultdict[str, set[int]](set)
+    for tag, rows in records.items():
+        role = RECORDS[tag].role
+        for end, column in zip(KINDS[role].ends if role in KINDS else [role] * 2, rows.ids.T):
+            columns[end].append(column)
+    if not (columns["poses"] and columns["landmarks"]):
         return
-    poses = [rows.ids.ravel() for tag, rows in records.items() if RECORDS[tag].role in ("poses", "edges")]
-    taken = np.concatenate(poses + [records[tag].ids[:, :-1].ravel() for tag in naming])
-    seen = np.concatenate([records[tag].ids[:, -1] for tag in naming])
+    taken, seen = np.concatenate(columns["poses"]), np.concatenate(columns["landmarks"])
+    for tag, rows in records.items():
+        if RECORDS[tag].role in ("poses", "landmarks"):
+            declared[RECORDS[tag].role].update(rows.ids[:, 0].tolist())
+    isam = any(RECORDS[tag].dialect == "isam" and RECORDS[tag].role != "edges" for tag in records)
+    clashes = set(np.intersect1d(seen, taken).tolist())
+    meant = (isam and not declared["landmarks"]) or clashes <= declared["poses"] & declared["landmarks"]
     shift = 10 ** len(str(int(taken.max()) - min(int(seen.min()), 0)))
-    if np.isin(seen, taken).any() and shift + max(int(seen.max()), 0) < 2**63:
-        for tag in naming:
-            records[tag].ids[:, -1] += shift
+    if clashes and meant and shift + max(int(seen.max()), 0) < 2**63:
+        for column in columns["fixed"] + columns["equivalent"]:  # An id that both have is the pose's.
+            column[np.isin(column, seen) & ~np.isin(column, taken)] += shift
+        for column in columns["landmarks"]:
+            column += shift
         warn(f"{source.path}: landmarks and poses share ids, so {shift} is added to every landmark's.")
 
 
@@ -192,8 +205,12 @@ def read_graph(source: Source, pieces: Iterable[Lines], skip_unknown: bool, nois
         if end == "landmarks":
             check(rows, column, ids["poses"], False, "id {} is a pose, so it cannot be a landmark too.")
     fixed, equivalent = _role(records, "fixed", dim), _role(records, "equivalent", dim)
+    known = np.concatenate([ids["poses"], ids["landmarks"]])
+    if skip_unknown and not (held := np.isin(fixed.ids[:, 0], known)).all():  # It may name a skipped vertex.
+        warn(f"{source.path}, line {fixed.lines[~held][0]}: skipped FIX of an id that no known vertex or edge has.")
+        fixed = fixed.take(held)
     for rows, column in ((fixed, 0), (equivalent, 0), (equivalent, 1)):
-        check(rows, column, np.concatenate([ids["poses"], ids["landmarks"]]), True, "no vertex or edge has id {}.")
+        check(rows, column, known, True, "no vertex or edge has id {}.")
     factors = {}
     for name, rows in measured.items():
         vertices = np.column_stack([np.searchsorted(ids[end], at) for end, at in zip(KINDS[name].ends, rows.ids.T)])
@@ -237,9 +254,8 @@ def graph_text(graph: PoseGraph, dialect: str) -> Iterator[bytes]:
         record, kind = RECORDS[tag], KINDS[name]
         ends = [ids[end][rows] for end, rows in zip(kind.ends, factors.vertices.T)]
         if record.ids > len(ends):
-            if len(factors.offsets) != len(factors.vertices):
-                raise ValueError(f"Nothing was written, because each of the {name} needs a row of the offsets.")
             ends.append(graph.offset_ids[factors.offsets])
+        warn_asymmetric(name, factors.information, "upper")
         noise = (to_sigmas if record.sigmas else upper_triangles)(factors.information)
         if tag == "EDGE2":
             noise = noise[:, np.argsort(TORO_ORDER)]

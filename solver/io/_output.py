@@ -8,6 +8,7 @@ import gzip
 import os
 import secrets
 import shutil
+import sys
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
@@ -16,6 +17,7 @@ from typing import Any
 from ._source import PathLike
 
 SUFFIXES = {"gzip": ".gz", "bzip2": ".bz2"}
+_STREAMS = {"/dev/stdout": 1, "/dev/fd/1": 1, "/dev/stderr": 2, "/dev/fd/2": 2}
 
 
 def check_target(path: PathLike, folder: bool) -> Path:
@@ -47,7 +49,7 @@ def _staging(parent: Path, target: PathLike) -> Iterator[Path]:
         shutil.rmtree(scratch, ignore_errors=True)
 
 
-def _fill(path: Path, content: Iterable[bytes], compression: str | None) -> None:
+def _fill(path: Path | int, content: Iterable[bytes], compression: str | None) -> None:
     with open(path, "wb") as raw:
         packed: Any = nullcontext(raw)
         if compression is not None:
@@ -56,11 +58,16 @@ def _fill(path: Path, content: Iterable[bytes], compression: str | None) -> None
             for piece in content:
                 stream.write(piece)
         raw.flush()
-        if path.is_file():
+        if os.path.isfile(raw.fileno()):
             os.fsync(raw.fileno())
 
 
 def write_file(path: PathLike, content: Iterable[bytes], compression: str | None = None) -> None:
+    if (stream := _STREAMS.get(os.fspath(path))) is not None:
+        # Where the shell has sent a stream to a file, renaming would lose all else that the file has or gets.
+        print(end="", file=(sys.stdout, sys.stderr)[stream - 1], flush=True)
+        _fill(os.dup(stream), content, compression)
+        return
     target = check_target(path, folder=False)
     if target.exists() and not target.is_file():
         _fill(target, content, compression)

@@ -17,7 +17,7 @@ from solver.geometry import SE2, SE3, Point2, Point3, Variable
 from solver.lie import se2, se3
 
 from ._building import Builder, Device, Solution, information_roots, on_cpu, solved
-from ._factors import KINDS, Factors
+from ._factors import KINDS, Factors, warn_asymmetric
 from ._factors import sighting_error as _sighting_error  # noqa: F401  Pickles without a version look for it here.
 from ._gauge import hold_gauge, onto_priors, tied_to_world
 from ._poses import from_group, to_group
@@ -283,6 +283,8 @@ def _take_cheapest(objective: Objective, starts: dict[str, tuple[Tensor, Tensor]
 
 
 def _roots(factors: dict[str, Factors]) -> dict[str, np.ndarray]:
+    for name, table in factors.items():
+        warn_asymmetric(name, np.asarray(table.information), "lower")
     found = {name: information_roots(table.information) for name, table in factors.items()}
     if bad := sum(count for _, count in found.values()):
         warn(

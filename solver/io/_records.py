@@ -60,6 +60,7 @@ RECORDS = {
     "BR": Record("bearing_ranges", 2, 2, 2, 2, "isam", sigmas=True),
     "ODOMETRY": Record("edges", 2, 2, 3, 3, "isam"),
     "LANDMARK": Record("sightings", 2, 2, 2, 2, "isam"),
+    "LANDMARK2": Record("sightings", 2, 2, 2, 2, "isam"),
 }
 
 

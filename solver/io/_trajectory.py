@@ -16,15 +16,17 @@ from solver.geometry import SE2, SE3, Variable
 from solver.lie import se3, so3
 
 from ._output import SUFFIXES, write_file
+from ._pose_graph import PoseGraph
 from ._poses import from_group, to_group
 from ._source import MAX_BYTES, PathLike, Source
 from ._text import format_rows, read_lines, require
 
+_FORMATS = ("tum", "kitti")
 _ROWS = {8: "a TUM pose (time x y z qx qy qz qw)", 12: "a KITTI pose (a 3 x 4 matrix, row by row)"}
 _SLACK = 0.02  # By which a rotation that was printed with two decimals can miss being one.
-# A w and then an x under one prefix, as in "w x", "rw(1) rx(1)" or EuRoC's "q_RS_w [], q_RS_x []"; or "q0 q1", of which
-# q0 is the scalar by convention.
-_SCALAR_FIRST = re.compile(rb"(?<![\w.])(?:([\w.]*)w[\W\d]+\1x|(q_?)0\W+\2[1])\b", re.IGNORECASE)
+# A w and then an x under one prefix, as in "w x", "rw(1) rx(1)" or EuRoC's "q_RS_w [], q_RS_x []"; "q0 q1" or "qr qi",
+# whose first is the scalar by convention; or "wxyz".
+_SCALAR_FIRST = re.compile(rb"(?<![\w.])(?:([\w.]*)w[\W\d]+\1x|(q_?)(?:0\W+\2[1]|r\W+\2i)|\w*wxyz)\b", re.IGNORECASE)
 _TUM_COLUMNS = re.compile(rb"^\W*timestamp\W+tx\W+ty\W+tz\W+qx\W+qy\W+qz\W+qw\W*$", re.IGNORECASE)
 
 
@@ -79,17 +81,21 @@ def read_trajectory(path: PathLike, *, max_bytes: int = MAX_BYTES) -> tuple[Arra
 
 def write_trajectory(
     path: PathLike,
-    poses: Variable | Tensor | np.ndarray | Sequence[Variable],
+    poses: Variable | Tensor | np.ndarray | Sequence[Variable] | PoseGraph,
     times: Tensor | np.ndarray | Sequence[float] | None = None,
     *,
     format: str | None = None,
 ) -> None:
-    """Writes poses from the body to the world, as `format` "tum" or "kitti". By default it is "tum" if there are times.
+    """Writes poses from the body to the world, as `format` "tum" or "kitti".
 
-    `poses` is an array or a sequence of SE2 or SE3 with a batch of one, or their (N, 4) or (N, 3, 4) tensor. Planar
-    poses lie at z = 0. Without `times`, those of a TUM file count the poses.
+    By default a name ending in .tum or .kitti decides, and otherwise it is "tum" if there are times.
+    `poses` is an array or a sequence of SE2 or SE3 with a batch of one, their (N, 4) or (N, 3, 4) tensor, or a
+    `PoseGraph`. Planar poses lie at z = 0. Without `times`, those of a TUM file count the poses.
     """
-    if (format := ("kitti" if times is None else "tum") if format is None else format) not in ("tum", "kitti"):
+    if format is None:
+        named = [suffix[1:] for suffix in map(str.lower, Path(path).suffixes) if suffix[1:] in _FORMATS]
+        format = named[-1] if named else "kitti" if times is None else "tum"
+    if format not in _FORMATS:
         raise ValueError(f"A trajectory's format is 'tum' or 'kitti', not {format!r}.")
     spatial = _spatial(_stacked(poses).detach().cpu().double())
     stamps = np.arange(len(spatial), dtype=float) if times is None else _stamps(times)
@@ -106,7 +112,8 @@ def _stamps(times: Any) -> np.ndarray:
     given = times.detach().cpu() if isinstance(times, Tensor) else torch.from_numpy(np.array(times))
     if given.dtype is torch.float32 and given.numel():
         resolution = given.abs().max() * torch.finfo(given.dtype).eps
-        if resolution > 1 or resolution * (given.numel() - 1) > given.max() - given.min():
+        steps = given.flatten().sort().values.diff()
+        if resolution > 1 or (len(steps) and resolution > steps.median()):
             raise ValueError("float32 cannot tell times as large as these apart; keep them in float64 throughout.")
     return given.double().numpy()
 
@@ -116,6 +123,8 @@ def _stacked(poses: Any) -> Tensor:
         return poses
     if isinstance(poses, np.ndarray):
         return torch.from_numpy(poses.copy())
+    if isinstance(poses, PoseGraph):
+        return to_group(poses.poses)
     parts = [poses] if isinstance(poses, Variable) else list(poses)
     for part in parts:
         kind = part.kind if isinstance(part, Array) else type(part)

@@ -138,3 +138,18 @@ def test_public_files_cost_what_gtsam_says(data):
     tracks = [scene.track(j) for j in range(scene.numberTracks())]
     misses = [scene.camera(i).project(t.point3()) - pixel for t in tracks for i, pixel in t.measurements]
     assert cost(th.io.read(path)) == pytest.approx(np.square(misses).sum() / 2, rel=1e-3)
+
+
+def test_landmarks_with_vertex_lines_may_share_ids_with_poses(tmp_path):
+    vertices = "VERTEX_SE2 0 0 0 0\nVERTEX_SE2 1 1 0 0\nVERTEX_XY 1 3 0\nVERTEX_XY 2 0 4\nFIX 1 2\n"
+    edges = "EDGE_SE2 0 1 1 0 0 1 0 0 1 0 1\nEDGE_SE2_XY 1 1 1 0 1 0 1\nEDGE_PRIOR_XY 2 0 6 1 0 1\n"
+    with pytest.warns(th.io.DataWarning, match="10 is added"):
+        graph = load(tmp_path, vertices + edges)
+    assert (graph.landmark_ids.tolist(), graph.fixed.tolist()) == ([11, 12], [1, 12])
+    assert graph.objective().error_metric().item() == pytest.approx((1 + 2**2) / 2)
+
+
+def test_skipping_a_vertex_skips_its_fix(tmp_path):
+    text = "EDGE_SE2 0 1 1 0 0 1 0 0 1 0 1\nVERTEX_PLANE 2 0 0 1 0\nFIX 1 2\n"
+    with pytest.warns(th.io.DataWarning, match="skipped"):
+        assert load(tmp_path, text, skip_unknown=True).fixed.tolist() == [1]

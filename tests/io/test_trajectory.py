@@ -55,6 +55,8 @@ def test_planar_poses_lie_on_the_ground(tmp_path):
         ("#t, x, y, z, q_RS_w [], q_RS_x [], q_RS_y [], q_RS_z []\n1 1 2 3 1 0 0 0\n", "w first"),
         ("# time x y z w x y z\n1 1 2 3 1 0 0 0\n", "w first"),
         ("# t x y z q0 q1 q2 q3\n1 1 2 3 1 0 0 0\n", "w first"),
+        ("# time, position xyz, quaternion wxyz\n1 1 2 3 1 0 0 0\n", "w first"),
+        ("# t x y z qr qi qj qk\n1 1 2 3 1 0 0 0\n", "w first"),
         ("# t x y z rot.w rot.x rot.y rot.z\n1 1 2 3 1 0 0 0\n", "w first"),
         ("# t x y z qw(1) qx(1) qy(1) qz(1)\n# ROS has x y z w\n1 1 2 3 1 0 0 0\n", "line 1: this comment"),
         ("1,1,2,3,0,0,0,1\n", "separate fields with spaces"),
@@ -87,3 +89,17 @@ def test_bad_arguments_write_nothing(tmp_path):
 def test_times_that_float32_has_merged_are_refused(tmp_path):
     with pytest.raises(ValueError, match="float32 cannot tell"):
         th.io.write_trajectory(tmp_path / "tum.txt", [th.SE2()] * 4, 400_000 + 0.01 * torch.arange(4))
+
+
+def test_a_gap_does_not_hide_merged_times(tmp_path):
+    with pytest.raises(ValueError, match="float32 cannot tell"):
+        th.io.write_trajectory(tmp_path / "tum.txt", [th.SE2()] * 4, 400_000 + torch.tensor([0, 0.01, 0.02, 9]))
+
+
+def test_a_name_chooses_the_format_and_a_graph_gives_its_poses(tmp_path):
+    (tmp_path / "graph").write_text("VERTEX_SE3:QUAT 7 1 2 3 0 0 1 1\n")
+    graph = th.io.read(tmp_path / "graph")
+    th.io.write_trajectory(tmp_path / "poses.kitti", graph, [5.0])
+    th.io.write_trajectory(tmp_path / "poses.tum.gz", graph)
+    np.testing.assert_allclose(np.loadtxt(tmp_path / "poses.kitti"), POSE.flatten(), atol=1e-15)
+    np.testing.assert_allclose(np.loadtxt(tmp_path / "poses.tum.gz"), [0, 1, 2, 3, 0, 0, 0.5**0.5, 0.5**0.5])

@@ -190,3 +190,69 @@ def test_naming_a_colmap_file_chooses_its_form(tmp_path):
         path.rename(tmp_path / "both" / path.name)
     for name, expected in (("points3D.txt", model), ("points3D.bin", moved), ("", moved)):
         assert_same(th.io.read(tmp_path / "both" / name), expected)
+
+
+def changed(array, value, dtype=float):
+    array = array.astype(dtype)
+    array.flat[0] = value
+    return array
+
+
+@pytest.mark.parametrize(
+    ("name", "field", "edit", "words"),
+    [
+        ("g2o-2d", "ids", lambda x: changed(x, x[1], int), "ids holds .* twice"),
+        ("g2o-2d", "ids", lambda x: x + 0.5, "not a valid id"),
+        ("g2o-2d", "fixed", lambda x: np.array([999]), "999.* id of no pose"),
+        ("g2o-2d", "fixed", lambda x: np.array([True]), "not a valid id"),
+        ("g2o-2d", "edges", lambda x: x + 100, "a row of the 6 poses"),
+        ("g2o-2d", "poses", lambda x: np.ones((len(x), 4)), "poses has shape"),
+        ("g2o-2d", "information", lambda x: np.ones((len(x), 6, 6)), "information has shape"),
+        ("g2o-3d", "measurements", lambda x: x[:, :3], "measurements has shape"),
+        ("bal", "cameras", lambda x: x[:, :7], "cameras has shape"),
+        ("colmap", "camera_models", lambda x: ["FOV", *x[1:]], "the 5 finite numbers of 'FOV'"),
+        ("colmap", "camera_sizes", lambda x: x / 7, "not a whole number of pixels"),
+        ("colmap", "colors", lambda x: changed(x, 0.7), "colors holds 0.7"),
+        ("colmap", "colors", lambda x: changed(x, 256), "colors holds 256"),
+        ("colmap", "observations", lambda x: x + np.array([0, 1]), "observations holds"),
+        ("colmap", "observed_keypoints", lambda x: x[::-1], "another image"),
+        ("colmap", "keypoints", lambda x: x[:-1], "keypoint_starts"),
+    ],
+)
+def test_an_edit_that_would_spoil_the_file_is_refused(tmp_path, name, field, edit, words):
+    data = load(tmp_path, SAMPLES[name])
+    with pytest.raises(ValueError, match=f"Nothing was written.*{words}"):
+        th.io.write(tmp_path / "out", dataclasses.replace(data, **{field: edit(getattr(data, field))}))
+    assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.parametrize("name", SAMPLES)
+def test_whole_numbers_may_be_floats(tmp_path, name):
+    data = load(tmp_path, SAMPLES[name])
+    floats = {field: x.astype(float) for field, x in vars(data).items() if isinstance(x, np.ndarray)}
+    th.io.write(tmp_path / "out", dataclasses.replace(data, **floats))
+    assert_same(data, th.io.read(tmp_path / "out"))
+
+
+def test_information_in_one_triangle_draws_a_warning(tmp_path):
+    graph = load(tmp_path, graph_text(2))
+    graph.information = np.triu(graph.information)
+    with pytest.warns(th.io.DataWarning, match=r"edges\[0\] is not symmetric, so its lower"):
+        graph.objective()
+    with pytest.warns(th.io.DataWarning, match="not symmetric, so its upper"):
+        th.io.write(tmp_path / "out", graph)
+
+
+@pytest.mark.parametrize("name", ["g2o-2d", "colmap"])
+def test_a_name_that_promises_another_format_is_refused(tmp_path, name):
+    with pytest.raises(ValueError, match=r"would not be the \.ply file"):
+        th.io.write(tmp_path / "out.ply", load(tmp_path, SAMPLES[name]))
+
+
+def test_the_standard_output_keeps_what_it_has_and_gets(tmp_path, capfd):
+    graph = load(tmp_path, graph_text(2))
+    th.io.write(tmp_path / "out", graph)
+    print("before")
+    th.io.write("/dev/stdout", graph)
+    print("after")
+    assert capfd.readouterr().out == f"before\n{(tmp_path / 'out').read_text()}after\n"
