@@ -21,6 +21,25 @@ from solver._sparse.precision import PIVOTS
 from .evaluate.problem import Problem
 from .plan import Values
 
+# Of the diagonal. A gauge's variance is then far above any other, and far below what the factor cannot resolve.
+_GAUGE_DAMPING = 1e-10
+
+
+@torch.no_grad()
+def damped_covariance(problem: Problem, values: Values, rows: np.ndarray, columns: np.ndarray) -> tuple[Tensor, Tensor]:
+    """In float64: the covariance of the coordinates in `rows` with those in `columns`, and that of the latter. JᵀJ is
+    damped, so that both exist along a gauge too."""
+    jacobian, pattern, device = problem.linearize(values)[1].double(), problem.plan.pattern, values[0].device
+    diagonal, held = jacobian.diagonal(), problem.bounds.fixed if problem.bounds else None
+    fixed = None if held is None else held.expand(problem.batch, -1).contiguous()
+    damping = _GAUGE_DAMPING * torch.where(diagonal > 0, diagonal, 1)
+    method = sparse.choose(pattern, jacobian.batch, torch.float64, device)
+    factor = method(jacobian, damping, fixed=fixed, tolerance=PIVOTS[torch.float64].singular)
+    units = np.zeros((jacobian.batch, pattern.size, len(columns)))
+    units[:, columns, np.arange(len(columns))] = 1
+    inverse = factor.solve(torch.from_numpy(units).to(device))
+    return inverse[:, rows], inverse[:, columns]
+
 
 class Clique(NamedTuple):
     """The linearised costs that touch the leaving blocks of a pattern."""

@@ -10,11 +10,12 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from solver._engine import Clique
+from solver._engine import Clique, damped_covariance
 from solver.geometry import Variable
 
 from ._planning.layout import Layout
-from .array import Array, Selection, length, owner
+from ._prior_chart import carries, is_pose
+from .array import Array, Selection, length, owner, specimen
 from .cost_function import CostFunction
 from .information import _vanishing
 from .linear_prior import LinearPrior
@@ -70,6 +71,14 @@ def prior_of(clique: Clique, neighbours: Sequence[Variable], like: Tensor, name:
     return LinearPrior(neighbours, Array(Variable, rows[..., :-1]), Array(Variable, rows[..., -1]), name)
 
 
+def _reference(layout: Layout, clique: Clique, neighbours: Sequence[Variable]) -> int | None:
+    """The neighbouring pose with the fewest costs, since a calibration has many. None if it could carry no other."""
+    kinds, pattern = list(map(specimen, neighbours)), layout.plan.pattern
+    costs = np.bincount(np.concatenate([group.ravel() for group in pattern.groups]))[clique.blocks[clique.stays]]
+    poses = (k for k in costs.argsort(kind="stable").tolist() if is_pose(kinds[k]))
+    return next((k for k in poses if sum(carries(kinds[k], kind) for kind in kinds) > 1), None)
+
+
 def marginalize(objective: Objective, variables: Any, name: str | None) -> LinearPrior | None:
     given = [variables] if isinstance(variables, (str, Variable)) else list(variables)
     objective._follow_edits()
@@ -86,10 +95,14 @@ def marginalize(objective: Objective, variables: Any, name: str | None) -> Linea
         _check(objective, layout, clique)
         neighbours = [v[k] if isinstance(v, Array) else v for v, k in elements_at(layout, clique.blocks[clique.stays])]
         prior = prior_of(clique, neighbours, values[0], name)
+        if prior is not None and (reference := _reference(layout, clique, neighbours)) is not None:
+            columns = [layout.columns(v)[0] for v in neighbours]
+            prior._measure_from(
+                reference, *damped_covariance(problem, values, np.concatenate(columns), columns[reference])
+            )
 
     # The prior comes first, so that its variables never leave, and keep their order, bounds and fixed coordinates.
     if prior is not None:
-        prior._find_frame()
         objective.add(prior)
         data = [owner(variable) for variable in prior._variables(False)]  # They share the last solves' graphs.
         objective._stale_graphs.note([variable.tensor for variable in data], data, ())

@@ -1,56 +1,57 @@
 """The coordinates δ in which a `LinearPrior` is linear.
 
-To first order δᵢ = pᵢ.local(xᵢ), for the linearisation point p. Beyond that, the elements of one Lie group are measured
-from the first of them, and so are loosely anchored landmarks: δᵢ is what the first's tangent δ₀ carries along, plus the
-motion relative to it. A common motion then changes δ only along the directions that it did at p. In other coordinates a
-prior would gain from sliding a loosely anchored map.
+To first order δᵢ = pᵢ.local(xᵢ), for the linearisation point p. If that held exactly, a turn of the whole scene would
+leave the directions that the matrix is blind to, and the prior would gain from sliding a loosely anchored map. So an
+element that moves with the scene is measured from a reference pose: δᵢ is what that pose's tangent carries along, plus
+the motion relative to it. This is the idea of the invariant Kalman filter's error.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from functools import partial
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from solver.geometry import SE2, SE3, LieGroup, Point2, Point3
+from solver.geometry import SE2, SE3, LieGroup
 from solver.geometry._perturbation import is_flat
 
-# The frames: poses go from the body to the world, or as a camera's extrinsics do, or points keep their own coordinates.
-TO_WORLD, FROM_WORLD, NO_FRAME = 1, -1, 0
-_LANDMARKS: dict[type, type] = {SE2: Point2, SE3: Point3}
+# An element's role: it stays where it is, as a calibration does; it is carried along, as a pose or a landmark is; or it
+# only turns, as a velocity does. The last two are negated where poses go from the world, as a camera's extrinsics do.
+STILL, CARRIED, TURNED = 0, 1, 2
 
 
 class Run(NamedTuple):
-    """Neighbouring variables of one kind. The tensors are (B, n, *storage)."""
+    """Neighbouring elements of one kind. The tensors are (B, n, *storage)."""
 
     kind: Any
     points: Tensor
     values: Tensor
 
     def joined(self, x: Tensor) -> Any:
-        return self.kind._like(x.flatten(0, 1))
+        """A variable whose batch is B·n, from a (B, n or 1, *storage) tensor."""
+        return self.kind._like(x.expand_as(self.points).flatten(0, 1))
 
-    def from_first(self, x: Tensor) -> Any:
-        return self.joined(x[:, :1].expand_as(x[:, 1:])).between(self.joined(x[:, 1:]))
+    def split(self, x: Tensor) -> Tensor:
+        return x.unflatten(0, self.points.shape[:2])
 
-    def carried(self, first: Tensor) -> Tensor:
-        """(B, n, dof): Ad(pᵢ⁻¹p₀)·δ₀, for the (B, dof) tangent δ₀ of a group's first element."""
-        if self.points.shape[1] == 1:
-            return first[:, None]
-        adjoints = self.from_first(self.points).inverse().adjoint().unflatten(0, (len(first), -1))
-        return torch.cat([first[:, None], times(adjoints, first[:, None])], dim=1)
+    def local(self) -> Tensor:
+        return self.split(self.joined(self.points).local(self.joined(self.values)))
 
-    def tangents(self) -> Tensor:
-        """(B, n, dof). On a Lie group δᵢ = Ad(pᵢ⁻¹p₀)·δ₀ + (p₀⁻¹pᵢ).local(x₀⁻¹xᵢ)."""
-        _, points, values = self
-        if values.shape[1] == 1 or is_flat(self.kind) or not isinstance(self.kind, LieGroup):
-            return self.joined(points).local(self.joined(values)).unflatten(0, values.shape[:2])
-        first = self.joined(points[:, :1]).local(self.joined(values[:, :1]))
-        relative = self.from_first(points).local(self.from_first(values)).unflatten(0, (len(values), -1))
-        return self.carried(first) + torch.nn.functional.pad(relative, (0, 0, 1, 0))
+
+def is_pose(kind: Any) -> bool:
+    return isinstance(kind, LieGroup) and not is_flat(kind)
+
+
+def space_of(pose: Any) -> int:
+    """The size of the vectors that it moves rigidly, or zero."""
+    return 2 if isinstance(pose, SE2) else 3 if isinstance(pose, SE3) else 0
+
+
+def carries(pose: Any, kind: Any) -> bool:
+    """Whether a reference pose can move elements of this kind: those of its group, and vectors of its space."""
+    return kind.dof() == space_of(pose) if is_flat(kind) else pose._same_space(kind)
 
 
 def times(matrix: Tensor, vectors: Tensor) -> Tensor:
@@ -59,81 +60,65 @@ def times(matrix: Tensor, vectors: Tensor) -> Tensor:
     return (matrix * vectors.unsqueeze(-2)).sum(-1)
 
 
-def tangents(runs: Sequence[Run], frame: int) -> Tensor:
-    """δ, (B, N)."""
-    if frame == NO_FRAME:
-        return _side_by_side([run.tangents() for run in runs])
-    scene = _Scene(runs, frame)
-    poses = scene.poses.tangents()
-    return scene.assembled(poses, lambda run: scene.carried(run, poses[:, 0]) + scene.relative(run))
-
-
-@torch.no_grad()
-def frame_of(runs: Sequence[Run], matrix: Tensor) -> int:
-    """The frame for a prior with this (B, m, N) matrix, and these runs at their linearisation point.
-
-    Without a frame, δ has an error of second order in a turn of the whole scene. With one, it has that in a turn of the
-    first pose among the landmarks. So a frame serves if the prior holds the first turn more loosely than the second.
-    That is not so if the map is firmly anchored, or if the poses go the other way.
-    """
-    kinds = [type(run.kind) for run in runs]
-    pose = next((kind for kind in kinds if kind in _LANDMARKS), None)
-    if pose is None or (point := _LANDMARKS[pose]) not in kinds:
-        return NO_FRAME
-    matrix, first, size = matrix.double(), kinds.index(pose), runs[kinds.index(point)].points.shape[2]
-    parts = matrix.split([run.points.shape[1] * run.joined(run.points).dof() for run in runs], dim=2)
-    others = [part for i, part in enumerate(parts) if i != first and kinds[i] is not point]
-    shift, turn, later = parts[first].tensor_split([size, runs[first].kind.dof()], dim=2)
-    stiffness = {NO_FRAME: _stiffness(turn, [shift, later, *others])}
-    for frame in (TO_WORLD, FROM_WORLD):
-        motions = matrix @ _Scene([Run(run.kind, *[run.points.double()] * 2) for run in runs], frame).motions()
-        stiffness[frame] = _stiffness(motions[:, :, size:], [motions[:, :, :size], *others])
-    return min(stiffness, key=stiffness.__getitem__)
-
-
-def _stiffness(turns: Tensor, free: list[Tensor]) -> float:
-    """Of the softest turn, when the other columns may follow it. It is summed over the batch, which has one frame."""
-    columns = torch.cat(free, dim=2)
-    return float(torch.linalg.svdvals(turns - columns @ (torch.linalg.pinv(columns) @ turns))[:, -1].sum())
-
-
-def _side_by_side(parts: list[Tensor]) -> Tensor:
+def tangents(runs: Sequence[Run], reference: int | None, roles: Tensor) -> Tensor:
+    """δ, (B, N). `reference` is the number of the reference pose among the elements, and `roles` (B or 1, elements)."""
+    if reference is None:
+        return torch.cat([run.local().flatten(1) for run in runs], dim=1)
+    parts, twist = [], (pose := element(runs, reference)).local()
+    for run, role in zip(runs, roles.split([run.points.shape[1] for run in runs], dim=1)):
+        carried = carries(pose.kind, run.kind)
+        parts.append(times(motions(run, pose, role), twist) + _relative(run, pose, role) if carried else run.local())
     return torch.cat([part.flatten(1) for part in parts], dim=1)
 
 
-class _Scene:
-    """The first run of poses, taken from the body to the world, and the landmarks as the first of those sees them."""
+def element(runs: Sequence[Run], k: int) -> Run:
+    """The element of this number, as a run."""
+    (kind, points, values), *later = runs
+    count = points.shape[1]
+    return Run(kind, points[:, k : k + 1], values[:, k : k + 1]) if k < count else element(later, k - count)
 
-    def __init__(self, runs: Sequence[Run], frame: int) -> None:
-        self._runs, self._frame = runs, frame
-        self._given = self.poses = given = next(run for run in runs if type(run.kind) in _LANDMARKS)
-        if frame == FROM_WORLD:
-            self.poses = Run(given.kind, *[given.joined(x).inverse().tensor.reshape(x.shape) for x in given[1:]])
-        self._old, self._new = (given.joined(x[:, :1]).to_matrix()[:, None, :-1] for x in self.poses[1:])
 
-    def _seen(self, pose: Tensor, points: Tensor) -> Tensor:
-        return times(pose[..., :-1].mT, points - pose[..., -1])
+def motions(run: Run, reference: Run, roles: Tensor) -> Tensor:
+    """(..., B, n, d, dof): how the elements follow the reference's tangent, for (..., B or 1, n or 1) roles."""
+    dof, sign = reference.kind.dof(), roles.sign()[..., None, None]
+    identity = torch.eye(dof, dtype=run.points.dtype, device=run.points.device)
+    if not is_flat(run.kind):
+        adjoints = run.split(run.joined(run.points).between(run.joined(reference.points)).adjoint())
+        return torch.where(sign > 0, adjoints, -sign * identity)
+    frame, generators = _matrix(reference, reference.points), reference.kind.hat(identity)[:, :-1]
+    seen, weight = _seen(frame, run.points, roles), _homogeneous(roles)
+    seen = torch.where(sign[..., 0] > 0, seen, run.points)
+    moved = times(generators[..., :-1], seen.unsqueeze(-2)) + generators[..., -1] * weight.unsqueeze(-1)
+    return torch.where(sign > 0, times(frame[:, :, None, :, :-1], moved).mT, sign * moved.mT)
 
-    def carried(self, landmarks: Run, twist: Tensor) -> Tensor:
-        """The first-order motion of landmarks that are fixed to the first pose."""
-        hat = self.poses.kind.hat(twist)[:, None, :-1]
-        return times(self._old[..., :-1], times(hat[..., :-1], self._seen(self._old, landmarks.points)) + hat[..., -1])
 
-    def relative(self, landmarks: Run) -> Tensor:
-        moved = self._seen(self._new, landmarks.values) - self._seen(self._old, landmarks.points)
-        return times(self._old[..., :-1], moved)
-
-    def assembled(self, poses: Tensor, landmarks: Callable[[Run], Tensor]) -> Tensor:
-        """δ, from the tangents of `self.poses`, those that the function gives for landmarks, and the others' own."""
-        if self._frame == FROM_WORLD:
-            poses = -times(self.poses.joined(self.poses.points).adjoint().unflatten(0, poses.shape[:2]), poses)
-        point = _LANDMARKS[type(self.poses.kind)]
-        return _side_by_side(
-            [poses if r is self._given else landmarks(r) if type(r.kind) is point else r.tangents() for r in self._runs]
+def _relative(run: Run, reference: Run, roles: Tensor) -> Tensor:
+    """(B, n, d): the elements' tangents, once the reference has been taken back to its linearisation point."""
+    sign = roles.sign().reshape(*roles.shape, *[1] * (run.points.ndim - 2))
+    change = reference.joined(reference.points).between(reference.joined(reference.values))
+    if not is_flat(run.kind):
+        old, new = (
+            run.split(run.joined(pose).between(run.joined(x)).tensor) for pose, x in zip(reference[1:], run[1:])
         )
+        back = run.split(run.joined(run.values).compose(run.joined(change.inverse().tensor[:, None])).tensor)
+        new = torch.where(sign > 0, new, torch.where(sign < 0, back, run.values))
+        return Run(run.kind, torch.where(sign > 0, old, run.points), new).local()
+    before, now, between = (_matrix(reference, x) for x in (reference.points, reference.values, change.tensor[:, None]))
+    moved = times(before[..., :-1], _seen(now, run.values, roles) - _seen(before, run.points, roles))
+    back = times(between[..., :-1], run.values) + between[..., -1] * _homogeneous(roles)
+    return torch.where(sign > 0, moved, torch.where(sign < 0, back, run.values) - run.points)
 
-    def motions(self) -> Tensor:
-        """(B, N, dof): δ for each unit twist of the first pose, which carries the poses and landmarks along."""
-        twists = torch.eye(self.poses.kind.dof()).to(self._old)[:, None].expand(-1, len(self._old), -1)
-        motions = [self.assembled(self.poses.carried(x), partial(self.carried, twist=x)) for x in twists]
-        return torch.stack(motions, dim=2)
+
+def _matrix(reference: Run, pose: Tensor) -> Tensor:
+    """[R t], (B, 1, d, d + 1)."""
+    return reference.joined(pose).to_matrix()[:, None, :-1]
+
+
+def _homogeneous(roles: Tensor) -> Tensor:
+    """The vectors' last homogeneous coordinate: one for a point, and zero for a direction."""
+    return (roles.abs() == CARRIED).to(roles.dtype).unsqueeze(-1)
+
+
+def _seen(frame: Tensor, vectors: Tensor, roles: Tensor) -> Tensor:
+    """The vectors in a frame [R t] that goes to the world."""
+    return times(frame[..., :-1].mT, vectors - frame[..., -1] * _homogeneous(roles))

@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from solver.geometry import Variable
+from solver.geometry import SE2, SE3, Point2, Point3, Variable
 
 from ._planning.grouping import kind_of
-from ._prior_chart import NO_FRAME, Run, frame_of, tangents, times
+from ._prior_chart import CARRIED, STILL, Run, is_pose, tangents, times
+from ._prior_roles import roles_of
 from .array import Array, Selection, specimen
 from .cost_function import CostFunction, common_batch
 from .cost_weight import ScaleCostWeight, _batched
@@ -25,12 +27,10 @@ class LinearPrior(CostFunction):
     selection among the variables stands for its elements, in order. Given as arrays, `matrix` and `offset` are K bands
     of m rows each.
 
-    To first order δᵢ is `pointᵢ.local(xᵢ)`. Beyond that, the elements of one Lie group are measured from the first of
-    them, so that a matrix which is blind to their common motion stays so wherever they move. In a prior that
-    marginalising has made, so are loosely anchored `Point2` or `Point3` landmarks beside poses.
+    To first order δᵢ is `pointᵢ.local(xᵢ)`. Beyond that, poses are measured from the first of them, so that a matrix
+    which is blind to their common motion stays so wherever they move. A prior that marginalising has made does so with
+    whatever moves with the poses, such as landmarks and velocities, and with nothing else.
     """
-
-    _frame = NO_FRAME
 
     def __init__(
         self,
@@ -65,6 +65,21 @@ class LinearPrior(CostFunction):
         self.register_aux_vars(["matrix", "offset", "_point"])
         # Neighbours of one kind are taken together: where each such run ends.
         self._ends = tuple(itertools.accumulate(len(list(run)) for _, run in itertools.groupby(elements, kind_of)))
+        self._measure_from_first_pose()
+
+    def _measure_from_first_pose(self) -> None:
+        kinds = [specimen(v) for v in self._variables(True)]
+        first = next((k for k, kind in enumerate(kinds) if is_pose(kind)), len(kinds))
+        roles = [CARRIED if k > first and kinds[first]._same_space(kind) else STILL for k, kind in enumerate(kinds)]
+        self._reference = first if CARRIED in roles else None  # The variable from which the others are measured.
+        self._roles = Variable(self._point.tensor.new_tensor([roles]))
+        self.register_aux_var("_roles")
+
+    def _measure_from(self, reference: int, covariance: Tensor, own: Tensor) -> None:
+        """Takes this variable as the reference pose, given the covariances that `roles_of` takes."""
+        runs = [Run(specimen(run[0]), points, points) for run, points in self._runs()]
+        self._reference = reference
+        self._roles.tensor = roles_of(runs, reference, self.matrix.tensor.flatten(1, -2), covariance, own)
 
     @property
     def linearization_point(self) -> list[Variable]:
@@ -77,11 +92,11 @@ class LinearPrior(CostFunction):
         return self._dim
 
     def error(self) -> Tensor:
-        batch, runs = common_batch([*self._variables(True), self._point]), []
+        batch, runs = common_batch([*self._variables(True), self._point, self._roles]), []
         for run, points in self._runs():
             values = torch.stack([v.tensor.expand(batch, *v.shape[1:]) for v in run], dim=1)
             runs.append(Run(run[0], points.expand_as(values), values))
-        return times(self.matrix.tensor, tangents(runs, self._frame)) + self.offset.tensor
+        return times(self.matrix.tensor, tangents(runs, self._reference, self._roles.tensor)) + self.offset.tensor
 
     def _runs(self) -> Iterator[tuple[list[Variable], Tensor]]:
         """Each run of variables of one kind, and its (B, n, *storage) linearisation points."""
@@ -93,9 +108,15 @@ class LinearPrior(CostFunction):
             yield run, points.unflatten(1, (len(run), *storage))
             start += points.shape[1]
 
-    def _find_frame(self) -> None:
-        runs, matrix = [Run(specimen(run[0]), points, points) for run, points in self._runs()], self.matrix.tensor
-        self._frame = frame_of(runs, matrix.flatten(1, -2))
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        if "_roles" not in state:  # An older prior may have one signed role for all its poses and points.
+            self._measure_from_first_pose()
+            if role := vars(self).pop("_frame", STILL):
+                kinds = [specimen(v) for v in self._variables(True)]
+                self._reference = first = next(k for k, kind in enumerate(kinds) if isinstance(kind, (SE2, SE3)))
+                moves = [k != first and isinstance(kind, (SE2, SE3, Point2, Point3)) for k, kind in enumerate(kinds)]
+                self._roles.tensor = role * self._roles.tensor.new_tensor([moves])
 
 
 def _elements(variable: Variable) -> list[Variable]:

@@ -22,7 +22,7 @@ from torch import Tensor
 from solver import _engine as engine
 from solver import _sparse as sparse
 
-from .priors import Priors
+from .priors import Priors, Reference, reference_among
 from .window import Window, rows_at
 
 _PRIOR = "past"  # The key of the prior's table.
@@ -63,9 +63,6 @@ class Gaussian:
         if torch.is_grad_enabled() and any(x.requires_grad for x in self.jacobian.blocks):
             return torch.stack([sparse.solve(self.factor, self.jacobian, None, x) for x in rhs.unbind(2)], dim=2)
         return self.factor.solve(rhs)
-
-    def coordinates(self, kind: Hashable, rows: list[int]) -> np.ndarray:
-        return self.window.coordinates(kind, rows, self.window.pools[kind].space.maps.dof).ravel()
 
 
 @dataclass(frozen=True, eq=False)
@@ -113,7 +110,9 @@ class Past:
             recalled[kind] = recalled.get(kind, []) + rows
         if sum(map(len, recalled.values())) > _MOST_RECALLED or not gaussian.is_regular:
             return None
-        parts = {list(recalled).index(kind): gaussian.coordinates(kind, rows) for kind, rows in wanted.items()}
+        parts = {
+            list(recalled).index(kind): self.window.coordinates(kind, rows).ravel() for kind, rows in wanted.items()
+        }
         kinds = self.kinds + [place for place, part in parts.items() for _ in part]
         coordinates, factor = np.concatenate([self.coordinates, *parts.values()]), gaussian.factor
         new, like = coordinates[len(self.coordinates) :], self.window.values[0]
@@ -129,12 +128,22 @@ class Past:
         matrix = rows_at(root.mT, past._order()).mT.to(like.dtype)
         for kind, rows in wanted.items():
             recent = recent.with_unknowns(kind, self.window.pools[kind].only(rows))
-        table = priors.table(self.window, recalled, matrix, matrix.new_zeros(matrix.shape[:2]))[1]
+        table = priors.table(self.window, recalled, matrix, matrix.new_zeros(matrix.shape[:2]), past._reference())[1]
         return past, Window(recent.pools, {**recent.tables, _PRIOR: table})
 
     def _order(self) -> np.ndarray:
         """For each column of the prior, its place among `coordinates`."""
         return np.array(self.kinds).argsort(kind="stable")
+
+    def _reference(self) -> Reference | None:
+        """The newest recalled pose, since a calibration is old."""
+        newest = [(kind, min(rows)) for kind, rows in self.recalled.items()]
+        newest.sort(key=lambda pose: self.window.pools[pose[0]].serials[pose[1]])
+        if self.covariance is None or (pose := reference_among(self.window, newest, self.recalled)) is None:
+            return None
+        own = (self.window.coordinates(pose[0], [pose[1]]).T == self.coordinates).argmax(1)
+        columns = rows_at(self.covariance.detach(), own).mT
+        return Reference(*pose, rows_at(columns, self._order()), rows_at(columns, own))
 
     def wholes(self, recent: Window) -> Iterator[Window]:
         """The whole graph, from two starts. In the first the past has followed the recalled unknowns. A prior knows

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Iterable
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -14,12 +14,13 @@ from solver import _engine as engine
 from solver.core import Array, LinearPrior
 from solver.core._marginalization import in_bands
 from solver.core._planning.grouping import group
-from solver.core._prior_chart import Run, frame_of
+from solver.core._prior_chart import Run, carries, is_pose
+from solver.core._prior_roles import roles_of
 from solver.core.information import _vanishing
 from solver.geometry import Variable
 
 from .forms import Form
-from .window import Table, Window, rows_at
+from .window import Pool, Rows, Table, Window, rows_at
 
 
 def _padded(count: int) -> int:
@@ -29,54 +30,100 @@ def _padded(count: int) -> int:
     return next(size for size in (1, 4, 8, 16, power * 3 // 4, power) if count <= size)
 
 
-@functools.lru_cache(256)
-def _padded_columns(widths: tuple[tuple[int, int], ...], device: torch.device) -> Tensor:
-    """Of [A b 0], to widen each kind's columns of A from the first of its `widths` to the second."""
-    size, columns, start = sum([width for width, _ in widths]), list[int](), 0
-    for width, padded in widths:
-        columns += [*range(start, start + width), *[size + 1] * (padded - width)]
-        start += width
-    return torch.tensor([*columns, size], device=device)
+class Reference(NamedTuple):
+    """The pose from which a prior measures what moves with it, and the covariances that `roles_of` takes."""
+
+    kind: Hashable
+    row: int
+    covariance: Tensor
+    own: Tensor
+
+
+def _element(pool: Pool) -> Any:
+    return pool.space.empty._prototype._like(pool.values[:, 0])
+
+
+def reference_among(
+    window: Window, candidates: Iterable[tuple[Hashable, int]], rows: Rows
+) -> tuple[Hashable, int] | None:
+    """The first of these kinds and rows that is a pose, and could carry another of the unknowns in `rows`."""
+    elements = {kind: _element(pool) for kind, pool in window.pools.items()}
+    for kind, row in candidates:
+        others = (elements[other] for other, own in rows.items() if (other, own) != (kind, [row]))
+        if is_pose(elements[kind]) and any(carries(elements[kind], other) for other in others):
+            return kind, row
+    return None
 
 
 class Priors:
     """Makes tables of priors. Each shape of prior is traced apart, so the unknowns of each kind are padded to one of a
-    few counts, with repeats of the last one, which the matrix ignores."""
+    few counts, with repeats that the matrix ignores. The reference pose is the last of its kind."""
 
     def __init__(self) -> None:
         self._forms: dict[Hashable, tuple[Hashable, Form]] = {}
 
     def table(
-        self, window: Window, rows: Mapping[Hashable, list[int]], matrix: Tensor, offset: Tensor
+        self, window: Window, rows: Rows, matrix: Tensor, offset: Tensor, reference: Reference | None
     ) -> tuple[Hashable, Table]:
         """The key and the table of a `LinearPrior` on these rows of the window's pools, at their values."""
-        serials, points, widths = list[list[int]](), [], []
-        for kind, own in rows.items():
-            pool, padded = window.pools[kind], own + own[-1:] * (_padded(len(own)) - len(own))
-            serials.append([pool.serials[row] for row in padded])
-            points.append(rows_at(pool.values, padded))
-            widths.append((len(own) * pool.space.maps.dof, len(padded) * pool.space.maps.dof))
-        system = pad(torch.cat([matrix, offset[:, :, None]], dim=2), (0, 1))
-        bands = in_bands(system.index_select(2, _padded_columns(tuple(widths), matrix.device)))
-        likes = [window.pools[kind].space.empty._prototype for kind in rows]
-        frame = frame_of(list(map(Run, likes, points, points)), bands.flatten(1, 2)[..., :-1])
-        if (shape := (frame, *zip(rows, map(len, serials)))) not in self._forms:
-            variables = [like._result(x) for like, point in zip(likes, points) for x in point.detach().unbind(1)]
+        last = {kind: own[-1] for kind, own in rows.items()} | ({reference.kind: reference.row} if reference else {})
+        serials, runs, columns, size, start, end = list[int](), list[Run](), list[int](), matrix.shape[2], 0, None
+        for kind, row in last.items():
+            pool, own = window.pools[kind], rows.get(kind, [])
+            others, dof = [other for other in own if other != row], pool.space.maps.dof
+            padded = others + [row] * (_padded(len(others) + 1) - len(others))
+            serials += [pool.serials[other] for other in padded]
+            runs.append(Run(_element(pool), *[rows_at(pool.values, padded)] * 2))
+            # In [A b 0], the last column is the one for padding.
+            places = {other: range(start + k * dof, start + (k + 1) * dof) for k, other in enumerate(own)}
+            for other in (*others, *[None] * (len(padded) - len(others) - 1), row):
+                columns += places.get(other, [size + 1] * dof)  # type: ignore[arg-type]
+            start += len(own) * dof
+            end = len(serials) - 1 if reference and kind == reference.kind else end
+        index = engine.to_device(np.array([*columns, size]), matrix)
+        system = pad(torch.cat([matrix, offset[:, :, None]], dim=2), (0, 1)).index_select(2, index)
+        roles, bands = matrix.new_zeros(1, len(serials)), in_bands(system)
+        if reference is not None and end is not None:
+            covariance = pad(reference.covariance, (0, 0, 0, 2)).index_select(1, index[:-1])
+            roles = roles_of(runs, end, system[..., :-1], covariance, reference.own)
+        if (shape := (end, *zip(last, [run.points.shape[1] for run in runs]))) not in self._forms:
+            variables = [run.kind._result(x) for run in runs for x in run.points.detach().unbind(1)]
             prior = LinearPrior(variables, Array(Variable, bands[..., :-1]), Array(Variable, bands[..., -1]), "prior")
-            prior._frame = frame
+            prior._reference = end
             (members,) = group([(prior, None)], ())
-            self._forms[shape] = members.key, Form.of(members, [False] * 4)
+            self._forms[shape] = members.key, Form.of(members, [False] * 5)
         (key, form), count = self._forms[shape], bands.shape[1]
-        point = torch.cat([x.flatten(1) for x in points], dim=1)[:, None].expand(-1, count, -1)
-        data = tuple([x.contiguous() for x in (bands[..., :-1], bands[..., -1], point, bands.new_ones(1, count, 1))])
-        return (key,), Table(form, np.concatenate(serials)[None].repeat(count, 0), ["prior"] * count, data)
+        point = torch.cat([run.points.flatten(1) for run in runs], dim=1)
+        shared = [x[:, None].expand(-1, count, -1) for x in (point, roles, bands.new_ones(1, 1))]
+        data = tuple([x.contiguous() for x in (bands[..., :-1], bands[..., -1], *shared)])
+        return (key,), Table(form, np.array(serials)[None].repeat(count, 0), ["prior"] * count, data)
 
-    def marginalized(self, window: Window, clique: engine.Clique, leaving: np.ndarray) -> Window:
-        """With a prior in place of the clique, and without the `leaving` blocks."""
+    def marginalized(
+        self, window: Window, problem: engine.Problem, clique: engine.Clique, leaving: np.ndarray
+    ) -> Window:
+        """With a prior in place of the clique, and without the `leaving` blocks. `problem` is the window's."""
         rest, blocks, starts = window.without(leaving, clique.instances), clique.blocks[clique.stays], window.starts
         if not len(blocks):
             return rest
         parts = zip(window.pools, np.split(blocks, blocks.searchsorted(starts[1:-1])), starts)
         rows = {kind: (part - start).tolist() for kind, part, start in parts if len(part)}
         like = window.values[0]
-        return rest.with_table(*self.table(window, rows, *clique.eliminated(like.dtype, _vanishing(like))))
+        matrix, offset = clique.eliminated(like.dtype, _vanishing(like))
+        return rest.with_table(
+            *self.table(window, rows, matrix, offset, _next_to_leave(window, problem, rows, leaving))
+        )
+
+
+def _next_to_leave(window: Window, problem: engine.Problem, rows: Rows, leaving: np.ndarray) -> Reference | None:
+    """That pose has settled the most, and is no calibration. It need not be in the prior, and often only the costs that
+    stay tie it to the landmarks. So the covariance is the whole window's."""
+    candidates = []
+    for (kind, pool), start in zip(window.pools.items(), window.starts):
+        staying = np.flatnonzero(~leaving[start : start + len(pool.serials)])[::-1].tolist()
+        if staying:
+            candidates.append((kind, min(staying, key=pool.times.__getitem__)))
+    candidates.sort(key=lambda pose: window.pools[pose[0]].times[pose[1]])
+    if (pose := reference_among(window, candidates, rows)) is None:
+        return None
+    parts = [window.coordinates(kind, own).ravel() for kind, own in (*rows.items(), (pose[0], [pose[1]]))]
+    return Reference(*pose, *engine.damped_covariance(problem, window.values, np.concatenate(parts[:-1]), parts[-1]))

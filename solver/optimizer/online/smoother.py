@@ -21,7 +21,7 @@ from solver._torch import in_func_transform
 from solver._uncompiled import uncompiled
 from solver.core import Array, CostFunction
 from solver.core._planning.grouping import kind_of
-from solver.core.array import owner, specimen
+from solver.core.array import owner
 from solver.core.cost_function import common_batch
 from solver.core.registry import Registry
 from solver.core.structure import Opaque
@@ -33,8 +33,8 @@ from ..uncertainty import check_pairs, where_regular
 from .forms import Space
 from .refusals import why_no_covariance, why_refused
 from .roster import UNSEEN, Record, Roster
-from .state import NotFinite, Rows, State, Updater, solver_for
-from .window import EMPTY, Pool, Window, rows_at
+from .state import NotFinite, State, Updater, solver_for
+from .window import EMPTY, Pool, Rows, Window, rows_at
 
 V = TypeVar("V", bound=Variable)
 Variables = Variable | str | Iterable[Variable | str]
@@ -330,7 +330,7 @@ class Smoother(Opaque):
         subject = "A covariance is asked of"
         variables = [self._meant(v, subject) for v in (variable, variable if other is None else other)]
         window, places = self._located(variables, subject)
-        rows, columns = (window.coordinates(*place, specimen(v).dof()) for place, v in zip(places, variables))
+        rows, columns = (window.coordinates(*place) for place in places)
         check_pairs(rows, columns)
         if not window.tables:
             raise ValueError("The smoother holds no costs, so there is no covariance.")

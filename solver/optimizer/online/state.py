@@ -16,15 +16,13 @@ from solver._messages import caller
 
 from .past import Past
 from .priors import Priors
-from .window import EMPTY, Pool, Window
+from .window import EMPTY, Pool, Rows, Window
 
 # Unknowns that have left stay in the solve until they are this share of it, and are then marginalised together. That
 # takes about as long as for one, and they have settled further by then.
 _SHARE_LEFT = 1 / 2
 _FEW = 64  # Unknowns. Up to so many, solving them all is as quick as recalling some.
 _IMPLICIT = engine.Backward(engine.BackwardMode.IMPLICIT)
-
-Rows = dict[Hashable, list[int]]  # Of each pool.
 
 
 class NotFinite(Exception):
@@ -121,7 +119,7 @@ class Updater:
             clique = engine.Clique.at(problem, solution.values, leaving)
             if clique.undefined():  # The last step of a solve is not linearised.
                 raise NotFinite(window, solution.summary)
-            window = self._priors.marginalized(window, clique, leaving)
+            window = self._priors.marginalized(window, problem, clique, leaving)
         elif summarises and window.size > _FEW and settled:
             window, past = EMPTY, Past.of(window, problem, solver)
         return State(window, past, horizon, torch.is_grad_enabled(), bool(settled)), converged

@@ -26,6 +26,7 @@ from .forms import Form, Space, array_of, joined
 from .roster import Record
 
 T = TypeVar("T")
+Rows = dict[Hashable, list[int]]  # Of each pool.
 _CUT = "cut"  # Marks the key of a table whose maps have been detached.
 
 
@@ -187,10 +188,11 @@ class Window(NamedTuple):
         """An entry for each block."""
         return [entry for pool in self.pools.values() for entry in of(pool)]
 
-    def coordinates(self, kind: Hashable, rows: Sequence[int], dof: int) -> np.ndarray:
+    def coordinates(self, kind: Hashable, rows: Sequence[int]) -> np.ndarray:
         """(rows, dof): where these unknowns of a pool lie in the engine's tangent vector."""
         before = itertools.takewhile(lambda other: other != kind, self.pools)
         start = sum([len(self.pools[other].serials) * self.pools[other].space.maps.dof for other in before])
+        dof = self.pools[kind].space.maps.dof
         return start + dof * np.array(rows, np.int64)[:, None] + np.arange(dof)
 
     def rows(self, form: Form, serials: np.ndarray) -> np.ndarray:

@@ -1,0 +1,121 @@
+"""A short lag gives what holding everything gives, whatever moves with the scene and whatever does not."""
+
+import math
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+import solver as th
+
+F64 = torch.float64
+ALL = 1000  # A lag under which nothing is marginalised.
+
+
+def row(*values):
+    return torch.tensor([values], dtype=F64)
+
+
+def weight(*values):
+    return th.ScaleCostWeight(row(*values).T)
+
+
+def seen_by(optim_vars, aux_vars):
+    return optim_vars[0].transform_to(optim_vars[1].tensor).tensor - aux_vars[0].tensor
+
+
+def seen_from_world(optim_vars, aux_vars):
+    return optim_vars[0].transform_from(optim_vars[1].tensor).tensor - aux_vars[0].tensor
+
+
+def seen_through_mount(optim_vars, aux_vars):
+    return optim_vars[0].compose(optim_vars[2]).transform_to(optim_vars[1].tensor).tensor - aux_vars[0].tensor
+
+
+def drive(lag, error, *, odometry=False, origin=0.0, fixes=(0.0,)):
+    """Past landmarks that are in view for five steps. Gives the last position, and its heading's variance."""
+    torch.manual_seed(0)
+    flip = th.SE2.inverse if error is seen_from_world else th.SE2.copy
+    smoother, truth, marks = th.Smoother(lag, F64), th.SE2(row(origin, origin, 0)), []
+    pose, mounts = truth, [th.SE2(dtype=F64)] * (error is seen_through_mount)
+    for k in range(24):
+        motion = th.SE2(row(1, 0, 0.2 * math.sin(k / 3)))
+        truth, measured = truth.compose(motion), motion.retract(0.02 * torch.randn(1, 3, dtype=F64))
+        new = flip(pose.compose(measured)).copy(f"pose {k}")
+        if k == 0:
+            costs = [th.Difference(v, v.copy(), weight(w)) for v, w in [(new, 1.0), *[(m, 100.0) for m in mounts]]]
+        else:
+            costs = [th.Between(pose, new, measured, weight(50.0))] if odometry else []
+        costs += [th.eb.PositionFix(new, truth.xy().tensor, weight=weight(*fixes))] * odometry
+        for side in (-4, 4):
+            place = truth.transform_from(row(3, side) + torch.randn(1, 2, dtype=F64))
+            start = flip(new).transform_from(truth.transform_to(place)).tensor + 0.1 * torch.randn(1, 2, dtype=F64)
+            marks.append((place, th.Vector(tensor=start)))
+        for place, mark in marks[-10:]:
+            found = th.Variable(truth.transform_to(place).tensor + 0.1 * torch.randn(1, 2, dtype=F64))
+            costs.append(th.AutoDiffCostFunction([new, mark, *mounts], error, 2, weight(10.0), [found]))
+        assert smoother.update(costs, keep=mounts, renew=[mark for _, mark in marks[-10:]]).all()
+        pose = smoother.estimate(new)
+        pose = pose.inverse() if error is seen_from_world else pose
+    return pose.xy().tensor - origin, smoother.covariance(new)[:, 2, 2]
+
+
+@pytest.mark.parametrize(
+    ("error", "options"),
+    [
+        (seen_by, {}),
+        (seen_from_world, {}),
+        (seen_by, {"odometry": True, "origin": 1e4}),
+        (seen_through_mount, {"odometry": True}),
+        (seen_through_mount, {"odometry": True, "origin": 1e4}),
+    ],
+)
+def test_a_loosely_anchored_map_stays_put(error, options):
+    """Without odometry, only landmarks are in the priors. The anchor gives the heading a variance of one."""
+    (position, variance), (expected, _) = (drive(lag, error, **options) for lag in (2, ALL))
+    assert_close(position, expected, rtol=0, atol=5e-3)
+    assert variance.item() == pytest.approx(1, abs=0.02)
+
+
+def test_each_batch_element_is_as_alone():
+    together = drive(2, seen_by, odometry=True, fixes=(0.0, 10.0))[0]
+    alone = [drive(2, seen_by, odometry=True, fixes=(fix,))[0] for fix in (0.0, 10.0)]
+    assert_close(together, torch.cat(alone), rtol=0, atol=1e-8)
+
+
+def moves_at(optim_vars, aux_vars):
+    """The position follows the velocity, whose change is measured in the body's frame."""
+    (a, u, b, v), (measured,) = optim_vars, aux_vars
+    world = torch.stack([b.xy().tensor - a.xy().tensor - u.tensor, v.tensor - u.tensor], dim=1)
+    body = a.rotation.unrotate(world).flatten(1)
+    return torch.cat([body, a.rotation.local(b.rotation)], dim=1) - measured.tensor
+
+
+def speed(optim_vars, aux_vars):
+    return optim_vars[0].rotation.unrotate(optim_vars[1].tensor).tensor - aux_vars[0].tensor
+
+
+def test_velocities_turn_with_the_heading():
+    torch.manual_seed(0)
+    smoother, pose, velocity = th.Smoother(1, F64), th.SE2(dtype=F64), th.Vector(tensor=row(1, 0))
+    smoother.update(th.Difference(pose, pose.copy(), weight(1.0)))
+    for _ in range(20):
+        new, faster = pose.compose(th.SE2(row(1, 0, 0))), th.Vector(tensor=velocity.tensor)
+        inertial, wheels = 0.01 * torch.randn(1, 5, dtype=F64), row(1, 0) + 0.1 * torch.randn(1, 2, dtype=F64)
+        link = th.AutoDiffCostFunction(
+            [pose, velocity, new, faster], moves_at, 5, weight(100.0), [th.Variable(inertial)]
+        )
+        smoother.update([link, th.AutoDiffCostFunction([new, faster], speed, 2, weight(10.0), [th.Variable(wheels)])])
+        pose, velocity = smoother.estimate(new), smoother.estimate(faster)
+    assert smoother.covariance(pose)[0, 2, 2].item() == pytest.approx(1, abs=0.005)
+
+
+def test_a_prior_that_was_stored_with_a_frame_stays_blind_to_a_common_motion():
+    pose, mark = th.SE2(row(1, 2, 0)), th.Point2(row(4, 2))
+    made = th.LinearPrior([mark, pose], row([1, 0, -1, 0, 0], [0, 1, 0, -1, -3]))
+    state = {name: value for name, value in made.__getstate__().items() if name not in ("_roles", "_reference")}
+    (prior := object.__new__(th.LinearPrior)).__setstate__(state | {"_frame": 1, "_aux_names": made._aux_names[:-1]})
+    motion = th.SE2(row(3, -1, 2))
+    pose.update(motion.compose(pose))
+    mark.update(motion.transform_from(mark))
+    assert_close(prior.error(), row(0, 0))
