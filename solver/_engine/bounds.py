@@ -13,6 +13,7 @@ from solver._program import join, pointwise, select
 from .plan import Values, VariableBlock, with_derivative_of
 
 _REACH = 4  # Epsilons by which a step overshoots a bound, which covers the rounding of the step and of its sum with x.
+_STEP_BACK = 0.05  # The share of the way that a step leaves, where it must not reach a bound (Coleman and Li, 1996).
 
 
 @pointwise
@@ -29,6 +30,11 @@ def _clipped(step: Tensor, x: Tensor, lower: Tensor, upper: Tensor) -> Tensor:
 def _reaching(step: Tensor, x: Tensor, lower: Tensor, upper: Tensor, epsilon: float) -> Tensor:
     ends = (step == lower - x) | (step == upper - x)
     return step + torch.where(ends, step.sign() * (x.abs() + step.abs()) * _REACH * epsilon, 0).detach()
+
+
+@pointwise
+def _short_of(bound: Tensor, x: Tensor, chosen: Tensor) -> Tensor:
+    return torch.where(chosen & bound.isfinite(), bound + _STEP_BACK * (x - bound), bound)
 
 
 @pointwise
@@ -77,6 +83,14 @@ class Bounds(NamedTuple):
             x if box is None else _projected(*(y.flatten(1) for y in (x, *box))).reshape(*x.shape)
             for x, box in zip(values, self.boxes)
         )
+
+    def stepped_back(self, values: Values, chosen: Tensor) -> Bounds:
+        """Bounds that lie a little nearer to the values, for the batch elements in a (B, 1) mask."""
+        boxes: Any = tuple(
+            box and tuple(_short_of(side.flatten(1), x.flatten(1), chosen).reshape(*x.shape) for side in box)
+            for x, box in zip(values, self.boxes)
+        )
+        return self._replace(boxes=boxes)
 
     def clip(self, values: Values, step: Tensor) -> Tensor:
         """The part of a step that `project` lets through."""

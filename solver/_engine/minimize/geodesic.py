@@ -22,10 +22,11 @@ _LARGEST_SHARE = 0.375
 
 def accelerated(model: Model, step: Step, metric: Tensor, wanted: Tensor) -> Step:
     """For the `wanted` elements. It takes one more evaluation of the residuals, and one more solve with the factor."""
-    tangent, resolve, share = step.direction, step.resolve, _DIFFERENCE[metric.dtype]
+    bounds, resolve, share = model.problem.bounds, step.resolve, _DIFFERENCE[metric.dtype]
 
     def accelerate() -> tuple[Tensor, Tensor]:
         assert resolve is not None
+        tangent = bounds.clip(model.values, step.direction) if bounds else step.direction
         with torch.no_grad():
             correction = second_order_correction(model, resolve, tangent, share)
             acceleration, length = (dot(x, x, metric) for x in (correction, tangent))
@@ -35,11 +36,11 @@ def accelerated(model: Model, step: Step, metric: Tensor, wanted: Tensor) -> Ste
             )
         if tangent.requires_grad:  # Again, without the steps whose difference may not be finite.
             correction = second_order_correction(model, resolve, select(used, tangent, 0), share)
-        return _corrected(tangent, correction, used), too_curved
+        return _corrected(step.direction, correction, used), too_curved
 
     # Where the acceleration is not wanted, that mask is itself the right value of `too_curved`.
-    direction, too_curved = when(wanted, accelerate, (tangent, wanted))
-    return step._replace(direction=direction, tangent=tangent, too_curved=too_curved)
+    direction, too_curved = when(wanted, accelerate, (step.direction, wanted))
+    return step._replace(direction=direction, tangent=step.direction, too_curved=too_curved)
 
 
 def second_order_correction(model: Model, resolve: Callable[[Tensor], Tensor], tangent: Tensor, share: float) -> Tensor:

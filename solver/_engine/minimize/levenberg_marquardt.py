@@ -6,6 +6,7 @@ The damping rises after a poor step and falls after a good one (Marquardt, 1963)
 An element starts bold: `watchdog.py` lets some of its steps go uphill. That is fatal where a parameter can run off to a
 plateau, as a decay rate can. So a bold step that unsettles the diagonal of JᵀJ is taken back, and the element is
 cautious from then on: it only goes downhill, with geodesic acceleration, which rejects the steps that curve too much.
+Until its damping is light, it also stops short of bounds.
 """
 
 from __future__ import annotations
@@ -19,9 +20,9 @@ from torch import Tensor
 from solver._program import pointwise
 
 from .geodesic import accelerated
-from .linear import Damping, Step, StepSolver
+from .linear import Damping, Step, StepSolver, short_of_bounds
 from .model import Model
-from .scaling import Change, rescaled
+from .scaling import LIGHT_DAMPING, Change, rescaled
 from .state import State
 from .strategy import SUFFICIENT_DECREASE, StepResult, Strategy, learned_damping
 from .trial import EXACT_GAIN, Trial
@@ -64,8 +65,9 @@ class LevenbergMarquardt(Strategy):
         assert state.scale is not None
         memory = state.strategy
         scale, metric, change = rescaled(model.diagonal, state.scale, memory.damping)
-        step = solve(model, Damping(learned_damping(memory.damping, memory.inherited, state), metric))
-        undamped, taken_back, ran_off, at_pole = _flags(memory, state.history.iterations, change)
+        undamped, short, taken_back, ran_off, at_pole = _flags(memory, state.history.iterations, change)
+        damping = Damping(learned_damping(memory.damping, memory.inherited, state), metric)
+        step = short_of_bounds(solve, model, damping, short)
         step = step._replace(
             direction=_reflected(step.direction, memory.watchdog),
             undamped=step.decrement is not None and undamped,
@@ -123,6 +125,7 @@ def _reflected(direction: Tensor, watchdog: Watchdog) -> Tensor:
 
 @pointwise
 def _flags(memory: Memory, iterations: Tensor, change: Change) -> tuple[Tensor, ...]:
-    """`Step.undamped`, `Step.taken_back`, `Step.ran_off` and `Step.at_pole`."""
+    """`Step.undamped`; whether the step stops short of bounds; `Step.taken_back`, `Step.ran_off` and `Step.at_pole`."""
     taken_back = change.is_unstable & (iterations > 0) & ~memory.cautious
-    return memory.damping == 0, taken_back, change.ran_off, change.at_pole & (memory.watchdog.uphill > 0)
+    short = memory.cautious & (memory.damping >= LIGHT_DAMPING)
+    return memory.damping == 0, short, taken_back, change.ran_off, change.at_pole & (memory.watchdog.uphill > 0)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial, reduce
 from operator import add
 from typing import Any, NamedTuple
@@ -11,7 +12,7 @@ import torch
 from torch import Tensor
 
 from solver import _sparse as sparse
-from solver._program import pointwise
+from solver._program import pointwise, select
 
 from .active_set import with_active_set, within_bounds
 from .model import Model, divided, dot, product
@@ -82,8 +83,32 @@ def solve_damped(
         return solve(model)
     model, step = with_active_set(solve, model)
     if (share := learnable.share()) is None:
-        return step._replace(direction=within_bounds(solver, model, added, step.direction))
+        direction = within_bounds(solver, model, added, step.direction)
+        return step._replace(direction=direction, resolve=partial(_resolved, solver, model, added, direction))
     # It is the shortened step that must stop on a bound. A share of one that stops there would never arrive.
     shortened = model._replace(descent=product(model.descent, share))
     direction = within_bounds(solver, shortened, added, product(step.direction, share))
     return step._replace(direction=divided(direction, share))
+
+
+def _resolved(solver: sparse.Solver, model: Model, added: Tensor | None, direction: Tensor, rhs: Tensor) -> Tensor:
+    """Solves for the coordinates that a step leaves off their bounds."""
+    problem = model.problem
+    assert problem.bounds is not None
+    with torch.no_grad():
+        held = problem.bounds.held(problem.move(model.values, direction), model.diagonal)
+    return sparse.solve(solver.factor(model.jacobian, added, held), model.jacobian, added, rhs)
+
+
+def short_of_bounds(solve: StepSolver, model: Model, damping: Damping, chosen: Tensor) -> Step:
+    """A step that, for the `chosen` elements, stops a little before the bounds that it would reach.
+
+    A bound is often a trap: at an amplitude of zero the other parameters lose their effect, and at a width of zero the
+    residual is undefined. Damping alone would shorten the step of every coordinate until this one's fell short.
+    """
+    bounds = model.problem.bounds
+    if bounds is None or not bounds.bounded:
+        return solve(model, damping)
+    bounds = bounds.stepped_back(model.values, chosen)
+    step = solve(model._replace(problem=replace(model.problem, bounds=bounds)), damping)
+    return step._replace(direction=select(chosen, bounds.clip(model.values, step.direction), step.direction))

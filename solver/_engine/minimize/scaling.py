@@ -16,7 +16,7 @@ from solver._program import as_number, largest, pointwise, total
 from .state import Scale
 
 # Under light damping D may decay, or it would strand a parameter whose effect rightly shrinks.
-_LIGHT_DAMPING, _DECAY = 1e-3, 0.25
+LIGHT_DAMPING, _DECAY = 1e-3, 0.25
 _UNSTABLE = 0.3  # The mean of |new − old| / (new + old) over the diagonal: about a doubling of every entry.
 # An entry that has grown so many times shows a pole, such as a camera's plane, with other minima beyond. One that has
 # shrunk so many times shows a plateau, from which no step returns.
@@ -55,7 +55,7 @@ def rescaled(diagonal: Tensor, old: Scale, damping: Tensor) -> tuple[Scale, Tens
 
 @pointwise
 def _by_coordinate(diagonal: Tensor, old: Scale, damping: Tensor) -> tuple[Scale, Tensor, Tensor, Tensor]:
-    metric = diagonal.maximum(torch.where(damping < _LIGHT_DAMPING, old.metric * _DECAY, old.metric))
+    metric = diagonal.maximum(torch.where(damping < LIGHT_DAMPING, old.metric * _DECAY, old.metric))
     new, last = diagonal.detach(), old.diagonal.detach()
     change = torch.where(new + last > 0, (new - last).abs() / (new + last), 0)
     sign = torch.where(_PLATEAU * new < last, _ON_PLATEAU, 0 * change)

@@ -69,7 +69,7 @@ class LevenbergMarquardt(NonlinearLeastSquares):
     def _takes_steps_as_proposed(self, options: Options) -> bool:
         step_size = options.get("step_size", self.params.step_size)
         altered = isinstance(step_size, Tensor) or step_size != 1 or options.get("step_callback")
-        return not (altered or access.has_bounds(self.objective) or self._has_own_step())
+        return not (altered or self._has_own_step())
 
 
 class TrustRegion(NonlinearLeastSquares):

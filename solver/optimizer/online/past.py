@@ -141,7 +141,7 @@ class Past:
         newest.sort(key=lambda pose: self.window.pools[pose[0]].serials[pose[1]])
         if self.covariance is None or (pose := reference_among(self.window, newest, self.recalled)) is None:
             return None
-        own = (self.window.coordinates(pose[0], [pose[1]]).T == self.coordinates).argmax(1)
+        own = (self.coordinates == self.window.coordinates(pose[0], [pose[1]]).T).argmax(1)
         columns = rows_at(self.covariance.detach(), own).mT
         return Reference(*pose, rows_at(columns, self._order()), rows_at(columns, own))
 
