@@ -77,11 +77,11 @@ def _typed(values: Iterable[Any]) -> list[Tensor | np.ndarray]:
     return found
 
 
-def _holds_large_integer(value: Any) -> bool:
-    """Whether nested containers hold a Python integer that float32 may round."""
+def _holds_large_number(value: Any) -> bool:
+    """Whether nested containers hold a Python number that float32 may round by one or more, as it does a time stamp."""
     if isinstance(value, (list, tuple, range, Mapping)):
-        return any(map(_holds_large_integer, value.values() if isinstance(value, Mapping) else value))
-    return isinstance(value, int) and abs(value) >= _EXACT_IN_FLOAT32
+        return any(map(_holds_large_number, value.values() if isinstance(value, Mapping) else value))
+    return isinstance(value, (int, float)) and _EXACT_IN_FLOAT32 <= abs(value) < math.inf
 
 
 def needs_double(array: Tensor | np.ndarray) -> bool | None:
@@ -103,7 +103,7 @@ class Converter:
         arrays = _typed(arguments)
         doubles = set(map(needs_double, arrays)) - {None}
         tensors = [array for array in arrays if isinstance(array, Tensor)]
-        single = tensors and doubles == {False} and not _holds_large_integer(arguments)
+        single = tensors and doubles == {False} and not _holds_large_number(arguments)
         self.dtype = torch.float32 if single else torch.float64
         self.device = next((x.device for x in tensors if not x.is_cpu), torch.device("cpu"))
         self.has_tensors, self.has_numpy = bool(tensors), len(tensors) < len(arrays)

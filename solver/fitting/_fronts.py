@@ -9,6 +9,7 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any, TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -211,6 +212,9 @@ def _model(
 ) -> tuple[Residual, list[Argument], Hashable]:
     """`f` as a function of the unknowns' tensors and the predictors' values; the predictors; and its constants."""
     named, nest = leaves("x", _listed(xdata))
+    for name, x in named.items():
+        if getattr(getattr(x, "dtype", None), "kind", None) in ("m", "M"):
+            raise TypeError(f"{name} is {x.dtype}. Convert it to numbers, as in (t - t[0]) / np.timedelta64(1, 's').")
     arrays, fill = arrays_among(named, convert, keep_integers=False)
     keys, constants = [key for key, _, _ in arrays], constants_among(named, arrays)
     plain = all(x.shape == y[-1:] for _, x, _ in arrays)  # Then one value is a constant model, and no misread x.
@@ -233,6 +237,8 @@ def _model(
 
 def _listed(x: Any) -> Any:
     """Nested sequences of numbers as lists, since SciPy reads them all as arrays."""
+    if isinstance(x, np.ndarray) and x.dtype == object and is_array(x.tolist()):
+        return np.array(x.tolist())
     if type(x) not in (list, tuple, range) or any(map(is_array, x)):
         return x
     return listed if is_array(listed := [_listed(item) for item in x]) else x

@@ -17,7 +17,7 @@ def curve_residual(
     model: Residual, y: Argument, predictors: list[Argument], sigma: Argument | None, omit: bool, poisson: bool
 ) -> tuple[Residual, list[Argument], Tensor | None]:
     """The residual, the data that it takes, and with `omit` the share of each curve's samples that is present."""
-    present = None
+    present, is_complex = None, y.is_complex
     if omit:
         present, y, predictors = _without_missing(y, predictors)
     data, count, weighted = [y, *predictors], len(predictors), sigma is not None
@@ -28,6 +28,11 @@ def curve_residual(
 
     def residual(p: Sequence[Tensor], values: Sequence[Any]) -> Tensor:
         mean = model(p, values[1 : 1 + count])
+        if mean.is_complex() != is_complex:
+            raise TypeError(
+                f"Only {'y' if is_complex else 'the result of f'} is complex. Take its .abs() or .real, or add 0j to "
+                f"{'the result of f' if is_complex else 'y'} if an imaginary part of zero is meant."
+            )
         if omit:
             mean = torch.where(values[-1] > 0, mean, values[0])
         error = poisson_error(mean, values[0]) if poisson else mean - values[0]

@@ -78,9 +78,10 @@ class Uncertainty:
         factor = sparse.Solver(pattern, jacobian.dtype, sparse.dense_cholesky).precise.factor(jacobian, None, fixed)
         vanished = _vanished(at, jacobian)
         known = factor.ok & ~(vanished if fixed is None else vanished & ~fixed).any(1)
-        if not known.any():
-            return at.jacobian.new_full((batch, size, size), torch.nan)
         covariance = covariance_blocks(jacobian, factor, whole, whole)[:, 0]
+        # An overflow must not meet the cost, whose gradient it would spoil even under a zero cotangent.
+        known = known & covariance.isfinite().flatten(1).all(1)
+        covariance = covariance.masked_fill(~known[:, None, None], 0)
         if self.samples is not None:
             free = size if fixed is None else (~fixed).sum(1)
             spare = (torch.zeros_like(at.cost) + self.samples - free)[:, None, None]

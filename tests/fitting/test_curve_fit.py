@@ -397,3 +397,56 @@ MISTAKES = {
 def test_mistakes_are_named(changes, message):
     with pytest.raises((ValueError, TypeError), match=message):
         th.curve_fit(**{"f": decay, "xdata": T, "ydata": curves(5), **changes})
+
+
+def peak(x, height, centre, width, baseline):
+    return height * torch.exp(-0.5 * ((x - centre) / width) ** 2) + baseline
+
+
+def test_bounds_that_no_step_meets_change_no_iterate():
+    torch.manual_seed(0)
+    x, truth = torch.linspace(0, 10, 60).double(), torch.tensor([5, 4, 0.5, 0]) + torch.rand(40, 4).double()
+    y = peak(x, *truth.T[..., None]) * 8 + 0.3 * torch.randn(40, 60)
+    free, boxed = (th.curve_fit(peak, x, y, [1, 5, 1, 0], bounds=box) for box in (None, (-1e30, 1e30)))
+    torch.testing.assert_close(boxed.x, free.x)
+    assert torch.equal(torch.as_tensor(boxed.iterations), torch.as_tensor(free.iterations))
+
+
+@pytest.mark.parametrize("start", [[1, 1], [10, 10]])
+def test_a_model_may_be_undefined_on_its_bound(start):
+    """Michaelis and Menten's rate is 0 / 0 at a concentration and a constant of zero."""
+    truth = np.random.default_rng(0).uniform([50, 0.3], [200, 5], (50, 2))
+    s = np.array([0, 0.5, 1, 2, 5, 10, 20, 50])
+    fit = th.curve_fit(
+        lambda s, v, k: v * s / (k + s), s, truth[:, :1] * s / (truth[:, 1:] + s), start, bounds=(0, np.inf)
+    )
+    np.testing.assert_allclose(fit.x, truth, rtol=1e-8)
+
+
+def test_a_covariance_that_overflows_spoils_no_shared_gradient():
+    def gradient(scales):
+        gain, x = torch.ones((), requires_grad=True), torch.tensor(scales)[:, None] * torch.arange(1.0, 5)
+        y = torch.tensor([1.0, 2.5, 2.5, 4]).expand(len(scales), -1)
+        fit = th.curve_fit(lambda x, a: a * gain * x, x, y, 1 / x[:, :1])
+        return torch.autograd.grad(fit.standard_errors[0, 0], gain)[0], -fit.standard_errors[0, 0].detach()
+
+    with pytest.warns(RuntimeWarning, match="covariance is NaN"):
+        torch.testing.assert_close(*gradient([1, 1e-21]))
+
+
+def test_time_stamps_in_a_list_of_floats_are_not_rounded():
+    times = 1.7e9 + 10 * np.arange(60)
+    y = torch.tensor(2 * np.exp(-(times - times[0]) / 100)).float()
+    fit = th.curve_fit(lambda t, a, tau: a * torch.exp(-(t - t[0]) / tau), times.tolist(), y, [1, 50])
+    assert fit.x.tolist() == pytest.approx([2, 100])
+
+
+def test_data_of_the_wrong_kind_is_named():
+    x = np.arange(4)
+    with pytest.raises(TypeError, match="Only the result of f is complex"):
+        th.curve_fit(lambda x, a: a / (1 + 1j * x), x, x)
+    with pytest.raises(TypeError, match="Only y is complex"):
+        th.curve_fit(lambda x, a: a * x, x, 1j * x)
+    with pytest.raises(TypeError, match="x is datetime64"):
+        th.curve_fit(lambda x, a: a * x, x.astype("datetime64[s]"), x)
+    assert th.curve_fit(lambda x, a: a * x, x.astype(object), 2 * x).x == pytest.approx([2])
