@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 from solver.geometry import LieGroup, Variable
+from solver.geometry._parameter_view import follow_parameters
 
 from ._planning.layout import Layout
 from .array import Selection, length, owner, specimen
@@ -44,6 +45,8 @@ class Fixing(Registry):
         if columns.dtype.kind not in "iu" or ((columns < -dof) | (columns >= dof)).any():
             raise ValueError(f"The coordinates of {found.name!r} are 0 to {dof - 1}, but got {coordinates}.")
         self._add_rule((found, tuple(columns.tolist()), value))
+        if follow_parameters([owner(found)], joining=value):
+            self._followers = None
 
     def _add_rule(self, rule: Rule) -> None:
         chosen, columns, _ = rule

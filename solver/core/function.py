@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 import torch
 
 from solver.geometry import Manifold, Variable
-from solver.geometry._parameter_view import follow_parameters
+from solver.geometry._parameter_view import follow_parameters, follow_twin
 from solver.geometry.variable import CUT_GRAPH, _restored, _storable
 
 from ._version import Watched, set_watchers
@@ -259,7 +259,7 @@ class Copier:
             self.memo[id(variable)] = (
                 variable._over(self.variable(variable.array), self.variable)
                 if isinstance(variable, Selection)
-                else self.duplicate(variable)
+                else follow_twin(variable, self.duplicate(variable), self.memo)
             )
         return self.memo[id(variable)]
 

@@ -355,6 +355,7 @@ class Objective(Restrictions):
 
     def _copied(self, copier: Copier) -> Objective:
         self._follow_edits()
+        follow_parameters(self._held_variables())
         twin, variable = object.__new__(type(self)), copier.variable
         vars(twin).update(vars(self), _uses=self._uses.copy())
         twin.optim_vars = {name: variable(v) for name, v in self.optim_vars.items()}

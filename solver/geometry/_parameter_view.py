@@ -123,3 +123,12 @@ def follow_parameters(variables: Iterable[Any], *, joining: bool = False) -> lis
             followers.append(variable)
             variable.tensor = tensor if view.is_intact(tensor) else view.tensor()
     return followers
+
+
+def follow_twin(original: Any, new: Any, memo: dict[Any, Any]) -> Any:
+    """`new`, a variable's copy. If this deep copy has copied the Parameter that the variable holds or views, as it does
+    for a module, it holds or views that twin, and so does not train the original."""
+    view = ParameterView.of(original.tensor)
+    if is_parameter(parameter := original.tensor if view is None else view.parameter) and id(parameter) in memo:
+        new.tensor = memo[id(parameter)] if view is None else copy.deepcopy(view, memo).tensor()
+    return new

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from solver._pickling import dereferenced, referenced
-from solver.geometry._parameter_view import ParameterView, is_parameter
+from solver.geometry._parameter_view import ParameterView, follow_twin, is_parameter
 from solver.geometry.switches import _may_read_values
 
 if TYPE_CHECKING:
@@ -196,7 +196,7 @@ class Variable:
         if id(self) in memo:
             return memo[id(self)]
         if not memo.get(CUT_GRAPH):
-            new = memo[id(self)] = self.copy()
+            new = memo[id(self)] = follow_twin(self, self.copy(), memo)
             return new
         new = memo[id(self)] = self._like(self.tensor)
         for key, value in vars(self).items():

@@ -190,6 +190,27 @@ def test_parameters_in_a_list_get_their_gradients():
     assert [*found[0].tolist(), w.grad.item(), upper.grad.item()] == pytest.approx([0.8, 0.25, 0.16, 1], rel=1e-5)
 
 
+@pytest.mark.parametrize("shape", [(), (1, 1)])
+def test_a_copied_module_that_holds_a_weight_trains_its_own_parameter(shape):
+    model = nn.Module()
+    model.w = nn.Parameter(torch.ones(shape))
+    model.weight = th.ScaleCostWeight(model.w)
+    twin = copy.deepcopy(model)
+    assert_learns(shrinking(twin.weight), twin.w)
+    assert model.w.grad is None
+
+
+def test_a_fixed_view_follows_its_parameter():
+    w = nn.Parameter(torch.ones(1), requires_grad=False)
+    a, b, objective = th.Vector(tensor=w[None]), th.Vector(1, name="b"), th.Objective()
+    objective.add(th.Between(a, b, th.Vector(1), th.ScaleCostWeight(1.0)))
+    objective.fix(a)
+    w.requires_grad_().data = torch.full((1,), 3.0)
+    assert objective.detach().error().item() == -3
+    (found := th.TheseusLayer(th.GaussNewton(objective))()[0]["b"]).backward()
+    assert (found.item(), w.grad.item()) == pytest.approx((3, 1))
+
+
 class Scaled(torch.autograd.Function):
     """The identity, whose gradient is scaled. Its result is a view."""
 
