@@ -26,12 +26,22 @@ _GAUGE_DAMPING = 1e-10
 
 
 @torch.no_grad()
-def damped_covariance(problem: Problem, values: Values, rows: np.ndarray, columns: np.ndarray) -> tuple[Tensor, Tensor]:
-    """In float64: the covariance of the coordinates in `rows` with those in `columns`, and that of the latter. JᵀJ is
-    damped, so that both exist along a gauge too."""
+def damped_covariance(
+    problem: Problem, values: Values, rows: np.ndarray, columns: np.ndarray, loose: np.ndarray | None = None
+) -> tuple[Tensor, Tensor]:
+    """In float64: the covariance of the coordinates in `rows` with those in `columns`, and that of the latter.
+
+    JᵀJ is damped, so that both exist along a gauge too. The blocks in the mask `loose` are taken to be neither fixed
+    nor held by any cost on one block alone.
+    """
     jacobian, pattern, device = problem.linearize(values)[1].double(), problem.plan.pattern, values[0].device
-    diagonal, held = jacobian.diagonal(), problem.bounds.fixed if problem.bounds else None
-    fixed = None if held is None else held.expand(problem.batch, -1).contiguous()
+    fixed = problem.bounds.fixed if problem.bounds else None
+    if loose is not None:
+        anchors = [torch.from_numpy(loose[blocks].all(1) & (blocks.shape[1] == 1)) for blocks in pattern.groups]
+        kept = [J.masked_fill(mask.to(device)[:, None, None], 0) for J, mask in zip(jacobian.blocks, anchors)]
+        jacobian = sparse.BlockJacobian(pattern, kept)
+        fixed = None if fixed is None else fixed & torch.from_numpy(~loose.repeat(pattern.block_sizes)).to(device)
+    diagonal, fixed = jacobian.diagonal(), None if fixed is None else fixed.expand(problem.batch, -1).contiguous()
     damping = _GAUGE_DAMPING * torch.where(diagonal > 0, diagonal, 1)
     method = sparse.choose(pattern, jacobian.batch, torch.float64, device)
     factor = method(jacobian, damping, fixed=fixed, tolerance=PIVOTS[torch.float64].singular)

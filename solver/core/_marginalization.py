@@ -10,11 +10,11 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from solver._engine import Clique, damped_covariance
+from solver._engine import Clique, Problem, Values, damped_covariance
 from solver.geometry import Variable
 
 from ._planning.layout import Layout
-from ._prior_chart import carries, is_pose
+from ._prior_chart import carries, is_pose, space_of
 from .array import Array, Selection, length, owner, specimen
 from .cost_function import CostFunction
 from .information import _vanishing
@@ -71,12 +71,25 @@ def prior_of(clique: Clique, neighbours: Sequence[Variable], like: Tensor, name:
     return LinearPrior(neighbours, Array(Variable, rows[..., :-1]), Array(Variable, rows[..., -1]), name)
 
 
-def _reference(layout: Layout, clique: Clique, neighbours: Sequence[Variable]) -> int | None:
-    """The neighbouring pose with the fewest costs, since a calibration has many. None if it could carry no other."""
-    kinds, pattern = list(map(specimen, neighbours)), layout.plan.pattern
-    costs = np.bincount(np.concatenate([group.ravel() for group in pattern.groups]))[clique.blocks[clique.stays]]
-    poses = (k for k in costs.argsort(kind="stable").tolist() if is_pose(kinds[k]))
-    return next((k for k in poses if sum(carries(kinds[k], kind) for kind in kinds) > 1), None)
+def _choose_chart(prior: LinearPrior, layout: Layout, problem: Problem, values: Values) -> None:
+    """The poses' anchors are left out of the covariance, since they may be lifted later.
+
+    The reference is the first pose or the last, since either may be a calibration. A pose of the scene can move much
+    further than the prior would let it alone, and a calibration cannot.
+    """
+    variables, matrix = prior._variables(True), prior.matrix.tensor.detach().flatten(1, -2).double()
+    kinds, columns = list(map(specimen, variables)), [layout.columns(v)[0] for v in variables]
+    poses = [k for k, kind in enumerate(kinds) if is_pose(kind) and sum(carries(kind, x) for x in kinds) > 1]
+    if not (poses := [k for k in poses if space_of(kinds[k])] or poses):
+        return
+    counts = [block.count for block in layout.plan.variable_blocks]
+    loose, rows = np.repeat([is_pose(specimen(pool.variables[0])) for pool in layout.pools], counts), np.hstack(columns)
+    found = {
+        k: damped_covariance(problem, values, rows, columns[k], loose) for k in dict.fromkeys([poses[0], poses[-1]])
+    }
+    parts = matrix.split(list(map(len, columns)), dim=2)
+    reference = max(found, key=lambda k: float((parts[k] @ found[k][1] * parts[k]).sum()))
+    prior._measure_from(reference, *found[reference])
 
 
 def marginalize(objective: Objective, variables: Any, name: str | None) -> LinearPrior | None:
@@ -95,11 +108,8 @@ def marginalize(objective: Objective, variables: Any, name: str | None) -> Linea
         _check(objective, layout, clique)
         neighbours = [v[k] if isinstance(v, Array) else v for v, k in elements_at(layout, clique.blocks[clique.stays])]
         prior = prior_of(clique, neighbours, values[0], name)
-        if prior is not None and (reference := _reference(layout, clique, neighbours)) is not None:
-            columns = [layout.columns(v)[0] for v in neighbours]
-            prior._measure_from(
-                reference, *damped_covariance(problem, values, np.concatenate(columns), columns[reference])
-            )
+        if prior is not None:
+            _choose_chart(prior, layout, problem, values)
 
     # The prior comes first, so that its variables never leave, and keep their order, bounds and fixed coordinates.
     if prior is not None:

@@ -11,7 +11,10 @@ from solver.geometry._perturbation import is_flat
 
 from ._prior_chart import CARRIED, STILL, TURNED, Run, carries, element, motions, space_of
 
-# The role of each candidate. The second and third follow only the reference's position, and so move linearly.
+# A pose that follows the reference by this share of a rigid motion is carried. An old pose on a long path follows a new
+# one only in part, and must not be parted from its neighbours. A calibration follows by chance, and by far less.
+_FOLLOWS = 0.1
+# The role of each of a vector's candidates. The second and third follow only the reference's position, which is linear.
 _ROLES = (STILL, STILL, STILL, CARRIED, -CARRIED, TURNED, -TURNED)
 
 
@@ -20,9 +23,9 @@ def roles_of(runs: Sequence[Run], reference: int, matrix: Tensor, covariance: Te
     """(B, elements), for the prior's (B, m, N) matrix. `covariance`, (B, N, dof), is that of the tangents with the
     reference's, and `own` the reference's, both in float64.
 
-    A chart's error grows with the motion that it does not carry. So each element first takes the role that leaves it
-    the least variance relative to the reference. Elements that are tied to each other must not part, so each then takes
-    the role in which the matrix least resists the motion of all.
+    A chart's error grows with the motion that it does not carry. So a vector first takes the role that leaves it the
+    least variance relative to the reference. Vectors that are tied to each other must not part, so each then takes the
+    role in which the matrix least resists the motion of all.
     """
     runs, wide = [Run(run.kind, *[run.points.double()] * 2) for run in runs], matrix.double()
     pose, shapes = element(runs, reference), [(run.points.shape[1], run.kind.dof()) for run in runs]
@@ -32,28 +35,44 @@ def roles_of(runs: Sequence[Run], reference: int, matrix: Tensor, covariance: Te
         return [part.unflatten(1, shape) for part, shape in zip(x.split([n * d for n, d in shapes], dim=1), shapes)]
 
     def best(changes: Tensor, stiffness: Tensor, slope: Tensor) -> Tensor:
-        """(B, n): which of the (C, B, n, d, dof) changes to an element's motion leaves the least mean square."""
+        """(B, n): which of the (C, B, n, d, dof) changes to a vector's motion leaves the least mean square."""
         return (changes * (stiffness @ changes @ own[:, None] + 2 * slope)).sum((3, 4)).argmin(0)
 
-    candidates, stiffnesses = [_candidates(run, pose) for run in runs], [x @ x.mT for x in by_run(wide.mT)]
-    taken = [
-        each.take_along_dim(best(each, stiffness, -stiffness @ cross)[None, :, :, None, None], 0)[0]
-        for each, stiffness, cross in zip(candidates, stiffnesses, by_run(covariance))
-    ]
-    slopes = by_run(wide.mT @ (wide @ torch.cat([x.flatten(1, 2) for x in taken], dim=1)) @ own)
-    choices = [best(each - first, *rest) for each, first, *rest in zip(candidates, taken, stiffnesses, slopes)]
-    roles = matrix.new_tensor(_ROLES)[torch.cat(choices, dim=1)]
-    roles[:, reference] = STILL  # Measured from itself, it would only gain round-off.
-    return roles
+    roles, taken, vectors = [], [], {}
+    for k, (run, columns, cross) in enumerate(zip(runs, by_run(wide.mT), by_run(covariance))):
+        role, motion, stiffness = torch.full_like(cross[:, :, 0, 0], STILL), 0 * cross, columns @ columns.mT
+        if carries(pose.kind, run.kind) and is_flat(run.kind):
+            vectors[k] = candidates, _ = _candidates(run, pose), stiffness
+            first = best(candidates, stiffness, -stiffness @ cross)
+            motion = candidates.take_along_dim(first[None, :, :, None, None], 0)[0]
+        elif carries(pose.kind, run.kind):
+            role, motion = _of_poses(run, pose, stiffness, cross, own)
+        roles.append(role)
+        taken.append(motion)
+    for k, (candidates, stiffness) in vectors.items():
+        slope = by_run(wide.mT @ (wide @ torch.cat([x.flatten(1, 2) for x in taken], dim=1)) @ own)[k]
+        roles[k] = own.new_tensor(_ROLES)[best(candidates - taken[k], stiffness, slope)]
+    found = torch.cat(roles, dim=1).to(matrix.dtype)
+    found[:, reference] = STILL  # Measured from itself, it would only gain round-off.
+    return found
+
+
+def _of_poses(run: Run, pose: Run, stiffness: Tensor, cross: Tensor, own: Tensor) -> tuple[Tensor, Tensor]:
+    """Their roles, and the motions in those. All go the same way, to the world or from it."""
+    ways = own.new_tensor([CARRIED, -CARRIED])[:, None, None]
+    forces = stiffness @ (rigid := motions(run, pose, ways))
+    whole, followed = (forces * (rigid @ own[:, None])).sum((3, 4)), (forces * cross).sum((3, 4))
+    follows = followed > _FOLLOWS * whole
+    explained = torch.where(follows, followed.square() / whole, 0).sum(2, keepdim=True)
+    backwards = explained[1] > explained[0]
+    roles = torch.where(backwards, ways[1] * follows[1], ways[0] * follows[0])
+    return roles, torch.where(backwards[..., None, None], rigid[1], rigid[0]) * roles.abs()[..., None, None]
 
 
 def _candidates(run: Run, pose: Run) -> Tensor:
-    """(C, B, n, d, dof): how the elements would follow the reference pose's tangent, for the first C of `_ROLES`."""
-    dof, (batch, count) = pose.kind.dof(), pose.points.shape[:1] + run.points.shape[1:2]
-    if not carries(pose.kind, run.kind):
-        return run.points.new_zeros(1, batch, count, run.kind.dof(), dof)
-    found = motions(run, pose, run.points.new_tensor(_ROLES[2 : 7 if is_flat(run.kind) else 5])[:, None, None])
+    """(C, B, n, d, dof): how vectors would follow the reference pose's tangent, in each of `_ROLES`."""
+    found = motions(run, pose, run.points.new_tensor(_ROLES[2:])[:, None, None])
     # The part of its tangent that moves the pose without turning it, if it goes to the world and if it goes from it.
-    adjoint, part = pose.joined(pose.points).adjoint(), (torch.arange(dof) < space_of(pose.kind)).to(found)
+    adjoint, part = pose.joined(pose.points).adjoint(), (torch.arange(pose.kind.dof()) < space_of(pose.kind)).to(found)
     shifts = found[1] * part, found[2] @ torch.linalg.solve_ex(adjoint, part[:, None] * adjoint)[0][:, None]
     return torch.cat([found[:1], torch.stack(shifts), found[1:]])

@@ -119,3 +119,54 @@ def test_a_prior_that_was_stored_with_a_frame_stays_blind_to_a_common_motion():
     pose.update(motion.compose(pose))
     mark.update(motion.transform_from(mark))
     assert_close(prior.error(), row(0, 0))
+
+
+def ring(count):
+    """Poses around a circle, and a function that gives a noisy edge between two of them."""
+    poses = [th.SE2.exp_map(row(2 * k, 0, 2 * math.pi * k / count)) for k in range(count)]
+    x = [pose.copy(f"pose {k}") for k, pose in enumerate(poses)]
+    noise = 0.02 * torch.randn(count, count, 1, 3, dtype=F64, generator=torch.Generator().manual_seed(0))
+    return x, lambda i, j: th.Between(x[i], x[j], poses[i].between(poses[j]).retract(noise[i, j]), weight(50.0))
+
+
+@pytest.mark.parametrize("anchor", ["fix", "cost"])
+def test_a_prior_from_relative_costs_is_blind_to_a_common_motion_whatever_anchors_the_graph(anchor):
+    (x, edge), objective = ring(24), th.Objective(dtype=F64)
+    for k in range(24):
+        objective.add(edge(k, (k + 1) % 24))
+    objective.fix(x[0]) if anchor == "fix" else objective.add(th.Difference(x[0], x[0].copy(), weight(1e3)))
+    prior = objective.marginalize([pose for k, pose in enumerate(x) if k % 3])
+    before = prior.error()
+    for pose in x:
+        pose.update(th.SE2(row(3, -2, 1)).compose(pose))
+    assert_close(prior.error(), before)
+
+
+def test_a_gimbal_does_not_become_the_reference():
+    (x, edge), smoother = ring(30), th.Smoother(3, F64)
+    pan = [th.SO2(dtype=F64) for _ in x]
+    for k in range(30):
+        costs = [th.Between(pan[j], pan[k], th.SO2(dtype=F64), weight(10.0)) for j in range(max(k - 2, 0), k)]
+        costs += [edge(j, k) for j in range(max(k - 3, 0), k)]
+        smoother.update(costs or [th.Difference(v, v.copy(), weight(1.0)) for v in (pan[0], x[0])])
+    assert smoother.covariance(x[-1])[0, 2, 2].item() == pytest.approx(1, abs=0.01)
+
+
+def test_without_a_lag_old_poses_follow_a_loop_that_closes_after_a_long_drift(data):
+    """The graph is anchored firmly, so its old poses are much better known than its new ones."""
+    graph = th.io.read(data("posegraph/MIT.g2o"))
+
+    def run(every):
+        smoother, x, path = th.Smoother(None, F64, relinearize_every=every), [th.SE2(dtype=F64)], []
+        smoother.update(th.Difference(x[0], x[0].copy(), weight(1e3)))
+        for k in range(1, len(graph.poses)):
+            rows = (graph.edges.max(1) == k).nonzero()[0]
+            z = [th.SE2(row(*graph.measurements[r])) for r in rows]
+            step = next(m if graph.edges[r, 1] == k else m.inverse() for r, m in zip(rows, z) if graph.odometry[r])
+            x.append(smoother.estimate(x[-1]).compose(step))
+            weights = [th.DiagonalCostWeight(row(*graph.information[r].diagonal()).sqrt()) for r in rows]
+            smoother.update([th.Between(x[i], x[j], m, w) for (i, j), m, w in zip(graph.edges[rows], z, weights)])
+            path.append(smoother.estimate(x[k]).xy().tensor)
+        return torch.cat(path)
+
+    assert (run(32) - run(1)).square().sum(1).mean().sqrt() < 0.2

@@ -14,7 +14,7 @@ from solver import _engine as engine
 from solver.core import Array, LinearPrior
 from solver.core._marginalization import in_bands
 from solver.core._planning.grouping import group
-from solver.core._prior_chart import Run, carries, is_pose
+from solver.core._prior_chart import Run, carries, is_pose, space_of
 from solver.core._prior_roles import roles_of
 from solver.core.information import _vanishing
 from solver.geometry import Variable
@@ -46,9 +46,10 @@ def _element(pool: Pool) -> Any:
 def reference_among(
     window: Window, candidates: Iterable[tuple[Hashable, int]], rows: Rows
 ) -> tuple[Hashable, int] | None:
-    """The first of these kinds and rows that is a pose, and could carry another of the unknowns in `rows`."""
+    """The first of these kinds and rows that is a pose, and could carry another of the unknowns in `rows`.
+    A rigid pose comes before any other, such as a gimbal's rotation."""
     elements = {kind: _element(pool) for kind, pool in window.pools.items()}
-    for kind, row in candidates:
+    for kind, row in sorted(candidates, key=lambda pose: not space_of(elements[pose[0]])):
         others = (elements[other] for other, own in rows.items() if (other, own) != (kind, [row]))
         if is_pose(elements[kind]) and any(carries(elements[kind], other) for other in others):
             return kind, row
