@@ -36,21 +36,11 @@ class Numbers(Variable, Watched):
                 self.tensor = exact.to(self.tensor).reshape(old.shape)
 
 
-def _first_learned(value: Any) -> torch.Tensor | None:
-    """The first tensor in a nested list that requires a gradient."""
-    return next((x for x in tensors_in(value) if x.requires_grad), None) if isinstance(value, (list, tuple)) else None
-
-
 def as_tensor(value: Any, dtype: torch.dtype | None, device: torch.device | str | None) -> torch.Tensor:
     """As `torch.as_tensor`, which would drop the gradients of the tensors in a list."""
-    if (like := _first_learned(value)) is not None:
-        return torch.stack([as_tensor(entry, dtype or like.dtype, device or like.device) for entry in value])
+    if isinstance(value, (list, tuple)) and any(x.requires_grad for x in tensors_in(value)):
+        return torch.stack([as_tensor(entry, dtype, device) for entry in value])
     return torch.as_tensor(value, dtype=dtype, device=device)
-
-
-def from_list(values: Any) -> Variable:
-    """A number or a nested list as `Numbers`, unless it holds a tensor that requires a gradient."""
-    return Numbers(values) if _first_learned(values) is None else Variable(as_tensor(values, None, None))
 
 
 def as_variable(

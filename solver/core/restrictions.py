@@ -18,7 +18,7 @@ from ._planning.layout import Layout
 from .array import Array, Selection, specimen
 from .cost_function import CostFunction
 from .fixing import Fixing
-from .number import Numbers, from_list
+from .number import Numbers
 from .registry import Registry
 
 Bound = float | Sequence[float] | Tensor | Variable | None
@@ -27,14 +27,6 @@ Bound = float | Sequence[float] | Tensor | Variable | None
 def _check_order(variable: Variable, lower: Tensor, upper: Tensor) -> None:
     if not (lower <= upper).all():
         raise ValueError(f"A lower bound of {variable.name!r} is above its upper bound, or one of them is NaN.")
-
-
-def _filled(bound: Any, absent: float) -> Any:
-    """The bound with `absent` for each None in it."""
-    bound = bound.tolist() if hasattr(bound, "__array__") and not isinstance(bound, Tensor) else bound
-    if isinstance(bound, Sequence) and not isinstance(bound, str):
-        return [_filled(entry, absent) for entry in bound]
-    return absent if bound is None else bound
 
 
 class Restrictions(Fixing):
@@ -72,7 +64,8 @@ class Restrictions(Fixing):
     def _as_bound(self, bound: Bound, absent: float) -> Variable:
         if isinstance(bound, (Variable, Tensor)):
             return bound if isinstance(bound, Variable) else Variable(bound)
-        return from_list(_filled(bound, absent))
+        values = np.array(bound, dtype=object)
+        return Numbers(np.where(np.equal(values, np.array(None)), absent, values).tolist())
 
     def _expanded(self, variable: Variable, bounds: tuple[Variable, Variable]) -> list[Tensor]:
         """The lower and upper bounds as (B or 1, elements, dof)."""

@@ -275,3 +275,21 @@ def test_identity_model():
         th.eb.IdentityModel().forward_kinematics(th.Point3())
     with pytest.raises(NotImplementedError, match="SE2"):
         th.eb.IdentityModel().forward_kinematics(th.SE2())
+
+
+def test_more_iterations_reach_no_fewer_goals_within_the_limits(data):
+    """A step that is taken back must not cost a short solve more than it has time to make up."""
+    torch.manual_seed(0)
+    robot = th.eb.UrdfRobotModel(data("urdf/panda.urdf"), dtype=torch.float64, link_names=["panda_hand"])
+    lower, upper = robot.joint_limits
+
+    def hand(q):
+        return robot.forward_kinematics(q)["panda_hand"].tensor[:, :, 3]
+
+    goal = th.Variable(hand(lower + (upper - lower) * torch.rand(200, robot.dof, dtype=torch.float64)))
+    q, objective = th.Vector(robot.dof, name="q", dtype=torch.float64), th.Objective(dtype=torch.float64)
+    objective.add(th.AutoDiffCostFunction([q], lambda v, a: hand(v[0].tensor) - a[0].tensor, 3, aux_vars=[goal]))
+    objective.set_bounds(q, lower, upper)
+    layers = [th.TheseusLayer(th.LevenbergMarquardt(objective, max_iterations=n)) for n in (7, 8, 10, 15, 20)]
+    reached = [int((layer({"q": (lower + upper) / 2})[1].last_err < 1e-6).sum()) for layer in layers]
+    assert reached == sorted(reached) and reached[-1] > 180

@@ -20,7 +20,7 @@ from .trial import EXACT_GAIN, Trial, resolution
 
 # Iterations. After a step is taken back, raising the damping and making up the loss takes about so many. With fewer
 # left the step stands, or a short solve would return its start. One that ran off stands only if no other can follow.
-_RECOVERY = 6
+_RECOVERY = 9
 
 
 def negligible_change(tolerances: Tolerances, cost: Tensor, least: Tensor) -> Tensor:
