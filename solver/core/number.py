@@ -23,6 +23,7 @@ class Numbers(Variable, Watched):
     renamable = False  # The library chose the name, which may gain a suffix where an objective has it already.
 
     def __init__(self, values: Any, name: str | None = None) -> None:
+        refuse_learned(values)
         super().__init__(torch.tensor(values, dtype=torch.get_default_dtype()), name or Variable._default_name())
         self.values = np.array(values, dtype=np.float64)
 
@@ -34,6 +35,15 @@ class Numbers(Variable, Watched):
             exact = torch.from_numpy(self.values.copy())
             if torch.equal(old.flatten(), exact.to(old).flatten()):
                 self.tensor = exact.to(self.tensor).reshape(old.shape)
+
+
+def refuse_learned(values: Any) -> None:
+    """A list is read once, so a Parameter in it would keep its first value."""
+    if isinstance(values, (list, tuple)) and any(x.requires_grad for x in tensors_in(values)):
+        raise ValueError(
+            "A list of numbers holds a tensor that requires a gradient, and would not follow it. Give one Parameter "
+            "for all of it, or a named th.Variable, and pass torch.stack of the entries as an input at every call."
+        )
 
 
 def as_tensor(value: Any, dtype: torch.dtype | None, device: torch.device | str | None) -> torch.Tensor:

@@ -18,7 +18,7 @@ from ._planning.layout import Layout
 from .array import Array, Selection, specimen
 from .cost_function import CostFunction
 from .fixing import Fixing
-from .number import Numbers
+from .number import Numbers, refuse_learned
 from .registry import Registry
 
 Bound = float | Sequence[float] | Tensor | Variable | None
@@ -64,6 +64,7 @@ class Restrictions(Fixing):
     def _as_bound(self, bound: Bound, absent: float) -> Variable:
         if isinstance(bound, (Variable, Tensor)):
             return bound if isinstance(bound, Variable) else Variable(bound)
+        refuse_learned(bound)
         values = np.array(bound, dtype=object)
         return Numbers(np.where(np.equal(values, np.array(None)), absent, values).tolist())
 

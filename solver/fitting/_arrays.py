@@ -99,11 +99,11 @@ class Converter:
     """Gives all the arguments of a call one device, and one precision: the widest that any has. Without a tensor among
     them it is float64, as in SciPy."""
 
-    def __init__(self, *arguments: Any) -> None:
-        arrays = _typed(arguments)
+    def __init__(self, start: Any, *data: Any) -> None:
+        arrays = _typed((start, *data))
         doubles = set(map(needs_double, arrays)) - {None}
         tensors = [array for array in arrays if isinstance(array, Tensor)]
-        single = tensors and doubles == {False} and not _holds_large_number(arguments)
+        single = tensors and doubles == {False} and not _holds_large_number(data)
         self.dtype = torch.float32 if single else torch.float64
         self.device = next((x.device for x in tensors if not x.is_cpu), torch.device("cpu"))
         self.has_tensors, self.has_numpy = bool(tensors), len(tensors) < len(arrays)

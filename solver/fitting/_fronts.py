@@ -77,7 +77,7 @@ def curve_fit(
     _check_callable("f", f)
     if nan_policy not in (None, "omit", "raise"):
         raise ValueError(f"nan_policy is None, 'omit' or 'raise', not {nan_policy!r}.")
-    convert = Converter(xdata, ydata, p0, sigma).seeing(bounds, f_scale, starts)
+    convert = Converter(p0, xdata, ydata, sigma).seeing(bounds, f_scale, starts)
     y = convert("y", ydata)
     if kind is PoissonCost and (sigma is not None or y.is_complex()):
         raise ValueError("loss='poisson' takes real counts, which give their own noise, and so no sigma.")

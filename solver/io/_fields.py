@@ -12,6 +12,7 @@ from ._colmap import CAMERA_MODELS, LARGEST_ID
 from ._factors import KINDS
 from ._pose_graph import PoseGraph
 from ._records import RECORDS, tag_of
+from ._source import warn
 
 Data = PoseGraph | BALProblem | Reconstruction
 _Table = tuple[str, int]  # Its name and its length.
@@ -42,6 +43,7 @@ class _Fields:
         shape = (len(np.atleast_1d(value)) if count is None else count, *row)
         fits = value.shape == shape or value.shape[:1] == shape[:1] == (0,)
         _require(fits, f"{self._label(name)} has shape {value.shape}, where the other fields call for {shape}")
+        setattr(self.data, name, value := value.reshape(shape))  # An empty table may have any shape.
         present = value[~np.isnan(value).all(1)] if may_be_absent and len(value) else value
         _require(np.isfinite(present), f"{self._label(name)} holds a number that is not finite")
         return shape[0]
@@ -49,7 +51,6 @@ class _Fields:
     def whole(self, name: str, count: int | None, *row: int, low: Any = 0, high: Any = _INT64.max, what: str) -> int:
         """As `real`, for whole numbers from `low` to `high`, which may differ between columns."""
         count, value = self.real(name, count, *row), getattr(self.data, name)
-        value = value.reshape(count, *row)
         if len(bad := value[(value < low) | (value > high) | (value % 1 != 0) | (value.dtype == bool)]):
             _require(False, f"{self._label(name)} holds {bad[0]}, which is not {what}")
         setattr(self.data, name, value.astype(np.int64))
@@ -131,6 +132,8 @@ def _check_model(fields: _Fields) -> None:
         _require(len(getattr(model, name)) == count, f"{name} does not have {count} entries, one for each id")
     model.camera_parameters = [np.asarray(parameters, float) for parameters in model.camera_parameters]
     for row, (name, parameters) in enumerate(zip(model.camera_models, model.camera_parameters)):
+        if name not in CAMERA_MODELS:
+            warn(f"camera_models[{row}] is {name!r}, which is none of COLMAP's {', '.join(CAMERA_MODELS)}.")
         needed = CAMERA_MODELS.get(name, parameters.size)
         cause = f"camera_parameters[{row}] is not the {needed} finite numbers of {name!r}"
         _require(parameters.shape == (needed,) and np.isfinite(parameters).all(), cause)

@@ -439,6 +439,7 @@ def test_time_stamps_in_a_list_of_floats_are_not_rounded():
     y = torch.tensor(2 * np.exp(-(times - times[0]) / 100)).float()
     fit = th.curve_fit(lambda t, a, tau: a * torch.exp(-(t - t[0]) / tau), times.tolist(), y, [1, 50])
     assert fit.x.tolist() == pytest.approx([2, 100])
+    assert th.curve_fit(lambda t, a: a * t, y, y, [1e8]).x.dtype is torch.float32
 
 
 def test_data_of_the_wrong_kind_is_named():

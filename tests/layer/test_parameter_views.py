@@ -179,15 +179,12 @@ def test_a_solution_that_is_then_fixed_draws_no_warning():
     assert slopes == pytest.approx([2, 1])
 
 
-def test_parameters_in_a_list_get_their_gradients():
-    w, upper = nn.Parameter(torch.tensor(2.0)), nn.Parameter(torch.tensor(0.25))
-    x, objective = th.Vector(2, name="x"), th.Objective()
-    objective.add(th.Difference(x, th.Vector(tensor=torch.ones(1, 2)), th.DiagonalCostWeight([[w, 1.0]])))
+def test_a_parameter_in_a_list_is_refused():
+    w, x, objective = nn.Parameter(torch.tensor(2.0)), th.Vector(2), th.Objective()
     objective.add(th.Difference(x, th.Vector(2), th.ScaleCostWeight(1.0)))
-    objective.set_bounds(x, upper=[None, upper])
-    found = th.TheseusLayer(th.GaussNewton(objective))({}, {"backward_mode": "implicit"})[0]["x"]
-    found.sum().backward()  # x₀ = w² / (w² + 1), and x₁ is at its bound.
-    assert [*found[0].tolist(), w.grad.item(), upper.grad.item()] == pytest.approx([0.8, 0.25, 0.16, 1], rel=1e-5)
+    for use in (lambda: th.DiagonalCostWeight([[w, 1.0]]), lambda: objective.set_bounds(x, upper=[None, w])):
+        with pytest.raises(ValueError, match="would not follow it"):
+            use()
 
 
 @pytest.mark.parametrize("shape", [(), (1, 1)])
