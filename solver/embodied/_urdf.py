@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 from xml.etree import ElementTree
+from xml.parsers import expat
 
 import numpy as np
 import torch
@@ -21,6 +22,7 @@ from solver.lie import so3
 _KINDS = ("revolute", "continuous", "prismatic", "fixed", "planar", "floating")
 _UNLIMITED = (-math.inf, math.inf)
 _FLOATING = dict(zip(("x", "y", "z", "yaw", "pitch", "roll"), np.eye(6)[[0, 1, 2, 5, 4, 3]]))
+_COMMENT = re.compile(rb"<!--.*?-->", re.DOTALL)
 _DECLARATION = re.compile(rb"\A(?:\xef\xbb\xbf)?(.*?)(<\?xml\s.*?\?>)", re.DOTALL)
 # The parser rejects or complains about the vendor extensions that stock files are full of, so it sees only these.
 _JOINT_TAGS = {
@@ -54,15 +56,24 @@ def read(path: str | os.PathLike[str]) -> tuple[str, list[Joint]]:
     except ImportError as error:
         raise ImportError("Reading URDF needs a parser: `pip install urdfdom-py`, the extra [urdf].") from error
     try:
-        # XML wants its declaration first, but urdfdom reads files with blank lines or a licence before it.
-        source = ElementTree.fromstring(_DECLARATION.sub(rb"\2\1", Path(path).read_bytes()))
+        source = _elements(Path(path).read_bytes())
         robot = urdf.Robot.from_xml_string(_kinematics_only(source))
         root, ordered = _tree([link.name for link in robot.links], robot.joints)
         joints = [part for joint in ordered for part in _parts(joint)]
-    except (ElementTree.ParseError, xml_reflection.ParseError, ValueError) as error:
+    except (expat.ExpatError, xml_reflection.ParseError, ValueError) as error:
         raise ValueError(f"Cannot read the robot in {os.fspath(path)!r}: {error}") from error
     _warn_of_limits(os.fspath(path), source, joints)
     return root, joints
+
+
+def _elements(text: bytes) -> ElementTree.Element:
+    """ROS's parser is laxer than XML. It ignores namespaces, and takes dashes in a comment, and a blank line or a
+    licence before the declaration."""
+    parser, builder = expat.ParserCreate(), ElementTree.TreeBuilder()
+    parser.StartElementHandler, parser.EndElementHandler = builder.start, builder.end
+    uncommented = _COMMENT.sub(lambda comment: b"\n" * comment[0].count(b"\n"), text)
+    parser.Parse(_DECLARATION.sub(rb"\2\1", uncommented), True)
+    return builder.close()
 
 
 def _warn_of_limits(path: str, source: ElementTree.Element, joints: list[Joint]) -> None:
@@ -88,7 +99,7 @@ def _kinematics_only(source: ElementTree.Element) -> bytes:
 
     if source.tag != "robot":
         raise ValueError(f"its top element is <{source.tag}>, and a URDF file's is <robot>.")
-    if any("xacro" in node.tag for node in source):
+    if any("xacro" in node.tag for node in (*source, *source.iterfind("joint//*"))):
         raise ValueError("it has xacro macros; expand them first, with `xacro FILE > robot.urdf`.")
     robot = ElementTree.Element("robot", name=source.get("name", ""))
     for link in source.findall("link"):

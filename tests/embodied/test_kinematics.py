@@ -293,3 +293,22 @@ def test_more_iterations_reach_no_fewer_goals_within_the_limits(data):
     layers = [th.TheseusLayer(th.LevenbergMarquardt(objective, max_iterations=n)) for n in (7, 8, 10, 15, 20)]
     reached = [int((layer({"q": (lower + upper) / 2})[1].last_err < 1e-6).sum()) for layer in layers]
     assert reached == sorted(reached) and reached[-1] > 180
+
+
+ONE_JOINT = """<robot name="r" {}>{}<link name="a"/><link name="b"/><joint name="j" type="continuous">
+<parent link="a"/><child link="b"/>{}</joint></robot>"""
+
+
+@pytest.mark.parametrize(
+    ("attribute", "extra"),
+    [("", "<!-- ---- arm ---- -->"), ("", "<gazebo><sensor:camera/></gazebo>"), ('xmlns="http://www.ros.org"', "")],
+)
+def test_what_ros_reads_is_read(tmp_path, attribute, extra):
+    (path := tmp_path / "r.urdf").write_text(ONE_JOINT.format(attribute, extra, '<origin xyz="0 0 5"/>'))
+    assert th.eb.UrdfRobotModel(path).forward_kinematics(torch.ones(1, 1))["b"].tensor[0, :, 3].tolist() == [0, 0, 5]
+
+
+def test_xacro_inside_a_joint_is_refused(tmp_path):
+    (path := tmp_path / "r.urdf").write_text(ONE_JOINT.format("", "", '<xacro:insert_block name="origin"/>'))
+    with pytest.raises(ValueError, match="expand them first"):
+        th.eb.UrdfRobotModel(path)
