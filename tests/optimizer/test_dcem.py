@@ -211,3 +211,10 @@ def test_what_it_cannot_do_is_refused():
     objective.add(th.Difference(th.SO2(name="heading"), th.SO2(), th.ScaleCostWeight(1.0)))
     with pytest.raises(ValueError, match="'heading' is a SO2"):
         th.DCEM(objective)
+
+
+@pytest.mark.filterwarnings("ignore:The Jacobian of cost")
+def test_a_mean_on_a_plateau_has_not_converged_while_samples_do_better():
+    target = torch.full((50, 3), 2.0, dtype=F64)
+    found, _ = solve(layer(lambda v, a: offset(v, a).round()), target)
+    assert ((found - target).abs() <= 0.5).all()

@@ -142,3 +142,13 @@ def test_refuses_what_it_cannot_anneal():
         th.GraduatedNonConvexity(th.GaussNewton(objective), factor=1)
     with pytest.raises(ValueError, match="Pass an optimizer"):
         th.GraduatedNonConvexity(objective)
+
+
+def test_an_error_in_the_last_solve_leaves_the_start():
+    x, objective = th.Vector(tensor=torch.ones(1, 1)), th.Objective()
+    pull = th.Difference(x, th.Vector(1), th.ScaleCostWeight(1.0))
+    radius, control = (th.Variable(torch.ones(1, 1)) for _ in range(2))
+    objective.add(th.GNCRobustCostFunction(pull, th.GemanMcClureLoss, radius, control))
+    with pytest.raises(ValueError, match="backward mode"):
+        th.GraduatedNonConvexity(th.LevenbergMarquardt(objective)).optimize(backward_mode="implict")
+    assert x.tensor.item() == 1

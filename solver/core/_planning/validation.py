@@ -46,7 +46,7 @@ def validate(layout: Layout, problem: Problem, values: Values) -> None:
             warnings.warn(
                 f"The Jacobian of cost {cost.name!r} for variable {members.slots[0][slot].name!r} is always zero. If "
                 "the residual passes through NumPy, .item() or detach(), use autograd_mode='numeric' or write "
-                "jacobians(); if it does not use the variable, remove that from the cost.",
+                "jacobians(); if it does not use the variable, remove that from the cost. DCEM needs no Jacobian.",
                 stacklevel=caller(),
             )
 

@@ -56,7 +56,9 @@ class DCEM(NonlinearOptimizer):
 
     `init_sigma`, `lb` and `ub` broadcast against (B, N), with columns in `ordering`; `optimize` takes `init_sigma` too.
     The start, every sample and the result keep to `lb` and `ub`, and to the objective's bounds and fixed values.
-    ν is found to round-off, so `lml_verbose` and `lml_eps` have no effect. The backward modes are unroll and dlm.
+    ν is found to round-off, so `lml_verbose` and `lml_eps` have no effect. The backward modes are unroll and dlm, which
+    needs far tighter tolerances than the default ones. An element converges once the mean's cost has settled, and no
+    sample is better by more than the tolerance.
     """
 
     def __init__(
@@ -228,17 +230,18 @@ class _Search(Call):
                 problem, values, _ = summary.problem.only(~summary.failed, summary.values)
                 sampler = _Sampler(self.optimizer, self.scorer(problem, values), problem.bounds)
             noise = torch.randn(self.optimizer.n_samples, *sigma.shape, dtype=sigma.dtype, device=sigma.device)
-            mean, spread, enough = sampler.refit(_flat(values), sigma, noise[..., self.order])
+            mean, spread, enough, least = sampler.refit(_flat(values), sigma, noise[..., self.order])
             candidate = self.split(mean)
             cost = self.measure(problem, candidate)
             accepted = running & np.isfinite(cost) & enough.cpu().numpy()
             moved = to_device(accepted, sigma)
             values, sigma = select_values(moved, candidate, values), torch.where(moved[:, None], spread, sigma / 2)
+            reasons = _termination(tolerances, summary.cost, cost, least.cpu().numpy())
             summary = replace(
                 summary,
                 values=select_values(to_device(summary.failed, sigma), detached(summary.values), values),
                 cost=np.where(accepted, cost, summary.cost),
-                termination=np.where(accepted, _termination(tolerances, summary.cost, cost), summary.termination),
+                termination=np.where(accepted, reasons, summary.termination),
                 iterations=summary.iterations + running,
                 iteration=summary.iteration + 1,
             )
@@ -251,10 +254,11 @@ class _Search(Call):
         return replace(summary, termination=np.where(running, Termination.ITERATION_LIMIT, summary.termination))
 
 
-def _termination(tolerances: Tolerances, before: np.ndarray, after: np.ndarray) -> np.ndarray:
-    """Each element's reason to stop, from its change in the metric alone, since there is no model to check."""
+def _termination(tolerances: Tolerances, before: np.ndarray, after: np.ndarray, least: np.ndarray) -> np.ndarray:
+    """Each element's reason to stop. There is no model to check, but a mean that moves on a plateau has not converged
+    while the `least` of the samples' scores is lower."""
     with np.errstate(invalid="ignore"):
-        change = np.abs(before - after)
+        change = np.maximum(np.abs(before - after), after - least)
     reasons = {
         Termination.SMALL_COST: (np.abs(after) < tolerances.absolute) | ((after == 0) & (tolerances.relative > 0)),
         Termination.SMALL_CHANGE: change < tolerances.absolute,
@@ -287,8 +291,8 @@ class _Sampler:
         values = _flat(self.bounds._replace(boxes=tuple(boxes)).project(parts)).reshape(values.shape)
         return values if self.bounds.fixed is None else torch.where(self.bounds.fixed, mean, values)
 
-    def refit(self, mean: Tensor, sigma: Tensor, noise: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """The next mean and deviation, and which batch elements had enough finite scores for them."""
+    def refit(self, mean: Tensor, sigma: Tensor, noise: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        """The next mean and deviation, which batch elements had enough finite scores for them, and the least score."""
         samples = self.allowed(mean + sigma * noise, mean)
         scores = self.score(samples)
         finite = scores.isfinite()
@@ -301,7 +305,7 @@ class _Sampler:
         weights = self.weights(scores, finite | ~enough)[..., None]
         weights = weights / weights.sum(0)
         centre = self.allowed((weights * samples).sum(0), mean)
-        return centre, _root((weights * (samples - centre).square()).sum(0)), enough
+        return centre, _root((weights * (samples - centre).square()).sum(0)), enough, scores.detach().amin(0)
 
     def weights(self, scores: Tensor, counted: Tensor) -> Tensor:
         """(S, B): each sample's share in the elite, which is zero where it is not `counted`."""

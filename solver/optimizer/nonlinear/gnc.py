@@ -44,7 +44,7 @@ class GraduatedNonConvexity(Optimizer):
     directly at μ = 1, and takes the route that ends at the lower cost.
 
     The last solve of that route has the optimizer's own settings, and is the one that gradients pass through.
-    Afterwards the control values are 1.
+    None reaches the start of a free unknown. Afterwards the control values are 1.
 
         layer = th.TheseusLayer(th.GraduatedNonConvexity(th.LevenbergMarquardt(objective)))
         solution, info = layer(inputs, {"backward_mode": "implicit"})
@@ -95,12 +95,12 @@ class GraduatedNonConvexity(Optimizer):
                 annealed = gradual.last_err < direct.last_err * (1 - 1e-5)
                 _restore(staged)
                 _restore(starts, ~annealed)
+            self._reconnect_fixed(starts)
+            last = self.optimizer.optimize(**options)
         except BaseException:
             _restore(starts)
             _assign(controls, torch.ones(1))
             raise
-        self._reconnect_fixed(starts)
-        last = self.optimizer.optimize(**options)
         with torch.no_grad():
             inliers = {name: ratio <= 1 for name, ratio in self._ratios(controls, absent=torch.inf).items()}
         iterations = sum((info.iterations for info in (direct, gradual, last)), iterations)
