@@ -97,9 +97,9 @@ class LevenbergMarquardt(Strategy):
         far = at_start & cautious & ~memory.cautious & (trial.cost >= trial.best_cost) & (raised < _FAR_DAMPING)
         if_success = torch.where(trial.gain < _POOR_GAIN, raised, self._lowered(memory.damping, trial, cautious))
         if_uphill = watchdog.damping(INITIAL_DAMPING, memory.damping * _LOWER)
-        # A light damping hardly shortens a step, and so does not straighten one that curved too much.
-        straighter = raised.clamp(min=LIGHT_DAMPING * _RAISE)
-        if_rejected = torch.where(far, _FAR_DAMPING, torch.where(cautious & trial.too_curved, straighter, raised))
+        # A light damping hardly shortens a step, so after one that curved too much it rises twice.
+        twice = cautious & trial.too_curved & (raised < LIGHT_DAMPING)
+        if_rejected = torch.where(far, _FAR_DAMPING, torch.where(twice, raised * _RAISE, raised))
         damping = torch.where(success, if_success, torch.where(uphill, if_uphill, if_rejected))
 
         inherited = memory.inherited & ~far & ~(uphill & watchdog.has_failed)
