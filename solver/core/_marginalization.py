@@ -15,6 +15,7 @@ from solver.geometry import Variable
 
 from ._planning.layout import Layout
 from ._prior_chart import carries, is_pose, space_of
+from ._prior_roles import staying
 from .array import Array, Selection, length, owner, specimen
 from .cost_function import CostFunction
 from .information import _vanishing
@@ -71,25 +72,32 @@ def prior_of(clique: Clique, neighbours: Sequence[Variable], like: Tensor, name:
     return LinearPrior(neighbours, Array(Variable, rows[..., :-1]), Array(Variable, rows[..., -1]), name)
 
 
-def _choose_chart(prior: LinearPrior, layout: Layout, problem: Problem, values: Values) -> None:
-    """The poses' anchors are left out of the covariance, since they may be lifted later.
-
-    The reference is the first pose or the last, since either may be a calibration. A pose of the scene can move much
-    further than the prior would let it alone, and a calibration cannot.
-    """
-    variables, matrix = prior._variables(True), prior.matrix.tensor.detach().flatten(1, -2).double()
-    kinds, columns = list(map(specimen, variables)), [layout.columns(v)[0] for v in variables]
+def _reference(variables: Sequence[Variable], costs: np.ndarray) -> int | None:
+    """A pose that is no calibration, given how many costs each variable has. A calibration has many, or else it is old
+    and in no long array. None if no pose could carry another variable."""
+    kinds = list(map(specimen, variables))
     poses = [k for k, kind in enumerate(kinds) if is_pose(kind) and sum(carries(kind, x) for x in kinds) > 1]
     if not (poses := [k for k in poses if space_of(kinds[k])] or poses):
+        return None
+    usual = np.median(costs[poses])
+    return max(poses, key=lambda k: (costs[k] <= usual, length(owner(variables[k])), k))
+
+
+def _choose_chart(prior: LinearPrior, layout: Layout, clique: Clique, problem: Problem, values: Values) -> None:
+    """The poses' anchors are left out of the covariance, since they may be lifted later."""
+    variables, counts = prior._variables(True), [block.count for block in layout.plan.variable_blocks]
+    costs = np.bincount(np.concatenate([blocks.ravel() for blocks in layout.plan.pattern.groups]))
+    if (reference := _reference(variables, costs[clique.blocks[clique.stays]])) is None:
         return
-    counts = [block.count for block in layout.plan.variable_blocks]
-    loose, rows = np.repeat([is_pose(specimen(pool.variables[0])) for pool in layout.pools], counts), np.hstack(columns)
-    found = {
-        k: damped_covariance(problem, values, rows, columns[k], loose) for k in dict.fromkeys([poses[0], poses[-1]])
-    }
-    parts = matrix.split(list(map(len, columns)), dim=2)
-    reference = max(found, key=lambda k: float((parts[k] @ found[k][1] * parts[k]).sum()))
-    prior._measure_from(reference, *found[reference])
+    columns = [layout.columns(v)[0] for v in variables]
+    places, earlier = {int(own[0]): k for k, own in enumerate(columns)}, []
+    for cost in instances_by_cost(layout, clique):
+        if isinstance(cost, LinearPrior) and cost._inferred:
+            firsts = [int(layout.columns(v)[0, 0]) for v in cost._variables(True)]
+            earlier.append(staying(firsts, cost._roles.tensor, places))
+    loose = np.repeat([is_pose(specimen(pool.variables[0])) for pool in layout.pools], counts)
+    covariances = damped_covariance(problem, values, np.concatenate(columns), columns[reference], loose)
+    prior._measure_from(reference, *covariances, earlier)
 
 
 def marginalize(objective: Objective, variables: Any, name: str | None) -> LinearPrior | None:
@@ -109,7 +117,7 @@ def marginalize(objective: Objective, variables: Any, name: str | None) -> Linea
         neighbours = [v[k] if isinstance(v, Array) else v for v, k in elements_at(layout, clique.blocks[clique.stays])]
         prior = prior_of(clique, neighbours, values[0], name)
         if prior is not None:
-            _choose_chart(prior, layout, problem, values)
+            _choose_chart(prior, layout, clique, problem, values)
 
     # The prior comes first, so that its variables never leave, and keep their order, bounds and fixed coordinates.
     if prior is not None:

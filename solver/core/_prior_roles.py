@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -17,15 +17,21 @@ _FOLLOWS = 0.1
 # The role of each of a vector's candidates. The second and third follow only the reference's position, which is linear.
 _ROLES = (STILL, STILL, STILL, CARRIED, -CARRIED, TURNED, -TURNED)
 
+Earlier = Sequence[tuple[list[int], Tensor]]
+"""For each prior that a new one takes in: the places in the new one of the elements that stay, and their roles."""
+
 
 @torch.no_grad()
-def roles_of(runs: Sequence[Run], reference: int, matrix: Tensor, covariance: Tensor, own: Tensor) -> Tensor:
+def roles_of(
+    runs: Sequence[Run], reference: int, matrix: Tensor, covariance: Tensor, own: Tensor, earlier: Earlier
+) -> Tensor:
     """(B, elements), for the prior's (B, m, N) matrix. `covariance`, (B, N, dof), is that of the tangents with the
     reference's, and `own` the reference's, both in float64.
 
     A chart's error grows with the motion that it does not carry. So a vector first takes the role that leaves it the
     least variance relative to the reference. Vectors that are tied to each other must not part, so each then takes the
-    role in which the matrix least resists the motion of all.
+    role in which the matrix least resists the motion of all. What an `earlier` prior carried stays carried, since an
+    old landmark follows a reference less and less as that moves away.
     """
     runs, wide = [Run(run.kind, *[run.points.double()] * 2) for run in runs], matrix.double()
     pose, shapes = element(runs, reference), [(run.points.shape[1], run.kind.dof()) for run in runs]
@@ -53,8 +59,16 @@ def roles_of(runs: Sequence[Run], reference: int, matrix: Tensor, covariance: Te
         slope = by_run(wide.mT @ (wide @ torch.cat([x.flatten(1, 2) for x in taken], dim=1)) @ own)[k]
         roles[k] = own.new_tensor(_ROLES)[best(candidates - taken[k], stiffness, slope)]
     found = torch.cat(roles, dim=1).to(matrix.dtype)
+    for places, before in earlier:
+        found[:, places] = torch.where(before.abs() == CARRIED, before, found[:, places])
     found[:, reference] = STILL  # Measured from itself, it would only gain round-off.
     return found
+
+
+def staying(keys: Sequence[int], roles: Tensor, places: Mapping[int, int]) -> tuple[list[int], Tensor]:
+    """An entry of `Earlier`, from a key for each of an old prior's elements, and the keys' places in the new one."""
+    kept = {key: k for k, key in enumerate(keys) if key in places}
+    return [places[key] for key in kept], roles[:, list(kept.values())]
 
 
 def _of_poses(run: Run, pose: Run, stiffness: Tensor, cross: Tensor, own: Tensor) -> tuple[Tensor, Tensor]:

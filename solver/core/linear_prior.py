@@ -13,7 +13,7 @@ from solver.geometry import SE2, SE3, Point2, Point3, Variable
 
 from ._planning.grouping import kind_of
 from ._prior_chart import CARRIED, STILL, Run, is_pose, tangents, times
-from ._prior_roles import roles_of
+from ._prior_roles import Earlier, roles_of
 from .array import Array, Selection, specimen
 from .cost_function import CostFunction, common_batch
 from .cost_weight import ScaleCostWeight, _batched
@@ -31,6 +31,8 @@ class LinearPrior(CostFunction):
     which is blind to their common motion stays so wherever they move. A prior that marginalising has made does so with
     whatever moves with the poses, such as landmarks and velocities, and with nothing else.
     """
+
+    _inferred = False  # Marginalising has found its roles.
 
     def __init__(
         self,
@@ -75,11 +77,11 @@ class LinearPrior(CostFunction):
         self._roles = Variable(self._point.tensor.new_tensor([roles]))
         self.register_aux_var("_roles")
 
-    def _measure_from(self, reference: int, covariance: Tensor, own: Tensor) -> None:
-        """Takes this variable as the reference pose, given the covariances that `roles_of` takes."""
+    def _measure_from(self, reference: int, covariance: Tensor, own: Tensor, earlier: Earlier) -> None:
+        """Takes this variable as the reference pose, given what `roles_of` takes."""
         runs = [Run(specimen(run[0]), points, points) for run, points in self._runs()]
-        self._reference = reference
-        self._roles.tensor = roles_of(runs, reference, self.matrix.tensor.flatten(1, -2), covariance, own)
+        self._reference, self._inferred = reference, True
+        self._roles.tensor = roles_of(runs, reference, self.matrix.tensor.flatten(1, -2), covariance, own, earlier)
 
     @property
     def linearization_point(self) -> list[Variable]:

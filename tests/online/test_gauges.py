@@ -170,3 +170,25 @@ def test_without_a_lag_old_poses_follow_a_loop_that_closes_after_a_long_drift(da
         return torch.cat(path)
 
     assert (run(32) - run(1)).square().sum(1).mean().sqrt() < 0.2
+
+
+def test_kept_keyframes_stay_together_as_the_window_moves_away():
+    """Position fixes early on leave them better known than the later poses, which close the loop on them."""
+    lap, count = 70, 90
+
+    def run(lag):
+        torch.manual_seed(0)
+        truth = [th.SE3.exp_map(row(k, 0, 0, 0, 0, 2 * math.pi * k / lap)) for k in range(count)]
+        smoother, x = th.Smoother(lag, F64), [truth[0].copy("pose 0")]
+        smoother.update(th.Difference(x[0], truth[0], weight(1.0)), keep=x[0])
+        for k in range(1, count):
+            seen = [j for j in (k - 1, k - 2) if j >= 0] + [k - lap] * (k >= lap and k % 5 == 0)
+            z = [truth[j].between(truth[k]).retract(0.03 * torch.randn(1, 6, dtype=F64)) for j in seen]
+            x.append(smoother.estimate(x[-1]).compose(z[0]))
+            costs = [th.Between(x[j], x[k], measured, weight(1 / 0.03)) for j, measured in zip(seen, z)]
+            if k in (10, 20, 30):
+                costs.append(th.eb.PositionFix(x[k], truth[k].translation().tensor, weight=weight(2.0)))
+            smoother.update(costs, keep=[x[k]] * (k % 5 == 0))
+        return torch.cat([smoother.estimate(pose).translation().tensor for pose in x[::5]])
+
+    assert_close(run(3), run(ALL), rtol=0, atol=0.1)

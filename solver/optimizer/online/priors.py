@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,12 +15,14 @@ from solver.core import Array, LinearPrior
 from solver.core._marginalization import in_bands
 from solver.core._planning.grouping import group
 from solver.core._prior_chart import Run, carries, is_pose, space_of
-from solver.core._prior_roles import roles_of
+from solver.core._prior_roles import roles_of, staying
 from solver.core.information import _vanishing
 from solver.geometry import Variable
 
 from .forms import Form
 from .window import Pool, Rows, Table, Window, rows_at
+
+_ROLES = 3  # Among the data of a prior's table: its matrix, offset, point, roles and weight.
 
 
 def _padded(count: int) -> int:
@@ -37,6 +39,7 @@ class Reference(NamedTuple):
     row: int
     covariance: Tensor
     own: Tensor
+    earlier: Sequence[tuple[list[int], Tensor]] = ()  # The serials and the roles of the priors that it takes in.
 
 
 def _element(pool: Pool) -> Any:
@@ -86,11 +89,13 @@ class Priors:
         roles, bands = matrix.new_zeros(1, len(serials)), in_bands(system)
         if reference is not None and end is not None:
             covariance = pad(reference.covariance, (0, 0, 0, 2)).index_select(1, index[:-1])
-            roles = roles_of(runs, end, system[..., :-1], covariance, reference.own)
+            now = {serial: k for k, serial in enumerate(serials)}
+            earlier = [staying(*pair, now) for pair in reference.earlier]
+            roles = roles_of(runs, end, system[..., :-1], covariance, reference.own, earlier)
         if (shape := (end, *zip(last, [run.points.shape[1] for run in runs]))) not in self._forms:
             variables = [run.kind._result(x) for run in runs for x in run.points.detach().unbind(1)]
             prior = LinearPrior(variables, Array(Variable, bands[..., :-1]), Array(Variable, bands[..., -1]), "prior")
-            prior._reference = end
+            prior._reference, prior._inferred = end, True
             (members,) = group([(prior, None)], ())
             self._forms[shape] = members.key, Form.of(members, [False] * 5)
         (key, form), count = self._forms[shape], bands.shape[1]
@@ -111,11 +116,13 @@ class Priors:
         like = window.values[0]
         matrix, offset = clique.eliminated(like.dtype, _vanishing(like))
         return rest.with_table(
-            *self.table(window, rows, matrix, offset, _next_to_leave(window, problem, rows, leaving))
+            *self.table(window, rows, matrix, offset, _next_to_leave(window, problem, rows, leaving, clique))
         )
 
 
-def _next_to_leave(window: Window, problem: engine.Problem, rows: Rows, leaving: np.ndarray) -> Reference | None:
+def _next_to_leave(
+    window: Window, problem: engine.Problem, rows: Rows, leaving: np.ndarray, clique: engine.Clique
+) -> Reference | None:
     """That pose has settled the most, and is no calibration. It need not be in the prior, and often only the costs that
     stay tie it to the landmarks. So the covariance is the whole window's."""
     candidates = []
@@ -127,4 +134,10 @@ def _next_to_leave(window: Window, problem: engine.Problem, rows: Rows, leaving:
     if (pose := reference_among(window, candidates, rows)) is None:
         return None
     parts = [window.coordinates(kind, own).ravel() for kind, own in (*rows.items(), (pose[0], [pose[1]]))]
-    return Reference(*pose, *engine.damped_covariance(problem, window.values, np.concatenate(parts[:-1]), parts[-1]))
+    covariances = engine.damped_covariance(problem, window.values, np.concatenate(parts[:-1]), parts[-1])
+    earlier = []
+    for g, (form, serials, _, data) in enumerate(window.tables.values()):
+        if g in clique.instances and isinstance(form.template, LinearPrior) and form.template._inferred:
+            bands = {tuple(serials[k].tolist()): k for k in clique.instances[g]}  # Those of one prior are alike.
+            earlier += [(list(unknowns), data[_ROLES][:, k]) for unknowns, k in bands.items()]
+    return Reference(*pose, *covariances, earlier)
