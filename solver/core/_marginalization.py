@@ -72,29 +72,30 @@ def prior_of(clique: Clique, neighbours: Sequence[Variable], like: Tensor, name:
     return LinearPrior(neighbours, Array(Variable, rows[..., :-1]), Array(Variable, rows[..., -1]), name)
 
 
-def _reference(variables: Sequence[Variable], costs: np.ndarray) -> int | None:
-    """A pose that is no calibration, given how many costs each variable has. A calibration has many, or else it is old
-    and in no long array. None if no pose could carry another variable."""
+def _reference(variables: Sequence[Variable], costs: np.ndarray, held: Sequence[bool]) -> int | None:
+    """The pose that is least like a calibration, which an earlier prior has `held`, has many `costs`, is in no long
+    array, and was added early. None if no pose could carry another variable."""
     kinds = list(map(specimen, variables))
     poses = [k for k, kind in enumerate(kinds) if is_pose(kind) and sum(carries(kind, x) for x in kinds) > 1]
     if not (poses := [k for k in poses if space_of(kinds[k])] or poses):
         return None
     usual = np.median(costs[poses])
-    return max(poses, key=lambda k: (costs[k] <= usual, length(owner(variables[k])), k))
+    return max(poses, key=lambda k: (not held[k], costs[k] <= usual, length(owner(variables[k])), k))
 
 
 def _choose_chart(prior: LinearPrior, layout: Layout, clique: Clique, problem: Problem, values: Values) -> None:
     """The poses' anchors are left out of the covariance, since they may be lifted later."""
     variables, counts = prior._variables(True), [block.count for block in layout.plan.variable_blocks]
     costs = np.bincount(np.concatenate([blocks.ravel() for blocks in layout.plan.pattern.groups]))
-    if (reference := _reference(variables, costs[clique.blocks[clique.stays]])) is None:
-        return
     columns = [layout.columns(v)[0] for v in variables]
     places, earlier = {int(own[0]): k for k, own in enumerate(columns)}, []
     for cost in instances_by_cost(layout, clique):
         if isinstance(cost, LinearPrior) and cost._inferred:
             firsts = [int(layout.columns(v)[0, 0]) for v in cost._variables(True)]
             earlier.append(staying(firsts, cost._roles.tensor, places))
+    held = [any(k in own for own, _ in earlier) for k in range(len(variables))]
+    if (reference := _reference(variables, costs[clique.blocks[clique.stays]], held)) is None:
+        return
     loose = np.repeat([is_pose(specimen(pool.variables[0])) for pool in layout.pools], counts)
     covariances = damped_covariance(problem, values, np.concatenate(columns), columns[reference], loose)
     prior._measure_from(reference, *covariances, earlier)

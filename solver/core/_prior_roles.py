@@ -14,6 +14,9 @@ from ._prior_chart import CARRIED, STILL, TURNED, Run, carries, element, motions
 # A pose that follows the reference by this share of a rigid motion is carried. An old pose on a long path follows a new
 # one only in part, and must not be parted from its neighbours. A calibration follows by chance, and by far less.
 _FOLLOWS = 0.1
+# Earlier roles hold until the matrix resists them so many times more than fresh ones. It soon does for a lever arm that
+# seemed to be a landmark while the robot stood at the origin.
+_INERTIA = 10.0
 # The role of each of a vector's candidates. The second and third follow only the reference's position, which is linear.
 _ROLES = (STILL, STILL, STILL, CARRIED, -CARRIED, TURNED, -TURNED)
 
@@ -30,8 +33,8 @@ def roles_of(
 
     A chart's error grows with the motion that it does not carry. So a vector first takes the role that leaves it the
     least variance relative to the reference. Vectors that are tied to each other must not part, so each then takes the
-    role in which the matrix least resists the motion of all. What an `earlier` prior carried stays carried, since an
-    old landmark follows a reference less and less as that moves away.
+    role in which the matrix least resists the motion of all. What an `earlier` prior carried mostly stays carried,
+    since an old landmark follows a reference less and less as that moves away.
     """
     runs, wide = [Run(run.kind, *[run.points.double()] * 2) for run in runs], matrix.double()
     pose, shapes = element(runs, reference), [(run.points.shape[1], run.kind.dof()) for run in runs]
@@ -59,8 +62,12 @@ def roles_of(
         slope = by_run(wide.mT @ (wide @ torch.cat([x.flatten(1, 2) for x in taken], dim=1)) @ own)[k]
         roles[k] = own.new_tensor(_ROLES)[best(candidates - taken[k], stiffness, slope)]
     found = torch.cat(roles, dim=1).to(matrix.dtype)
-    for places, before in earlier:
-        found[:, places] = torch.where(before.abs() == CARRIED, before, found[:, places])
+    if earlier:
+        kept = found.clone()
+        for places, before in earlier:
+            kept[:, places] = torch.where(before.abs() == CARRIED, before, kept[:, places])
+        old, new = (_resistance(runs, pose, x.double(), wide, own) for x in (kept, found))
+        found = torch.where(old <= _INERTIA * new, kept, found)
     found[:, reference] = STILL  # Measured from itself, it would only gain round-off.
     return found
 
@@ -69,6 +76,16 @@ def staying(keys: Sequence[int], roles: Tensor, places: Mapping[int, int]) -> tu
     """An entry of `Earlier`, from a key for each of an old prior's elements, and the keys' places in the new one."""
     kept = {key: k for k, key in enumerate(keys) if key in places}
     return [places[key] for key in kept], roles[:, list(kept.values())]
+
+
+def _resistance(runs: Sequence[Run], pose: Run, roles: Tensor, matrix: Tensor, own: Tensor) -> Tensor:
+    """(B, 1): the mean square of the prior's error, as the reference moves and the elements follow in these roles."""
+    parts = []
+    for run, role in zip(runs, roles.split([run.points.shape[1] for run in runs], dim=1)):
+        shape = *role.shape, run.kind.dof(), own.shape[2]
+        parts.append(motions(run, pose, role) if carries(pose.kind, run.kind) else own.new_zeros(shape))
+    errors = matrix @ torch.cat([x.flatten(1, 2) for x in parts], dim=1)
+    return (errors @ own * errors).sum((1, 2))[:, None]
 
 
 def _of_poses(run: Run, pose: Run, stiffness: Tensor, cross: Tensor, own: Tensor) -> tuple[Tensor, Tensor]:

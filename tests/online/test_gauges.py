@@ -192,3 +192,25 @@ def test_kept_keyframes_stay_together_as_the_window_moves_away():
         return torch.cat([smoother.estimate(pose).translation().tensor for pose in x[::5]])
 
     assert_close(run(3), run(ALL), rtol=0, atol=0.1)
+
+
+def on_arm(optim_vars, aux_vars):
+    return optim_vars[0].transform_from(optim_vars[1].tensor).tensor - aux_vars[0].tensor
+
+
+def test_a_lever_arm_is_no_landmark_though_it_seems_one_at_rest_at_the_origin():
+    def run(lag):
+        torch.manual_seed(0)
+        smoother, truth, arm = th.Smoother(lag, F64), th.SE2(dtype=F64), th.Point2(row(0.6, 0.5).expand(8, 2))
+        pose = truth.copy()
+        smoother.update([th.Difference(v, v.copy(), weight(w)) for v, w in ((pose, 100.0), (arm, 1.0))], keep=arm)
+        for k in range(130):
+            motion = th.SE2(row(1, 0, 0.15 * math.cos(k / 4)) * (k >= 10))
+            truth, measured = truth.compose(motion), motion.retract(0.02 * torch.randn(8, 3, dtype=F64))
+            new, fix = pose.compose(measured), truth.transform_from(row(0.8, 0.3)).tensor + 0.3 * torch.randn(8, 2)
+            costs = [th.AutoDiffCostFunction([new, arm], on_arm, 2, weight(1 / 0.3), [th.Variable(fix)])]
+            smoother.update([th.Between(pose, new, measured, weight(50.0)), *costs * (not 50 < k < 125)])
+            pose = smoother.estimate(new)
+        return smoother.estimate(arm).tensor
+
+    assert_close(run(3), run(ALL), rtol=0, atol=0.03)
