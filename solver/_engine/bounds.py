@@ -13,7 +13,7 @@ from solver._program import join, pointwise, select
 from .plan import Values, VariableBlock, with_derivative_of
 
 _REACH = 4  # Epsilons by which a step overshoots a bound, which covers the rounding of the step and of its sum with x.
-_STEP_BACK = 0.05  # The share of the way that a step leaves, where it must not reach a bound (Coleman and Li, 1996).
+_STEP_BACK = 0.05  # The share of the way that a step leaves, where it must not reach a bound.
 
 
 @pointwise

@@ -28,8 +28,8 @@ def samples(model: Model, factor: sparse.Factor, count: int, temperature: float)
     return draws
 
 
-def _inverse_columns(factor: sparse.Factor, columns: Tensor) -> Tensor:
-    """(B, N, K, d): the columns (K, d) of the inverse."""
+def inverse_columns(factor: sparse.Factor, columns: Tensor) -> Tensor:
+    """(B, N, *columns.shape): these columns of the inverse."""
     units = torch.zeros(factor.batch, factor.pattern.size, columns.numel(), dtype=factor.dtype, device=factor.device)
     units[:, columns.flatten(), torch.arange(columns.numel(), device=factor.device)] = 1
     return factor.solve(units).unflatten(2, columns.shape)
@@ -51,7 +51,7 @@ class _Covariance(torch.autograd.Function):
             torch.arange(len(rows), device=rows.device), factor.batch * factor.pattern.size * columns.shape[1]
         ):
             distinct, which = columns[chunk].unique(dim=0, return_inverse=True)
-            parts.append(_inverse_columns(factor, distinct)[:, rows[chunk], which[:, None]])
+            parts.append(inverse_columns(factor, distinct)[:, rows[chunk], which[:, None]])
         return torch.cat(parts, dim=1)
 
     @staticmethod
@@ -64,8 +64,8 @@ class _Covariance(torch.autograd.Function):
         used = cotangent.any(3).any(2).any(0).nonzero()[:, 0]
         each = max(factor.batch * factor.pattern.size, *(b[:, :, 0].numel() for b in blocks)) * ctx.columns.shape[1]
         for chunk in _chunks(used, each) if len(used) else ():
-            right = _inverse_columns(factor, ctx.columns[chunk])
-            left = right if torch.equal(ctx.rows, ctx.columns) else _inverse_columns(factor, ctx.rows[chunk])
+            right = inverse_columns(factor, ctx.columns[chunk])
+            left = right if torch.equal(ctx.rows, ctx.columns) else inverse_columns(factor, ctx.rows[chunk])
             left = torch.einsum("bnki,bkij->bnkj", left, cotangent[:, chunk]).flatten(2)
             for g, block in enumerate(blocks):
                 touched = (

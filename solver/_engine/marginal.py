@@ -18,6 +18,7 @@ from torch import Tensor
 from solver import _sparse as sparse
 from solver._sparse.precision import PIVOTS
 
+from .covariance import inverse_columns
 from .evaluate.problem import Problem
 from .plan import Values
 
@@ -45,9 +46,7 @@ def damped_covariance(
     damping = _GAUGE_DAMPING * torch.where(diagonal > 0, diagonal, 1)
     method = sparse.choose(pattern, jacobian.batch, torch.float64, device)
     factor = method(jacobian, damping, fixed=fixed, tolerance=PIVOTS[torch.float64].singular)
-    units = np.zeros((jacobian.batch, pattern.size, len(columns)))
-    units[:, columns, np.arange(len(columns))] = 1
-    inverse = factor.solve(torch.from_numpy(units).to(device))
+    inverse = inverse_columns(factor, torch.from_numpy(columns).to(device))
     return inverse[:, rows], inverse[:, columns]
 
 

@@ -83,13 +83,21 @@ def _reference(variables: Sequence[Variable], costs: np.ndarray, held: Sequence[
     return max(poses, key=lambda k: (not held[k], costs[k] <= usual, length(owner(variables[k])), k))
 
 
-def _choose_chart(prior: LinearPrior, layout: Layout, clique: Clique, problem: Problem, values: Values) -> None:
-    """The poses' anchors are left out of the covariance, since they may be lifted later."""
+def _choose_chart(
+    prior: LinearPrior,
+    replaced: Iterable[CostFunction],
+    layout: Layout,
+    clique: Clique,
+    problem: Problem,
+    values: Values,
+) -> None:
+    """Sets the prior's reference pose and roles. The poses' anchors are left out of the covariance, since they may be
+    lifted later."""
     variables, counts = prior._variables(True), [block.count for block in layout.plan.variable_blocks]
     costs = np.bincount(np.concatenate([blocks.ravel() for blocks in layout.plan.pattern.groups]))
     columns = [layout.columns(v)[0] for v in variables]
     places, earlier = {int(own[0]): k for k, own in enumerate(columns)}, []
-    for cost in instances_by_cost(layout, clique):
+    for cost in replaced:
         if isinstance(cost, LinearPrior) and cost._inferred:
             firsts = [int(layout.columns(v)[0, 0]) for v in cost._variables(True)]
             earlier.append(staying(firsts, cost._roles.tensor, places))
@@ -117,15 +125,16 @@ def marginalize(objective: Objective, variables: Any, name: str | None) -> Linea
         _check(objective, layout, clique)
         neighbours = [v[k] if isinstance(v, Array) else v for v, k in elements_at(layout, clique.blocks[clique.stays])]
         prior = prior_of(clique, neighbours, values[0], name)
+        replaced = instances_by_cost(layout, clique)
         if prior is not None:
-            _choose_chart(prior, layout, clique, problem, values)
+            _choose_chart(prior, replaced, layout, clique, problem, values)
 
     # The prior comes first, so that its variables never leave, and keep their order, bounds and fixed coordinates.
     if prior is not None:
         objective.add(prior)
         data = [owner(variable) for variable in prior._variables(False)]  # They share the last solves' graphs.
         objective._stale_graphs.note([variable.tensor for variable in data], data, ())
-    for cost, instances in instances_by_cost(layout, clique).items():
+    for cost, instances in replaced.items():
         if len(instances) == cost._count():
             objective.erase(cost.name)
         else:  # It has the same arrays, so the objective's register of variables still holds.

@@ -51,16 +51,18 @@ def roles_of(
     for k, (run, columns, cross) in enumerate(zip(runs, by_run(wide.mT), by_run(covariance))):
         role, motion, stiffness = torch.full_like(cross[:, :, 0, 0], STILL), 0 * cross, columns @ columns.mT
         if carries(pose.kind, run.kind) and is_flat(run.kind):
-            vectors[k] = candidates, _ = _candidates(run, pose), stiffness
+            candidates = _candidates(run, pose)
+            vectors[k] = candidates, stiffness
             first = best(candidates, stiffness, -stiffness @ cross)
             motion = candidates.take_along_dim(first[None, :, :, None, None], 0)[0]
         elif carries(pose.kind, run.kind):
             role, motion = _of_poses(run, pose, stiffness, cross, own)
         roles.append(role)
         taken.append(motion)
-    for k, (candidates, stiffness) in vectors.items():
-        slope = by_run(wide.mT @ (wide @ torch.cat([x.flatten(1, 2) for x in taken], dim=1)) @ own)[k]
-        roles[k] = own.new_tensor(_ROLES)[best(candidates - taken[k], stiffness, slope)]
+    if vectors:
+        slopes = by_run(wide.mT @ (wide @ torch.cat([x.flatten(1, 2) for x in taken], dim=1)) @ own)
+        for k, (candidates, stiffness) in vectors.items():
+            roles[k] = own.new_tensor(_ROLES)[best(candidates - taken[k], stiffness, slopes[k])]
     found = torch.cat(roles, dim=1).to(matrix.dtype)
     if earlier:
         kept = found.clone()

@@ -16,7 +16,7 @@ from solver.geometry import Variable
 from .array import Array, specimen
 from .function import Function
 from .information import diagonal_root, matrix_fault, upper_root
-from .number import Numbers, as_scalar, as_variable
+from .number import Numbers, as_scalar, as_variable, refuse_learned
 
 
 class CostWeight(Function, ABC):
@@ -87,6 +87,7 @@ class ScaleCostWeight(_Scaling):
 
 def _batched(value: Any, axes: int) -> Variable:
     """`value` as a variable, with a batch axis added if it has only the `axes` of one element."""
+    refuse_learned(value)
     variable = Numbers(value) if isinstance(value, (list, tuple)) else as_variable(value)
     if not isinstance(variable, Array) and variable.ndim == axes:
         variable.tensor = variable.tensor[None]

@@ -29,7 +29,7 @@ class LinearPrior(CostFunction):
 
     To first order δᵢ is `pointᵢ.local(xᵢ)`. Beyond that, poses are measured from the first of them, so that a matrix
     which is blind to their common motion stays so wherever they move. A prior that marginalising has made does so with
-    whatever moves with the poses, such as landmarks and velocities, and with nothing else.
+    whatever it finds to move with the poses, such as landmarks and velocities.
     """
 
     _inferred = False  # Marginalising has found its roles.

@@ -23,7 +23,6 @@ class Numbers(Variable, Watched):
     renamable = False  # The library chose the name, which may gain a suffix where an objective has it already.
 
     def __init__(self, values: Any, name: str | None = None) -> None:
-        refuse_learned(values)
         super().__init__(torch.tensor(values, dtype=torch.get_default_dtype()), name or Variable._default_name())
         self.values = np.array(values, dtype=np.float64)
 

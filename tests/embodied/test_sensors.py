@@ -160,6 +160,7 @@ def test_a_batch_of_biases_or_gravities_is_not_taken_for_the_intervals(count):
     velocities, other = th.Array(th.Vector, draw(1, count, 3)), th.Vector(tensor=0.1 * draw(2, 6))
     ends = motion.predict(poses, velocities, other, gravity)
     assert th.eb.InertialMotion(poses, velocities, *ends, other, motion, gravity).error().abs().max() < 1e-12
+    assert_close(motion.predict(poses, velocities, other, th.Variable(gravity))[0].tensor, ends[0].tensor)
     with pytest.raises(ValueError, match="takes arrays"):
         motion.predict(poses, th.Vector(tensor=draw(2, 3)))
 
@@ -172,6 +173,8 @@ def test_bad_samples_are_named():
         th.eb.preintegrate(gyroscope / 0, accelerometer, dt, 1.0, 1.0)
     with pytest.raises(ValueError, match=r"samples\[None\]"):
         th.eb.preintegrate(gyroscope[0], accelerometer[0], dt, 1.0, 1.0)
+    with pytest.raises(ValueError, match="dt is the variable 'steps'"):
+        th.eb.preintegrate(gyroscope, accelerometer, th.Variable(dt, "steps"), 1.0, 1.0)
     with pytest.raises(ValueError, match="dt has shape"):
         th.eb.preintegrate(gyroscope, accelerometer, dt[:, :3], 1.0, 1.0)
     with pytest.raises(ValueError, match="integration_noise"):

@@ -21,7 +21,8 @@ _LARGEST_SHARE = 0.375
 
 
 def accelerated(model: Model, step: Step, metric: Tensor, wanted: Tensor) -> Step:
-    """For the `wanted` elements. It takes one more evaluation of the residuals, and one more solve with the factor."""
+    """For the `wanted` elements. It takes one more evaluation of the residuals, and one more solve with the factor.
+    Under bounds that solve takes a factorisation of its own."""
     bounds, resolve, share = model.problem.bounds, step.resolve, _DIFFERENCE[metric.dtype]
 
     def accelerate() -> tuple[Tensor, Tensor]:

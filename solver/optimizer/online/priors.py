@@ -16,13 +16,14 @@ from solver.core._marginalization import in_bands
 from solver.core._planning.grouping import group
 from solver.core._prior_chart import Run, carries, is_pose, space_of
 from solver.core._prior_roles import roles_of, staying
+from solver.core.array import specimen
 from solver.core.information import _vanishing
 from solver.geometry import Variable
 
-from .forms import Form
+from .forms import Form, array_of
 from .window import Pool, Rows, Table, Window, rows_at
 
-_ROLES = 3  # Among the data of a prior's table: its matrix, offset, point, roles and weight.
+_ROLES_AT = 3  # Among the data of a prior's table: its matrix, offset, point, roles and weight.
 
 
 def _padded(count: int) -> int:
@@ -43,7 +44,7 @@ class Reference(NamedTuple):
 
 
 def _element(pool: Pool) -> Any:
-    return pool.space.empty._prototype._like(pool.values[:, 0])
+    return specimen(array_of(pool.space.empty, pool.values))
 
 
 def reference_among(
@@ -123,8 +124,8 @@ class Priors:
 def _next_to_leave(
     window: Window, problem: engine.Problem, rows: Rows, leaving: np.ndarray, clique: engine.Clique
 ) -> Reference | None:
-    """That pose has settled the most, and is no calibration. It need not be in the prior, and often only the costs that
-    stay tie it to the landmarks. So the covariance is the whole window's."""
+    """The next pose to leave, which has settled the most and is no calibration. It need not be in the prior, and often
+    only the costs that stay tie it to the landmarks. So the covariance is the whole window's."""
     candidates = []
     for (kind, pool), start in zip(window.pools.items(), window.starts):
         staying = np.flatnonzero(~leaving[start : start + len(pool.serials)])[::-1].tolist()
@@ -139,5 +140,5 @@ def _next_to_leave(
     for g, (form, serials, _, data) in enumerate(window.tables.values()):
         if g in clique.instances and isinstance(form.template, LinearPrior) and form.template._inferred:
             bands = {tuple(serials[k].tolist()): k for k in clique.instances[g]}  # Those of one prior are alike.
-            earlier += [(list(unknowns), data[_ROLES][:, k]) for unknowns, k in bands.items()]
+            earlier += [(list(unknowns), data[_ROLES_AT][:, k]) for unknowns, k in bands.items()]
     return Reference(*pose, *covariances, earlier)
