@@ -122,8 +122,8 @@ class GPMotionModel(DoubleIntegrator):
 class HingeCost(CostFunction):
     """How far each component of `vector` lies outside [lo, hi] = [down_limit + threshold, up_limit − threshold].
 
-    A residual is x − hi if x > hi, else lo − x if x < lo, else 0. The limits and the threshold are numbers or (B, d),
-    and a limit may be infinite.
+    A residual is x − hi if x > hi, else lo − x if x < lo, else 0. The limits and the threshold are numbers, (d,) or
+    (B, d), and a limit may be infinite.
     """
 
     vector: Any
@@ -149,6 +149,8 @@ class HingeCost(CostFunction):
             ("threshold", "thres", threshold),
         ):
             label = f"{self.name}__{suffix}"
+            if isinstance(value, Tensor) and value.shape in ((), (dof,)):
+                value = value.expand(1, dof)
             data[key] = Numbers([[value] * dof], label) if isinstance(value, Real) else as_variable(value, name=label)
             if specimen(data[key]).shape[1:] != (dof,):
                 raise mismatch(self, key, f"a number or of shape (B, {dof})", data[key])

@@ -54,9 +54,9 @@ class SignedDistanceField2D:
 
     Entry [row, col] of the (B, rows, cols) `sdf_data` is the distance at origin + cell_size·(col, row). Outside the
     grid the distance is `sdf_boundary_value`. In place of `sdf_data`, give an `occupancy_map` of the same shape, whose
-    cells above `occupancy_threshold` are obstacles. A map with no obstacle gives 2·cell_size·max(rows, cols)
-    everywhere, and a map with no free cell the negative of that. Where the cell size is not positive, the distance is
-    NaN.
+    cells above `occupancy_threshold` are obstacles. Its distances are computed once, so make the field again if the
+    cell size changes. A map with no obstacle gives 2·cell_size·max(rows, cols) everywhere, and a map with no free cell
+    the negative of that. Where the cell size is not positive, the distance is NaN.
     """
 
     def __init__(
@@ -94,10 +94,12 @@ class SignedDistanceField2D:
         """For (B, 2, P) points: the fractional row and column, and whether they are outside the grid, each (B, P)."""
         if not isinstance(points, Tensor) or points.ndim != 3 or points.shape[1] != 2:
             raise mismatch(self, "points", "a tensor of shape (B, 2, P)", points)
-        size = self.cell_size.tensor[:, :, None]
-        col, row = ((points - self.origin.tensor[:, :, None]) / torch.where(size > 0, size, torch.nan)).unbind(1)
+        size, origin = self.cell_size.tensor[:, :, None], self.origin.tensor[:, :, None]
+        col, row = ((points - origin) / torch.where(size > 0, size, torch.nan)).unbind(1)
         rows, cols = self.sdf_data.shape[1:]
-        return row, col, (row < 0) | (row > rows - 1) | (col < 0) | (col > cols - 1)
+        # A point on the last grid line is inside, whichever way its coordinates were rounded.
+        across, down = (2 * torch.finfo(row.dtype).eps * (origin.abs() / size + max(rows, cols))).unbind(1)
+        return row, col, (row < 0) | (row > rows - 1 + down) | (col < 0) | (col > cols - 1 + across)
 
     def signed_distance(self, points: Tensor) -> tuple[Tensor, Tensor]:
         """For (B, 2, P) points: the (B, P) distance and its (B, P, 2) gradient, which is zero outside the grid."""

@@ -43,6 +43,15 @@ def test_edges_outside_and_nan():
     assert_close(sdf.convert_points_to_cell(points[..., :3]), (row(4, 0, 2), row(8, 0, 8.02), row(0, 0, 1).bool()))
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, F64])
+@given(st.floats(-100, 100), st.floats(0.01, 2), st.integers(2, 300))
+def test_the_last_grid_line_is_inside(dtype, origin, size, lines):
+    sdf = SignedDistanceField2D(row(origin, origin).to(dtype), size, torch.ones(1, lines, lines, dtype=dtype))
+    corner, beyond = origin + size * (lines - 1), origin + size * (lines - 0.9)
+    points = row([corner, corner, beyond], [corner, beyond, corner]).to(dtype)
+    assert sdf.signed_distance(points)[0].tolist() == [[1, 0, 0]]
+
+
 def test_each_batch_element_reads_its_own_grid():
     sdf = SignedDistanceField2D(th.Point2(), 1, torch.arange(3.0).view(3, 1, 1).expand(3, 2, 2))
     assert_close(sdf.signed_distance(torch.rand(1, 2, 4))[0], torch.arange(3.0)[:, None].expand(3, 4))

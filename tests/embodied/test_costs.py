@@ -93,6 +93,13 @@ def test_hinge():
     assert_close(th.eb.HingeCost(vector(0.1), -1, 1, 2, unit()).error(), row(1.1), **EXACT)  # The upper side wins.
 
 
+def test_hinge_learns_a_shared_threshold_and_limits_without_a_batch_axis():
+    threshold, upper = torch.nn.Parameter(torch.tensor(0.1, dtype=F64)), torch.nn.Parameter(row(1, 2)[0])
+    error = th.eb.HingeCost(vector(3, 3), -1, upper, threshold, unit()).error()
+    assert_close(error, row(2.1, 1.1))
+    assert [g.tolist() for g in torch.autograd.grad(error.sum(), (threshold, upper))] == [2, [-1, -1]]
+
+
 @pytest.mark.parametrize("native", [True, False])
 def test_hinge_with_infinite_limits(native):
     cost = th.eb.HingeCost(vector(5, 5, -5), row(-math.inf, -math.inf, 0), row(math.inf, 1, math.inf), 0.0, unit())
