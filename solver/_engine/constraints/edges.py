@@ -34,11 +34,18 @@ def with_flat_rows(known: Tensor, last: Tensor, constraints: Tensor, compliance:
 
 
 def with_edges(
-    problem: Problem, qp: Subproblem, values: Values, multipliers: Tensor, allowed: Tensor, known: Tensor
+    problem: Problem,
+    qp: Subproblem,
+    there: Subproblem,
+    values: Values,
+    multipliers: Tensor,
+    allowed: Tensor,
+    known: Tensor,
 ) -> Tensor:
-    """Likewise, with each active row that is zero on just one side of these feasible values."""
+    """Likewise, with each active row that is zero on just one side of these feasible values, whose subproblem is
+    `there`. The normals are those of `qp`, since a hinge has lost its own on the flat side."""
     normal = qp.columns_times(_forces(multipliers, allowed, qp.compliance))
-    steps = (_along(normal, qp.metric, qp.lower, qp.upper, sign).to(qp.dtype) for sign in (1.0, -1.0))
+    steps = (_along(normal, qp.metric, there.lower, there.upper, sign).to(qp.dtype) for sign in (1.0, -1.0))
     ahead, behind = (rows.constraint_values(problem, problem.move(values, step)).double() for step in steps)
     return _one_sided(ahead, behind, allowed, known)
 
@@ -50,7 +57,9 @@ def _forces(multipliers: Tensor, allowed: Tensor, compliance: Tensor) -> Tensor:
 
 @pointwise
 def _along(normal: Tensor, metric: Tensor, lower: Tensor, upper: Tensor, sign: float) -> Tensor:
-    return torch.where(lower < upper, sign * normal / metric, 0)
+    """A coordinate moves only if it has room on both sides. Stopped by a bound, it would make any row look flat."""
+    step = sign * normal / metric
+    return torch.where(step.abs() <= upper.minimum(-lower), step, 0)
 
 
 @pointwise

@@ -30,6 +30,9 @@ _AFTER_RESTORATION = 0.1
 # JᵀJ leaves a shallow maximum only slowly, and a Hessian that is just mended does so at once. So the mending grows
 # while it fails, and shrinks while it works. Beyond the most, JᵀJ is the better model.
 FIRST_MENDING, _MENDING_FACTOR, _LEAST_MENDING, _MOST_MENDING = 0.01, 3.0, 1e-4, 0.5
+# Towards a point where an active constraint has no slope, each step doubles its multiplier, and with that the metric.
+# The residual then shrinks though the forces never balance. A metric that grows by this much has not settled.
+_UNSETTLED = 1.5
 
 
 class Controls(NamedTuple):
@@ -40,22 +43,23 @@ class Controls(NamedTuple):
     reach: Tensor  # See `Subproblem.shortened`.
     goal: Tensor  # The violation at which restoration ends. Zero outside it.
     floor: Tensor  # See `raised_floor`.
-    longest: Tensor  # The largest Σ metric·d² so far. It is the only measure of a solution at zero.
+    growth: Tensor  # The last `Conditions.growth`.
 
 
 class Conditions(NamedTuple):
-    """Of the point that a step has reached. Each is (B, 1), and in units of the cost."""
+    """Of the point that a step has reached. Each is (B, 1), and the first three are in units of the cost."""
 
     residual: Tensor  # See `stationarity`. It is infinite where the point is not feasible.
-    extent: Tensor  # Σ metric·x²
+    extent: Tensor  # Σ metric·x², of the point and of the start, which is the only measure of a solution at zero.
     forces: Tensor  # Σ compliance·y²
+    growth: Tensor  # Of the mean metric in that step, as a factor.
 
 
 @pointwise
 def next_controls(
-    controls: Controls, outcome: Outcome, expected: Expectation, landing: Landing, stride: Tensor, epsilon: float
+    controls: Controls, outcome: Outcome, expected: Expectation, landing: Landing, growth: Tensor, epsilon: float
 ) -> Controls:
-    (damping, mending, reach, goal, floor, longest), length, restoring = controls, landing.length, expected.restoring
+    (damping, mending, reach, goal, floor, _), length, restoring = controls, landing.length, expected.restoring
     accepted, used = length > 0, outcome.curvature.damping
     violation = torch.where(accepted, landing.reached.violation, expected.start.violation)
     feasible = torch.where(accepted, landing.feasible, expected.feasible)
@@ -73,6 +77,8 @@ def next_controls(
     raised = (_RAISE * damping.maximum(used)).clamp(min=_FIRST_DAMPING)
     damping = torch.where(length == 1, lowered, torch.where((length <= _SHORT) & ~retried & ~too_soft, raised, damping))
     damping = torch.where(_at_rest(expected, epsilon), 0, damping)
+    # A penalty that is too soft also passes for a contradiction, which would come back after every restoration.
+    stiffer = too_soft | (blocked & ~outcome.consistent & (floor < HIGHEST_FLOOR))
     smaller = torch.where(used == mending, mending / _MENDING_FACTOR, mending)
     mending = torch.where(outcome.curvature.exact, smaller, mending * _MENDING_FACTOR)
     return Controls(
@@ -80,8 +86,8 @@ def next_controls(
         mending.clamp(_LEAST_MENDING, _MOST_MENDING),
         torch.where(retried, shorter, torch.where(blocked, 1, (2 * reach).clamp(max=1))),
         torch.where(blocked, _RESTORED * violation, torch.where(restored, 0, goal)),
-        torch.where(too_soft, raised_floor(floor), torch.where(blocked, 0, floor)),
-        torch.where(accepted & ~restoring, longest.maximum(length * length * stride), longest),
+        torch.where(stiffer, raised_floor(floor), torch.where(blocked, 0, floor)),
+        growth,
     )
 
 
@@ -112,19 +118,25 @@ def next_history(
     # Of the terminations that apply, the last in this list counts.
     outcomes = [(iterations >= rounds * max_iterations, Termination.ITERATION_LIMIT)]
     if tolerances.absolute or tolerances.relative:
-        (residual, extent, forces), size = conditions, cost.abs()
-        noise = (ROUNDING * epsilon) ** 2 * (2 * size + forces + epsilon * (extent + controls.longest))
+        (residual, extent, forces, growth), size = conditions, cost.abs()
+        noise = (ROUNDING * epsilon) ** 2 * (2 * size + forces + epsilon * extent)
         # The residual understates what a soft mode has left, so it must be well below the tolerance: a little after a
         # negligible step, and far after any other. A Newton step squares the error, and soon meets either.
         share = torch.where(expected.negligible, tolerances.relative**1.5 * size, tolerances.relative**2 * size)
         # The softest modes do not show in it at all. Only the subproblem's whole step settles them, and only undamped.
         solved = expected.negligible | (~outcome.rough & (landing.length * expected.reach == 1))
         newton = solved & (outcome.curvature.damping == 0)
+        at_round_off, relative = residual.isfinite() & (residual <= noise) & solved, (residual < share) & newton
+        absolute, settled = (
+            expected.negligible & (residual < tolerances.absolute),
+            (growth < _UNSETTLED) | (residual == 0),
+        )
         outcomes += [
             (~accepted & (controls.damping >= _EXHAUSTED), Termination.STALLED),
-            (residual.isfinite() & (residual <= noise) & solved, Termination.ROUND_OFF),
-            ((residual < share) & newton, Termination.SMALL_RELATIVE_CHANGE),
-            (expected.negligible & (residual < tolerances.absolute), Termination.SMALL_CHANGE),
+            ((at_round_off | relative | absolute) & (controls.growth >= _UNSETTLED), Termination.NO_MULTIPLIERS),
+            (at_round_off & settled, Termination.ROUND_OFF),
+            (relative & settled, Termination.SMALL_RELATIVE_CHANGE),
+            (absolute & settled, Termination.SMALL_CHANGE),
             (residual.isfinite() & (size < tolerances.absolute), Termination.SMALL_COST),
         ]
     else:  # Nothing can converge, so the later rounds serve only to meet the constraints.

@@ -8,13 +8,13 @@ from torch import Tensor
 from solver._program import pointwise, total
 
 from ..evaluate.problem import Problem
-from ..minimize.model import dot, product
+from ..minimize.model import divided, dot, product
 from ..minimize.trial import ROUNDING
 from ..plan import Values
 from . import edges, rows
 from .blocks import squared
 from .evaluator import Conditions
-from .kkt import over
+from .kkt import energy, over
 from .subproblem import Subproblem
 
 CONSTRAINT_TOLERANCE = {torch.float64: 1e-8, torch.float32: 1e-4}  # The default.
@@ -43,27 +43,37 @@ def _allowed(
 
 
 def stationarity(
-    problem: Problem, qp: Subproblem, values: Values, multipliers: Tensor, allowed: Tensor, hinges: Tensor
+    problem: Problem,
+    last: Subproblem,
+    qp: Subproblem,
+    values: Values,
+    start: Values,
+    multipliers: Tensor,
+    allowed: Tensor,
+    hinges: Tensor,
 ) -> Conditions:
-    """At the end of the subproblem's step. It takes a Jacobian, and no factorisation.
+    """At the end of the `last` subproblem's step, whose own subproblem is `qp`. The last one's scales would not do:
+    after a start where a constraint is nearly flat, they are too large by any factor.
 
     The residual is Σ (∂L/∂x)²/metric, over what each entry has beyond its own round-off. So a stiff prior hides nothing
     in the other coordinates. It is infinite if a constraint that has slack has a multiplier.
     """
-    plan, (narrow, jacobian) = problem.plan, problem.linearize(values)
-    errors, jacobian = [r.double() for r in narrow], jacobian.double()
-    forces, x = rows.spread(plan, multipliers, errors), problem.magnitudes(values).double()
-    slope, squares = jacobian.rmatvec(forces), squared(jacobian)
+    forces, squares = rows.spread(qp.plan, multipliers, qp.errors), squared(qp.jacobian)
+    x, first = (problem.magnitudes(point).double() for point in (values, start))
+    slope = qp.jacobian.rmatvec(forces)
     terms = [
         _terms(force.flatten(1), 0.0 if group.relation else stored.flatten(1)).reshape(*force.shape)
-        for group, force, stored in zip(plan.groups, forces, squares.matvec(product(x, x)))
+        for group, force, stored in zip(qp.plan.groups, forces, squares.matvec(product(x, x)))
     ]
     held = problem.bounds.active_set(values, slope.to(qp.dtype)) if problem.bounds else False
     excess = _excess(slope, squares.rmatvec(terms), qp.metric, x, held, torch.finfo(qp.dtype).eps)
-    constraints = rows.gather(plan, errors)
-    at_edges = edges.unproved(constraints, hinges, multipliers, qp.compliance)
-    residual = total(excess, _slack(constraints, multipliers, allowed), at_edges)
-    return Conditions(residual, dot(x, x, qp.metric), dot(multipliers, multipliers, qp.compliance))
+    at_edges = edges.unproved(qp.constraints, hinges, multipliers, last.compliance)
+    return Conditions(
+        total(excess, _slack(qp.constraints, multipliers, allowed), at_edges),
+        total(energy(x, qp.metric), energy(first, qp.metric)),
+        dot(multipliers, multipliers, qp.compliance),
+        divided(qp.mean_metric, last.mean_metric),
+    )
 
 
 @pointwise

@@ -24,7 +24,7 @@ from solver._program import map_leaves, pointwise, when
 
 from ..evaluate.problem import Problem
 from ..minimize.linear import Step
-from ..minimize.model import Model, dot, product
+from ..minimize.model import Model, product
 from ..minimize.state import History, Learnable, MinimizerOptions, State
 from ..minimize.strategy import Strategy
 from ..plan import select_values
@@ -127,15 +127,18 @@ class Sqp(Strategy):
             clock.book("trial steps")
 
             def examine() -> tuple[Conditions, Tensor]:
-                hinges = edges.with_edges(problem, qp, candidate, multipliers, allowed, known)
-                return stationarity(problem, qp, candidate, multipliers, allowed, hinges), hinges
+                there = Subproblem.at(problem, candidate, multipliers, restoring, controls.floor, state.learnable)
+                hinges = edges.with_edges(problem, qp, there, candidate, multipliers, allowed, known)
+                start = state.start or candidate
+                return stationarity(problem, qp, there, candidate, start, multipliers, allowed, hinges), hinges
 
-            unknown = Conditions(*[rows.filled(share, torch.inf)] * 3)
+            far = rows.filled(share, torch.inf)
+            unknown = Conditions(far, far, far, rows.filled(share, 1.0))
             conditions, hinges = when(promising, examine, (unknown, known))
             clock.book("residuals and Jacobians")
             limits = options.tolerances, options.max_iterations, self.rounds
             history = next_history(*limits, history, controls, found.outcome, expected, landing, conditions, epsilon)
-            controls = next_controls(controls, found.outcome, expected, landing, dot(taken, taken, qp.metric), epsilon)
+            controls = next_controls(controls, found.outcome, expected, landing, conditions.growth, epsilon)
             pressed = edges.pressed(qp.constraints, found.multipliers, landing.length, restoring)
             entries = next_filter(memory.filter, expected, landing)
             memory = Memory(multipliers, seen, qp.constraints, hinges, pressed, entries, controls)

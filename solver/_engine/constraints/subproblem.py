@@ -38,6 +38,7 @@ _ROUND_OFF = 1e-20  # A smaller share is that of a column of J that should be ze
 class Subproblem(NamedTuple):
     plan: Plan
     dtype: torch.dtype  # The problem's.
+    errors: tuple[Tensor, ...]  # For each group, (B, K, m).
     jacobian: BlockJacobian  # J of the costs, and A of the constraints.
     normals: BlockJacobian  # A alone: the costs' blocks have no rows.
     hessians: tuple[Tensor, ...]  # For each group, (B, K, d, d). An affine one has no rows, and its JᵀJ serves.
@@ -88,6 +89,7 @@ class Subproblem(NamedTuple):
         qp = Subproblem(
             plan,
             dtype,
+            tuple(errors),
             jacobian,
             _normals(plan, jacobian),
             hessians,

@@ -36,6 +36,7 @@ class Termination(enum.IntEnum):
     ITERATION_LIMIT = 6
     STALLED = 7
     IMPRECISE = 8  # Never final: the loop repeats the iteration with the precision fallback.
+    NO_MULTIPLIERS = 9
     BAD_START = -1
     BAD_JACOBIAN = -2
     SINGULAR = -3

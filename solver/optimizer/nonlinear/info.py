@@ -48,6 +48,11 @@ _MEANINGS = {
         "beside a far stiffer cost, with data far from its origin and with a wrong Jacobian; "
         "smooth the residual, start elsewhere, use float64, centre the data, or run th.utils.check_jacobians",
     ),
+    Termination.NO_MULTIPLIERS: (
+        NonlinearOptimizerStatus.STALLED,
+        "the multipliers grow without limit, since an active constraint has no slope here, and the point may not be a "
+        "minimum. That happens at the apex of a squared cone; write the constraint with a norm, or as linear pieces",
+    ),
     Termination.BAD_START: (NonlinearOptimizerStatus.FAIL, "the cost is not finite at the starting values"),
     Termination.BAD_JACOBIAN: (NonlinearOptimizerStatus.FAIL, "a Jacobian is not finite"),
     Termination.SINGULAR: (NonlinearOptimizerStatus.FAIL, "the linear system is singular"),
