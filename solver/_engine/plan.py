@@ -8,9 +8,10 @@ from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 from torch import Tensor
 
-from solver._program import Part, select, take_rows
+from solver._program import Part, as_number, select, take_rows
 from solver._sparse import Pattern, PatternPerElement
 
 from .evaluate.presence import Presence
@@ -143,6 +144,17 @@ class Plan:
     @functools.cached_property
     def residuals(self) -> int:
         return sum(group.count * group.function.dim for group in self.groups)
+
+    def residuals_by_element(self, like: Tensor) -> Tensor:
+        """(B or 1, 1), in the dtype of `like`: how many residuals are present."""
+        return self._present_residuals.to(like.dtype) if self.per_element else as_number(self.residuals, like)
+
+    @functools.cached_property
+    def _present_residuals(self) -> Tensor:
+        present = [
+            (g.presence.mask.sum(1, keepdim=True) if g.presence else g.count) * g.function.dim for g in self.groups
+        ]
+        return torch.as_tensor(sum(present))
 
     @property
     def per_element(self) -> bool:

@@ -411,3 +411,28 @@ def test_an_index_does_not_move_to_the_default_device(positions):
     with torch.device("meta"):
         index = th.Index(positions, "i")
     assert index.tensor.tolist() == [2, 0]
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, torch.float32])
+@pytest.mark.parametrize("start", [(1, 0.1), (10, 0.1), (100, 3)])
+def test_padding_changes_neither_the_steps_nor_the_stop(dtype, start):
+    """NIST's BoxBOD, whose rate runs off to a plateau unless a bold step is taken back."""
+    t, y = torch.tensor([[1, 2, 3, 5, 7, 10], [109, 149, 149, 191, 213, 224]], dtype=dtype)
+
+    def residual(optim_vars, aux_vars):
+        height, rate = optim_vars[0].tensor.split(1, dim=1)
+        return height * (1 - torch.exp(-rate * t)) - y
+
+    def beside(count):
+        curves, index = (
+            th.Array(th.Vector, torch.tensor(start, dtype=dtype).repeat(2, count, 1), "p"),
+            torch.arange(count),
+        )
+        objective = th.Objective(dtype=dtype)
+        chosen = th.Index(torch.stack([torch.where(index == 0, 0, -1), index]), "i")
+        objective.add(th.AutoDiffCostFunction([curves[chosen]], residual, 6))
+        out, info = th.TheseusLayer(th.LevenbergMarquardt(objective, max_iterations=200))()
+        return out["p"][0, 0], info.iterations[0]
+
+    torch.testing.assert_close(padded := beside(200), beside(1))
+    assert padded[0].tolist() == pytest.approx([213.80940889, 0.54723748542], rel=2e-3)

@@ -54,7 +54,9 @@ def refined(
 
             gain = cost - wide.cost_column(wide.retract(point, straight + bend))
             rounded = model._replace(values=values, descent=model.descent.float(), diagonal=model.diagonal.float())
-            least = resolution(cost.abs(), noise := rounded.noise(), _FLOAT32.eps, problem.plan.residuals)
+            least = resolution(
+                cost.abs(), noise := rounded.noise(), _FLOAT32.eps, problem.plan.residuals_by_element(cost)
+            )
             going = going & (gain >= (-least if rounds else 0)) & (gain <= negligible_change(tolerances, cost, least))
         point, cost = wide.retract(point, select(going, straight + bend, 0)), cost - gain
         # A step that bends by more than float32's round-off has left errors of third order, for the next one.

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from solver._program import as_number, join, pointwise, total, when
+from solver._program import join, pointwise, total, when
 from solver._sparse import BlockJacobian, NormalEquations
 
 from ..evaluate.problem import Problem
@@ -148,7 +148,7 @@ class Model(NamedTuple):
 
         The `shared_sizes` take two more passes over J, and matter only where the whole `cost` may be round-off.
         """
-        sizes, residuals = self.problem.magnitudes(self.values), as_number(self.problem.plan.residuals, self.diagonal)
+        sizes, residuals = self.problem.magnitudes(self.values), self.problem.plan.residuals_by_element(self.diagonal)
         rest = self.diagonal, self.descent, torch.finfo(self.diagonal.dtype).eps, residuals
         noise, most = map(total, _storage_error(sizes, *rest))
 

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from solver._program import as_number, largest, pointwise, total
+from solver._program import largest, pointwise, total
 
 from .state import Scale
 
@@ -27,14 +27,13 @@ _AT_POLE, _ON_PLATEAU = 2, 1
 class Change(NamedTuple):
     """Of the diagonal, since the best point. The fields are (B, 1), and the properties are for pointwise functions."""
 
-    relative: Tensor  # The sum of |new − old| / (new + old).
+    excess: Tensor  # Σ (|new − old| / (new + old) − _UNSTABLE), over the coordinates that some cost touches.
     worst: Tensor  # What some entry shows: _AT_POLE, or else _ON_PLATEAU, or else zero.
-    size: Tensor
 
     @property
     def is_unstable(self) -> Tensor:
         """The diagonal has changed throughout, as when a decay rate runs off to a plateau."""
-        return self.relative > _UNSTABLE * self.size
+        return self.excess > 0
 
     @property
     def ran_off(self) -> Tensor:
@@ -50,14 +49,14 @@ def rescaled(diagonal: Tensor, old: Scale, damping: Tensor) -> tuple[Scale, Tens
     """The next `State.scale`; D, (B, N), with a one wherever nothing touches a coordinate; and the change."""
     scale, metric, changes, signs = _by_coordinate(diagonal, old, damping)
     with torch.no_grad():
-        return scale, metric, Change(total(changes), largest(signs), as_number(metric.shape[1], metric))
+        return scale, metric, Change(total(changes), largest(signs))
 
 
 @pointwise
 def _by_coordinate(diagonal: Tensor, old: Scale, damping: Tensor) -> tuple[Scale, Tensor, Tensor, Tensor]:
     metric = diagonal.maximum(torch.where(damping < LIGHT_DAMPING, old.metric * _DECAY, old.metric))
     new, last = diagonal.detach(), old.diagonal.detach()
-    change = torch.where(new + last > 0, (new - last).abs() / (new + last), 0)
+    change = torch.where(new + last > 0, (new - last).abs() / (new + last) - _UNSTABLE, 0)
     sign = torch.where(_PLATEAU * new < last, _ON_PLATEAU, 0 * change)
     sign = torch.where((last > 0) & (new > _POLE * last), _AT_POLE, sign)
     return Scale(new, metric), torch.where(metric == 0, 1, metric), change, sign

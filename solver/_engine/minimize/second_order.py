@@ -37,7 +37,7 @@ def _confirmed(summary: Summary, stalled: np.ndarray, solver: sparse.Solver, tol
         hessian, idle if model.active is None else idle | model.active, gauge_fixed=True
     )
     decrement = (descent * factor.solve(descent)).sum(1, keepdim=True) / 2
-    least = resolution(cost, model.noise(), torch.finfo(cost.dtype).eps, problem.plan.residuals)
+    least = resolution(cost, model.noise(), torch.finfo(cost.dtype).eps, problem.plan.residuals_by_element(cost))
     allowed = negligible_change(tolerances, cost, least)
     confirmed = stalled & (to_host((decrement[:, 0] <= allowed[:, 0]) & factor.ok)[0] > 0)
     return replace(summary, termination=np.where(confirmed, Termination.SECOND_ORDER.value, summary.termination))

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from solver import _sparse as sparse
-from solver._program import absolute, as_number, map_leaves, select, total, when
+from solver._program import absolute, map_leaves, select, total, when
 
 from ..constraints.sqp import Sqp
 from ..evaluate.problem import Problem
@@ -105,7 +105,7 @@ def _measure(proposal: Proposal, state: State, options: MinimizerOptions, new_co
         ran_off=found.ran_off,
         at_pole=found.at_pole,
         epsilon=torch.finfo(new_cost.dtype).eps,
-        residuals=as_number(model.problem.plan.residuals, new_cost),
+        residuals=model.problem.plan.residuals_by_element(new_cost),
     )
 
 

@@ -11,7 +11,7 @@ ROUNDING = 8  # A computed cost is within this many standard errors of the true 
 EXACT_GAIN = 0.01  # A gain ratio this near to one shows that the model is exact.
 
 
-def resolution(cost: Tensor, noise: Tensor, epsilon: float, residuals: Tensor | int) -> Tensor:
+def resolution(cost: Tensor, noise: Tensor, epsilon: float, residuals: Tensor) -> Tensor:
     """The change that round-off alone can make to the cost. The residuals' errors add up at random."""
     return noise + ROUNDING * (epsilon * cost + noise.sqrt() * (cost / residuals).sqrt())
 
