@@ -14,6 +14,7 @@ from torch import Tensor
 from solver.core.structure import Opaque
 from solver.geometry import SE3, LieGroup, Vector
 from solver.lie import se3
+from solver.lie._blocks import matmul
 
 from . import _urdf
 from ._arguments import mismatch
@@ -125,18 +126,19 @@ class UrdfRobotModel(KinematicsModel, Opaque):
         steps = constant + q * linear + q.sin() * sine + q.cos() * cosine
         frames: dict[int, Tensor] = {}
         for j, step in zip(used, steps.unbind(1)):
-            frames[j] = frames[chain[-1]] @ step if (chain := self._bases[j].chain) else step
+            frames[j] = matmul(frames[chain[-1]], step) if (chain := self._bases[j].chain) else step
 
         poses = {}
         for name, (chain, offset) in mounts.items():
             fixed = _constant(offset, q)
-            poses[name] = frames[chain[-1]][:, :3] @ fixed if chain else fixed[:3].repeat(len(q), 1, 1)
+            poses[name] = matmul(frames[chain[-1]][:, :3], fixed) if chain else fixed[:3].repeat(len(q), 1, 1)
         if jacobians is not None:
             placed = (torch.stack(list(frames.values()), dim=1) if used else steps)[:, :, :3]
-            v, omega = (placed[..., :3] @ _constant(self._twists[used].reshape(-1, 2, 3).swapaxes(1, 2), q)).unbind(3)
+            axes = _constant(self._twists[used].reshape(-1, 2, 3).swapaxes(1, 2), q)
+            v, omega = matmul(placed[..., :3], axes).unbind(3)
             twists = torch.cat([v + torch.linalg.cross(placed[..., 3], omega), omega], dim=2).mT
             for name, mount in mounts.items():
-                spatial = twists @ _constant(gains * np.isin(used, mount.chain)[:, None], q)
+                spatial = matmul(twists, _constant(gains * np.isin(used, mount.chain)[:, None], q))
                 jacobians[name] = _in_body(poses[name], spatial) if use_body_jacobians else spatial
         return {name: SE3._wrap(pose) for name, pose in poses.items()}
 
@@ -158,7 +160,7 @@ def _in_body(pose: Tensor, twists: Tensor) -> Tensor:
     """Ad(pose⁻¹)·twists, for (B, 6, n) twists."""
     (rotation, position), (v, omega) = pose.split(3, dim=2), twists.split(3, dim=1)
     shifted = torch.stack([v - torch.linalg.cross(position, omega, dim=1), omega], dim=1)
-    return (rotation.mT[:, None] @ shifted).flatten(1, 2)
+    return matmul(rotation.mT[:, None], shifted).flatten(1, 2)
 
 
 def _snapped(matrix: np.ndarray) -> np.ndarray:

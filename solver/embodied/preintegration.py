@@ -14,6 +14,7 @@ from solver.core import Array, MatrixCostWeight
 from solver.core.number import as_tensor
 from solver.geometry import SE3, Variable
 from solver.lie import se3, so3
+from solver.lie._blocks import matmul
 
 from ._arguments import Data
 
@@ -102,7 +103,7 @@ def predicted(packed: Tensor, pose: Tensor, velocity: Tensor, bias: Tensor, grav
     shift, gain = shift + so3.act(turn, change[..., 3:6]), gain + so3.act(turn, change[..., 6:])
     rotation, fall = pose[..., :3], gravity * duration
     position = pose[..., 3] + (velocity + 0.5 * fall) * duration + so3.act(rotation, shift)
-    end = se3.from_parts(rotation @ (turn @ so3.exp(change[..., :3])), position)
+    end = se3.from_parts(matmul(rotation, matmul(turn, so3.exp(change[..., :3]))), position)
     return end, velocity + fall + so3.act(rotation, gain)
 
 
@@ -146,17 +147,18 @@ def preintegrate(
     before = torch.cat([identity, after[..., :-1, :, :]], dim=-3)
     gain, lever = so3.act(before, force) * step, _after(step) + step / 2  # A gain acts for `lever` seconds.
     # How the result follows each sample, for each second of its step. A turn swings all that is gained after it.
-    turn, swung = after @ so3.right_jacobian(rate * step), (_after(gain * lever), _after(gain))
+    turn, swung = matmul(after, so3.right_jacobian(rate * step)), (_after(gain * lever), _after(gain))
     rows = [
         (torch.zeros_like(before), turn),
-        (before * lever.unsqueeze(-1), so3.hat(-swung[0]) @ turn),
-        (before, so3.hat(-swung[1]) @ turn),
+        (before * lever.unsqueeze(-1), matmul(so3.hat(-swung[0]), turn)),
+        (before, matmul(so3.hat(-swung[1]), turn)),
     ]
     back = rotation.mT.unsqueeze(-3)
-    slopes = torch.cat([back @ torch.cat(row, dim=-1) for row in rows], dim=-2)
+    slopes = torch.cat([matmul(back, torch.cat(row, dim=-1)) for row in rows], dim=-2)
     variances = [torch.where(step > 0, density, 0).square() * step for density in densities]
-    covariance = (slopes * torch.cat(torch.broadcast_tensors(*variances[:2]), dim=-1).unsqueeze(-2) @ slopes.mT).sum(-3)
-    drift = rotation.mT * variances[2].sum(-2, keepdim=True) @ rotation
+    of_samples = torch.cat(torch.broadcast_tensors(*variances[:2]), dim=-1).unsqueeze(-2)
+    covariance = matmul(slopes * of_samples, slopes.mT).sum(-3)
+    drift = matmul(rotation.mT * variances[2].sum(-2, keepdim=True), rotation)
     batch = gain.shape[:-2]
     return Preintegration(
         rotation,
@@ -208,5 +210,5 @@ def _running_products(rotations: Tensor) -> Tensor:
     span = 1
     while span < rotations.shape[-3]:
         head, tail = rotations[..., :span, :, :], rotations[..., span:, :, :]
-        rotations, span = torch.cat([head, rotations[..., :-span, :, :] @ tail], dim=-3), 2 * span
+        rotations, span = torch.cat([head, matmul(rotations[..., :-span, :, :], tail)], dim=-3), 2 * span
     return rotations

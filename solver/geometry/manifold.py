@@ -15,6 +15,7 @@ from solver.geometry import _jacobians
 from solver.geometry._jacobians import OptionalJacobians
 from solver.geometry.switches import _may_read_values, _state
 from solver.geometry.variable import Variable
+from solver.lie._blocks import matmul
 
 if TYPE_CHECKING:
     from typing_extensions import Self
@@ -194,7 +195,7 @@ class Manifold(Variable, ABC):
         leading = euclidean_grad.shape[: euclidean_grad.ndim - self.ndim + 1]
         if is_sparse:
             basis = basis[(slice(None), *[None] * (len(leading) - 1))]
-        return (euclidean_grad.reshape(*leading, 1, self.numel()) @ basis).squeeze(-2)
+        return matmul(euclidean_grad.reshape(*leading, 1, self.numel()), basis).squeeze(-2)
 
 
 def local(variable1: Manifold, variable2: Manifold, jacobians: OptionalJacobians = None) -> Tensor:

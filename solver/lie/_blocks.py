@@ -26,8 +26,8 @@ def outer(a: Tensor, b: Tensor) -> Tensor:
 
 
 def matmul(a: Tensor, b: Tensor) -> Tensor:
-    """a @ b. On a GPU that may round to TF32, which would take a rotation off its manifold."""
-    if a.is_cpu or a.dtype is not torch.float32:
+    """a @ b. That may round to TF32 on a GPU, and to less under autocast, which takes a rotation off its manifold."""
+    if a.dtype is not torch.float32 or (a.is_cpu and not torch.is_autocast_enabled("cpu")):
         return a @ b
     return (a.unsqueeze(-1) * b.unsqueeze(-3)).sum(-2)
 

@@ -312,3 +312,18 @@ def test_xacro_inside_a_joint_is_refused(tmp_path):
     (path := tmp_path / "r.urdf").write_text(ONE_JOINT.format("", "", '<xacro:insert_block name="origin"/>'))
     with pytest.raises(ValueError, match="expand them first"):
         th.eb.UrdfRobotModel(path)
+
+
+def test_autocast_does_not_round_poses(arm):
+    arm = th.eb.UrdfRobotModel(arm)
+    angles, samples, bias = torch.randn(3, arm.dof), torch.randn(2, 3, 20, 3), torch.randn(3, 6)
+    a, b = th.SE3.rand(3), th.SE3.rand(3)
+
+    def results():
+        jacobians, summed = {}, th.eb.preintegrate(*samples, 0.01, 0.1, 0.1, bias)
+        poses = [*arm.forward_kinematics(angles, jacobians).values(), a.between(b), a.retract(bias)]
+        return [pose.tensor for pose in poses], jacobians, a.local(b), summed.rotation, summed.covariance
+
+    with torch.autocast("cpu"):
+        found = results()
+    assert_close(found, results())
