@@ -50,6 +50,7 @@ def test_a_start_off_the_manifold_is_reported_once(group):
     for variable in (good, bad):
         objective.add(th.Difference(variable, group(), th.ScaleCostWeight(1.0)))
     layer, start = th.TheseusLayer(th.LevenbergMarquardt(objective)), {"bad": 2 * bad.tensor}
+    layer()  # The first values are valid.
     with pytest.warns(UserWarning, match=f"'bad' is not a valid {group.__name__}") as caught:
         layer(start), layer(start)
     assert len(caught) == 1

@@ -504,3 +504,14 @@ def test_an_approximate_gradient_is_announced():
     ring = th.AutoDiffCostFunction([x], lambda v, a: v[0].tensor ** 2 - a[0].tensor, 1, aux_vars=[radius])
     with pytest.warns(UserWarning, match="batch element 0 .* is approximate"):
         th.Smoother(dtype=F64).update([ring, th.Difference(x, x.copy(), th.ScaleCostWeight(0.1))])
+
+
+@pytest.mark.parametrize("dtype", [F64, torch.float32])
+def test_starts_at_a_constant_velocity_do_not_leave_the_group(dtype):
+    step, weight = torch.tensor([[0.1, 0, 0, 0.01, 0.02, 0.03]], dtype=dtype), th.ScaleCostWeight(1.0)
+    smoother, before, last = th.Smoother(3, dtype), th.SE3(dtype=dtype), th.SE3(dtype=dtype)
+    for t in range(60):
+        pose, truth = th.SE3(tensor=last.compose(before.between(last)).tensor), th.SE3.exp_map(t * step)
+        smoother.update(th.Difference(pose, truth, weight))
+        before, last = last, smoother.estimate(pose)
+    assert_close(last.tensor, truth.tensor, rtol=0, atol=1e4 * torch.finfo(dtype).eps)

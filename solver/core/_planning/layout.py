@@ -47,7 +47,7 @@ class Manifolds:
     """
 
     variables: list[Variable]
-    validated: bool = False  # Their values have been found on the manifold, or reported.
+    reported: bool = False  # A warning has said that their values are off the manifold.
 
     def __post_init__(self) -> None:
         self.read_kind()

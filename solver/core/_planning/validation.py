@@ -1,4 +1,5 @@
-"""Finds, at an objective's first evaluation, the mistakes that would otherwise give a wrong answer in silence."""
+"""Finds the mistakes that would otherwise give a wrong answer in silence: in a cost at its first evaluation, and in the
+unknowns' values at each."""
 
 from __future__ import annotations
 
@@ -17,9 +18,8 @@ from .stack import Stack
 
 def validate(layout: Layout, problem: Problem, values: Values) -> None:
     for manifolds, pool, x in zip(layout.manifolds, layout.pools, values):
-        if manifolds.retraction is not None and not manifolds.validated and layout.groups:
-            _check_on_manifold(manifolds.maps.prototype, pool, x)
-            manifolds.validated = True
+        if manifolds.retraction is not None and not manifolds.reported and layout.groups:
+            manifolds.reported = _warn_if_off_manifold(manifolds.maps.prototype, pool, x)
     for g, group in enumerate(layout.groups):
         members = group.members
         if members.builtin or group.validated:
@@ -51,7 +51,7 @@ def validate(layout: Layout, problem: Problem, values: Values) -> None:
             )
 
 
-def _check_on_manifold(element: Manifold, pool: Stack, values: Tensor) -> None:
+def _warn_if_off_manifold(element: Manifold, pool: Stack, values: Tensor) -> bool:
     """Inputs are not checked as they are given, and steps keep a value as far off its manifold as it starts."""
 
     def valid(x: Tensor) -> bool:
@@ -60,14 +60,16 @@ def _check_on_manifold(element: Manifold, pool: Stack, values: Tensor) -> None:
         return element._check_tensor_impl(rows) or element._check_tensor_impl(rows[rows.flatten(1).isfinite().all(1)])
 
     if not switches._state.check[0] or valid(values):
-        return
+        return False
     name = next(v.name for v, x in zip(pool.variables, values.split(pool.lengths, 1)) if not valid(x))
     kind = type(element).__name__
     warnings.warn(
         f"The value of {name!r} is not a valid {kind}, and a solve will not make it one. Build it with exp_map or from "
-        f"a quaternion, or pass it through {kind}.normalize.",
+        f"a quaternion, or pass it through {kind}.normalize, as a start that is extrapolated from earlier "
+        "solutions needs too.",
         stacklevel=caller(),
     )
+    return True
 
 
 def _check_outside_reads(layout: Layout, problem: Problem, values: Values, g: int) -> None:

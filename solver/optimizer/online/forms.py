@@ -24,7 +24,8 @@ from solver.geometry._matrix_group import MatrixGroup
 
 from .captures import Watch
 
-_DRIFT = 1e-6  # Its square is a tenth of the pivot that a float32 factor takes for a gauge's.
+# The square of the first is a tenth of the pivot that a float32 factor takes for a gauge's.
+_DRIFT = {torch.float32: 1e-6, torch.float64: 1e-12}
 
 
 def array_of(like: Variable, values: Tensor) -> Array:
@@ -44,11 +45,12 @@ class Space:
 
     def entered(self, values: Tensor) -> Tensor:
         """New (B, n, *storage) values, put back on their group if they have drifted. In float32, a hundred poses that
-        are each composed from the last drift so far that a window without an anchor would seem to have one."""
+        are each composed from the last drift so far that a window without an anchor would seem to have one. A start
+        that is extrapolated from the last two more than doubles the drift each time."""
         element = self.maps.prototype
-        if values.dtype is not torch.float32 or not isinstance(element, MatrixGroup):
+        if not isinstance(element, MatrixGroup):
             return values
-        if element._are_members(rows := values.detach().flatten(0, 1), _DRIFT):
+        if element._are_members(rows := values.detach().flatten(0, 1), _DRIFT[values.dtype]):
             return values
         return with_derivative_of(element.normalize(rows).view_as(values), values)
 
