@@ -15,7 +15,7 @@ from solver.geometry import Variable
 
 from .array import Array, specimen
 from .function import Function
-from .information import diagonal_root, matrix_fault, upper_root
+from .information import diagonal_root, largest_at_zero, matrix_fault, upper_root
 from .number import Numbers, as_scalar, as_variable, refuse_learned
 
 
@@ -47,9 +47,10 @@ class CostWeight(Function, ABC):
 
 
 def _present(weights: Tensor, values: Tensor) -> Tensor:
-    """A (B, m) error or (B, m, d) Jacobian, with zeros for what is not finite where the (B, m) `weights` are zero."""
+    """A (B, m) error or (B, m, d) Jacobian, with zeros for what is missing where the (B, m) `weights` are zero.
+    Missing data is not finite, or is a huge marker such as 1e10."""
     used = (weights if values.ndim == 2 else weights[:, :, None]) != 0
-    return torch.where(used | (values.abs() < torch.inf), values, 0)  # A program of `isfinite` is twice as long.
+    return torch.where(used | (values.abs() < largest_at_zero(values.dtype)), values, 0)
 
 
 class _Scaling(CostWeight):

@@ -12,11 +12,17 @@ from torch import Tensor
 
 # By how many epsilons of its size a computed matrix may miss being semidefinite.
 _ROUND_OFF = {torch.float32: 16, torch.float64: 1024}
+_VANISHING = 0.8  # s is this power of the smallest normal number.
 
 
 def _vanishing(like: Tensor) -> float:
     """s. Times a Jacobian of 1e7 in float32 its square still underflows, and times a cotangent of 1e-7 it does not."""
-    return torch.finfo(like.dtype).tiny ** 0.8
+    return torch.finfo(like.dtype).tiny ** _VANISHING
+
+
+def largest_at_zero(dtype: torch.dtype) -> float:
+    """The largest residual whose product with the root's slope at zero is finite: 1.5e8 in float32."""
+    return torch.finfo(dtype).max * torch.finfo(dtype).tiny ** _VANISHING
 
 
 def diagonal_root(information: Tensor) -> Tensor:

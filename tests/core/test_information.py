@@ -97,7 +97,7 @@ def test_zero_weight_hides_nan(native, make, entries):
         assert slope.isfinite().all() and error.isfinite().all() and jacobians[0].isfinite().all()
         return x, slope * c
 
-    for missing in (math.nan, math.inf):
+    for missing in (math.nan, math.inf, torch.finfo(F64).max):
         torch.testing.assert_close(solved(missing), solved(7.0))
     with pytest.raises(RuntimeError, match="'y' holds NaN"):
         layer_for(make(torch.tensor([[0.0, 1.0, 1.0]], dtype=F64)), F64, native, [[2.0, math.nan, 1.5]])()

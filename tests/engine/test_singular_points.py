@@ -117,3 +117,21 @@ def test_a_step_onto_a_pole_at_a_bound_is_rejected(native):
     objective = vector_problem(lambda x: model(x) - seen, [[30.0, 1.2]], 15, native)
     objective.set_bounds("x", [0.0, 0], [30, 1.5])
     torch.testing.assert_close(th.TheseusLayer(th.LevenbergMarquardt(objective, max_iterations=50))()[0]["x"], truth)
+
+
+@pytest.mark.parametrize("native", [True, False])
+def test_a_masked_look_up_at_no_position(native):
+    """Each depth's sample lies at x / depth in an image whose value is its own coordinate. One depth is a hole."""
+    ramp, depth = torch.linspace(-1, 1, 5).expand(1, 1, 5, 5), torch.tensor([[1.0, 0.0, 2.0]])
+
+    def residual(optim_vars, aux_vars):
+        position = optim_vars[0].tensor / depth
+        grid = torch.stack([position, position], dim=2)[None]
+        found = torch.nn.functional.grid_sample(ramp, grid, align_corners=True)[0, 0]
+        return torch.where(depth > 0, found - 0.3, 0)
+
+    objective = th.Objective(native=native)
+    objective.add(th.AutoDiffCostFunction([th.Vector(1, name="x")], residual, 3))
+    assert th.TheseusLayer(th.LevenbergMarquardt(objective))()[0]["x"].item() == pytest.approx(
+        0.3 * 1.5 / 1.25, abs=1e-4
+    )

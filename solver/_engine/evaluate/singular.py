@@ -187,9 +187,13 @@ class Watch(TorchFunctionMode):
 
 class ZeroTimesInfinity(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if torch.compiler.is_dynamo_compiling() or kwargs:
+        if torch.compiler.is_dynamo_compiling():
             return func(*args, **(kwargs or {}))
-        if (name := name_of_call(func)) in _MATRIX_PRODUCTS:  # A row of zeros in the data holds a result still.
+        if (name := name_of_call(func)) == "grid_sample":  # A position that is not finite passes nothing back.
+            args = args[0], torch.where(args[1].isfinite(), args[1], args[1].detach()), *args[2:]
+        if kwargs:
+            return func(*args, **kwargs)
+        if name in _MATRIX_PRODUCTS:  # A row of zeros in the data holds a result still.
             reach = func(*[torch.ones_like(x) if _plain(x).requires_grad else (x != 0).to(x.dtype) for x in args])
             return torch.where(reach != 0, result := func(*args), result.detach())
         if name not in _CALLS:
