@@ -89,3 +89,22 @@ def test_a_cheap_input_that_saturates(dtype, weight):
         free = torch.cat([10 * start * rate ** (times + 1), 0 * times])
         expected = scipy.optimize.lsq_linear(matrix.numpy(), -free.numpy(), (-1, 1), "bvls").x
         assert found[:, 0].tolist() == pytest.approx(expected, abs=1e-3)
+
+
+def test_a_step_to_the_pole_of_a_root_is_not_the_end(dtype):
+    shares = tensor([[0.9, 0.05, 0.03, 0.01, 0.01]]).to(dtype)
+    objective = vector_problem(lambda x: x.sqrt() - shares.sqrt(), torch.full_like(shares, 0.2), 5)
+    constrain(objective, lambda x: x.sum(1, keepdim=True) - 1, 1)
+    objective.set_bounds("x", lower=1e-12)
+    torch.testing.assert_close(solve(objective)[0]["x"], shares, rtol=1e-3, atol=0)
+
+
+def test_a_bound_that_an_exact_fit_just_touches_is_a_kink(dtype):
+    spectra, shares = torch.rand(5, 10, dtype=dtype), torch.rand(20, 5, dtype=dtype) + 0.1
+    shares[10:, 3:] = 0
+    mixed = ((shares / shares.sum(1, keepdim=True)) @ spectra).requires_grad_()
+    objective = vector_problem(lambda x, y: x @ spectra - y, torch.full_like(shares, 0.2), 10, data={"y": mixed})
+    constrain(objective, lambda x: x.sum(1, keepdim=True) - 1, 1)
+    objective.set_bounds("x", lower=0)
+    info = th.TheseusLayer(th.LevenbergMarquardt(objective))()[1]
+    assert info.differentiable.tolist() == [True] * 10 + [False] * 10

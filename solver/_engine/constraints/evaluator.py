@@ -44,22 +44,29 @@ class Controls(NamedTuple):
     goal: Tensor  # The violation at which restoration ends. Zero outside it.
     floor: Tensor  # See `raised_floor`.
     growth: Tensor  # The last `Conditions.growth`.
+    first_extent: Tensor  # The first Σ metric·x² above zero. It is the only measure of a solution at zero.
 
 
 class Conditions(NamedTuple):
     """Of the point that a step has reached. Each is (B, 1), and the first three are in units of the cost."""
 
     residual: Tensor  # See `stationarity`. It is infinite where the point is not feasible.
-    extent: Tensor  # Σ metric·x², of the point and of the start, which is the only measure of a solution at zero.
+    extent: Tensor  # Σ metric·x²
     forces: Tensor  # Σ compliance·y²
     growth: Tensor  # Of the mean metric in that step, as a factor.
 
 
 @pointwise
 def next_controls(
-    controls: Controls, outcome: Outcome, expected: Expectation, landing: Landing, growth: Tensor, epsilon: float
+    controls: Controls,
+    outcome: Outcome,
+    expected: Expectation,
+    landing: Landing,
+    growth: Tensor,
+    extent: Tensor,
+    epsilon: float,
 ) -> Controls:
-    (damping, mending, reach, goal, floor, _), length, restoring = controls, landing.length, expected.restoring
+    (damping, mending, reach, goal, floor, _, first), length, restoring = controls, landing.length, expected.restoring
     accepted, used = length > 0, outcome.curvature.damping
     violation = torch.where(accepted, landing.reached.violation, expected.start.violation)
     feasible = torch.where(accepted, landing.feasible, expected.feasible)
@@ -78,7 +85,8 @@ def next_controls(
     damping = torch.where(length == 1, lowered, torch.where((length <= _SHORT) & ~retried & ~too_soft, raised, damping))
     damping = torch.where(_at_rest(expected, epsilon), 0, damping)
     # A penalty that is too soft also passes for a contradiction, which would come back after every restoration.
-    stiffer = too_soft | (blocked & ~outcome.consistent & (floor < HIGHEST_FLOOR))
+    # That is mere suspicion, so the floor rises no higher than the mean, beyond which the factor loses digits.
+    stiffer = too_soft | (blocked & ~outcome.consistent & (floor < 1))
     smaller = torch.where(used == mending, mending / _MENDING_FACTOR, mending)
     mending = torch.where(outcome.curvature.exact, smaller, mending * _MENDING_FACTOR)
     return Controls(
@@ -88,6 +96,7 @@ def next_controls(
         torch.where(blocked, _RESTORED * violation, torch.where(restored, 0, goal)),
         torch.where(stiffer, raised_floor(floor), torch.where(blocked, 0, floor)),
         growth,
+        torch.where(first > 0, first, extent),
     )
 
 
@@ -119,7 +128,7 @@ def next_history(
     outcomes = [(iterations >= rounds * max_iterations, Termination.ITERATION_LIMIT)]
     if tolerances.absolute or tolerances.relative:
         (residual, extent, forces, growth), size = conditions, cost.abs()
-        noise = (ROUNDING * epsilon) ** 2 * (2 * size + forces + epsilon * extent)
+        noise = (ROUNDING * epsilon) ** 2 * (2 * size + forces + epsilon * (extent + controls.first_extent))
         # The residual understates what a soft mode has left, so it must be well below the tolerance: a little after a
         # negligible step, and far after any other. A Newton step squares the error, and soon meets either.
         share = torch.where(expected.negligible, tolerances.relative**1.5 * size, tolerances.relative**2 * size)
@@ -131,9 +140,11 @@ def next_history(
             expected.negligible & (residual < tolerances.absolute),
             (growth < _UNSETTLED) | (residual == 0),
         )
+        # On the way into a small feasible set the multipliers grow too, and a loose tolerance must not cut that short.
+        vanished = at_round_off | ((relative | absolute) & (residual < epsilon**0.75 * size))
         outcomes += [
             (~accepted & (controls.damping >= _EXHAUSTED), Termination.STALLED),
-            ((at_round_off | relative | absolute) & (controls.growth >= _UNSETTLED), Termination.NO_MULTIPLIERS),
+            (vanished & (controls.growth >= _UNSETTLED), Termination.NO_MULTIPLIERS),
             (at_round_off & settled, Termination.ROUND_OFF),
             (relative & settled, Termination.SMALL_RELATIVE_CHANGE),
             (absolute & settled, Termination.SMALL_CHANGE),

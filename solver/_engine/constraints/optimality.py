@@ -14,7 +14,7 @@ from ..plan import Values
 from . import edges, rows
 from .blocks import squared
 from .evaluator import Conditions
-from .kkt import energy, over
+from .kkt import over
 from .subproblem import Subproblem
 
 CONSTRAINT_TOLERANCE = {torch.float64: 1e-8, torch.float32: 1e-4}  # The default.
@@ -47,7 +47,6 @@ def stationarity(
     last: Subproblem,
     qp: Subproblem,
     values: Values,
-    start: Values,
     multipliers: Tensor,
     allowed: Tensor,
     hinges: Tensor,
@@ -59,7 +58,7 @@ def stationarity(
     in the other coordinates. It is infinite if a constraint that has slack has a multiplier.
     """
     forces, squares = rows.spread(qp.plan, multipliers, qp.errors), squared(qp.jacobian)
-    x, first = (problem.magnitudes(point).double() for point in (values, start))
+    x = problem.magnitudes(values).double()
     slope = qp.jacobian.rmatvec(forces)
     terms = [
         _terms(force.flatten(1), 0.0 if group.relation else stored.flatten(1)).reshape(*force.shape)
@@ -70,7 +69,7 @@ def stationarity(
     at_edges = edges.unproved(qp.constraints, hinges, multipliers, last.compliance)
     return Conditions(
         total(excess, _slack(qp.constraints, multipliers, allowed), at_edges),
-        total(energy(x, qp.metric), energy(first, qp.metric)),
+        dot(x, x, qp.metric),
         dot(multipliers, multipliers, qp.compliance),
         divided(qp.mean_metric, last.mean_metric),
     )

@@ -13,6 +13,7 @@ from solver._messages import caller
 
 from ..evaluate.problem import Problem
 from ..minimize.state import Learnable
+from ..minimize.trial import ROUNDING
 from ..plan import Values, detached
 from . import rows
 from .kkt import Curvature, Kkt, Point
@@ -83,9 +84,12 @@ class Sensitivity:
         """bool (B,): no inequality or bound holds with a multiplier of zero, where the solution has a kink."""
         qp, y, share = self._qp, self.multipliers, _VANISHING[self.values[0].dtype]
         steepness = torch.where(qp.lower < qp.upper, qp.gradient.square() / qp.metric, 0).sum(1, keepdim=True)
+        x = self.problem.magnitudes(self.values).double()
+        # At a cost of zero, round-off is all the gradient there is.
+        steepness += (ROUNDING * torch.finfo(qp.dtype).eps / share) ** 2 * (qp.metric * x * x).sum(1, keepdim=True)
         least = share * (qp.sizes + (steepness * qp.compliance).sqrt())
         of_rows = qp.inequality & (qp.compliance > 0) & (qp.constraints.abs() <= least) & (y * qp.compliance <= least)
         slope = qp.gradient + qp.columns_times(y)
-        least = share * (self.problem.magnitudes(self.values) + (steepness / qp.metric).sqrt())
+        least = share * (x + (steepness / qp.metric).sqrt())
         near = (qp.lower < qp.upper) & (torch.minimum(-qp.lower, qp.upper) <= least)
         return ~(of_rows.any(1) | (near & (slope.abs() <= least * qp.metric)).any(1))

@@ -24,7 +24,7 @@ from solver._program import map_leaves, pointwise, when
 
 from ..evaluate.problem import Problem
 from ..minimize.linear import Step
-from ..minimize.model import Model, product
+from ..minimize.model import Model, dot, product
 from ..minimize.state import History, Learnable, MinimizerOptions, State
 from ..minimize.strategy import Strategy
 from ..plan import select_values
@@ -74,7 +74,7 @@ class Sqp(Strategy):
             zeros[:, :count],
             zeros[:, :count],
             Measure(empty, empty),
-            Controls(zero, zero + FIRST_MENDING, zero + 1, zero, zero, zero),
+            Controls(zero, zero + FIRST_MENDING, zero + 1, zero, zero, zero, zero),
         )
 
     def iterate(
@@ -129,8 +129,7 @@ class Sqp(Strategy):
             def examine() -> tuple[Conditions, Tensor]:
                 there = Subproblem.at(problem, candidate, multipliers, restoring, controls.floor, state.learnable)
                 hinges = edges.with_edges(problem, qp, there, candidate, multipliers, allowed, known)
-                start = state.start or candidate
-                return stationarity(problem, qp, there, candidate, start, multipliers, allowed, hinges), hinges
+                return stationarity(problem, qp, there, candidate, multipliers, allowed, hinges), hinges
 
             far = rows.filled(share, torch.inf)
             unknown = Conditions(far, far, far, rows.filled(share, 1.0))
@@ -138,7 +137,8 @@ class Sqp(Strategy):
             clock.book("residuals and Jacobians")
             limits = options.tolerances, options.max_iterations, self.rounds
             history = next_history(*limits, history, controls, found.outcome, expected, landing, conditions, epsilon)
-            controls = next_controls(controls, found.outcome, expected, landing, conditions.growth, epsilon)
+            scales = conditions.growth, dot(magnitudes, magnitudes, qp.metric)
+            controls = next_controls(controls, found.outcome, expected, landing, *scales, epsilon)
             pressed = edges.pressed(qp.constraints, found.multipliers, landing.length, restoring)
             entries = next_filter(memory.filter, expected, landing)
             memory = Memory(multipliers, seen, qp.constraints, hinges, pressed, entries, controls)
