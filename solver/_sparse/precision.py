@@ -7,14 +7,15 @@ import torch
 
 class Pivots(NamedTuple):
     doubtful: float  # Below this, half of the step's digits may be lost, and the precision fallback takes over.
+    soft_mode: float  # Likewise if the curvature along a step is below this: it may then be off by a tenth.
     singular: float  # Below this, a pivot of the normal equations is their round-off.
     singular_in_fallback: float  # The fallback adds no error of its own. This is what rounding J leaves of a zero.
 
 
 # By the dtype of the problem.
 PIVOTS = {
-    torch.float32: Pivots(doubtful=1e-4, singular=2e-7, singular_in_fallback=1e-11),
-    torch.float64: Pivots(doubtful=1e-8, singular=1e-13, singular_in_fallback=1e-25),
+    torch.float32: Pivots(doubtful=1e-4, soft_mode=5e-7, singular=2e-7, singular_in_fallback=1e-11),
+    torch.float64: Pivots(doubtful=1e-8, soft_mode=1e-15, singular=1e-13, singular_in_fallback=1e-25),
 }
 
 # The exact Hessian is always factored in float64, and has no fallback. A smaller pivot leaves under five digits.

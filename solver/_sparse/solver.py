@@ -105,6 +105,10 @@ class Solver:
         return pivots.singular_in_fallback if self.is_precise and self._fallback else pivots.singular
 
     @property
+    def soft_mode(self) -> float:
+        return PIVOTS[self.dtype].soft_mode
+
+    @property
     def least_damping(self) -> float:
         """The multiple of the diagonal that outweighs the round-off of the pivots, and that of the gradient."""
         return 10 * max(self.singular_pivot, torch.finfo(self.dtype).eps)

@@ -253,3 +253,35 @@ def test_conjugate_gradients_say_when_a_gauge_makes_their_gradient_approximate()
     with pytest.warns(UserWarning, match="is approximate"):
         gradient(th.ConjugateGradientSolver)
     assert (gradients[1] - gradients[0]).norm() < 0.1 * gradients[0].norm()
+
+
+@pytest.mark.parametrize("optimizer", [th.GaussNewton, th.LevenbergMarquardt])
+@pytest.mark.parametrize("steps", [2, 5, 30])
+def test_a_float32_tracker_with_uneven_steps(optimizer, steps):
+    """At a constant velocity, short steps are stiff. Their digits are lost over several pivots, none of them small."""
+    batch, dt = 200, 0.005 + 0.195 * torch.rand(200, steps, 1, dtype=torch.float64)
+    dt[:, 1::2], seen = 0.01, torch.randn(batch, steps, 1)
+    noise = torch.cat([dt**3 / 6, dt**2 / 4, dt**2 / 4, dt / 2], dim=2).unflatten(2, (2, 2))
+    roots, dt = torch.linalg.cholesky(noise).inverse().float(), dt.float()
+
+    def moved(x, following, dt):
+        return following - torch.cat([x[..., :1] + dt * x[..., 1:], x[..., 1:]], dim=-1)
+
+    def residuals(x, roots, dt, seen):
+        whitened = roots @ moved(x[:-1], x[1:], dt)[..., None]
+        return torch.cat([0.1 * x[0], whitened.flatten(), (x[1:, :1] - seen).flatten()])
+
+    x, objective = th.Array(th.Vector, torch.zeros(batch, steps + 1, 2), "x"), th.Objective()
+    weight, durations, fixes = (th.Array(th.Variable, data) for data in (roots, dt, seen))
+    objective.add(th.Difference(x[0], th.Vector(2), th.ScaleCostWeight(0.1)))
+    links, weight = [x[:-1], x[1:]], th.MatrixCostWeight(weight)
+    objective.add(
+        th.AutoDiffCostFunction(links, lambda v, a: moved(*[t.tensor for t in v + a]), 2, weight, [durations])
+    )
+    objective.add(th.AutoDiffCostFunction([x[1:]], lambda v, a: v[0].tensor[:, :1] - a[0].tensor, 1, aux_vars=[fixes]))
+    out, info = th.TheseusLayer(optimizer(objective))()
+    wide = [data.double() for data in (torch.zeros(batch, steps + 1, 2), roots, dt, seen)]
+    matrix, offset = torch.vmap(torch.func.jacrev(residuals))(*wide).flatten(2), torch.vmap(residuals)(*wide)
+    expected = torch.linalg.lstsq(matrix, -offset[..., None], driver="gels").solution
+    assert set(info.status) == {th.NonlinearOptimizerStatus.CONVERGED}
+    torch.testing.assert_close(out["x"].double(), expected.view(batch, -1, 2), rtol=0, atol=5e-3)

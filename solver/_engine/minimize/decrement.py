@@ -18,7 +18,7 @@ from solver import _sparse as sparse
 from solver._program import absolute, pointwise, total, when
 
 from .active_set import with_active_set
-from .linear import Step
+from .linear import Step, is_regular
 from .model import Model, dot, plus, product
 
 # A sum is round-off up to this many epsilons of its terms' sizes. The margin is for the errors in J's own entries.
@@ -68,7 +68,7 @@ def _undamped(solver: sparse.Solver, negligible: Tensor, model: Model) -> Step:
     if damping is not None:
         doubtful = _may_hide(dot(step, step, damping), decrement, negligible, solver.least_damping)
         step, decrement = when(doubtful, partial(_with_rest, model, factor, step, decrement), (step, decrement))
-    return Step(step, factor.ok.reshape(-1, 1), decrement)
+    return Step(step, is_regular(solver, factor, model, step), decrement)
 
 
 @pointwise

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from solver import _sparse as sparse
-from solver._program import pointwise, select
+from solver._program import pointwise, select, total
 
 from .active_set import with_active_set, within_bounds
 from .model import Model, divided, dot, product
@@ -77,7 +77,8 @@ def solve_damped(
         direction = model.equations.solve(factor, added, model.descent)
         with torch.no_grad():
             decrement = None if solver.step_limits or by_variable else dot(model.descent, direction, 0.5)
-        return Step(direction, factor.ok.reshape(-1, 1), decrement, damping is None and decrement is not None, resolve)
+            regular = is_regular(solver, factor, model, direction)
+        return Step(direction, regular, decrement, damping is None and decrement is not None, resolve)
 
     if not model.problem.bounded:
         return solve(model)
@@ -89,6 +90,25 @@ def solve_damped(
     shortened = model._replace(descent=product(model.descent, share))
     direction = within_bounds(solver, shortened, added, product(step.direction, share))
     return step._replace(direction=divided(direction, share))
+
+
+def is_regular(solver: sparse.Solver, factor: sparse.Factor, model: Model, direction: Tensor) -> Tensor:
+    """`Step.regular`. Digits can be lost over several pivots, none of which is small. So where there is a precision
+    fallback, the curvature along the step must also be above the round-off of the diagonal."""
+    ok = factor.ok.reshape(-1, 1)
+    if not solver.falls_back:
+        return ok
+    return _and_not_negative(ok, total(_beyond_round_off(direction, model.descent, model.diagonal, solver.soft_mode)))
+
+
+@pointwise
+def _beyond_round_off(direction: Tensor, descent: Tensor, diagonal: Tensor, share: float) -> Tensor:
+    return direction * (descent - share * diagonal * direction)
+
+
+@pointwise
+def _and_not_negative(mask: Tensor, x: Tensor) -> Tensor:
+    return mask & ~(x < 0)
 
 
 def _resolved(solver: sparse.Solver, model: Model, added: Tensor | None, direction: Tensor, rhs: Tensor) -> Tensor:
