@@ -124,9 +124,9 @@ def preintegrate(
     `bias`, (..., 6), is taken off the samples.
     """
     shapes = [tuple(getattr(x, "shape", ())) for x in (gyroscope, accelerometer)]
-    if not all(isinstance(x, Tensor) for x in (gyroscope, accelerometer)) or not (
-        shapes[0] == shapes[1] and len(shapes[0]) in (3, 4) and shapes[0][-1] == 3 and shapes[0][-2]
-    ):
+    if not all(isinstance(x, Tensor) for x in (gyroscope, accelerometer)):
+        raise ValueError("gyroscope and accelerometer must be tensors; convert them with torch.as_tensor.")
+    if not (shapes[0] == shapes[1] and len(shapes[0]) in (3, 4) and shapes[0][-1] == 3 and shapes[0][-2]):
         raise ValueError(
             f"gyroscope and accelerometer must both be tensors of shape (B, N, 3) or (B, K, N, 3), with N above zero, "
             f"but have {shapes[0]} and {shapes[1]}. For one sequence, pass samples[None]."
@@ -138,6 +138,9 @@ def preintegrate(
     used = _fitted("bias", 0.0 if bias is None else _by_interval(bias, leading), (*leading, 6), samples)
     noises = {"accelerometer": accelerometer_noise, "gyroscope": gyroscope_noise, "integration": integration_noise}
     densities = [_fitted(f"{name}_noise", value, shapes[0], samples) for name, value in noises.items()]
+    for name, density in zip(noises, densities):
+        if (~density.isfinite() & (step > 0)).any():
+            raise ValueError(f"{name}_noise is not finite; to skip a sample, make its dt zero.")
     samples = samples.expand(max(map(len, [samples, step, used, *densities])), *samples.shape[1:])
     _check_samples(samples, step)
     force, rate = torch.where(step > 0, samples - used.unsqueeze(-2), 0).split(3, dim=-1)
@@ -174,6 +177,11 @@ def preintegrate(
 def _by_interval(bias: Tensor | Variable, leading: Sequence[int]) -> Tensor:
     """A plain variable's first axis is the batch, which broadcasting would take for the K intervals."""
     if not isinstance(bias, Variable):
+        if len(leading) == 2 and leading[0] > 1 and tuple(getattr(bias, "shape", ())) == (leading[0], 6):
+            raise ValueError(
+                f"bias has shape {tuple(bias.shape)}, and would be taken for that of the intervals. Give bias[:, None] "
+                "for one for each batch element, or bias[None] for one for each interval."
+            )
         return bias
     return bias.tensor.unsqueeze(1) if len(leading) == 2 and not isinstance(bias, Array) else bias.tensor
 

@@ -30,16 +30,19 @@ def _position(variable: Any) -> Tensor:
     return x if isinstance(variable, Vector) else x[:, :2] if isinstance(variable, SE2) else x[:, :, 3]
 
 
-def _length(x: Tensor) -> Tensor:
-    """Each row's norm, with a slope of zero at zero, since a beacon may well start where the robot does."""
+def _length(x: Tensor, along: Tensor | float = 0.0) -> Tensor:
+    """Each row's norm. A beacon may well start where the robot does. The slope there is that of `along`, a coordinate
+    of x, since with none a solve would stay."""
     square = x.square().sum(1, keepdim=True)
-    return torch.where(square == 0, 0, torch.where(square == 0, 1, square).sqrt())
+    return torch.where(square == 0, along, torch.where(square == 0, 1, square).sqrt())
 
 
 def planar_bearing_range(seen: Tensor, bearing: Tensor, distance: Tensor) -> Tensor:
     """`BearingRange`'s error for a point (B, 2) in the frame of an SE2. The measurements are (B, 1)."""
     (x, y), cos, sin = seen.split(1, dim=1), bearing.cos(), bearing.sin()
-    return _side_by_side(torch.atan2(cos * y - sin * x, cos * x + sin * y), _length(seen) - distance)
+    ahead = cos * x + sin * y
+    length = _length(seen, ahead)
+    return _side_by_side(torch.atan2(cos * y - sin * x, torch.where(length == 0, 1, ahead)), length - distance)
 
 
 def _side_by_side(angle: Tensor, excess: Tensor) -> Tensor:
@@ -99,7 +102,8 @@ class Range(CostFunction):
         return 1
 
     def error(self) -> Tensor:
-        return _length(_position(self.target) - _position(self.origin)) - self.distance.tensor
+        offset = _position(self.target) - _position(self.origin)
+        return _length(offset, offset.sum(1, keepdim=True) / offset.shape[1] ** 0.5) - self.distance.tensor
 
 
 class BearingRange(CostFunction):

@@ -247,9 +247,22 @@ def test_the_sensor_costs_agree_with_gtsam(gtsam):
     close(th.eb.BearingRange(spatial[0], point, arm, 1.3).error().square().sum() / 2, factor.error(values))
 
 
-def test_a_range_of_zero_has_a_jacobian():
-    jacobians, _ = th.eb.Range(th.SE2(), th.Point2(), 1.0).jacobians()
-    assert all(J.isfinite().all() for J in jacobians)
+@pytest.mark.parametrize("bearing", [None, 0.0, 0.5, -2.0])
+def test_a_landmark_that_starts_at_the_robot_moves_to_where_it_was_seen(bearing):
+    pose, point, smoother = th.SE2(), th.Point2(), th.Smoother()
+    seen = th.eb.Range(pose, point, 3.0) if bearing is None else th.eb.BearingRange(pose, point, bearing, 3.0)
+    assert smoother.update([th.Difference(pose, th.SE2(), th.ScaleCostWeight(10.0)), seen])
+    x, y = smoother.estimate(pose).transform_to(smoother.estimate(point)).tensor[0].tolist()
+    assert np.hypot(x, y) == pytest.approx(3, abs=1e-4)
+    assert bearing is None or np.arctan2(y, x) == pytest.approx(bearing, abs=1e-4)
+
+
+def test_a_bias_that_could_be_the_batch_s_or_the_intervals_is_refused():
+    samples, bias = torch.randn(2, 3, 3, 5, 3), torch.randn(3, 6)
+    with pytest.raises(ValueError, match=r"bias\[:, None\]"):
+        th.eb.preintegrate(*samples, 0.01, 0.1, 0.1, bias)
+    with pytest.raises(ValueError, match="gyroscope_noise is not finite"):
+        th.eb.preintegrate(*samples, 0.01, np.nan, 0.1)
 
 
 def test_the_stereo_set_reaches_gtsams_cost(data):
