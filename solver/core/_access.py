@@ -67,6 +67,11 @@ def has_bounds(objective: Objective) -> bool:
     return bool(objective._bounds)
 
 
+def is_restricted(objective: Objective) -> bool:
+    """Whether it has fixed values, bounds or constraints."""
+    return bool(objective._fixings or objective._bounds or objective.constraints)
+
+
 def error_metric_fn(objective: Objective) -> Callable[[Tensor], Tensor] | None:
     """The user's replacement for the sum of squares."""
     return objective._error_metric_fn

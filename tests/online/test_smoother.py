@@ -515,3 +515,17 @@ def test_starts_at_a_constant_velocity_do_not_leave_the_group(dtype):
         smoother.update(th.Difference(pose, truth, weight))
         before, last = last, smoother.estimate(pose)
     assert_close(last.tensor, truth.tensor, rtol=0, atol=1e4 * torch.finfo(dtype).eps)
+
+
+def test_what_it_would_misread_is_refused():
+    smoother, x, objective, weight = th.Smoother(1.0), th.Vector(1, name="x"), th.Objective(), th.ScaleCostWeight(1.0)
+    objective.add(th.Difference(x, th.Vector(1), weight))
+    for stamp in (torch.tensor(1.7e9), np.float32(1.7e9)):
+        with pytest.raises(ValueError, match="keep it in float64"):
+            smoother.update(objective, time=stamp)
+    smoother.update(objective, time=torch.tensor(100.0))
+    with pytest.raises(ValueError, match="two variables named 'x'"):
+        smoother.update(th.Between(smoother.estimate(x), th.Vector(1, name="x"), th.Vector(1), weight), time=100.1)
+    objective.fix(x)
+    with pytest.raises(ValueError, match="fixed values, bounds and constraints"):
+        smoother.update(objective, time=100.1)

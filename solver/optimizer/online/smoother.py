@@ -8,7 +8,7 @@ import itertools
 import math
 import warnings
 import weakref
-from collections.abc import Container, Hashable, Iterable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
@@ -16,20 +16,18 @@ import torch
 from torch import Tensor
 
 from solver import _engine as engine
-from solver._messages import NO_TRANSFORMS, caller
-from solver._torch import in_func_transform
+from solver._messages import caller
 from solver._uncompiled import uncompiled
 from solver.core import Array, CostFunction
 from solver.core._planning.grouping import kind_of
 from solver.core.array import owner
-from solver.core.cost_function import common_batch
 from solver.core.registry import Registry
 from solver.core.structure import Opaque
 from solver.geometry import Variable
-from solver.geometry._parameter_view import follow_parameters
 
 from ..options import number
 from ..uncertainty import check_pairs, where_regular
+from .arrivals import admitted, listed
 from .forms import Space
 from .refusals import why_no_covariance, why_refused
 from .roster import UNSEEN, Record, Roster
@@ -39,6 +37,8 @@ from .window import EMPTY, Pool, Rows, Window, rows_at
 V = TypeVar("V", bound=Variable)
 Variables = Variable | str | Iterable[Variable | str]
 
+_LAGS_IN_FLOAT32 = 2**20  # At a time of so many lags, float32 rounds by a sixteenth of a lag.
+
 
 class _Warm(engine.LevenbergMarquardt):
     """Starts undamped, since the last estimate is nearly right, and damping would only hold back the soft modes of a
@@ -46,17 +46,6 @@ class _Warm(engine.LevenbergMarquardt):
 
     def start(self, damping: Any) -> Any:
         return super().start(damping)._replace(restart=engine.INITIAL_DAMPING)
-
-
-class _Arrivals(Registry):
-    """An update's costs."""
-
-    _OWNER = "Smoother"
-    estimates: Container[Variable] = ()
-
-    def _key(self, variable: Variable) -> str:
-        """An estimate bears its variable's name, and may appear beside it."""
-        return f"{variable.name} at {id(variable)}" if variable in self.estimates else variable.name
 
 
 @functools.lru_cache(64)
@@ -121,7 +110,7 @@ class Smoother(Opaque):
         written to. An update that raises leaves the smoother as it was. One without costs solves the whole graph,
         and ages nothing unless it gives a `time`.
         """
-        given = self._admitted(costs := [costs] if isinstance(costs, CostFunction) else list(costs))
+        given = admitted(costs := listed(costs), self.dtype, self._state, self._roster)
         advances = bool(costs) or time is not None
         now = self._now(time) if advances else self.time or 0.0
         inference, entered = torch.is_inference_mode_enabled(), list[tuple[Record, list[int]]]()
@@ -151,6 +140,8 @@ class Smoother(Opaque):
             return 0.0 if self.time is None else self.time + 1
         if not math.isfinite(now := number("time", time)) or (self.time is not None and now < self.time):
             raise ValueError(f"time must be finite and must not go back, but is {now} after {self.time}.")
+        if str(getattr(time, "dtype", "")).endswith("float32") and self.lag and abs(now) > _LAGS_IN_FLOAT32 * self.lag:
+            raise ValueError(f"A time of {now} needs more than 32 bits to resolve lag={self.lag}; keep it in float64.")
         return now
 
     def _horizon(self, now: float | None) -> float:
@@ -159,34 +150,6 @@ class Smoother(Opaque):
             return -math.inf
         # Round-off must not evict a variable that is just as old as the lag: 0.4 - 0.3 is above 0.1.
         return now - float(self.lag) - 2 * math.ulp(abs(now) + float(self.lag))
-
-    def _admitted(self, costs: list[CostFunction]) -> Registry:
-        """A registry of the new costs, which checks their names, dtypes and shapes."""
-        if in_func_transform():
-            raise NotImplementedError(NO_TRANSFORMS)
-        given, pools = _Arrivals(self.dtype), self._state.pools
-        given.estimates = self._roster.estimates
-        if pools:
-            given.device = pools[0].values.device
-        elif first := next((v for cost in costs if isinstance(cost, CostFunction) for v in cost.optim_vars), None):
-            given.device = owner(first).device
-        for cost in costs:
-            given.add(cost)
-        variables, held = [*given.optim_vars.values(), *given.aux_vars.values()], self._state.batch
-        common_batch(variables)
-        follow_parameters(variables)
-        for v in variables:
-            if (tensor := v.tensor).device != given.device:
-                raise ValueError(f"Variable {v.name!r} is on {v.device}, but the smoother is on {given.device}.")
-            if (batch := tensor.shape[0]) != 1 and (not batch or held not in (1, batch)):
-                raise ValueError(f"Variable {v.name!r} has a batch of {batch}, but the smoother's is {held}.")
-        for cost in costs:
-            for v in filter(self._roster.is_stale, cost._variables(False) + cost.weight._variables(False)):
-                raise ValueError(
-                    f"Cost {cost.name!r} has the unknown {v.name!r} as data, and would not see it move. Optimise both "
-                    "in one cost, such as th.Between, or give smoother.estimate(variable) or variable.copy()."
-                )
-        return given
 
     def _joined(
         self, given: Registry, now: float, entered: list[tuple[Record, list[int]]]
