@@ -79,7 +79,7 @@ def _batch_axes(
     All the axes that fit the batch are taken to be its. If the function then fails, one array may be read with fewer,
     as the (2, M) predictors that two curves share are. Where a length of the batch also occurs within a problem, an
     array may fit by chance, and it is refused if the function makes as much sense of either reading. `inner` gives
-    more such lengths than the arrays and the result show.
+    more such lengths than the arrays, the unknowns and the result show.
     """
     batch, dof, start = unknowns.batch, sum(unknowns.sizes), [x for tensors in unknowns.tensors() for x in tensors]
     choices = [_choices(array, batch) for array in arrays]
@@ -112,7 +112,8 @@ def _batch_axes(
             return readings[0][1]
         i = readings[0][0]
     else:
-        within = {*found, *inner, *(size for (_, x, _), n in zip(arrays, usual) for size in x.shape[n:])} - {1}
+        shapes = [x.shape[n:] for (_, x, _), n in zip(arrays, usual)] + [part.shape for part in unknowns.parts]
+        within = {*found, *inner, *(size for shape in shapes for size in shape)} - {1}
         scarce = math.prod(found) < dof
         for i, axes in others:
             if dropped := set(arrays[i][1].shape[axes[i] : usual[i]]) - {1}:

@@ -100,8 +100,15 @@ class Unknowns:
         values = self.values(tensors)
         if self.module is None:
             return function(values)
-        weights = {f"module.{key}": x for key, x in values.items()}
-        return torch.func.functional_call(_Caller(self.module), weights, (function,))
+        # Torch's own tying swaps a layer that is used twice two times, and then leaves the stand-in in it.
+        caller, fitted = _Caller(self.module), {id(x): values.get(key) for key, x in self.module.named_parameters()}
+        weights = {
+            key: new
+            for prefix, layer in caller.named_modules()
+            for key, x in layer.named_parameters(prefix, recurse=False, remove_duplicate=False)
+            if (new := fitted[id(x)]) is not None
+        }
+        return torch.func.functional_call(caller, weights, (function,), tie_weights=False)
 
     def weight_among(self, tensors: Sequence[Tensor]) -> str | None:
         """The name of a module's fitted weight that one of these tensors is, or views."""
@@ -169,7 +176,9 @@ class Unknowns:
             bound = convert.vector("bounds", absent if given is None else given)
             if part.name not in names:
                 if (bound != absent).any():
-                    raise ValueError(f"{part.name!r} is a group or is complex, and so can have no bounds.")
+                    raise ValueError(
+                        f"{part.name!r} is a variable or is complex, and so can have no bounds; give a real tensor."
+                    )
                 columns.append(bound.new_full((1, size), absent))
                 continue
             shape = (*self.batch, *part.shape)

@@ -326,3 +326,18 @@ def test_time_stamps_are_not_rounded_inside_the_function():
     with pytest.raises(ValueError, match="into float32"):
         th.least_squares(lambda x, t: x - (t - 1.7e9), [0.0], stamps)
     assert th.least_squares(lambda x, t: x - (t.double() - 1.7e9), [0.0], stamps).x == pytest.approx([1])
+
+
+@pytest.mark.parametrize("same_layer", [True, False])
+def test_a_module_that_uses_a_weight_twice_keeps_its_parameters(same_layer):
+    first, second = (torch.nn.Linear(1, 1, bias=False).double() for _ in range(2))
+    second.weight = weight = first.weight
+    torch.nn.init.ones_(weight)
+    net = torch.nn.Sequential(first, first if same_layer else second)
+    th.least_squares(lambda net: net(torch.ones(1, dtype=torch.float64)) - 4, net)
+    assert net[0].weight is net[1].weight is weight and weight.item() == pytest.approx(2)
+
+
+def test_a_prior_as_long_as_the_batch_is_not_taken_for_its():
+    with pytest.raises(ValueError, match="ambiguous"):
+        th.least_squares(lambda p, prior: torch.cat([p - prior, p]), torch.ones(3, 3), args=(torch.rand(3),))
