@@ -18,7 +18,7 @@ from .array import Array, indices_of, length, owner, prototype
 from .complex_errors import in_parts
 from .cost_weight import CostWeight
 from .function import Function
-from .structure import Signature, rebuild
+from .structure import Names, Signature, is_builtin, rebuild
 
 Jacobians = tuple[list[Tensor], Tensor]
 
@@ -130,6 +130,8 @@ class CostFunction(Function, ABC):
     @uncompiled
     def jacobians(self) -> Jacobians:
         """The unweighted (B, m, dof) Jacobian for each optimisation variable, by right perturbation, and the error."""
+        if (parent := self._as_ready_made()) is not self:
+            return CostFunction.jacobians(parent)
         variables = list(self._all_variables())
         unknowns, batch = self._variables(True), common_batch(variables)
         if len(set(unknowns)) < len(unknowns):
@@ -163,6 +165,17 @@ class CostFunction(Function, ABC):
                 matrix = eager_jacobian(function, Operands((like,), (None,), len(error), 1))
         matrix = torch.complex(matrix[:, 0, ::2], matrix[:, 0, 1::2]) if error.is_complex() else matrix[:, 0]
         return list(matrix.split(dofs, dim=2)), error
+
+    def _as_ready_made(self) -> CostFunction:
+        """The ready-made cost that a subclass's own `jacobians` means by `super()`, without that subclass's `error` and
+        unknowns. Otherwise this cost itself."""
+        kind: Any = next(filter(is_builtin, type(self).__mro__))
+        if kind.error in (CostFunction.error, type(self).error) or type(self).jacobians is kind.jacobians:
+            return self
+        parent = object.__new__(kind)
+        own = Names(name for name in self._optim_names if name in kind.__annotations__)
+        vars(parent).update(vars(self), _optim_names=own or self._optim_names)
+        return parent
 
     def _bare_error(self) -> Tensor:
         error = self.error()

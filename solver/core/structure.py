@@ -106,8 +106,10 @@ def _entered(value: Any, known: Container[int]) -> Mapping[Any, Any] | None:
 
 
 def _belongs(node: Node, known: Container[int]) -> bool:
-    """Whether a nested cost or weight is part of the one being walked, and not just a neighbour that it points at."""
-    return all(id(variable) in known for variable in node._all_variables())
+    """Whether a nested cost or weight is part of the one being walked, and not just a neighbour that it points at.
+    A built-in one points at no others, so one shared variable is enough."""
+    shared = [id(variable) in known for variable in node._all_variables()]
+    return all(shared) or (any(shared) and is_builtin(type(node)))
 
 
 class Signature:

@@ -22,6 +22,8 @@ BLUE, SKY, ORANGE, RED, GREEN, GREY = "#0072b2", "#56b4e9", "#e69f00", "#d55e00"
 
 
 def to_numpy(values: Any) -> np.ndarray:
+    if isinstance(values, (list, tuple)):
+        return np.array([to_numpy(x) for x in values])
     return np.asarray(values.detach().cpu() if isinstance(values, Tensor) else values)
 
 

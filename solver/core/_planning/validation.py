@@ -12,6 +12,8 @@ from solver._engine import EagerKernel, Problem, Values
 from solver._messages import caller
 from solver.geometry import Manifold, switches
 
+from ..array import Array
+from ..cost_function import CostFunction
 from .layout import Layout
 from .stack import Stack
 
@@ -40,6 +42,12 @@ def validate(layout: Layout, problem: Problem, values: Values) -> None:
                 f"The Jacobian of cost {cost.name!r} is wrong: it {fault}. Or use autograd_mode='numeric'.",
                 stacklevel=caller(),
             )
+        if not residual.states_jacobians and _reweights(cost._innermost()):
+            warnings.warn(
+                f"The weight of cost {cost.name!r} depends on the error. The solver differentiates its weight_error, "
+                "and ignores its weight_jacobians_and_error. Use a th.RobustCostFunction, or write jacobians().",
+                stacklevel=caller(),
+            )
         with torch.no_grad():
             ignored = problem.ignored_inputs(g, values, residual.dofs)
         for slot in ignored:
@@ -49,6 +57,20 @@ def validate(layout: Layout, problem: Problem, values: Values) -> None:
                 "jacobians(); if it does not use the variable, remove that from the cost. DCEM needs no Jacobian.",
                 stacklevel=caller(),
             )
+
+
+@torch.no_grad()
+def _reweights(cost: CostFunction) -> bool:
+    """Whether a user's weight does something else to a Jacobian than the derivative of what it does to the error."""
+    weight = cost.weight
+    own = getattr(weight.weight_jacobians_and_error, "__module__", "")
+    if own.startswith("solver.") or any(isinstance(v, Array) for v in cost._all_variables()):
+        return False
+    error = cost._bare_error().abs().nan_to_num(0, 0) + 1
+    blocks = [error[:, :, None].expand(-1, -1, v.dof()) for v in cost._variables(True)]
+    stated = weight.weight_jacobians_and_error([J.clone() for J in blocks], error.clone())[0][0][..., 0]
+    derived = torch.autograd.functional.jvp(lambda e: weight.weight_error(e.clone()), error, error)[1]
+    return bool((stated - derived).norm() > torch.finfo(error.dtype).eps ** 0.5 * stated.norm())
 
 
 def _warn_if_off_manifold(element: Manifold, pool: Stack, values: Tensor) -> bool:

@@ -101,7 +101,10 @@ class Call:
             self.callback(self.optimizer, info, step, summary.iteration - 1)
             layout, problem, values = access.bind(self.objective, inference=self.inference)
         if layout.plan.pattern is not self.layout.plan.pattern or problem.batch != self.problem.batch:
-            raise RuntimeError("end_iter_callback may change values, but not the objective's structure or batch size.")
+            raise RuntimeError(
+                "end_iter_callback may change values, but not the objective's structure or batch size. A cost's plain "
+                "attributes are part of that structure; hold what changes in a variable."
+            )
         self.layout = layout
         return problem, values
 

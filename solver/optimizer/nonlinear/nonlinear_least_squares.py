@@ -80,6 +80,11 @@ class NonlinearLeastSquares(NonlinearOptimizer):
                 f"{linearization_cls.__name__} overrides linearize(), which the solver's loop does not call. Put the "
                 "change into a cost's jacobians(), a LinearSolver's solve() or an optimizer's compute_delta()."
             )
+        if type(objective).retract_vars_sequence is not Objective.retract_vars_sequence:
+            raise ValueError(
+                f"{type(objective).__name__} overrides retract_vars_sequence(), which the solver's loop does not call. "
+                "Put the change into a manifold's _retract_impl() or an optimizer's compute_delta()."
+            )
         super().__init__(
             objective,
             vectorize=vectorize,
