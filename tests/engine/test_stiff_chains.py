@@ -285,3 +285,37 @@ def test_a_float32_tracker_with_uneven_steps(optimizer, steps):
     expected = torch.linalg.lstsq(matrix, -offset[..., None], driver="gels").solution
     assert set(info.status) == {th.NonlinearOptimizerStatus.CONVERGED}
     torch.testing.assert_close(out["x"].double(), expected.view(batch, -1, 2), rtol=0, atol=5e-3)
+
+
+def smoothed(y, order, weight):
+    """Whittaker's smoother of (n,) samples: its unknowns and its objective."""
+    x, objective = th.Array(th.Vector, y.new_zeros(1, len(y), 1), "x"), th.Objective(dtype=y.dtype)
+    objective.add(th.Difference(x, th.Array(th.Vector, y[None, :, None]), th.ScaleCostWeight(1.0)))
+
+    def difference(optim_vars, aux_vars):
+        return torch.cat([v.tensor for v in optim_vars], dim=1).diff(order)
+
+    neighbours = [x[k : len(y) - order + k] for k in range(order + 1)]
+    objective.add(th.AutoDiffCostFunction(neighbours, difference, 1, th.ScaleCostWeight(weight)))
+    return x, objective
+
+
+@pytest.mark.parametrize("optimizer", [th.GaussNewton, th.LevenbergMarquardt, th.Dogleg])
+@pytest.mark.parametrize(("dtype", "weight"), [(torch.float32, 3e3), (torch.float64, 1e5)])
+@pytest.mark.parametrize("count", [4, 40])
+def test_one_held_bound_does_not_pin_a_chain(optimizer, dtype, weight, count):
+    """The start is on the bound, and the data pull some coordinates against it. The chain is as good as rigid."""
+    y = torch.randn(count, dtype=dtype)
+    x, objective = smoothed(y - y.mean() + 0.3, 1, weight)
+    objective.set_bounds(x, lower=0)
+    assert optimizer(objective).optimize().status[0] is th.NonlinearOptimizerStatus.CONVERGED
+    assert x.tensor.flatten().tolist() == pytest.approx([0.3] * count, abs=1e-3)
+
+
+def test_a_step_that_float32_loses_leaves_no_nan_in_the_gradient():
+    """Smoothing keeps the sum of the samples."""
+    y = (torch.linspace(0, 6, 2000).sin() + 0.1 * torch.randn(2000)).requires_grad_()
+    weight = torch.tensor(1e3, requires_grad=True)
+    th.TheseusLayer(th.GaussNewton(smoothed(y, 3, weight)[1]))()[0]["x"].sum().backward()
+    torch.testing.assert_close(y.grad, torch.ones(2000), rtol=0, atol=1e-2)
+    assert weight.grad.item() == pytest.approx(0, abs=1e-2)

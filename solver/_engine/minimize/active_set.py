@@ -27,20 +27,35 @@ _ACTIVE_SET_PASSES = 6  # Each is a factorisation. Later iterations settle what 
 _WIDENING = 3.0  # Of the window of coordinates that a pass stops. The last pass stops all that cross.
 
 
-def with_active_set(solve: Callable[[Model], Step], model: Model) -> tuple[Model, Step]:
-    """Solves with every coordinate that is on a bound held, and again if a multiplier releases one. Gives the model
-    with that active set, and its step, which may cross other bounds."""
+def with_active_set(solve: Callable[[Model], Step], model: Model, releases: int = 1) -> tuple[Model, Step]:
+    """Solves with every coordinate that is on a bound held, and again while multipliers release some. Gives the model
+    with that active set, and its step, which may cross other bounds. Only the first release is sure to lead downhill.
+
+    The decrement is infinite if a multiplier still pulls at the end. Through a stiff cost, one coordinate that is
+    wrongly held pins all the others, and hides what they could gain.
+    """
     bounds = model.problem.bounds
     assert bounds is not None
-    held = bounds.held(model.values, model.diagonal)
-    step = solve(model.with_active(held))
-    with torch.no_grad():
-        multipliers = model.slope_after(step.direction)
-        pulls = _pulls(multipliers, model.diagonal, held, bounds.active_set(model.values, multipliers), model.active)
-        strongest, strongest_clear = map(largest, pulls)
-        active, released = _still_held(held, *pulls, strongest, strongest_clear), is_positive(strongest)
-    model = model.with_active(active)
-    return model, when(released, lambda: solve(model), step)._replace(resolve=None)
+
+    def release(held: Tensor, left: int) -> tuple[Tensor, Step]:
+        step = solve(model.with_active(held))._replace(resolve=None)
+        with torch.no_grad():
+            slope = model.slope_after(step.direction)
+            pressed = bounds.active_set(model.values, slope)
+            pulls = _pulls(slope, model.diagonal, held, pressed, model.active if left == releases else pressed)
+            pulled = is_positive(strongest := largest(pulls[0]))
+        if not left:
+            return held, step._replace(decrement=None if step.decrement is None else _unless(pulled, step.decrement))
+        rest = _still_held(held, *pulls, strongest, largest(pulls[1]))
+        return when(pulled, lambda: release(rest, left - 1), (held, step))
+
+    active, step = release(bounds.held(model.values, model.diagonal), releases)
+    return model.with_active(active), step
+
+
+@pointwise
+def _unless(pulled: Tensor, decrement: Tensor) -> Tensor:
+    return torch.where(pulled, torch.inf, decrement)
 
 
 @pointwise

@@ -81,6 +81,8 @@ def advance(
     if not (kept := kept & ~(chosen & (outcome.termination == DISCARDED))).all():
         mask, ahead = to_device(kept, state.values[0]), state.history.iterations > iteration
         direction = select(ahead, state.direction, new.direction) if options.keeps_direction else None
+        # A discarded step stays in the graph, so it must be remembered if it was not finite.
+        state = state._replace(history=state.history._replace(met_undefined=new.history.met_undefined))
         new = map_leaves(lambda x, old: select(mask, x, old), new, state)._replace(direction=direction)
     return new, outcome
 

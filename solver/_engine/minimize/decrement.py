@@ -23,6 +23,7 @@ from .model import Model, dot, plus, product
 
 # A sum is round-off up to this many epsilons of its terms' sizes. The margin is for the errors in J's own entries.
 _NOISE = 100
+_RELEASES = 3  # Of bounds, each with a factorisation. If they do not settle the active set, the solve goes on.
 
 
 class Check(NamedTuple):
@@ -38,7 +39,7 @@ class Check(NamedTuple):
 def undamped_decrement(solver: sparse.Solver, model: Model, negligible: Tensor) -> Check:
     """Of the coordinates outside the active set."""
     solve = partial(_undamped, solver, negligible)
-    step = with_active_set(solve, model)[1] if model.problem.bounded else solve(model)
+    step = with_active_set(solve, model, _RELEASES)[1] if model.problem.bounded else solve(model)
     return Check(step.decrement, step.regular, *_in_moved_rows(model, step.direction))
 
 

@@ -37,7 +37,7 @@ def known_decrement(tolerances: Tolerances, trial: Trial, decrement: Any, altere
     small = trial.change.maximum(trial.predicted.abs()) <= negligible
     decrement = torch.where(known, torch.inf if decrement is None else decrement, torch.inf)
     zero = 0 * trial.residuals
-    return Check(decrement, trial.regular, zero, zero), trial.valid & small & ~known, negligible
+    return Check(decrement, trial.regular, zero, zero), trial.valid & small & ~decrement.isfinite(), negligible
 
 
 @pointwise
@@ -91,6 +91,7 @@ def evaluate_step(
         accepted = accepted & ((termination == 0) | (trial.reached <= trial.best_cost))
         fallback_cost = torch.where(trial.best_cost.isfinite(), trial.best_cost, trial.cost)
     cost, undefined = torch.where(accepted, trial.reached, fallback_cost), history.met_undefined | ~trial.defined
+    undefined = undefined | ((termination == Termination.IMPRECISE.value) & ~trial.valid)
     flags = accepted, trial.from_best, undefined
     return History(termination, iterations, cost, trial.best_cost, best_iteration, least, *flags), memory
 

@@ -86,7 +86,7 @@ def propose(
 def _measure(proposal: Proposal, state: State, options: MinimizerOptions, new_cost: Tensor) -> Trial:
     model, found, bounds = proposal.model, proposal.step, proposal.model.problem.bounds
     predicted, tolerances = found.decrement, options.tolerances
-    unknown = predicted is None or (tolerances.checked and found.undamped is not True)
+    unknown = predicted is None or (tolerances.checked and found.undamped is not True) or model.problem.bounded
     converges = tolerances.absolute or tolerances.relative
     if options.strategy.rejects or (unknown and converges):
         straight = proposal.delta if found.tangent is None else found.tangent
@@ -115,7 +115,7 @@ def _check(proposal: Proposal, trial: Trial, options: MinimizerOptions, solver: 
     if not (tolerances.checked and (tolerances.absolute or tolerances.relative)):
         return None
     altered = None if delta is found.direction else total(absolute(plus(delta, found.direction, -1.0)))
-    if found.undamped is True and altered is None and options.strategy.needs_full_rank:
+    if found.undamped is True and altered is None and options.strategy.needs_full_rank and not model.problem.bounded:
         return Check(found.decrement, found.regular)
     known, lacking, negligible = known_decrement(tolerances, trial, found.decrement, altered)
     return when(lacking, lambda: undamped_decrement(solver.exact, model, negligible), known)
