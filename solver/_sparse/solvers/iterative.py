@@ -14,11 +14,15 @@ from ..factor import Factor, check_arguments
 from ..matrix import BlockHessian, Matrix
 from ..ordering import block_graph, landmarks
 from ..pattern import Pattern, add_at
+from ..precision import PIVOTS
 from . import schur
 from .dense import pinned_cholesky
 
 RELATIVE_TOLERANCE = {torch.float32: 1e-5, torch.float64: 1e-10}
 _MAX_ITERATIONS = 10_000
+# The most that the landmarks count in a right-hand side's squared norm, as a multiple of the rest. A cotangent on a
+# landmark that is hardly observed would otherwise hide all the others.
+_LANDMARKS_SHARE = 1e4
 
 
 @dataclass(frozen=True)
@@ -117,7 +121,8 @@ class IterativeFactor(Factor):
         system, rhs = self._system, rhs.masked_fill(self._system.deleted, 0)
         scale = rhs.abs().amax(1, keepdim=True).clamp_min(torch.finfo(self.dtype).tiny)  # Keeps squares in range.
         reduced = system.reduce(rhs / scale)
-        goal = max(self._accuracy, torch.finfo(reduced.rhs.dtype).eps) ** 2 * reduced.norm
+        norm = reduced.norm.minimum(_LANDMARKS_SHARE * _dot(reduced.rhs, system.precondition(reduced.rhs)))
+        goal = (self._accuracy**2 * norm).maximum(torch.finfo(reduced.rhs.dtype).eps ** 2 * reduced.norm)
         x, unfinished, culprit = conjugate_gradients(system.apply, system.precondition, reduced.rhs, goal, limit, least)
         x = (reduced.expand(x) * scale).to(self.dtype).masked_fill_(system.deleted, 0)
         return x, unfinished, system.coordinates(culprit)
@@ -179,11 +184,14 @@ def conjugate_gradients(
 
     Gives x; the (B, 1) elements that `limit` iterations did not finish; and, for each element that met a curvature of
     at most `least` times the preconditioner's and stopped there, a (B, N) mark on that direction's largest entry.
+    A right-hand side's round-off along a gauge would make the iterates grow without limit. So an element whose
+    direction has no curvature beyond round-off stops too, and gives the iterate of least residual.
     """
     x, residual, culprit = torch.zeros_like(rhs), rhs, torch.zeros_like(rhs, dtype=torch.bool)
     direction = precondition(residual)
     error = _dot(residual, direction)
     active, size = error > goal, error  # The direction's squared norm under the preconditioner's inverse.
+    best, lowest, flat = x, error, torch.zeros_like(active)
     for _ in range(limit):
         if not active.any():
             break
@@ -192,6 +200,8 @@ def conjugate_gradients(
         if (failed := active & ~(curvature > least * size)).any():
             culprit |= torch.zeros_like(culprit).scatter_(1, direction.abs().argmax(1, keepdim=True), failed)
             active = active & ~failed
+        flat = flat | ((active | failed) & (curvature <= PIVOTS[rhs.dtype].singular * size))
+        active = active & ~flat
         length = torch.where(active, error / curvature, 0)
         x = torch.where(active, torch.addcmul(x, length, direction), x)
         residual = torch.addcmul(residual, -length, product)
@@ -199,8 +209,9 @@ def conjugate_gradients(
         error = _dot(residual, step)
         share = error / previous
         direction, size = torch.addcmul(step, share, direction), torch.addcmul(error, share * share, size)
+        best, lowest = torch.where(error < lowest, x, best), torch.fmin(error, lowest)
         active = active & (error > goal)
-    return x, active, culprit
+    return torch.where(flat, best, x), active, culprit
 
 
 def _kinds(pattern: Pattern) -> list[_Kind]:
