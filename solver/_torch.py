@@ -208,3 +208,10 @@ class DispatchMode(_TorchDispatchMode):  # type: ignore[misc, valid-type]
             if DispatchMode._entered == 0:
                 _push_mode(DispatchMode._idle)
                 DispatchMode._idle.__exit__(None, None, None)
+
+
+def uses_own_statistics(node: Any) -> bool:
+    """Whether it is the autograd node of a layer norm, an instance norm, or a batch norm in training."""
+    return "LayerNorm" in (name := type(node).__name__) or (
+        "BatchNorm" in name and getattr(node, "_saved_training", True)
+    )

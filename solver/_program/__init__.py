@@ -8,7 +8,7 @@ values, jacobians = program(operands, indices, batch, count)
 """
 
 from solver._program.batching import CallLog, Dependence, dependence
-from solver._program.captures import captured_by, map_tensors, outside_reads
+from solver._program.captures import captured_by, graph_nodes, map_tensors, outside_reads
 from solver._program.dtypes import as_operand
 from solver._program.fusion import fused
 from solver._program.guards import Part
@@ -65,6 +65,7 @@ __all__ = [
     "diagonals",
     "flatten",
     "fused",
+    "graph_nodes",
     "join",
     "largest",
     "leaves",

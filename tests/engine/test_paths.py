@@ -455,3 +455,23 @@ def test_a_warm_solve_does_not_tape_a_class_of_the_users_again(monkeypatch, own_
     layer(start)
     monkeypatch.delattr("solver._program.recording._Recorder")
     torch.testing.assert_close(layer(start)[0]["pose"], goal.tensor)
+
+
+@pytest.mark.parametrize(
+    "layer",
+    [
+        lambda h: torch.nn.functional.layer_norm(h, [8]),
+        lambda h: torch.nn.functional.instance_norm(h.unflatten(1, (2, 4))).flatten(1),
+        lambda h: h.logcumsumexp(1),
+    ],
+    ids=["layer_norm", "instance_norm", "logcumsumexp"],
+)
+@pytest.mark.filterwarnings("ignore:.*without a second derivative")
+def test_a_wide_eager_jacobian_where_torch_s_double_backward_pass_is_wrong(layer):
+    start, y = torch.randn(3, 2, dtype=F64), torch.randn(3, 8, dtype=F64)
+
+    def solve(matrix):
+        objective = vector_problem(lambda x, y: layer(x @ matrix + 1).tanh() + x[:, :1] - y, start, 8, False, {"y": y})
+        return th.TheseusLayer(th.GaussNewton(objective, max_iterations=1))()[0]["x"]
+
+    assert torch.autograd.gradcheck(solve, torch.randn(2, 8, dtype=F64, requires_grad=True), fast_mode=True)

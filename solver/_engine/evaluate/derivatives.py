@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any, NoReturn
 
@@ -10,6 +10,8 @@ import torch
 from torch import Tensor
 
 from solver._messages import NO_FORWARD_MODE
+from solver._program import graph_nodes
+from solver._torch import uses_own_statistics
 
 _VALUES_IN_A_PASS = 1 << 17  # Of its cotangents. What lies between them and the result is often 30 times as large.
 _WORTH_MAPPING = 8  # Cotangents. Entering vmap costs as much as a few narrow passes.
@@ -65,15 +67,18 @@ def _rows(y: Tensor, x: Tensor, graph: bool) -> Tensor:
     return torch.stack([_pull_back(y, x, _unit(y, i), graph) for i in range(size)], dim=-2)
 
 
-def jacobian(y: Tensor, x: Tensor, *, graph: bool, twice: bool) -> Tensor:
+def jacobian(y: Tensor, x: Tensor, *, graph: bool, twice: bool, inputs: Sequence[Tensor] = ()) -> Tensor:
     """∂y/∂x, (..., m, d), of y (..., m) whose instances each depend on their own row of x (..., d).
 
     Independence lets one backward pass give one row for all instances. For a wide residual, which must then be
     `twice` differentiable, a pass gives a column instead: the pull-back is linear in its cotangent, so pulling back
-    through it pushes forward. Unlike forward-mode autograd, that is thread-safe.
+    through it pushes forward. Unlike forward-mode autograd, that is thread-safe. `inputs` are y's others.
     """
     rows, columns = y.shape[-1], x.shape[-1]
     if not twice or rows <= 2 * columns:
+        return _rows(y, x, graph)
+    # The gradient of columns is a third derivative, in which torch takes a norm layer's statistics for constants.
+    if graph and any(map(uses_own_statistics, graph_nodes([y.grad_fn], inputs))):
         return _rows(y, x, graph)
     cotangent = torch.zeros_like(y, requires_grad=True)
     pulled = _pull_back(y, x, cotangent, True)
@@ -109,12 +114,13 @@ def twice_differentiable(y: Tensor, x: Tensor) -> bool:
     """Whether autograd can differentiate the backward pass from y to x.
 
     An operation without a second derivative raises, but a custom Function whose backward leaves torch just drops
-    terms. Pushing forward through the backward pass then disagrees with pulling back.
+    terms, as logcumsumexp does at a cotangent of zero. Pushing forward through the backward pass then disagrees with
+    pulling back.
     """
     u, v = _generic(y), _generic(x).flip(-1)
     try:
-        pulled = _pull_back(y, x, u.requires_grad_(), True)
-        pushed = _pull_back(pulled, u, v, False)
+        zero = torch.zeros_like(y, requires_grad=True)
+        pulled, pushed = _pull_back(y, x, u, False), _pull_back(_pull_back(y, x, zero, True), zero, v, False)
     except RuntimeError:
         return False
     left, right = (pulled * v).nan_to_num(0, 0, 0), (pushed * u).nan_to_num(0, 0, 0)

@@ -85,7 +85,8 @@ class EagerKernel:
         with torch.enable_grad():
             delta = at.clone().requires_grad_()
             terms = self.terms(1, delta, operands)
-            result = jacobian(terms[term].reshape(shape), delta, graph=graph and self.twice, twice=self.twice)
+            y, inputs = terms[term].reshape(shape), (*operands.tensors, *self.captured)
+            result = jacobian(y, delta, graph=graph and self.twice, twice=self.twice, inputs=inputs)
             if self.may_couple and couples_rows(terms[ERROR], delta):
                 self.function.warn(coupling("the residual of one has a derivative in the unknowns of another"))
         if not graph:
