@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from solver import _sparse as sparse
-from solver._engine import Conditioned, Model, covariance_blocks, samples, slope_at_solution, solving
+from solver._engine import Conditioned, Model, covariance_blocks, samples, slope_at_solution, solving, to_device
 from solver._messages import caller
 from solver.core import Array
 from solver.core import _access as access
@@ -96,8 +96,10 @@ def covariance(
             _warn_of_bounds(system, model.active & ~fixed, [*rows.ravel(), *columns.ravel()])
     with solving(system.layout.device):
         factor = _factor(solver, system, system.model.active)
-        blocks = covariance_blocks(model.jacobian, factor, rows, columns)
-        if conditioned is not None:
+        if conditioned is None:
+            blocks = covariance_blocks(*_of_regular(solver, system, factor), rows, columns)
+        else:
+            blocks = covariance_blocks(model.jacobian, factor, rows, columns)
             blocks = blocks - conditioned.reduction(factor, rows, columns)
     blocks = where_regular(blocks, factor, lambda: _first_singular(system, factor, "covariance"))
     if system.layout.untouched.masks:  # Untouched unknowns were held still, though nothing is known of them.
@@ -105,6 +107,20 @@ def covariance(
         unknown = torch.from_numpy(untouched[:, rows[:, 0]] | untouched[:, columns[:, 0]])
         blocks = blocks.masked_fill(unknown.to(blocks.device)[:, :, None, None], torch.nan)
     return blocks if any(isinstance(v, Array) for v in variables) else blocks[:, 0]
+
+
+def _of_regular(
+    solver: LinearSolver, system: System, factor: sparse.Factor
+) -> tuple[sparse.BlockJacobian, sparse.Factor]:
+    """The Jacobian and its factor. Where there are gradients, each singular element is replaced by a regular one, since
+    a zero cotangent would not stop its NaN."""
+    model = system.model
+    if not any(J.requires_grad for J in model.jacobian.stored) or (ok := factor.ok.cpu().numpy()).all() or not ok.any():
+        return model.jacobian, factor
+    problem, values, rows = model.problem.only(ok, model.values)
+    active = None if model.active is None else model.active.expand(len(ok), -1)[to_device(rows, values[0])]
+    system = System(Model.at(problem, values), system.layout, system.columns)
+    return system.model.jacobian, _factor(solver, system, active)
 
 
 def check_pairs(rows: np.ndarray, columns: np.ndarray) -> None:
