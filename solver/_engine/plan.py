@@ -5,10 +5,9 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from solver._program import Part, as_number, select, take_rows
@@ -154,7 +153,7 @@ class Plan:
         present = [
             (g.presence.mask.sum(1, keepdim=True) if g.presence else g.count) * g.function.dim for g in self.groups
         ]
-        return torch.as_tensor(sum(present))
+        return cast(Tensor, sum(present))
 
     @property
     def per_element(self) -> bool:

@@ -63,7 +63,9 @@ def _spread(count: int, origin: Tensor, bounds: tuple[Tensor, Tensor] | None) ->
     """
     size, sobol = origin.shape[1], torch.quasirandom.SobolEngine
     unit = sobol(min(size, sobol.MAXDIM), scramble=True, seed=0).draw(count, dtype=torch.float64)
-    normal, unit = (x[:, torch.arange(size) % x.shape[1]].to(origin) for x in (torch.special.ndtri(unit), unit))
+    normal, unit = (
+        x[:, torch.arange(size, device=x.device) % x.shape[1]].to(origin) for x in (torch.special.ndtri(unit), unit)
+    )
 
     def offsets(rows: slice) -> Tensor:
         centre = within(origin, rows)[:, None]
