@@ -30,7 +30,9 @@ from .minimize.strategy import Backtracking, Strategy
 from .minimize.theseus_damping import AdaptiveDamping, FixedDamping
 from .plan import (
     COST,
+    ERROR,
     REPORTED,
+    SCALE,
     CostGroup,
     Operands,
     Plan,
@@ -47,6 +49,8 @@ from .solve import Backward, BackwardMode, Solution, solve_problem, unsolved
 __all__ = [
     "CONSTRAINT_TOLERANCE",
     "COST",
+    "SCALE",
+    "ERROR",
     "INITIAL_DAMPING",
     "REPORTED",
     "AdaptiveDamping",

@@ -123,7 +123,7 @@ class AutoDiffCostFunction(CostFunction):
     def jacobians(self) -> Jacobians:
         if self._autograd_mode is not AutogradMode.NUMERIC:
             return super().jacobians()
-        error, unknowns, jacobians = self._as_ready_made().error(), self._variables(True), []
+        error, unknowns, jacobians = self._as_parent().error(), self._variables(True), []
         batch = max(len(error), common_batch(list(self._all_variables())))
         for i, x in enumerate(unknowns):
             size = step_scale(x.tensor) if isinstance(x, Vector) else x.tensor.new_ones(1, x.dof())

@@ -130,7 +130,7 @@ class CostFunction(Function, ABC):
     @uncompiled
     def jacobians(self) -> Jacobians:
         """The unweighted (B, m, dof) Jacobian for each optimisation variable, by right perturbation, and the error."""
-        if (parent := self._as_ready_made()) is not self:
+        if (parent := self._as_parent()) is not self:
             return CostFunction.jacobians(parent)
         variables = list(self._all_variables())
         unknowns, batch = self._variables(True), common_batch(variables)
@@ -166,15 +166,17 @@ class CostFunction(Function, ABC):
         matrix = torch.complex(matrix[:, 0, ::2], matrix[:, 0, 1::2]) if error.is_complex() else matrix[:, 0]
         return list(matrix.split(dofs, dim=2)), error
 
-    def _as_ready_made(self) -> CostFunction:
-        """The ready-made cost that a subclass's own `jacobians` means by `super()`, without that subclass's `error` and
-        unknowns. Otherwise this cost itself."""
-        kind: Any = next(filter(is_builtin, type(self).__mro__))
-        if kind.error in (CostFunction.error, type(self).error) or type(self).jacobians is kind.jacobians:
+    def _as_parent(self) -> CostFunction:
+        """This cost as the class that a subclass's own `jacobians` means by `super()`, and so without that subclass's
+        `error`. A ready-made class also has only its own unknowns."""
+        classes = [kind for kind in type(self).__mro__ if kind is not CostFunction]
+        own = [k for k, kind in enumerate(classes) if "jacobians" in vars(kind) and not is_builtin(kind)]
+        kind: Any = next((c for c in classes[own[-1] + 1 :] if issubclass(c, CostFunction)), None) if own else None
+        if kind is None or kind.error in (CostFunction.error, type(self).error) or kind.__abstractmethods__:
             return self
         parent = object.__new__(kind)
-        own = Names(name for name in self._optim_names if name in kind.__annotations__)
-        vars(parent).update(vars(self), _optim_names=own or self._optim_names)
+        unknowns = Names(name for name in self._optim_names if is_builtin(kind) and name in kind.__annotations__)
+        vars(parent).update(vars(self), _optim_names=unknowns or self._optim_names)
         return parent
 
     def _bare_error(self) -> Tensor:

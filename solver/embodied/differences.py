@@ -36,7 +36,7 @@ class Local(CostFunction):
     def jacobians(self) -> Jacobians:
         if not _params.fast_approx_local_jacobians:
             return super().jacobians()
-        error = self._as_ready_made().error()
+        error = self._as_parent().error()
         return [torch.eye(self.dim(), dtype=error.dtype, device=error.device).repeat(len(error), 1, 1)], error
 
     def _states_jacobians(self) -> bool:

@@ -34,6 +34,24 @@ def test_super_gives_the_parent_s_jacobians(mode):
     assert solved(cost, th.Difference(x, vector(0.0), ONE))["x"] == pytest.approx(4 / 5, abs=1e-4)
 
 
+def test_super_means_the_next_class_and_another_error_is_reported():
+    class Biased(th.Difference):
+        def error(self):
+            return super().error() - 1
+
+    class Guarded(Biased):
+        def jacobians(self):
+            return super().jacobians()
+
+    class Mismatched(Guarded):
+        def error(self):
+            return super().error() - 1
+
+    assert solved(Guarded(vector(0.0, "x"), vector(2.0), ONE))["x"] == pytest.approx(3)
+    with pytest.warns(UserWarning, match="gives another error"):
+        solved(Mismatched(vector(0.0), vector(2.0), ONE))
+
+
 def test_a_subclass_may_add_an_unknown():
     class Switchable(th.Between):
         def __init__(self, first, second, measured, switch):

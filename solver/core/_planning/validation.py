@@ -4,16 +4,17 @@ unknowns' values at each."""
 from __future__ import annotations
 
 import warnings
+from contextlib import suppress
 
 import torch
 from torch import Tensor
 
-from solver._engine import EagerKernel, Problem, Values
+from solver._engine import ERROR, SCALE, EagerKernel, Problem, Values
 from solver._messages import caller
 from solver.geometry import Manifold, switches
 
 from ..array import Array
-from ..cost_function import CostFunction
+from ..cost_function import CostFunction, common_batch
 from .layout import Layout
 from .stack import Stack
 
@@ -48,6 +49,12 @@ def validate(layout: Layout, problem: Problem, values: Values) -> None:
                 "and ignores its weight_jacobians_and_error. Use a th.RobustCostFunction, or write jacobians().",
                 stacklevel=caller(),
             )
+        if cost._innermost()._as_parent() is not cost._innermost() and _states_another_error(problem, values, g):
+            warnings.warn(
+                f"jacobians() of cost {cost.name!r} gives another error than error() does. super().jacobians() is of "
+                "the parent class's error; change its results likewise, or remove the override.",
+                stacklevel=caller(),
+            )
         with torch.no_grad():
             ignored = problem.ignored_inputs(g, values, residual.dofs)
         for slot in ignored:
@@ -60,17 +67,29 @@ def validate(layout: Layout, problem: Problem, values: Values) -> None:
 
 
 @torch.no_grad()
+def _states_another_error(problem: Problem, values: Values, g: int) -> bool:
+    own = problem.evaluate(SCALE, values)[g] * problem.evaluate(ERROR, values)[g]
+    return _differ(problem.linearize(values)[0][g], own)
+
+
+def _differ(a: Tensor, b: Tensor) -> bool:
+    return bool((a - b).norm() > torch.finfo(a.dtype).eps ** 0.5 * a.norm())
+
+
+@torch.no_grad()
 def _reweights(cost: CostFunction) -> bool:
     """Whether a user's weight does something else to a Jacobian than the derivative of what it does to the error."""
     weight = cost.weight
     own = getattr(weight.weight_jacobians_and_error, "__module__", "")
     if own.startswith("solver.") or any(isinstance(v, Array) for v in cost._all_variables()):
         return False
-    error = cost._bare_error().abs().nan_to_num(0, 0) + 1
-    blocks = [error[:, :, None].expand(-1, -1, v.dof()) for v in cost._variables(True)]
-    stated = weight.weight_jacobians_and_error([J.clone() for J in blocks], error.clone())[0][0][..., 0]
-    derived = torch.autograd.functional.jvp(lambda e: weight.weight_error(e.clone()), error, error)[1]
-    return bool((stated - derived).norm() > torch.finfo(error.dtype).eps ** 0.5 * stated.norm())
+    like = cost._variables(True)[0].tensor
+    error = like.new_ones(common_batch(list(cost._all_variables())), cost.dim())
+    blocks = [like.new_ones(*error.shape, v.dof()) for v in cost._variables(True)]
+    with suppress(Exception):  # This is only advice, and the solve itself never makes these calls.
+        stated = weight.weight_jacobians_and_error(blocks, error.clone())[0][0][..., 0]
+        return _differ(stated, torch.autograd.functional.jvp(lambda e: weight.weight_error(e.clone()), error, error)[1])
+    return False
 
 
 def _warn_if_off_manifold(element: Manifold, pool: Stack, values: Tensor) -> bool:
