@@ -1,4 +1,4 @@
-"""Every threshold on a pivot. Each is a fraction of the pivot's diagonal entry, so none depends on units."""
+"""Every threshold on a pivot or a curvature. Each is a fraction of the matrix's diagonal, so none depends on units."""
 
 from typing import NamedTuple
 
@@ -7,7 +7,7 @@ import torch
 
 class Pivots(NamedTuple):
     doubtful: float  # Below this, half of the step's digits may be lost, and the precision fallback takes over.
-    soft_mode: float  # Likewise if the curvature along a step is below this: it may then be off by a tenth.
+    soft_mode: float  # Likewise if the curvature along a step is below this, where the step may be off by a tenth.
     singular: float  # Below this, a pivot of the normal equations is their round-off.
     singular_in_fallback: float  # The fallback adds no error of its own. This is what rounding J leaves of a zero.
 

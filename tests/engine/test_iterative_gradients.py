@@ -42,3 +42,13 @@ def test_a_landmark_that_is_hardly_observed():
     objective.add(th.Between(poses[pose], points[point], th.Array(th.Vector, seen), th.ScaleCostWeight(weights)))
     objective.fix(poses[0])
     assert_same_gradient(objective, lambda v: v["p"].square().sum(), seen, 1e-4)
+
+
+@pytest.mark.parametrize(("dtype", "weight"), [(F64, 1e6), (torch.float32, 1e3)])
+def test_a_soft_mode_is_not_taken_for_a_gauge(dtype, weight):
+    x, objective = th.Array(th.Vector, torch.zeros(1, 20, 1, dtype=dtype), "x"), th.Objective(dtype)
+    target = torch.full((1, 1), 5, dtype=dtype, requires_grad=True)
+    objective.add(th.Difference(x[0], th.Vector(tensor=target), th.ScaleCostWeight(1.0)))
+    objective.add(th.Between(x[:-1], x[1:], th.Vector(tensor=torch.ones_like(target) / 10), th.ScaleCostWeight(weight)))
+    last = th.TheseusLayer(th.GaussNewton(objective, linear_solver_cls=th.ConjugateGradientSolver))()[0]["x"][0, -1, 0]
+    assert [last.item(), torch.autograd.grad(last, target)[0].item()] == pytest.approx([6.9, 1], abs=1e-2)

@@ -47,7 +47,7 @@ def conjugate_gradient(
 
     Each batch element stops once its residual, in the preconditioner's norm, is `relative_tolerance` times its
     right-hand side's (by default 1e-10, or 1e-5 in float32), or after `iterations`. With the default limit, reaching
-    it gives a warning.
+    it gives a warning. It also stops at a direction whose curvature is round-off.
 
     Only the preconditioner's pivots are tested here. Gauge freedom is thus not flagged, though a consistent system is
     still solved. Curvature that is not positive shows during a solve, which then updates `singular` and `ok`.
@@ -123,7 +123,8 @@ class IterativeFactor(Factor):
         reduced = system.reduce(rhs / scale)
         norm = reduced.norm.minimum(_LANDMARKS_SHARE * _dot(reduced.rhs, system.precondition(reduced.rhs)))
         goal = (self._accuracy**2 * norm).maximum(torch.finfo(reduced.rhs.dtype).eps ** 2 * reduced.norm)
-        x, unfinished, culprit = conjugate_gradients(system.apply, system.precondition, reduced.rhs, goal, limit, least)
+        limits = goal, limit, least, PIVOTS[self.dtype].singular_in_fallback
+        x, unfinished, culprit = conjugate_gradients(system.apply, system.precondition, reduced.rhs, *limits)
         x = (reduced.expand(x) * scale).to(self.dtype).masked_fill_(system.deleted, 0)
         return x, unfinished, system.coordinates(culprit)
 
@@ -179,13 +180,14 @@ def conjugate_gradients(
     goal: Tensor,
     limit: int,
     least: float,
+    noise: float,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Solves apply(x) = rhs, (B, N), until each residual's squared norm under the preconditioner is at most `goal`.
 
     Gives x; the (B, 1) elements that `limit` iterations did not finish; and, for each element that met a curvature of
     at most `least` times the preconditioner's and stopped there, a (B, N) mark on that direction's largest entry.
     A right-hand side's round-off along a gauge would make the iterates grow without limit. So an element whose
-    direction has no curvature beyond round-off stops too, and gives the iterate of least residual.
+    curvature is at most `noise` times the preconditioner's stops too, and gives the iterate of least residual.
     """
     x, residual, culprit = torch.zeros_like(rhs), rhs, torch.zeros_like(rhs, dtype=torch.bool)
     direction = precondition(residual)
@@ -200,7 +202,7 @@ def conjugate_gradients(
         if (failed := active & ~(curvature > least * size)).any():
             culprit |= torch.zeros_like(culprit).scatter_(1, direction.abs().argmax(1, keepdim=True), failed)
             active = active & ~failed
-        flat = flat | ((active | failed) & (curvature <= PIVOTS[rhs.dtype].singular * size))
+        flat = flat | ((active | failed) & (curvature <= noise * size))
         active = active & ~flat
         length = torch.where(active, error / curvature, 0)
         x = torch.where(active, torch.addcmul(x, length, direction), x)
