@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
+from types import MethodType
 from typing import Any, Protocol
 
 import torch
@@ -167,17 +168,22 @@ class CostFunction(Function, ABC):
         return list(matrix.split(dofs, dim=2)), error
 
     def _as_parent(self) -> CostFunction:
-        """This cost as the class that a subclass's own `jacobians` means by `super()`, and so without that subclass's
-        `error`. A ready-made class also has only its own unknowns."""
-        classes = [kind for kind in type(self).__mro__ if kind is not CostFunction]
-        own = [k for k, kind in enumerate(classes) if "jacobians" in vars(kind) and not is_builtin(kind)]
-        kind: Any = next((c for c in classes[own[-1] + 1 :] if issubclass(c, CostFunction)), None) if own else None
-        if kind is None or kind.error in (CostFunction.error, type(self).error) or kind.__abstractmethods__:
+        """What `super().jacobians()` differentiates in a class that overrides both `error` and `jacobians`: a twin with
+        the parent's `error` and `dim`, and a ready-made parent's own unknowns. For any other cost, itself."""
+        classes = type(self).__mro__
+        own = [k for k, kind in enumerate(classes) if {"error", "jacobians"} <= {*vars(kind)} and not is_builtin(kind)]
+        if not own or "error" in vars(self):
             return self
-        parent = object.__new__(kind)
-        unknowns = Names(name for name in self._optim_names if is_builtin(kind) and name in kind.__annotations__)
-        vars(parent).update(vars(self), _optim_names=unknowns or self._optim_names)
-        return parent
+        parent: Any = next(kind for kind in classes[own[-1] + 1 :] if issubclass(kind, CostFunction))
+        if parent.error is CostFunction.error:
+            return self
+        twin = object.__new__(type(self))
+        unknowns = Names(name for name in self._optim_names if is_builtin(parent) and name in parent.__annotations__)
+        methods = {
+            name: MethodType(getattr(parent, name), twin) for name in {"error", "dim"} - parent.__abstractmethods__
+        }
+        vars(twin).update(vars(self), **methods, _optim_names=unknowns or self._optim_names)
+        return twin
 
     def _bare_error(self) -> Tensor:
         error = self.error()

@@ -34,7 +34,7 @@ def test_super_gives_the_parent_s_jacobians(mode):
     assert solved(cost, th.Difference(x, vector(0.0), ONE))["x"] == pytest.approx(4 / 5, abs=1e-4)
 
 
-def test_super_means_the_next_class_and_another_error_is_reported():
+def test_a_class_that_only_guards_jacobians_keeps_the_error_and_a_mismatch_is_reported():
     class Biased(th.Difference):
         def error(self):
             return super().error() - 1
@@ -43,11 +43,19 @@ def test_super_means_the_next_class_and_another_error_is_reported():
         def jacobians(self):
             return super().jacobians()
 
-    class Mismatched(Guarded):
+    class Further(Guarded):
         def error(self):
             return super().error() - 1
 
+    class Mismatched(Biased):
+        def error(self):
+            return super().error() - 1
+
+        def jacobians(self):
+            return super().jacobians()
+
     assert solved(Guarded(vector(0.0, "x"), vector(2.0), ONE))["x"] == pytest.approx(3)
+    assert solved(Further(vector(0.0, "x"), vector(2.0), ONE))["x"] == pytest.approx(4)
     with pytest.warns(UserWarning, match="gives another error"):
         solved(Mismatched(vector(0.0), vector(2.0), ONE))
 

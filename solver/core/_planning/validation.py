@@ -86,7 +86,7 @@ def _reweights(cost: CostFunction) -> bool:
     like = cost._variables(True)[0].tensor
     error = like.new_ones(common_batch(list(cost._all_variables())), cost.dim())
     blocks = [like.new_ones(*error.shape, v.dof()) for v in cost._variables(True)]
-    with suppress(Exception):  # This is only advice, and the solve itself never makes these calls.
+    with suppress(Exception):  # This is only advice, and the solve makes no such calls for this cost.
         stated = weight.weight_jacobians_and_error(blocks, error.clone())[0][0][..., 0]
         return _differ(stated, torch.autograd.functional.jvp(lambda e: weight.weight_error(e.clone()), error, error)[1])
     return False
