@@ -49,10 +49,10 @@ from .solve import Backward, BackwardMode, Solution, solve_problem, unsolved
 __all__ = [
     "CONSTRAINT_TOLERANCE",
     "COST",
-    "SCALE",
     "ERROR",
     "INITIAL_DAMPING",
     "REPORTED",
+    "SCALE",
     "AdaptiveDamping",
     "Backtracking",
     "Backward",

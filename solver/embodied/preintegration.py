@@ -123,12 +123,12 @@ def preintegrate(
     densities, in rad/s/√Hz, m/s²/√Hz and m/√s, which broadcast to (..., N, 3), so that each sample may have its own.
     `bias`, (..., 6), is taken off the samples.
     """
-    shapes = [tuple(getattr(x, "shape", ())) for x in (gyroscope, accelerometer)]
     if not all(isinstance(x, Tensor) for x in (gyroscope, accelerometer)):
         raise ValueError("gyroscope and accelerometer must be tensors; convert them with torch.as_tensor.")
+    shapes = [tuple(x.shape) for x in (gyroscope, accelerometer)]
     if not (shapes[0] == shapes[1] and len(shapes[0]) in (3, 4) and shapes[0][-1] == 3 and shapes[0][-2]):
         raise ValueError(
-            f"gyroscope and accelerometer must both be tensors of shape (B, N, 3) or (B, K, N, 3), with N above zero, "
+            f"gyroscope and accelerometer must both be of shape (B, N, 3) or (B, K, N, 3), with N above zero, "
             f"but have {shapes[0]} and {shapes[1]}. For one sequence, pass samples[None]."
         )
     leading, samples = shapes[0][:-2], torch.cat([accelerometer, gyroscope], dim=-1)

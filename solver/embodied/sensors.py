@@ -32,7 +32,7 @@ def _position(variable: Any) -> Tensor:
 
 def _length(x: Tensor, along: Tensor | float = 0.0) -> Tensor:
     """Each row's norm. A beacon may well start where the robot does. The slope there is that of `along`, a coordinate
-    of x, since with none a solve would stay."""
+    of x. With a slope of zero, a solve would never move the beacon."""
     square = x.square().sum(1, keepdim=True)
     return torch.where(square == 0, along, torch.where(square == 0, 1, square).sqrt())
 

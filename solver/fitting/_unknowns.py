@@ -100,7 +100,7 @@ class Unknowns:
         values = self.values(tensors)
         if self.module is None:
             return function(values)
-        # Torch's own tying swaps a layer that is used twice two times, and then leaves the stand-in in it.
+        # Where a layer is used twice, torch's own tying fails to put its Parameters back.
         caller, fitted = _Caller(self.module), {id(x): values.get(key) for key, x in self.module.named_parameters()}
         weights = {
             key: new

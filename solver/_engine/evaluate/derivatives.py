@@ -72,7 +72,8 @@ def jacobian(y: Tensor, x: Tensor, *, graph: bool, twice: bool, inputs: Sequence
 
     Independence lets one backward pass give one row for all instances. For a wide residual, which must then be
     `twice` differentiable, a pass gives a column instead: the pull-back is linear in its cotangent, so pulling back
-    through it pushes forward. Unlike forward-mode autograd, that is thread-safe. `inputs` are y's others.
+    through it pushes forward. Unlike forward-mode autograd, that is thread-safe. `inputs` are the other tensors
+    that y is computed from.
     """
     rows, columns = y.shape[-1], x.shape[-1]
     if not twice or rows <= 2 * columns:
@@ -114,8 +115,8 @@ def twice_differentiable(y: Tensor, x: Tensor) -> bool:
     """Whether autograd can differentiate the backward pass from y to x.
 
     An operation without a second derivative raises, but a custom Function whose backward leaves torch just drops
-    terms, as logcumsumexp does at a cotangent of zero. Pushing forward through the backward pass then disagrees with
-    pulling back.
+    terms. So does torch's own logcumsumexp, at a cotangent of zero. Pushing forward through the backward pass then
+    disagrees with pulling back.
     """
     u, v = _generic(y), _generic(x).flip(-1)
     try:

@@ -45,7 +45,9 @@ def with_active_set(solve: Callable[[Model], Step], model: Model, releases: int 
             pulls = _pulls(slope, model.diagonal, held, pressed, model.active if left == releases else pressed)
             pulled = is_positive(strongest := largest(pulls[0]))
         if not left:
-            return held, step._replace(decrement=None if step.decrement is None else _unless(pulled, step.decrement))
+            return held, step._replace(
+                decrement=None if step.decrement is None else _infinite_if(pulled, step.decrement)
+            )
         rest = _still_held(held, *pulls, strongest, largest(pulls[1]))
         return when(pulled, lambda: release(rest, left - 1), (held, step))
 
@@ -54,7 +56,7 @@ def with_active_set(solve: Callable[[Model], Step], model: Model, releases: int 
 
 
 @pointwise
-def _unless(pulled: Tensor, decrement: Tensor) -> Tensor:
+def _infinite_if(pulled: Tensor, decrement: Tensor) -> Tensor:
     return torch.where(pulled, torch.inf, decrement)
 
 
