@@ -233,12 +233,15 @@ def test_padding_borrows_data_that_suits_its_own_unknowns(native):
     assert torch.autograd.grad(found.sum(), gain)[0].item() == pytest.approx(2 * (4 + 1), rel=1e-4)
 
 
-def test_a_failed_element_puts_no_nan_into_the_gradient_of_a_covariance():
-    """Two priors at the solution, of weights w and one, give each of three coordinates the variance 1 / (w² + 1)."""
+@pytest.mark.parametrize(("constrained", "free"), [(False, 3), (True, 2)])
+def test_a_failed_element_puts_no_nan_into_the_gradient_of_a_covariance(constrained, free):
+    """Two priors at the solution, of weights w and one, give each free coordinate the variance 1 / (w² + 1)."""
     targets, weight = th.SE2().tensor.repeat(3, 1), torch.tensor([[2.0]], requires_grad=True)
     targets[2, 0], x, objective = torch.nan, th.SE2(), th.Objective()
     objective.add(th.Difference(x, th.SE2(tensor=targets, disable_checks=True), th.ScaleCostWeight(weight)))
     objective.add(th.Difference(x, th.SE2(), th.ScaleCostWeight(1.0)))
+    if constrained:
+        objective.add_constraint(th.AutoDiffCostFunction([x], lambda v, _: v[0].tensor[:, :1], 1), "==")
     with pytest.warns(RuntimeWarning, match="NaN for 1 of 3"):
         th.GaussNewton(objective).covariance(x)[:2].sum().backward()
-    assert weight.grad.item() == pytest.approx(6 * -4 / 25)
+    assert weight.grad.item() == pytest.approx(2 * free * -4 / 25)

@@ -1,5 +1,7 @@
 """Stiff costs between poses, and soft ones that place them. In float32 the stiff residuals are all rounding error."""
 
+import warnings
+
 import pytest
 import torch
 
@@ -319,3 +321,24 @@ def test_a_step_that_float32_loses_leaves_no_nan_in_the_gradient():
     th.TheseusLayer(th.GaussNewton(smoothed(y, 3, weight)[1]))()[0]["x"].sum().backward()
     torch.testing.assert_close(y.grad, torch.ones(2000), rtol=0, atol=1e-2)
     assert weight.grad.item() == pytest.approx(0, abs=1e-2)
+
+
+@pytest.mark.parametrize("online", [False, True])
+def test_a_covariance_that_has_lost_its_digits_is_reported(online):
+    """A smoother this stiff fits a parabola, whose variances are the diagonal of its projection."""
+    count, outcomes = 60, set()
+    expected = torch.linalg.qr(torch.vander(torch.linspace(-1, 1, count, dtype=F64), 3))[0].square().sum(1)
+    for weight in torch.logspace(5, 7, 21).tolist():
+        x, objective = smoothed(torch.zeros(count, dtype=F64), 3, weight)
+        if online:
+            (source := th.Smoother(dtype=F64)).update(objective)
+        else:
+            source = th.LevenbergMarquardt(objective)
+        with warnings.catch_warnings():
+            warnings.simplefilter("error")
+            try:
+                torch.testing.assert_close(source.covariance(x).flatten(), expected, rtol=1e-2, atol=0)
+                outcomes.add("right")
+            except (RuntimeWarning, RuntimeError) as report:
+                outcomes.add(str(report).split()[0])
+    assert {"right", "Round-off"} <= outcomes

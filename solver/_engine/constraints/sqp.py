@@ -131,8 +131,8 @@ class Sqp(Strategy):
                 hinges = edges.with_edges(problem, qp, there, candidate, multipliers, allowed, known)
                 return stationarity(problem, qp, there, candidate, multipliers, allowed, hinges), hinges
 
-            far = rows.filled(share, torch.inf)
-            unknown = Conditions(far, far, far, rows.filled(share, 1.0))
+            infinite = rows.filled(share, torch.inf)
+            unknown = Conditions(infinite, infinite, infinite, rows.filled(share, 1.0))
             conditions, hinges = when(promising, examine, (unknown, known))
             clock.book("residuals and Jacobians")
             limits = options.tolerances, options.max_iterations, self.rounds

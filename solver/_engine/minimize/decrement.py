@@ -30,7 +30,7 @@ class Check(NamedTuple):
     """Each array is (B, 1)."""
 
     decrement: Any  # Infinite where it is not known.
-    regular: Tensor  # bool: no pivot was too small in finding it.
+    regular: Tensor  # bool: `Step.regular` of the step that gave it.
     # Only `undamped_decrement` measures these two. The whole undamped step itself settles what they would show.
     moved: Any = None  # The part of the decrement in the residuals that would change by more than their round-off.
     noise: Any = None  # The cost of those residuals' round-off.

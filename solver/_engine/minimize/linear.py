@@ -29,7 +29,7 @@ class Damping(NamedTuple):
 
 class Step(NamedTuple):
     direction: Tensor  # (B, N)
-    regular: Tensor  # bool (B, 1): no pivot was too small. The coordinates of those that were do not move.
+    regular: Tensor  # bool (B, 1): see `is_regular`. A coordinate whose pivot was too small does not move.
     # (B, 1): ½ descentᵀ direction before any bounds, if that was solved for exactly and with no variable damping.
     decrement: Tensor | None = None
     # (B, 1): the damping was zero, and the strategy has not shortened the step. False itself: that can never be.
@@ -93,8 +93,8 @@ def solve_damped(
 
 
 def is_regular(solver: sparse.Solver, factor: sparse.Factor, model: Model, direction: Tensor) -> Tensor:
-    """`Step.regular`. Digits can be lost over several pivots, none of which is small. So where there is a precision
-    fallback, the curvature along the step must also be above the round-off of the diagonal."""
+    """Whether no pivot was too small. Digits can be lost over several pivots, none of which is. So where there is a
+    precision fallback, the curvature along the step must also be above the round-off of the diagonal."""
     ok = factor.ok.reshape(-1, 1)
     if not solver.falls_back:
         return ok

@@ -116,7 +116,7 @@ class History(NamedTuple):
     least_decrement: Any = math.inf  # Since the cost last fell by more than round-off.
     accepted: Any = True  # bool: the last step was taken.
     from_best: Any = True  # bool: it started at the best point so far.
-    met_undefined: Any = False  # bool: some Jacobian was not finite, so the graph must not be differentiated.
+    met_undefined: Any = False  # bool: a Jacobian or a discarded step was not finite, which spoils the graph.
 
 
 class Outcome(NamedTuple):

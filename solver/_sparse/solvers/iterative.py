@@ -1,7 +1,7 @@
 """Preconditioned conjugate gradients, for systems whose factor would be too slow or too large."""
 
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -121,10 +121,8 @@ class IterativeFactor(Factor):
         system, rhs = self._system, rhs.masked_fill(self._system.deleted, 0)
         scale = rhs.abs().amax(1, keepdim=True).clamp_min(torch.finfo(self.dtype).tiny)  # Keeps squares in range.
         reduced = system.reduce(rhs / scale)
-        norm = reduced.norm.minimum(_LANDMARKS_SHARE * _dot(reduced.rhs, system.precondition(reduced.rhs)))
-        goal = (self._accuracy**2 * norm).maximum(torch.finfo(reduced.rhs.dtype).eps ** 2 * reduced.norm)
-        limits = goal, limit, least, PIVOTS[self.dtype].singular_in_fallback
-        x, unfinished, culprit = conjugate_gradients(system.apply, system.precondition, reduced.rhs, *limits)
+        limits = self._accuracy, limit, least, PIVOTS[self.dtype].singular_in_fallback
+        x, unfinished, culprit = conjugate_gradients(system, reduced, *limits)
         x = (reduced.expand(x) * scale).to(self.dtype).masked_fill_(system.deleted, 0)
         return x, unfinished, system.coordinates(culprit)
 
@@ -174,30 +172,26 @@ class _BlockJacobi:
 
 
 def conjugate_gradients(
-    apply: Callable[[Tensor], Tensor],
-    precondition: Callable[[Tensor], Tensor],
-    rhs: Tensor,
-    goal: Tensor,
-    limit: int,
-    least: float,
-    noise: float,
+    system: schur.ReducedSystem, reduced: schur.Reduction, accuracy: float, limit: int, least: float, noise: float
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """Solves apply(x) = rhs, (B, N), until each residual's squared norm under the preconditioner is at most `goal`.
+    """Iterates until each residual, in the preconditioner's norm, is `accuracy` times its right-hand side.
 
     Gives x; the (B, 1) elements that `limit` iterations did not finish; and, for each element that met a curvature of
     at most `least` times the preconditioner's and stopped there, a (B, N) mark on that direction's largest entry.
     A right-hand side's round-off along a gauge would make the iterates grow without limit. So an element whose
     curvature is at most `noise` times the preconditioner's stops too, and gives the iterate of least residual.
     """
-    x, residual, culprit = torch.zeros_like(rhs), rhs, torch.zeros_like(rhs, dtype=torch.bool)
-    direction = precondition(residual)
+    residual, whole = reduced.rhs, reduced.norm
+    x, culprit = torch.zeros_like(residual), torch.zeros_like(residual, dtype=torch.bool)
+    direction = system.precondition(residual)
     error = _dot(residual, direction)
+    goal = (accuracy**2 * whole.minimum(_LANDMARKS_SHARE * error)).maximum(torch.finfo(x.dtype).eps ** 2 * whole)
     active, size = error > goal, error  # The direction's squared norm under the preconditioner's inverse.
     best, lowest, flat = x, error, torch.zeros_like(active)
     for _ in range(limit):
         if not active.any():
             break
-        product = apply(direction)
+        product = system.apply(direction)
         curvature = _dot(direction, product)
         if (failed := active & ~(curvature > least * size)).any():
             culprit |= torch.zeros_like(culprit).scatter_(1, direction.abs().argmax(1, keepdim=True), failed)
@@ -207,7 +201,7 @@ def conjugate_gradients(
         length = torch.where(active, error / curvature, 0)
         x = torch.where(active, torch.addcmul(x, length, direction), x)
         residual = torch.addcmul(residual, -length, product)
-        step, previous = precondition(residual), error
+        step, previous = system.precondition(residual), error
         error = _dot(residual, step)
         share = error / previous
         direction, size = torch.addcmul(step, share, direction), torch.addcmul(error, share * share, size)

@@ -71,8 +71,9 @@ def _check_roles(cost: CostFunction, roster: Roster) -> None:
                 f"Cost {cost.name!r} is on two variables named {v.name!r}, which the smoother would take for one "
                 "unknown. Give each new variable its own name."
             )
-    for v in filter(roster.is_stale, cost._variables(False) + cost.weight._variables(False)):
-        raise ValueError(
-            f"Cost {cost.name!r} has the unknown {v.name!r} as data, and would not see it move. Optimise both "
-            "in one cost, such as th.Between, or give smoother.estimate(variable) or variable.copy()."
-        )
+    for v in cost._variables(False) + cost.weight._variables(False):
+        if roster.is_stale(v):
+            raise ValueError(
+                f"Cost {cost.name!r} has the unknown {v.name!r} as data, and would not see it move. Optimise both "
+                "in one cost, such as th.Between, or give smoother.estimate(variable) or variable.copy()."
+            )

@@ -26,7 +26,7 @@ from solver.core.structure import Opaque
 from solver.geometry import Variable
 
 from ..options import number
-from ..uncertainty import check_pairs, where_regular
+from ..uncertainty import check_pairs, checked_blocks, where_regular
 from .arrivals import admitted, listed
 from .forms import Space
 from .refusals import why_no_covariance, why_refused
@@ -300,9 +300,9 @@ class Smoother(Opaque):
         inference = torch.is_inference_mode_enabled()
         with engine.solving(window.values[0].device):
             problem, values = window.problem(self._state.batch, inference)
-            jacobian = problem.linearize(values)[1]
-            factor = solver_for(problem, values[0]).precise.factor(jacobian, None, None)
-            blocks = engine.covariance_blocks(jacobian, factor, rows, columns)
+            jacobian, solver = problem.linearize(values)[1], solver_for(problem, values[0]).precise
+            factor = solver.factor(jacobian, None, None)
+            blocks = checked_blocks(solver, jacobian, factor, rows, columns)
         blocks = where_regular(blocks, factor, lambda: why_no_covariance(window, factor))
         return blocks if any(isinstance(v, Array) for v in variables) else blocks[:, 0]
 
