@@ -34,7 +34,7 @@ def known_decrement(tolerances: Tolerances, trial: Trial, decrement: Any, altere
     a change must be for that. `altered` is None, or how far the step size and the user's code have changed the step."""
     known = trial.regular & trial.undamped & (altered is None or altered == 0)
     negligible = negligible_change(tolerances, trial.cost, trial.resolution)
-    small = trial.change.maximum(trial.predicted.abs()) <= negligible
+    small = trial.progress.maximum(trial.predicted.abs()) <= negligible
     decrement = torch.where(known, torch.inf if decrement is None else decrement, torch.inf)
     zero = 0 * trial.residuals
     return Check(decrement, trial.regular, zero, zero), trial.valid & small & ~decrement.isfinite(), negligible
@@ -69,7 +69,7 @@ def evaluate_step(
         decrement = torch.where(accepted, 0, trial.predicted.abs()) if check is None else check.decrement
         # Below the noise only the decrement shows progress.
         stuck = trial.below_noise & decrement.isfinite() & (decrement >= least)
-        least = torch.where(trial.actual > trial.resolution, torch.inf, least.minimum(decrement))
+        least = torch.where(trial.best_cost - trial.new_cost > trial.resolution, torch.inf, least.minimum(decrement))
         pinned = ~trial.regular & trial.undamped  # Less damping cannot free it.
         outcomes.append((exhausted | (stuck & (~history.accepted | pinned)), Termination.STALLED))
         # An element that starts at its optimum still takes one step, or unrolling would give it no gradient.
@@ -117,10 +117,11 @@ def _convergence(
         # while the decrement still falls.
         floor = trial.epsilon * trial.start_noise
         at_round_off = at_round_off | (trial.cost.abs() < torch.where(stuck, floor, trial.epsilon * floor))
+    to_gain = trial.progress.maximum(decrement.abs())
     return [
         (at_round_off, Termination.ROUND_OFF),
-        (left < tolerances.relative * trial.cost.abs(), Termination.SMALL_RELATIVE_CHANGE),
-        (left < tolerances.absolute, Termination.SMALL_CHANGE),
+        (to_gain < tolerances.relative * trial.cost.abs(), Termination.SMALL_RELATIVE_CHANGE),
+        (to_gain < tolerances.absolute, Termination.SMALL_CHANGE),
         ((trial.new_cost.abs() < tolerances.absolute) | (lowest == 0), Termination.SMALL_COST),
     ]
 

@@ -113,7 +113,7 @@ class History(NamedTuple):
     cost: Any = 0.0
     best_cost: Any = math.inf  # Of the best point that had a finite Jacobian. The present one is not counted yet.
     best_iteration: Any = 0.0  # How many iterations had been made when that point was reached.
-    least_decrement: Any = math.inf  # Since the cost last fell by more than round-off.
+    least_decrement: Any = math.inf  # Since the best cost last fell by more than round-off.
     accepted: Any = True  # bool: the last step was taken.
     from_best: Any = True  # bool: it started at the best point so far.
     met_undefined: Any = False  # bool: a Jacobian or a discarded step was not finite, which spoils the graph.

@@ -31,6 +31,7 @@ class Trial(NamedTuple):
     taken_back: Any
     ran_off: Any
     at_pole: Any
+    rejects: bool  # The strategy's.
     epsilon: float
     residuals: Tensor  # How many.
 
@@ -70,6 +71,11 @@ class Trial(NamedTuple):
     def change(self) -> Tensor:
         """The size of the change in the cost, where that is more than round-off."""
         return torch.where(self.actual.abs() <= self.resolution, 0, self.actual.abs())
+
+    @property
+    def progress(self) -> Tensor:
+        """The `change`, if it suggests that more is to come. A rise that the strategy will take back does not."""
+        return torch.where(self.actual < 0, 0, self.change) if self.rejects else self.change
 
     @property
     def reached(self) -> Tensor:

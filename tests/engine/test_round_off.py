@@ -1,0 +1,64 @@
+"""Residuals with far more round-off than that of storing the unknowns."""
+
+import pytest
+import torch
+
+import solver as th
+
+F32, F64 = torch.float32, torch.float64
+CONVERGED = th.NonlinearOptimizerStatus.CONVERGED
+
+
+def trilateration(dtype, distance, noise):
+    """200 receivers near the origin, and their ranges to six beacons. Also the solution, by Gauss-Newton on residuals
+    that are rearranged to have no large terms."""
+    generator = torch.Generator().manual_seed(0)
+    directions, truth, errors = torch.randn(3, 200, 6, 3, dtype=F64, generator=generator)
+    beacons = (distance * torch.nn.functional.normalize(directions, dim=2)).to(dtype)
+    ranges = ((beacons - truth[:, :1]).norm(dim=2) + noise * errors[..., 0]).to(dtype)
+    a, x = beacons.double(), truth[:, :1]
+    for _ in range(5):
+        lengths = (a - x).norm(dim=2)
+        residuals = (x * (x - 2 * a)).sum(2) / (lengths + a.norm(dim=2)) + (a.norm(dim=2) - ranges)
+        x = x - torch.linalg.lstsq((x - a) / lengths[..., None], residuals[..., None]).solution.mT
+
+    def error(optim_vars, aux_vars):
+        return (aux_vars[0].tensor - optim_vars[0].tensor[:, None]).norm(dim=2) - aux_vars[1].tensor
+
+    start, objective = th.Vector(tensor=(truth[:, 0] + 0.3).to(dtype), name="x"), th.Objective(dtype)
+    objective.add(th.AutoDiffCostFunction([start], error, 6, aux_vars=[th.Variable(beacons), th.Variable(ranges)]))
+    return objective, x[:, 0]
+
+
+@pytest.mark.parametrize("noise", [0, 1e-4, 1e-2])
+@pytest.mark.parametrize(("dtype", "distance"), [(F32, 100), (F64, 100), (F64, 2e7)])
+def test_ranges_to_distant_beacons(dtype, distance, noise):
+    objective, expected = trilateration(dtype, distance, noise)
+    found, info = th.TheseusLayer(th.LevenbergMarquardt(objective, max_iterations=100))()
+    assert (info.status == CONVERGED).mean() > 0.95
+    assert th.NonlinearOptimizerStatus.MAX_ITERATIONS not in info.status
+    # A step changes the cost by more than its round-off only above the geometric mean of the two errors.
+    rounding = torch.finfo(dtype).eps * distance
+    assert (found["x"] - expected).abs().max() < 20 * (rounding + (rounding * noise) ** 0.5) + 1e-3 * noise
+
+
+def test_a_rise_by_round_off_does_not_delay_convergence():
+    info = th.LevenbergMarquardt(trilateration(F64, 1e4, 1e-2)[0], max_iterations=8).optimize()
+    assert (info.status == CONVERGED).mean() > 0.95
+
+
+def test_a_model_in_float32_within_a_float64_problem():
+    t, rates = torch.linspace(0, 3, 20), torch.linspace(0.5, 2, 50, dtype=F64)[:, None]
+    fit = th.least_squares(
+        lambda k, y: (-k.float() * t).exp().double() - y, torch.ones_like(rates), args=((-rates * t).exp(),)
+    )
+    assert fit.success.float().mean() > 0.95
+    torch.testing.assert_close(fit.x, rates, rtol=1e-6, atol=0)
+
+
+@pytest.mark.parametrize("dtype", [F32, F64])
+def test_a_kink_is_not_taken_for_round_off(dtype):
+    """The minimum is at the kink, where neither side's model can show it."""
+    x, objective = th.Vector(tensor=1000 + torch.linspace(1, 3, 20, dtype=dtype)[:, None]), th.Objective(dtype)
+    objective.add(th.AutoDiffCostFunction([x], lambda v, _: (v[0].tensor - 1000 - 1e-5).abs() + 1, 1))
+    assert CONVERGED not in th.LevenbergMarquardt(objective, max_iterations=500).optimize().status
