@@ -2,6 +2,7 @@
 
 from .autograd import solve
 from .factor import Factor, Factoriser
+from .gauge import factor_with_gauge
 from .matrix import BlockHessian, BlockJacobian
 from .normal_equations import Cotangents, NormalEquations, Source
 from .pattern import Pattern
@@ -34,6 +35,7 @@ __all__ = [
     "conjugate_gradient",
     "dense_cholesky",
     "dense_lu",
+    "factor_with_gauge",
     "keep_order_if_cheap",
     "pack",
     "scipy_lu",

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 import torch
@@ -133,7 +134,8 @@ class Solver:
         return _Converted(self._factor(wide, damping, fixed, tolerance), jacobian)
 
     def _factor(self, matrix: Matrix, damping: Tensor | None, fixed: Tensor | None, tolerance: float) -> Factor:
-        factor = self.method(matrix, damping, fixed=fixed, tolerance=tolerance, **dict(self.step_limits))
+        options: dict[str, Any] = {} if self.is_direct else dict(self.step_limits, origin=self.dtype)
+        factor = self.method(matrix, damping, fixed=fixed, tolerance=tolerance, **options)
         if self.is_precise:  # A step can ignore a gauge, but a gradient or a covariance must know of it.
             factor.certify()
         return factor

@@ -9,18 +9,19 @@ from solver.lie import se2
 F64 = torch.float64
 
 
-def assert_same_gradient(objective, loss, leaf, tolerance):
+def assert_same_gradient(objective, loss, leaf, tolerance, **options):
     start = {name: x.tensor for name, x in objective.optim_vars.items()}
     layers = [
         th.TheseusLayer(th.LevenbergMarquardt(objective, linear_solver_cls=solver))
         for solver in (th.ConjugateGradientSolver, th.BlockCholeskySolver)
     ]
-    found, expected = (torch.autograd.grad(loss(layer(start)[0]), leaf)[0] for layer in layers)
+    found, expected = (torch.autograd.grad(loss(layer(start, options)[0]), leaf)[0] for layer in layers)
     assert (found - expected).norm() < tolerance * expected.norm()
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [(F64, 1e-5), (torch.float32, 1e-2)])
-def test_a_ring_without_an_anchor(dtype, tolerance):
+@pytest.mark.parametrize("options", [{}, {"backward_mode": "implicit", "implicit_hessian": "gauss_newton"}])
+def test_a_ring_without_an_anchor(dtype, tolerance, options):
     first = torch.arange(6).repeat(2)
     second = (first + torch.tensor([1, 2]).repeat_interleave(6)) % 6
     truth, noise = se2.exp(torch.randn(8, 6, 3, dtype=dtype)), se2.exp(0.02 * torch.randn(8, 12, 3, dtype=dtype))
@@ -28,7 +29,9 @@ def test_a_ring_without_an_anchor(dtype, tolerance):
     x, objective = th.Array(th.SE2, truth, "x"), th.Objective(dtype=dtype)
     weights = torch.ones(8, 12, 1, dtype=dtype, requires_grad=True)
     objective.add(th.Between(x[first], x[second], measured, th.ScaleCostWeight(th.Array(th.Variable, weights))))
-    assert_same_gradient(objective, lambda v: (v["x"][:, 0, :2] - v["x"][:, 3, :2]).square().sum(), weights, tolerance)
+    assert_same_gradient(
+        objective, lambda v: (v["x"][:, 0, :2] - v["x"][:, 3, :2]).square().sum(), weights, tolerance, **options
+    )
 
 
 def test_a_landmark_that_is_hardly_observed():

@@ -114,7 +114,7 @@ class _Stationarity:
         if exact:
             factor = solver.factor_hessian(self._hessian, held, gauge_fixed=gauge_fixed)
         else:
-            factor = solver.factor(self.problem.linearize(detached(self.values))[1], None, held)
+            factor = sparse.factor_with_gauge(solver, self.problem.linearize(detached(self.values))[1], held)
         return lambda v: factor.solve(v.to(factor.dtype)).to(v.dtype), factor
 
 

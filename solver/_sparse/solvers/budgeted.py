@@ -60,6 +60,7 @@ def iterative_schur(
     fixed: Tensor | None = None,
     tolerance: float = 0.0,
     relative_tolerance: float | None = None,
+    origin: torch.dtype | None = None,
 ) -> Factor:
     """A `Factoriser` whose solves are inexact only if `relative_tolerance` is given and no graph is being recorded.
 
@@ -71,8 +72,8 @@ def iterative_schur(
     recorded = torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in (damping, *matrix.blocks))
     accuracy = RELATIVE_TOLERANCE[torch.float64] if relative_tolerance is None or recorded else relative_tolerance
     if (budget := _budget(matrix.pattern, matrix.batch, torch.float64, matrix.device)) == math.inf:
-        return IterativeFactor(matrix, damping, fixed, tolerance, None, accuracy)
-    return _BudgetedFactor(matrix, damping, fixed, tolerance, accuracy, int(budget), certify=relative_tolerance is None)
+        return IterativeFactor(matrix, damping, fixed, tolerance, None, accuracy, origin)
+    return _BudgetedFactor(matrix, damping, fixed, tolerance, accuracy, origin, int(budget), relative_tolerance is None)
 
 
 class _BudgetedFactor(IterativeFactor):
@@ -83,10 +84,11 @@ class _BudgetedFactor(IterativeFactor):
         fixed: Tensor | None,
         tolerance: float,
         accuracy: float,
+        origin: torch.dtype | None,
         budget: int,
         certify: bool,
     ) -> None:
-        super().__init__(matrix, damping, fixed, tolerance, None, accuracy)
+        super().__init__(matrix, damping, fixed, tolerance, None, accuracy, origin)
         self._budget = budget
         self._direct = torch.zeros_like(self.ok)  # The batch elements that have gone over to the factor.
         if certify:

@@ -42,12 +42,14 @@ def conjugate_gradient(
     tolerance: float = 0.0,
     iterations: int | None = None,
     relative_tolerance: float | None = None,
+    origin: torch.dtype | None = None,
 ) -> Factor:
     """Block-Jacobi conjugate gradients, on the Schur complement where most blocks are landmarks; see `Factoriser`.
 
     Each batch element stops once its residual, in the preconditioner's norm, is `relative_tolerance` times its
     right-hand side's (by default 1e-10, or 1e-5 in float32), or after `iterations`. With the default limit, reaching
-    it gives a warning. It also stops at a direction whose curvature is round-off.
+    it gives a warning. It also stops at a direction whose curvature is round-off in the matrix's dtype, or in the
+    `origin` from which that was widened.
 
     Only the preconditioner's pivots are tested here. Gauge freedom is thus not flagged, though a consistent system is
     still solved. Curvature that is not positive shows during a solve, which then updates `singular` and `ok`.
@@ -61,7 +63,7 @@ def conjugate_gradient(
         relative_tolerance = RELATIVE_TOLERANCE[matrix.dtype]
     if not 0 <= relative_tolerance < 1:
         raise ValueError(f"relative_tolerance must be at least 0 and below 1, not {relative_tolerance}")
-    return IterativeFactor(matrix, damping, fixed, tolerance, iterations, relative_tolerance)
+    return IterativeFactor(matrix, damping, fixed, tolerance, iterations, relative_tolerance, origin)
 
 
 class IterativeFactor(Factor):
@@ -73,7 +75,9 @@ class IterativeFactor(Factor):
         tolerance: float,
         iterations: int | None,
         accuracy: float,
+        origin: torch.dtype | None,
     ) -> None:
+        self._noise = PIVOTS[origin or matrix.dtype].singular_in_fallback
         self._iterations, self._accuracy, self._tolerance = iterations, accuracy, tolerance
         self._matrix = type(matrix)(matrix.pattern, [block.detach().contiguous() for block in matrix.blocks])
         zeros = self._matrix.blocks[0].new_zeros(matrix.batch, matrix.pattern.size)
@@ -121,8 +125,7 @@ class IterativeFactor(Factor):
         system, rhs = self._system, rhs.masked_fill(self._system.deleted, 0)
         scale = rhs.abs().amax(1, keepdim=True).clamp_min(torch.finfo(self.dtype).tiny)  # Keeps squares in range.
         reduced = system.reduce(rhs / scale)
-        limits = self._accuracy, limit, least, PIVOTS[self.dtype].singular_in_fallback
-        x, unfinished, culprit = conjugate_gradients(system, reduced, *limits)
+        x, unfinished, culprit = conjugate_gradients(system, reduced, self._accuracy, limit, least, self._noise)
         x = (reduced.expand(x) * scale).to(self.dtype).masked_fill_(system.deleted, 0)
         return x, unfinished, system.coordinates(culprit)
 
