@@ -71,7 +71,7 @@ class _Scaling(CostWeight):
         return self._scaled(error)
 
     def weight_jacobians_and_error(self, jacobians: Sequence[Tensor], error: Tensor) -> tuple[list[Tensor], Tensor]:
-        return [self._scaled(J) for J in jacobians], self.weight_error(error)
+        return [self._scaled(J) for J in jacobians], self._scaled(error)
 
     def is_zero(self) -> Tensor:
         return ~self.aux_var_at(0).tensor.any(1)
@@ -199,7 +199,7 @@ class MatrixCostWeight(CostWeight):
         return (root * self._masked(error)[:, None]).sum(2)
 
     def weight_jacobians_and_error(self, jacobians: Sequence[Tensor], error: Tensor) -> tuple[list[Tensor], Tensor]:
-        root, weighted = self._root(), self.weight_error(error)
+        root, weighted = self._root(), MatrixCostWeight.weight_error(self, error)
         return [root @ self._masked(J) for J in jacobians], weighted
 
     def is_zero(self) -> Tensor:

@@ -123,3 +123,41 @@ def test_an_objective_s_own_retraction_is_refused():
 
     with pytest.raises(ValueError, match="Short overrides retract_vars_sequence"):
         th.GaussNewton(Short())
+
+
+def test_an_error_and_its_jacobians_from_two_classes_are_compared():
+    class Doubled(th.Difference):
+        def error(self):
+            return 2 * super().error()
+
+    class Twice(Doubled):
+        def jacobians(self):
+            (slope,), error = super().jacobians()
+            return [2 * slope], 2 * error
+
+    with pytest.warns(UserWarning, match="gives another error"):
+        solved(Twice(vector(0.0), vector(2.0), ONE))
+
+
+@pytest.mark.parametrize(("base", "one"), [(th.ScaleCostWeight, 1.0), (th.MatrixCostWeight, torch.eye(1))])
+def test_a_weight_that_extends_both_of_its_parent_s_methods(base, one):
+    class Doubled(base):
+        def weight_error(self, error):
+            return 2 * super().weight_error(error)
+
+        def weight_jacobians_and_error(self, jacobians, error):
+            (slope,), error = super().weight_jacobians_and_error(jacobians, error)
+            return [2 * slope], 2 * error
+
+    x = vector(0.0, "x")
+    cost = th.AutoDiffCostFunction([x], lambda v, _: v[0].tensor - 1, 1, Doubled(one), autograd_mode="numeric")
+    assert solved(cost, th.Difference(x, vector(0.0), ONE))["x"] == pytest.approx(4 / 5, abs=1e-4)
+
+
+def test_an_override_in_a_robust_cost_is_reported():
+    class Doubled(th.RobustCostFunction):
+        def weighted_error(self):
+            return 2 * super().weighted_error()
+
+    with pytest.warns(UserWarning, match="ignores Doubled.weighted_error"):
+        solved(Doubled(th.Difference(vector(0.0), vector(2.0), ONE), th.HuberLoss, 9.0))

@@ -15,6 +15,7 @@ from solver.geometry import Manifold, switches
 
 from ..array import Array
 from ..cost_function import CostFunction, common_batch
+from ..robust_cost_function import RobustCostFunction
 from .layout import Layout
 from .stack import Stack
 
@@ -49,10 +50,16 @@ def validate(layout: Layout, problem: Problem, values: Values) -> None:
                 "and ignores its weight_jacobians_and_error. Use a th.RobustCostFunction, or write jacobians().",
                 stacklevel=caller(),
             )
-        if cost._innermost()._as_parent() is not cost._innermost() and _states_another_error(problem, values, g):
+        if residual.states_jacobians and _overrides_an_error(cost) and _states_another_error(problem, values, g):
             warnings.warn(
-                f"jacobians() of cost {cost.name!r} gives another error than error() does. super().jacobians() is of "
-                "the parent class's error; change its results likewise, or remove the override.",
+                f"jacobians() of cost {cost.name!r} gives another error than error() does. Override both in one class, "
+                "where super().jacobians() is of the parent's error, or remove the override of jacobians().",
+                stacklevel=caller(),
+            )
+        if method := _ignored_override(cost):
+            warnings.warn(
+                f"The solver ignores {method} of cost {cost.name!r}, and applies its loss to the cost that it wraps. "
+                "Override that cost's methods, or write a th.RobustLoss.",
                 stacklevel=caller(),
             )
         with torch.no_grad():
@@ -64,6 +71,20 @@ def validate(layout: Layout, problem: Problem, values: Values) -> None:
                 "jacobians(); if it does not use the variable, remove that from the cost. DCEM needs no Jacobian.",
                 stacklevel=caller(),
             )
+
+
+def _overrides_an_error(cost: CostFunction) -> bool:
+    return sum("error" in vars(kind) and kind is not CostFunction for kind in type(cost._innermost()).__mro__) > 1
+
+
+def _ignored_override(cost: CostFunction) -> str:
+    """The method, if any, in which a subclass of a robust cost changes its results."""
+    while isinstance(cost, RobustCostFunction):
+        for name in ("weighted_error", "weighted_jacobians_error"):
+            if getattr(type(cost), name) is not getattr(RobustCostFunction, name):
+                return f"{type(cost).__name__}.{name}"
+        cost = cost.cost_function
+    return ""
 
 
 @torch.no_grad()
