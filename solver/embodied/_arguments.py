@@ -57,19 +57,19 @@ def require_alike(cost: CostFunction, **variables: Variable) -> None:
             )
 
 
-def require_class(cost: CostFunction, kind: type[Manifold], /, **variables: Variable) -> None:
+def require_class(holder: object, kind: type[Manifold], /, **variables: Variable) -> None:
     """The arguments, or their elements, must be of this class."""
     for name, variable in variables.items():
         if not isinstance(specimen(variable), kind):
-            raise mismatch(cost, name, f"a th.{kind.__name__}", variable)
+            raise mismatch(holder, name, f"a th.{kind.__name__}", variable)
 
 
-def require_vector(cost: CostFunction, dof: int, /, **variables: Variable) -> None:
+def require_vector(holder: object, dof: int, /, **variables: Variable) -> None:
     """The arguments, or their elements, must be Vectors of this dof."""
     for name, variable in variables.items():
         element = specimen(variable)
         if not isinstance(element, Vector) or element.dof() != dof:
-            raise mismatch(cost, name, f"a th.Vector of dof {dof}", variable)
+            raise mismatch(holder, name, f"a th.Vector of dof {dof}", variable)
 
 
 def unless_positive(values: Tensor) -> str:

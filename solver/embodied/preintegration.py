@@ -16,7 +16,7 @@ from solver.geometry import SE3, Variable
 from solver.lie import se3, so3
 from solver.lie._blocks import matmul
 
-from ._arguments import Data
+from ._arguments import Data, mismatch, require_class, require_vector
 
 GRAVITY = (0.0, 0.0, -9.81)
 _SIZES = (9, 3, 3, 1, 6, 54)  # Of the fields in `Preintegration.packed`.
@@ -73,6 +73,8 @@ class Preintegration:
         self, pose: SE3, velocity: Any, bias: Variable | None = None, gravity: Data = GRAVITY
     ) -> tuple[SE3, Any]:
         """New variables for the pose and the velocity at the interval's end, from those at its start."""
+        require_class(self, SE3, pose=pose)
+        require_vector(self, 3, velocity=velocity)
         if any(isinstance(v, Array) != (self.duration.ndim == 3) for v in (pose, velocity)):
             raise ValueError("predict takes arrays for a preintegration of K intervals, and variables for that of one.")
         if {pose.dtype, velocity.dtype} != {self.duration.dtype}:
@@ -81,6 +83,8 @@ class Preintegration:
                 f"{velocity.dtype}. Convert the samples before preintegrating them."
             )
         down = as_tensor(gravity.tensor if isinstance(gravity, Variable) else gravity, pose.dtype, pose.device)
+        if down.shape[-1:] != (3,):
+            raise mismatch(self, "gravity", f"a vector, such as {GRAVITY}", gravity)
         if isinstance(pose, Array) and down.ndim == 2:  # (B, 3), as an `InertialMotion` takes it.
             down = down.unsqueeze(1)
         now = self.bias if bias is None else _by_interval(bias, self.bias.shape[:-1])

@@ -276,3 +276,11 @@ def test_the_stereo_set_reaches_gtsams_cost(data):
     objective = objective_of([th.eb.StereoReprojection(poses[i], points[j], pixels, [fx, fy, cx, cy], baseline)])
     objective.fix(poses[0])
     assert th.LevenbergMarquardt(objective).optimize().last_err.item() == pytest.approx(1577.02549, abs=1e-5)
+
+
+def test_predict_names_a_wrong_argument():
+    motion = th.eb.preintegrate(torch.zeros(1, 5, 3), torch.zeros(1, 5, 3), 0.01, 1e-3, 1e-2)
+    with pytest.raises(ValueError, match="gravity of Preintegration must be a vector"):
+        motion.predict(th.SE3(), th.Vector(3), gravity=9.81)
+    with pytest.raises(ValueError, match=r"velocity of Preintegration must be a th\.Vector of dof 3"):
+        motion.predict(th.SE3(), torch.zeros(1, 3))

@@ -139,7 +139,7 @@ def test_detach_refuses_a_graph_that_it_cannot_cut():
     assert_close(torch.autograd.grad(smoother.estimate(x).tensor, gain)[0].item(), 3.0)
 
 
-def test_a_map_is_watched_and_cut():
+def test_a_map_is_copied_and_cut():
     def error(optim_vars, aux_vars):
         return optim_vars[0].tensor - aux_vars[0].tensor[:, :1]
 
@@ -149,8 +149,50 @@ def test_a_map_is_watched_and_cut():
         smoother.detach().update(th.AutoDiffCostFunction([x], error, 1, aux_vars=[large]))
     assert_close(torch.autograd.grad(smoother.estimate(x).tensor, gain)[0].item(), 1 / 3)
     large.tensor.add_(1)
-    with pytest.raises(ValueError, match="'map' has been written to"):
-        smoother.update([])
+    smoother.update([])
+    assert value(smoother, x) == pytest.approx(1)
+
+
+def at_one_pixel(optim_vars, aux_vars):
+    return optim_vars[0].tensor - aux_vars[0].tensor[:, 3, 4:5]
+
+
+@pytest.mark.parametrize("lag", [None, 10])
+@pytest.mark.parametrize("inference", [False, True])
+def test_a_large_buffer_may_be_refilled_without_a_new_version(lag, inference):
+    with torch.inference_mode(inference):
+        smoother, x, buffer = th.Smoother(lag, F64), vector(0.0), np.zeros((1, 200, 200))
+        frame = th.Variable(torch.from_numpy(buffer))
+        for buffer[:] in (0, 1, 1, 6):
+            smoother.update(th.AutoDiffCostFunction([x], at_one_pixel, 1, aux_vars=[frame]))
+        assert value(smoother, x) == pytest.approx(2)
+
+
+@pytest.mark.parametrize("size", [10, 200])
+@pytest.mark.parametrize("frozen", [False, True])
+def test_a_learned_map_s_size_and_strides_change_nothing(size, frozen):
+    """The first cost enters without a graph, and the map is written to after the second."""
+    smoother, x, learned = th.Smoother(10, F64), vector(0.0), torch.ones(1, size, size, dtype=F64).mT
+    cost = th.AutoDiffCostFunction([x], at_one_pixel, 1, aux_vars=[th.Variable(learned.requires_grad_(not frozen))])
+    with torch.set_grad_enabled(frozen):
+        smoother.update(cost)
+    learned.requires_grad_()
+    for level in (1, 5, 5):
+        learned.data.fill_(level)
+        smoother.update(cost)
+    assert value(smoother, x) == pytest.approx(3)
+    assert torch.autograd.grad(smoother.estimate(x).tensor, learned)[0][0, 3, 4].item() == pytest.approx(3 / 4)
+
+
+def test_a_trained_tensor_may_be_frozen():
+    target, smoother, x = torch.ones((), dtype=F64, requires_grad=True), th.Smoother(5, F64), vector(0.0)
+    cost = th.AutoDiffCostFunction([x], lambda v, _: v[0].tensor - target, 1)
+    smoother.update(cost)
+    target.detach().add_(1)
+    smoother.detach().update(cost)
+    target.requires_grad_(False)
+    smoother.update(cost)
+    assert value(smoother, x) == pytest.approx(2)
 
 
 def test_a_name_stands_for_its_variable():

@@ -221,3 +221,36 @@ def test_a_missing_measurement_of_zero_weight_changes_nothing(seed):
     missing = th.SE2(tensor=torch.full((1, 4), torch.nan, dtype=F64), disable_checks=True)
     updates[5].append(th.Between(x[1], x[5], missing, th.ScaleCostWeight(0.0)))
     assert_close(without, arrivals(th.Smoother(dtype=F64, relinearize_every=1), x, updates), **TIGHT)
+
+
+def line(smoother, scale, count):
+    """Steps of one times the scale, from zero."""
+    x, stiff = [th.Vector(1, dtype=F64)], th.ScaleCostWeight(100.0)
+    smoother.update(th.Difference(x[0], x[0].copy(), stiff))
+
+    def odometry(optim_vars, _):
+        return optim_vars[1].tensor - optim_vars[0].tensor - optim_vars[2].tensor
+
+    for k in range(count):
+        x.append(th.Vector(tensor=x[-1].tensor + 1))
+        smoother.update(th.AutoDiffCostFunction([x[k], x[k + 1], scale], odometry, 1, stiff))
+    return x
+
+
+@pytest.mark.parametrize("count", [9, 12])
+def test_an_old_hinge_that_begins_to_bind_is_obeyed(count):
+    smoother, scale = th.Smoother(dtype=F64), th.Vector(tensor=torch.ones(1, 1, dtype=F64))
+    limits = th.eb.HingeCost(scale, 0.9, 1.1, 0.0, th.ScaleCostWeight(1e4))
+    smoother.update([th.Difference(scale, scale.copy(), th.ScaleCostWeight(1.0)), limits])
+    last = line(smoother, scale, count)[-1]
+    smoother.update(th.Difference(last, th.Vector(tensor=1.3 * last.tensor), th.ScaleCostWeight(1.0)))
+    assert smoother.estimate(scale).tensor.item() == pytest.approx(1.1, abs=1e-4)
+
+
+def test_the_batch_may_grow_after_old_unknowns_were_recalled():
+    smoother, scale = th.Smoother(dtype=F64), th.Vector(tensor=torch.ones(1, 1, dtype=F64))
+    smoother.update(th.Difference(scale, scale.copy(), one := th.ScaleCostWeight(1.0)))
+    x, steps = line(smoother, scale, 9), torch.tensor([[1.0], [2.0], [3.0]], dtype=F64)
+    smoother.update(th.Between(x[0], x[-1], th.Vector(tensor=x[-1].tensor), one))
+    smoother.update(th.Between(x[-1], new := th.Vector(tensor=steps), th.Vector(tensor=steps), one))
+    assert_close(smoother.estimate(new).tensor, 9 + steps)

@@ -1,13 +1,13 @@
 """Keeps a cost from changing its meaning while a smoother holds it.
 
-A smoother copies the costs' auxiliary variables. It cannot copy what a residual reads from outside, and does not copy
-maps, so it watches those. Only parameters, the leaves that require a gradient, are expected to change.
+A smoother copies the costs' auxiliary variables. It cannot copy what a residual reads from outside, so it watches that.
+Only parameters, the leaves that require a gradient, are expected to change.
 """
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from typing import NamedTuple, NoReturn, cast
 
 import torch
@@ -23,8 +23,13 @@ from solver.geometry._parameter_view import is_parameter
 _REMEDY = "Give it to the cost as an auxiliary variable, which the smoother copies"
 
 
-def _version(tensor: Tensor) -> object:
+def version_of(tensor: Tensor) -> object:
     return None if tensor.is_inference() else _torch.version_of(tensor)
+
+
+def same_values(a: Tensor, b: Tensor) -> bool:
+    alike = (a.shape, a.dtype) == (b.shape, b.dtype)
+    return alike and (torch.equal(a, b) or torch.allclose(a, b, 0, 0, equal_nan=True))
 
 
 class _Seen(NamedTuple):
@@ -34,7 +39,7 @@ class _Seen(NamedTuple):
 
     @staticmethod
     def of(tensor: Tensor) -> _Seen:
-        return _Seen(tensor, _version(tensor), None if tensor.numel() > LARGE else tensor.detach().clone())
+        return _Seen(tensor, version_of(tensor), None if tensor.numel() > LARGE else tensor.detach().clone())
 
     def still(self, tensor: Tensor) -> bool:
         if is_parameter(tensor) and is_parameter(self.tensor):
@@ -43,9 +48,12 @@ class _Seen(NamedTuple):
             return False
         if self.copy is None:
             alike = tensor.shape == self.tensor.shape and tensor.data_ptr() == self.tensor.data_ptr()
-            return alike and (type(self.version) is not int or _version(tensor) == self.version)
-        alike = tensor.shape == self.copy.shape and tensor.dtype == self.copy.dtype
-        return alike and (torch.equal(tensor, self.copy) or torch.allclose(tensor, self.copy, 0, 0, equal_nan=True))
+            return alike and (type(self.version) is not int or version_of(tensor) == self.version)
+        return same_values(tensor, self.copy)
+
+    def renewed(self) -> _Seen:
+        """With a parameter's present value, which it must keep if it is frozen."""
+        return _Seen.of(self.tensor) if is_parameter(self.tensor) and version_of(self.tensor) != self.version else self
 
 
 class _Reads(NamedTuple):
@@ -80,8 +88,8 @@ def _rerun(kernel: EagerKernel, operands: Operands) -> Callable[[], Observation]
 class Watch:
     """What the costs of one table read, besides their copied data, when the first of them was solved."""
 
-    def __init__(self, name: str, maps: Sequence[Variable]) -> None:
-        self._name, self._maps = name, [(v.name, _Seen.of(v.tensor)) for v in maps]
+    def __init__(self, name: str) -> None:
+        self._name = name
         self._first: _Reads | None = None
         self._seen: list[_Seen] = []  # Of its captured tensors.
         self._rerun: Callable[[], Observation] | None = None  # Of a residual that has run eagerly.
@@ -94,12 +102,6 @@ class Watch:
         again: Callable[[], Kernel],
     ) -> None:
         """`sources` gives the variables from which unknowns have entered, and `again` runs the residual once more."""
-        for name, seen in self._maps:
-            if not seen.still(seen.tensor):
-                raise ValueError(
-                    f"{name!r} has been written to since cost {self._name!r} entered, and is too large for the "
-                    "smoother to have copied it. Give later costs a new tensor, and leave that one as it was."
-                )
         rerun, first = self._rerun, self._first
         if rerun is None and isinstance(kernel, EagerKernel):
             rerun, first = _rerun(kernel, operands()), None
@@ -112,7 +114,7 @@ class Watch:
             self._refuse("a tensor")
         elif reads.constants != first.constants and all(map(torch.equal, reads.steering, first.steering)):
             self._refuse("a number, a flag or an array")
-        self._first, self._rerun = reads, rerun
+        self._first, self._rerun, self._seen = reads, rerun, [seen.renewed() for seen in self._seen]
 
     def _refuse(self, what: str) -> NoReturn:
         raise ValueError(

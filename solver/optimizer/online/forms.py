@@ -90,13 +90,7 @@ class Form:
                 residual, function = layout.groups[0].residual, layout.groups[0].function
         inputs, kinds = [prototype(v) for v in slots], [kind_of(v).key for v in slots[:unknowns]]
         template = rebuild(cost, {id(v): new for v, new in zip(slots, inputs)})
-        maps = [v for v, is_large in zip(slots[unknowns:], large) if is_large]
-        return Form(cost.name, template, inputs, kinds, large, residual, function, Watch(cost.name, maps), members.held)
-
-    @property
-    def watched(self) -> bool:
-        """Whether it reads anything that its table holds no copy of."""
-        return not self.function.pure or any(self.large)
+        return Form(cost.name, template, inputs, kinds, large, residual, function, Watch(cost.name), members.held)
 
     def check(self, kernel: Kernel) -> None:
         """Refuses a function that reads names, and keeps the kernel of a built-in one."""

@@ -4,7 +4,8 @@ Its costs are held as a Gaussian around that solution, with the information H = 
 touches one of its unknowns, a solve with that factor gives the unknown's columns of H⁻¹. The recalled unknowns'
 covariance Σ then makes a prior, which is all that the new costs need to know of the old. On a linear problem that is
 exact. Otherwise the error is of second order in the moves since, plus a share of those moves from the curvature that
-JᵀJ leaves out, as of a robust loss. The next solve of the whole graph removes both.
+JᵀJ leaves out, as of a robust loss. The next solve of the whole graph removes both, and comes at once if the old costs
+are found to depart from their Gaussian.
 """
 
 from __future__ import annotations
@@ -23,9 +24,10 @@ from solver import _engine as engine
 from solver import _sparse as sparse
 
 from .priors import Priors, Reference, reference_among
-from .window import Window, rows_at
+from .window import Key, Window, rows_at
 
-_PRIOR = "past"  # The key of the prior's table.
+_PRIOR = Key("past")  # Of the prior's table.
+_MISFIT = 0.25  # The share of its predicted rise by which the past's cost may depart from that.
 _MOST_RECALLED = 16  # Unknowns. The prior is dense, so with more an update takes as long as its share of a whole solve.
 
 
@@ -53,6 +55,12 @@ class Gaussian:
     @functools.cached_property
     def is_regular(self) -> bool:
         return bool(self.factor.ok.all())
+
+    @functools.cached_property
+    def costs(self) -> tuple[engine.Problem, Tensor]:
+        """The problem with its data, and its (B, 1) cost."""
+        problem, values = self.window.problem(self.window.batch, torch.is_inference_mode_enabled())
+        return problem, problem.cost_column(values)
 
     def detached(self) -> Gaussian:
         jacobian = sparse.BlockJacobian(self.jacobian.pattern, engine.detached(self.jacobian.blocks))
@@ -149,7 +157,7 @@ class Past:
         """The whole graph, from two starts. In the first the past has followed the recalled unknowns. A prior knows
         nothing of where its costs are defined, so in the second the past is where it was."""
         newest = min([pool.serials[0] for pool in self.window.pools.values()])
-        for whole in (self._followed(recent), self.window):
+        for whole in (self.window.with_values(self._followed(recent)[0]), self.window):
             for kind, pool in recent.pools.items():
                 if rows := range(bisect.bisect_left(pool.serials, newest)):
                     whole = whole.with_unknowns(kind, pool.only(rows))
@@ -158,11 +166,22 @@ class Past:
             yield whole
 
     @torch.no_grad()
-    def _followed(self, recent: Window) -> Window:
-        """Back-substitution: with E the recalled coordinates' columns of the identity, δ = H⁻¹ E Σ⁻¹ Eᵀδ."""
-        gaussian, values = self.gaussian, self.window.values
+    def holds(self, recent: Window, tolerance: float) -> bool:
+        """Whether the old costs rise as the Gaussian predicts, once they have followed the recalled unknowns. They do
+        not after a long loop has closed, or where a hinge has begun to bind."""
         if self.covariance is None:
-            return self.window
+            return True
+        (values, predicted), (problem, cost) = self._followed(recent), self.gaussian.costs
+        misfit = problem.cost_column(values) - cost - predicted
+        return bool((misfit.abs() <= _MISFIT * predicted + tolerance / _MISFIT * cost).all())
+
+    @torch.no_grad()
+    def _followed(self, recent: Window) -> tuple[engine.Values, Tensor | float]:
+        """The past's values by back-substitution, and the (B, 1) rise of its Gaussian's cost. With E the recalled
+        coordinates' columns of the identity, δ = H⁻¹ E Σ⁻¹ Eᵀδ. A batch that has grown has no one past to follow it."""
+        gaussian, values = self.gaussian, self.window.values
+        if self.covariance is None or recent.batch > self.window.batch:
+            return values, 0.0
         moves = []
         for kind, rows in self.recalled.items():
             old, new = self.window.pools[kind], recent.pools[kind]
@@ -170,9 +189,9 @@ class Past:
             moves.append(old.space.maps.local(*[x.flatten(0, 1) for x in pair]).reshape(len(pair[0]), -1))
         moved = rows_at(torch.cat(moves, dim=1), self._order().argsort()).double()
         forces = moved.new_zeros(len(moved), gaussian.factor.pattern.size)
-        forces[:, self.coordinates] = torch.linalg.solve(self.covariance, moved)
+        forces[:, self.coordinates] = pull = torch.linalg.solve(self.covariance, moved)
         step = gaussian.factor.solve(forces).to(values[0].dtype)
-        return self.window.with_values(gaussian.problem.retract(values, step))
+        return gaussian.problem.retract(values, step), (pull * moved).sum(1, keepdim=True) / 2
 
 
 def _information_root(covariance: Tensor) -> Tensor | None:

@@ -21,7 +21,7 @@ from solver.core.information import _vanishing
 from solver.geometry import Variable
 
 from .forms import Form, array_of
-from .window import Pool, Rows, Table, Window, rows_at
+from .window import Key, Pool, Rows, Table, Window, rows_at
 
 _ROLES_AT = 3  # Among the data of a prior's table: its matrix, offset, point, roles and weight.
 
@@ -69,7 +69,7 @@ class Priors:
 
     def table(
         self, window: Window, rows: Rows, matrix: Tensor, offset: Tensor, reference: Reference | None
-    ) -> tuple[Hashable, Table]:
+    ) -> tuple[Key, Table]:
         """The key and the table of a `LinearPrior` on these rows of the window's pools, at their values."""
         last = {kind: own[-1] for kind, own in rows.items()} | ({reference.kind: reference.row} if reference else {})
         serials, runs, columns, size, start, end = list[int](), list[Run](), list[int](), matrix.shape[2], 0, None
@@ -103,7 +103,7 @@ class Priors:
         point = torch.cat([run.points.flatten(1) for run in runs], dim=1)
         shared = [x[:, None].expand(-1, count, -1) for x in (point, roles, bands.new_ones(1, 1))]
         data = tuple([x.contiguous() for x in (bands[..., :-1], bands[..., -1], *shared)])
-        return (key,), Table(form, np.array(serials)[None].repeat(count, 0), ["prior"] * count, data)
+        return Key((key,)), Table(form, np.array(serials)[None].repeat(count, 0), ["prior"] * count, data)
 
     def marginalized(
         self, window: Window, problem: engine.Problem, clique: engine.Clique, leaving: np.ndarray

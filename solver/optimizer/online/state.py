@@ -107,11 +107,14 @@ class Updater:
         else:
             raise NotFinite(window, solution.summary)
         window, converged = window.with_values(solution.values), solution.summary.converged
+        if past is not None and not past.holds(window, options.tolerances.relative):
+            return self.advance(state._replace(past=past), window, None, horizon, options, relinearize_every, inference)
         if not self._has_warned and np.count_nonzero(approximate := solution.approximate & converged):
             self._has_warned = True
             warnings.warn(
                 f"The Hessian of batch element {approximate.argmax()} is singular or indefinite after this update, so "
-                "its gradient uses JᵀJ, and is approximate. If the window can move as a whole, anchor it with a prior.",
+                "its gradient uses JᵀJ, and is approximate. That happens where weak costs place what stiff ones tie "
+                "together. If the window can move as a whole, anchor it with a prior.",
                 stacklevel=caller(),
             )
         settled = np.count_nonzero(converged) == len(converged)

@@ -24,10 +24,18 @@ from solver.geometry import Variable
 
 from .forms import Form, Space, array_of, joined
 from .roster import Record
+from .snapshot import Snapshot
 
 T = TypeVar("T")
 Rows = dict[Hashable, list[int]]  # Of each pool.
-_CUT = "cut"  # Marks the key of a table whose maps have been detached.
+
+
+class Key(NamedTuple):
+    """Costs share a table if these are equal."""
+
+    function: Hashable
+    maps: tuple[Snapshot, ...] = ()
+    connected: tuple[Snapshot, ...] = ()  # The maps that have a graph.
 
 
 def _as_rows(variable: Variable, count: int) -> Tensor:
@@ -97,7 +105,7 @@ class Window(NamedTuple):
     """
 
     pools: dict[Hashable, Pool]
-    tables: dict[Hashable, Table]
+    tables: dict[Key, Table]
 
     def with_unknowns(self, kind: Hashable, new: Pool) -> Window:
         """The window with more unknowns of one kind, whose values it copies."""
@@ -106,7 +114,7 @@ class Window(NamedTuple):
         pools = *self.pools.items(), (kind, new._replace(values=new.values.clone()))
         return Window(dict(sorted(pools, key=lambda item: item[1].space.retraction is not None)), self.tables)
 
-    def with_table(self, key: Hashable, new: Table) -> Window:
+    def with_table(self, key: Key, new: Table) -> Window:
         if (old := self.tables.get(key)) is not None:
             new = old.plus(new.serials, new.names, [[x] for x in new.data])
         return Window(self.pools, {**self.tables, key: new})
@@ -132,12 +140,16 @@ class Window(NamedTuple):
             touched = np.array(columns).T
             large = [not isinstance(slot[0], Array) and kind_of(slot[0]).alone is not None for slot in slots]
             data = [list(map(_as_rows, slot, [1] if big else counts)) for slot, big in zip(slots, large)]
-            key = members.key, *[id(slot[0].tensor) for slot, big in zip(slots, large) if big]
+            maps = [slot[0].tensor for slot in itertools.compress(slots, large)]
+            snapshots = [Snapshot.of(x, (old for key in (*tables, *past.tables) for old in key.maps)) for x in maps]
+            wanted = [x.requires_grad and torch.is_grad_enabled() for x in maps]
+            key = Key(members.key, tuple(snapshots), tuple(itertools.compress(snapshots, wanted)))
             if (old := tables.get(key)) is not None:
                 tables[key] = old.plus(touched, names, data)
             else:
                 form = past.tables[key].form if key in past.tables else Form.of(members, large)
-                held = [engine.ordinary(x[0]).contiguous() if big else joined(x) for x, big in zip(data, large)]
+                copies = map(Snapshot.rows, snapshots, maps)
+                held = [next(copies) if big else joined(x) for x, big in zip(data, large)]
                 tables[key] = Table(form, touched, names, tuple(held))
         return Window(self.pools, tables)
 
@@ -160,9 +172,7 @@ class Window(NamedTuple):
     def detached(self) -> Window:
         window = Window(self.with_values(engine.detached(self.values)).pools, {})
         for key, table in self.tables.items():
-            # Later costs on a map that has a graph must not share this table's, which has none.
-            apart = any(x.requires_grad for x in itertools.compress(table.data, table.form.large))
-            window = window.with_table((key, _CUT) if apart else key, table._replace(data=engine.detached(table.data)))
+            window = window.with_table(key._replace(connected=()), table._replace(data=engine.detached(table.data)))
         return window
 
     @property
@@ -244,7 +254,7 @@ class Window(NamedTuple):
             problem = bind(native=True)
             for g, (table, kernel) in enumerate(zip(self.tables.values(), problem.kernels)):
                 table.form.check(kernel)
-                if table.form.watched:
+                if not table.form.function.pure:
                     table.form.watch.check(
                         kernel, functools.partial(operands, g), self._sources, functools.partial(again, g)
                     )
