@@ -43,7 +43,7 @@ def test_ranges_to_distant_beacons(dtype, distance, noise):
 
 
 def test_a_rise_by_round_off_does_not_delay_convergence():
-    info = th.LevenbergMarquardt(trilateration(F64, 1e4, 1e-2)[0], max_iterations=8).optimize()
+    info = th.LevenbergMarquardt(trilateration(F64, 1e4, 1e-4)[0], max_iterations=8, rel_err_tolerance=1e-12).optimize()
     assert (info.status == CONVERGED).mean() > 0.95
 
 
@@ -62,3 +62,20 @@ def test_a_kink_is_not_taken_for_round_off(dtype):
     x, objective = th.Vector(tensor=1000 + torch.linspace(1, 3, 20, dtype=dtype)[:, None]), th.Objective(dtype)
     objective.add(th.AutoDiffCostFunction([x], lambda v, _: (v[0].tensor - 1000 - 1e-5).abs() + 1, 1))
     assert CONVERGED not in th.LevenbergMarquardt(objective, max_iterations=500).optimize().status
+
+
+def test_a_solution_of_zero_beside_one_that_is_exact():
+    """Each step leaves the round-off of the last, and would do so for twenty steps until that underflows."""
+    generator = torch.Generator().manual_seed(0)
+    matrices, starts = torch.randn(50, 8, 4, dtype=F64, generator=generator).split([7, 1], dim=1)
+    x, objective = th.Vector(tensor=starts[:, 0]), th.Objective(F64)
+    objective.add(
+        th.Difference(pose := th.SE2(torch.tensor([[1, 2, 0]], dtype=F64)), pose.copy(), th.ScaleCostWeight(1.0))
+    )
+    objective.add(
+        th.AutoDiffCostFunction(
+            [x], lambda v, a: (a[0].tensor * v[0].tensor[:, None]).sum(2), 7, aux_vars=[th.Variable(matrices)]
+        )
+    )
+    assert (th.LevenbergMarquardt(objective, max_iterations=10).optimize().status == CONVERGED).all()
+    assert x.tensor.abs().max() < 1e-30

@@ -111,10 +111,11 @@ def _convergence(
     if check is not None and check.moved is not None:
         least = resolution(trial.cost.abs(), check.noise, trial.epsilon, trial.residuals)
         at_round_off = at_round_off & (check.moved <= negligible_change(tolerances, trial.cost, least))
+    # Floats never run out near zero, so a coordinate whose solution is zero can shrink with an exact gain for ever.
+    at_round_off = at_round_off | (trial.cost.abs() < trial.epsilon * trial.noise)
     if trial.start_noise is not None:
-        # Floats never run out near zero, so values that have vanished beside their start are judged by its round-off.
-        # The cost must be epsilon times below that, in case the solution is merely small, and epsilon squared times
-        # while the decrement still falls.
+        # Where all have vanished beside their start, its round-off serves. The cost must be epsilon times below that,
+        # in case the solution is merely small, and epsilon squared times while the decrement still falls.
         floor = trial.epsilon * trial.start_noise
         at_round_off = at_round_off | (trial.cost.abs() < torch.where(stuck, floor, trial.epsilon * floor))
     to_gain = trial.progress.maximum(decrement.abs())

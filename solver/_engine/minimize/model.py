@@ -61,11 +61,12 @@ def _storage_error(
     """The cost of rounding a coordinate of this size.
 
     The first result counts only an error that is really there, and so shows in the gradient. A stiff prior that is met
-    exactly has none, and must not hide the changes in the other residuals. The second is the most that it could be.
+    exactly has next to none, and must not hide the changes in the other residuals. The second is the most that it
+    could be.
     """
     error = epsilon * size
     shown = ROUNDING * residuals.sqrt() * descent.abs()  # The residuals' errors partly cancel in the gradient.
-    real = torch.where(diagonal * error <= shown, error, shown / diagonal)
+    real = torch.where(diagonal * error <= shown, error, shown / diagonal).maximum(epsilon * error)
     return diagonal * real * real, diagonal * error * error
 
 
