@@ -2,7 +2,8 @@
 
 A flat direction's pivot is round-off divided by the square of that coordinate's share in the direction. Where the share
 is small, as a landmark's in the scale of a bundle, the pivot looks real. A solve then magnifies that direction above
-all others, which is one step of inverse iteration, and J itself shows whether it is flat.
+all others, which is one step of inverse iteration, and it counts as flat if its curvature, measured with J itself, is
+what rounding J leaves of a zero.
 """
 
 from __future__ import annotations
@@ -13,7 +14,7 @@ from torch import Tensor
 
 from .factor import Factor
 from .matrix import BlockJacobian
-from .precision import FLAT
+from .precision import PIVOTS
 from .solver import Solver
 
 
@@ -38,5 +39,5 @@ def _hidden(jacobian: BlockJacobian, factor: Factor) -> Tensor:
         sum(x.flatten(1).square().sum(1) for x in jacobian.matvec(direction)),
         (scales * direction).square(),
     )
-    flat = curvature < FLAT * sizes.sum(1)
+    flat = curvature < PIVOTS[torch.float64].singular_in_fallback * sizes.sum(1)
     return torch.zeros_like(factor.singular).scatter_(1, sizes.argmax(1, keepdim=True), flat[:, None])

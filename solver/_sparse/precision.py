@@ -23,6 +23,3 @@ SINGULAR_IN_HESSIAN = 1e-11
 
 # The constraints swell a KKT matrix's diagonal, and its solutions are refined, for which two digits are enough.
 SINGULAR_IN_KKT = 1e-14
-
-# Of ‖Jv‖², for a direction v from a float64 factor. A gauge leaves about epsilon squared, over the next softest mode.
-FLAT = 1e-21

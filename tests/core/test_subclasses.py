@@ -161,3 +161,15 @@ def test_an_override_in_a_robust_cost_is_reported():
 
     with pytest.warns(UserWarning, match="ignores Doubled.weighted_error"):
         solved(Doubled(th.Difference(vector(0.0), vector(2.0), ONE), th.HuberLoss, 9.0))
+
+
+def test_a_weight_that_extends_one_method_alone_is_reported():
+    class Doubled(th.ScaleCostWeight):
+        def weight_error(self, error):
+            return 2 * super().weight_error(error)
+
+    cost = th.AutoDiffCostFunction(
+        [vector(0.0)], lambda v, _: v[0].tensor - 1, 1, Doubled(1.0), autograd_mode="numeric"
+    )
+    with pytest.warns(UserWarning, match="gives another error"):
+        solved(cost)

@@ -40,3 +40,11 @@ def test_the_scale_of_a_monocular_bundle_is_held(anchors):
 
     found, expected = gradient(anchors), gradient(2)
     assert ((found - expected).norm(dim=1) < 1e-3 * expected.norm(dim=1)).all()
+
+
+def test_a_soft_mode_is_not_held():
+    """A line over a tenth of a second of Unix time. Its slope is linear in the samples."""
+    t, y = 1.7e9 + torch.linspace(0, 0.1, 30, dtype=F64), torch.linspace(0, 1, 30, dtype=F64).square().requires_grad_()
+    slope = th.curve_fit(lambda t, a, b: a * t + b, t, y, torch.zeros(2, dtype=F64)).x[0]
+    centred = (t - 1.7e9) - (t - 1.7e9).mean()
+    torch.testing.assert_close(torch.autograd.grad(slope, y)[0], centred / centred.square().sum(), rtol=0, atol=1e-3)

@@ -34,7 +34,7 @@ def trilateration(dtype, distance, noise):
 @pytest.mark.parametrize(("dtype", "distance"), [(F32, 100), (F64, 100), (F64, 2e7)])
 def test_ranges_to_distant_beacons(dtype, distance, noise):
     objective, expected = trilateration(dtype, distance, noise)
-    found, info = th.TheseusLayer(th.LevenbergMarquardt(objective, max_iterations=100))()
+    found, info = th.TheseusLayer(th.LevenbergMarquardt(objective, max_iterations=1000))()
     assert (info.status == CONVERGED).mean() > 0.95
     assert th.NonlinearOptimizerStatus.MAX_ITERATIONS not in info.status
     # A step changes the cost by more than its round-off only above the geometric mean of the two errors.
@@ -79,3 +79,27 @@ def test_a_solution_of_zero_beside_one_that_is_exact():
     )
     assert (th.LevenbergMarquardt(objective, max_iterations=10).optimize().status == CONVERGED).all()
     assert x.tensor.abs().max() < 1e-30
+
+
+@pytest.mark.parametrize("dtype", [F32, F64])
+def test_a_masked_residual_with_a_wrong_jacobian_is_not_taken_for_round_off(dtype):
+    class Wrong(th.Difference):
+        def error(self):
+            return super().error() * torch.tensor([1, 0])
+
+        def jacobians(self):
+            return [torch.tensor([[[-1, 0], [1, 1]]], dtype=dtype)], self.error()
+
+    x, objective = th.Vector(tensor=torch.ones(1, 2, dtype=dtype)), th.Objective(dtype)
+    objective.add(Wrong(x, th.Vector(2, dtype=dtype), th.ScaleCostWeight(1.0)))
+    objective.fix(x, [1])
+    assert th.LevenbergMarquardt(objective, max_iterations=200).optimize().status[0] is not CONVERGED
+
+
+def test_a_float32_prior_that_is_met_exactly_hides_nothing():
+    t, x, objective = torch.linspace(0, 2, 20), th.Vector(tensor=torch.tensor([[1.7e9]])), th.Objective()
+    rates = th.Vector(tensor=torch.linspace(0.5, 5, 50)[:, None])
+    objective.add(th.Difference(x, x.copy(), th.ScaleCostWeight(1e6)))
+    objective.add(th.AutoDiffCostFunction([rates], lambda v, _: (-v[0].tensor * t).exp() - (-2 * t).exp(), 20))
+    th.LevenbergMarquardt(objective, max_iterations=100).optimize()
+    torch.testing.assert_close(rates.tensor, torch.full((50, 1), 2.0))

@@ -17,6 +17,9 @@ from .trial import ROUNDING
 # A value has vanished once it is below its start times this power of epsilon. Epsilon itself may be out of reach: on
 # the way to a double root the pivots vanish too, and the steps end.
 _VANISHED = 2 / 3
+# The share of a coordinate's rounding that counts even if it does not show. That hides no real residual, but ends the
+# shrinking of a solution towards zero, for which float64 has twenty steps of range.
+_LEAST_SHOWN = torch.finfo(torch.float64).eps
 
 
 @pointwise
@@ -66,7 +69,7 @@ def _storage_error(
     """
     error = epsilon * size
     shown = ROUNDING * residuals.sqrt() * descent.abs()  # The residuals' errors partly cancel in the gradient.
-    real = torch.where(diagonal * error <= shown, error, shown / diagonal).maximum(epsilon * error)
+    real = torch.where(diagonal * error <= shown, error, shown / diagonal).maximum(_LEAST_SHOWN * error)
     return diagonal * real * real, diagonal * error * error
 
 

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from solver import _sparse as sparse
-from solver._program import total
+from solver._program import join
 
 from ..host import to_host
 from ..plan import detached
@@ -26,6 +26,7 @@ from .state import Summary, Termination, Tolerances
 from .trial import ROUNDING, resolution
 
 _MARGIN = 4  # A step that measures round-off is this much longer than needed, since only some residuals will lose it.
+_LONGER = 128.0  # A stalled element's step is about one rounding long, or more. So many of it cross several.
 
 
 def with_minima_confirmed(summary: Summary, solver: sparse.Solver, tolerances: Tolerances) -> Summary:
@@ -45,21 +46,33 @@ def _confirmed(summary: Summary, stalled: np.ndarray, solver: sparse.Solver, tol
     )
     step, residuals = factor.solve(descent), problem.plan.residuals_by_element(cost)
     decrement = (descent * step).sum(1, keepdim=True) / 2
-    # Of the step: residuals that are off by this share of its changes would hide the decrement.
+    # The step changes the residuals by √(2·decrement). With this share of that as their noise, the cost's `resolution`
+    # is about the decrement.
     share = (decrement / 2).sqrt() / (decrement.sqrt() + ROUNDING * (cost / residuals).sqrt())
-    # The last steps have pressed against the next rounding in their direction, so the measurement goes the other way.
-    noise = _lost(model, (-_MARGIN * share * step).nan_to_num(0, 0, 0).to(cost.dtype))
+    noise = _lost(model, step.nan_to_num(0, 0, 0).to(cost.dtype), share.nan_to_num(0, 0, 0).to(cost.dtype))
     least = resolution(cost, noise, torch.finfo(cost.dtype).eps, residuals)
     allowed = negligible_change(tolerances, cost, least)
     confirmed = stalled & (to_host((decrement[:, 0] <= allowed[:, 0]) & factor.ok)[0] > 0)
     return replace(summary, termination=np.where(confirmed, Termination.SECOND_ORDER.value, summary.termination))
 
 
-def _lost(model: Model, step: Tensor) -> Tensor:
-    """(B, 1): the squares of the changes that the step should make to the residuals that stay exactly as they are.
-    Unlike a change that differs from the model's, that cannot come from curvature or a kink."""
+def _lost(model: Model, step: Tensor, share: Tensor) -> Tensor:
+    """(B, 1): the squares of the changes that about this share of the step should make, and that rounding loses.
+
+    Such a residual stays exactly as it is, and yet follows the model over a much longer step to either side. One that
+    is saturated, or whose Jacobian is wrong, does not.
+    """
     problem, values = model.problem, model.values
-    step = problem.bounds.clip(values, step) if problem.bounds else step
-    moved = problem.linearize(problem.move(values, step))[0]
-    rows = zip(moved, model.residuals, model.jacobian.matvec(step))
-    return total(*[torch.where(new == old, change * change, 0).flatten(1) for new, old, change in rows])
+
+    def changes(length: Tensor | float) -> tuple[Tensor, Tensor]:
+        """The actual and the predicted ones."""
+        taken = problem.bounds.clip(values, length * step) if problem.bounds else length * step
+        moved = problem.linearize(problem.move(values, taken))[0]
+        return join(moved) - join(model.residuals), join(model.jacobian.matvec(taken))
+
+    # The last steps have pressed against the next rounding in their direction, so this one goes the other way.
+    actual, predicted = changes(-_MARGIN * share)
+    lost = actual == 0
+    for actual, expected in map(changes, (_LONGER, -_LONGER)):
+        lost &= (actual - expected).abs() <= expected.abs() / 2
+    return torch.where(lost, predicted.square(), 0).sum(1, keepdim=True)

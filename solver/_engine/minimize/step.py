@@ -104,7 +104,7 @@ def _measure(proposal: Proposal, state: State, options: MinimizerOptions, new_co
         taken_back=found.taken_back,
         ran_off=found.ran_off,
         at_pole=found.at_pole,
-        rejects=options.strategy.rejects,
+        checked=options.strategy.rejects and tolerances.checked,
         epsilon=torch.finfo(new_cost.dtype).eps,
         residuals=model.problem.plan.residuals_by_element(new_cost),
     )

@@ -9,6 +9,7 @@ from torch import Tensor
 
 ROUNDING = 8  # A computed cost is within this many standard errors of the true one.
 EXACT_GAIN = 0.01  # A gain ratio this near to one shows that the model is exact.
+_SLIGHT_RISE = 0.01  # Of the cost. More is no round-off, but a step off a plateau, which a shorter one may yet leave.
 
 
 def resolution(cost: Tensor, noise: Tensor, epsilon: float, residuals: Tensor) -> Tensor:
@@ -31,7 +32,7 @@ class Trial(NamedTuple):
     taken_back: Any
     ran_off: Any
     at_pole: Any
-    rejects: bool  # The strategy's.
+    checked: bool  # The strategy takes back a rise, and the decrement is checked.
     epsilon: float
     residuals: Tensor  # How many.
 
@@ -74,8 +75,9 @@ class Trial(NamedTuple):
 
     @property
     def progress(self) -> Tensor:
-        """The `change`, if it suggests that more is to come. A rise that the strategy will take back does not."""
-        return torch.where(self.actual < 0, 0, self.change) if self.rejects else self.change
+        """The `change`, if it suggests that more is to come. A slight rise does not, where the model is `checked`."""
+        slight = (self.actual < 0) & (self.change < _SLIGHT_RISE * self.cost.abs())
+        return torch.where(slight, 0, self.change) if self.checked else self.change
 
     @property
     def reached(self) -> Tensor:

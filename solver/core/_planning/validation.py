@@ -15,6 +15,7 @@ from solver.geometry import Manifold, switches
 
 from ..array import Array
 from ..cost_function import CostFunction, common_batch
+from ..cost_weight import CostWeight
 from ..robust_cost_function import RobustCostFunction
 from .layout import Layout
 from .stack import Stack
@@ -52,8 +53,9 @@ def validate(layout: Layout, problem: Problem, values: Values) -> None:
             )
         if residual.states_jacobians and _overrides_an_error(cost) and _states_another_error(problem, values, g):
             warnings.warn(
-                f"jacobians() of cost {cost.name!r} gives another error than error() does. Override both in one class, "
-                "where super().jacobians() is of the parent's error, or remove the override of jacobians().",
+                f"Cost {cost.name!r} gives another error with its Jacobians than alone. Override error and jacobians "
+                "in one class, where super().jacobians() is of the parent's error; and in a weight, both weight_error "
+                "and weight_jacobians_and_error.",
                 stacklevel=caller(),
             )
         if method := _ignored_override(cost):
@@ -74,7 +76,9 @@ def validate(layout: Layout, problem: Problem, values: Values) -> None:
 
 
 def _overrides_an_error(cost: CostFunction) -> bool:
-    return sum("error" in vars(kind) and kind is not CostFunction for kind in type(cost._innermost()).__mro__) > 1
+    """Whether the cost or its weight replaces a method for its error that a parent had written."""
+    parts = (cost._innermost(), "error", CostFunction), (cost.weight, "weight_error", CostWeight)
+    return any(sum(name in vars(k) and k is not base for k in type(part).__mro__) > 1 for part, name, base in parts)
 
 
 def _ignored_override(cost: CostFunction) -> str:

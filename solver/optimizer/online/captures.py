@@ -23,7 +23,7 @@ from solver.geometry._parameter_view import is_parameter
 _REMEDY = "Give it to the cost as an auxiliary variable, which the smoother copies"
 
 
-def version_of(tensor: Tensor) -> object:
+def _version(tensor: Tensor) -> object:
     return None if tensor.is_inference() else _torch.version_of(tensor)
 
 
@@ -39,7 +39,7 @@ class _Seen(NamedTuple):
 
     @staticmethod
     def of(tensor: Tensor) -> _Seen:
-        return _Seen(tensor, version_of(tensor), None if tensor.numel() > LARGE else tensor.detach().clone())
+        return _Seen(tensor, _version(tensor), None if tensor.numel() > LARGE else tensor.detach().clone())
 
     def still(self, tensor: Tensor) -> bool:
         if is_parameter(tensor) and is_parameter(self.tensor):
@@ -48,12 +48,12 @@ class _Seen(NamedTuple):
             return False
         if self.copy is None:
             alike = tensor.shape == self.tensor.shape and tensor.data_ptr() == self.tensor.data_ptr()
-            return alike and (type(self.version) is not int or version_of(tensor) == self.version)
+            return alike and (type(self.version) is not int or _version(tensor) == self.version)
         return same_values(tensor, self.copy)
 
     def renewed(self) -> _Seen:
         """With a parameter's present value, which it must keep if it is frozen."""
-        return _Seen.of(self.tensor) if is_parameter(self.tensor) and version_of(self.tensor) != self.version else self
+        return _Seen.of(self.tensor) if is_parameter(self.tensor) and _version(self.tensor) != self.version else self
 
 
 class _Reads(NamedTuple):

@@ -24,7 +24,7 @@ from solver.geometry import Variable
 
 from .forms import Form, Space, array_of, joined
 from .roster import Record
-from .snapshot import Snapshot
+from .snapshot import Snapshot, graph_of
 
 T = TypeVar("T")
 Rows = dict[Hashable, list[int]]  # Of each pool.
@@ -35,7 +35,7 @@ class Key(NamedTuple):
 
     function: Hashable
     maps: tuple[Snapshot, ...] = ()
-    connected: tuple[Snapshot, ...] = ()  # The maps that have a graph.
+    graphs: tuple[Hashable, ...] = ()  # Of each map; see `graph_of`.
 
 
 def _as_rows(variable: Variable, count: int) -> Tensor:
@@ -47,6 +47,10 @@ def _as_rows(variable: Variable, count: int) -> Tensor:
 def rows_at(tensor: Tensor, rows: Sequence[int] | np.ndarray) -> Tensor:
     index = torch.from_numpy(np.asarray(rows, np.int64))
     return tensor.index_select(1, index if tensor.is_cpu else index.to(tensor.device))
+
+
+def _newest_first(older: Iterable[Key], newer: Iterable[Key]) -> Iterator[Snapshot]:
+    return (snapshot for key in reversed([*older, *newer]) for snapshot in key.maps)
 
 
 def _at(column: list[T], rows: Iterable[int]) -> list[T]:
@@ -141,9 +145,8 @@ class Window(NamedTuple):
             large = [not isinstance(slot[0], Array) and kind_of(slot[0]).alone is not None for slot in slots]
             data = [list(map(_as_rows, slot, [1] if big else counts)) for slot, big in zip(slots, large)]
             maps = [slot[0].tensor for slot in itertools.compress(slots, large)]
-            snapshots = [Snapshot.of(x, (old for key in (*tables, *past.tables) for old in key.maps)) for x in maps]
-            wanted = [x.requires_grad and torch.is_grad_enabled() for x in maps]
-            key = Key(members.key, tuple(snapshots), tuple(itertools.compress(snapshots, wanted)))
+            snapshots = [Snapshot.of(x, _newest_first(past.tables, tables)) for x in maps]
+            key = Key(members.key, tuple(snapshots), tuple(map(graph_of, maps)))
             if (old := tables.get(key)) is not None:
                 tables[key] = old.plus(touched, names, data)
             else:
@@ -172,7 +175,9 @@ class Window(NamedTuple):
     def detached(self) -> Window:
         window = Window(self.with_values(engine.detached(self.values)).pools, {})
         for key, table in self.tables.items():
-            window = window.with_table(key._replace(connected=()), table._replace(data=engine.detached(table.data)))
+            window = window.with_table(
+                key._replace(graphs=(None,) * len(key.maps)), table._replace(data=engine.detached(table.data))
+            )
         return window
 
     @property
