@@ -2,7 +2,7 @@
 
 from .autograd import solve
 from .factor import Factor, Factoriser
-from .gauge import factor_with_gauge
+from .gauge import factor_with_gauge, symmetries
 from .matrix import BlockHessian, BlockJacobian
 from .normal_equations import Cotangents, NormalEquations, Source
 from .pattern import Pattern
@@ -41,4 +41,5 @@ __all__ = [
     "scipy_lu",
     "solve",
     "spread",
+    "symmetries",
 ]

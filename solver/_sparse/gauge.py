@@ -1,10 +1,4 @@
-"""Finds the whole gauge of JᵀJ, where its pivots show only a part.
-
-A flat direction's pivot is round-off divided by the square of that coordinate's share in the direction. Where the share
-is small, as a landmark's in the scale of a bundle, the pivot looks real. A solve then magnifies that direction above
-all others, which is one step of inverse iteration, and it counts as flat if its curvature, measured with J itself, is
-what rounding J leaves of a zero.
-"""
+"""Finds the directions along which a cost is flat, where the pivots of JᵀJ do not show them."""
 
 from __future__ import annotations
 
@@ -13,13 +7,18 @@ import torch
 from torch import Tensor
 
 from .factor import Factor
-from .matrix import BlockJacobian
-from .precision import PIVOTS
+from .matrix import BlockHessian, BlockJacobian
+from .precision import FLAT_IN_HESSIAN, PIVOTS
 from .solver import Solver
 
 
 def factor_with_gauge(solver: Solver, jacobian: BlockJacobian, fixed: Tensor | None) -> Factor:
-    """A factor of JᵀJ whose `singular` marks a coordinate for each flat direction."""
+    """A factor of JᵀJ whose `singular` marks a coordinate for each flat direction.
+
+    Such a direction's pivot is round-off divided by the square of that coordinate's share in it. Where the share is
+    small, as a landmark's in the scale of a bundle, the pivot looks real. A solve then magnifies that direction above
+    all others, which is one step of inverse iteration. It is flat if J gives it no more curvature than rounding would.
+    """
     factor, wide = solver.factor(jacobian, None, fixed).widest, jacobian.double()
     held = torch.zeros_like(factor.singular)
     while solver.is_direct and (hidden := _hidden(wide, factor)).any():
@@ -41,3 +40,19 @@ def _hidden(jacobian: BlockJacobian, factor: Factor) -> Tensor:
     )
     flat = curvature < PIVOTS[torch.float64].singular_in_fallback * sizes.sum(1)
     return torch.zeros_like(factor.singular).scatter_(1, sizes.argmax(1, keepdim=True), flat[:, None])
+
+
+def symmetries(solver: Solver, hessian: BlockHessian, jacobian: BlockJacobian, fixed: Tensor) -> Tensor:
+    """bool (B, N): a coordinate for each direction that changes the residuals and keeps the cost, as turning a whole
+    graph does to errors in the world's frame. There H is nearly zero beside JᵀJ, and of either sign.
+
+    An element whose H is more negative than that is at no minimum, and gets none.
+    """
+    squares = jacobian.double().squares()
+
+    def shifted(share: float) -> Factor:
+        blocks = [h.add(square, alpha=share) for h, square in zip(hessian.blocks, squares)]
+        return solver.factor_hessian(BlockHessian(hessian.pattern, blocks), fixed, gauge_fixed=True)
+
+    flat = shifted(-FLAT_IN_HESSIAN).singular
+    return flat & shifted(FLAT_IN_HESSIAN).ok[:, None] if flat.any() else flat

@@ -48,3 +48,30 @@ def test_a_soft_mode_is_not_held():
     slope = th.curve_fit(lambda t, a, b: a * t + b, t, y, torch.zeros(2, dtype=F64)).x[0]
     centred = (t - 1.7e9) - (t - 1.7e9).mean()
     torch.testing.assert_close(torch.autograd.grad(slope, y)[0], centred / centred.square().sum(), rtol=0, atol=1e-3)
+
+
+@pytest.mark.parametrize("dtype", [F64, torch.float32])
+def test_a_symmetry_that_turns_the_residuals_is_held(dtype):
+    """Chordal errors are in the world's frame, so JᵀJ has no null direction for a rotation of the whole graph."""
+    torch.manual_seed(0)
+    first = torch.arange(8).repeat(2)
+    second, truth = (first + torch.tensor([1, 3]).repeat_interleave(8)) % 8, se3.exp(torch.randn(20, 8, 6, dtype=F64))
+    noise = se3.exp(0.2 * torch.randn(20, 16, 6, dtype=F64))
+    measured = se3.compose(se3.between(truth[:, first], truth[:, second]), noise)
+
+    def error(optim_vars, aux_vars):
+        return (se3.compose(optim_vars[0].tensor, aux_vars[0].tensor) - optim_vars[1].tensor).flatten(1)
+
+    def gradient(dtype, anchored):
+        x, objective = th.Array(th.SE3, truth.to(dtype), "x"), th.Objective(dtype)
+        weights = torch.ones(20, 16, 1, dtype=dtype, requires_grad=True)
+        weight, data = th.ScaleCostWeight(th.Array(th.Variable, weights)), [th.Array(th.SE3, measured.to(dtype))]
+        objective.add(th.AutoDiffCostFunction([x[first], x[second]], error, 12, weight, data))
+        if anchored:
+            objective.fix(x[0])
+        layer = th.TheseusLayer(th.LevenbergMarquardt(objective, max_iterations=100))
+        found = layer(None, {"backward_mode": "implicit"})[0]["x"]
+        return torch.autograd.grad(se3.between(found[:, 1], found[:, 2]).sum(), weights)[0].flatten(1)
+
+    found, expected = gradient(dtype, False), gradient(F64, True)
+    assert ((found - expected).norm(dim=1) < 2e-3 * expected.norm(dim=1)).all()

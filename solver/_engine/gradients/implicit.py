@@ -108,13 +108,20 @@ class _Stationarity:
     def _hessian(self) -> sparse.BlockHessian:
         return self.problem.hessian(detached(self.values))
 
+    @functools.cached_property
+    def _jacobian(self) -> sparse.BlockJacobian:
+        return self.problem.linearize(detached(self.values))[1]
+
+    def symmetries(self, solver: sparse.Solver, held: Tensor) -> Tensor:
+        return sparse.symmetries(solver, self._hessian, self._jacobian, held)
+
     def factor(
         self, solver: sparse.Solver, exact: bool, held: Tensor | None, gauge_fixed: bool = False
     ) -> tuple[Inverse, sparse.Factor]:
         if exact:
             factor = solver.factor_hessian(self._hessian, held, gauge_fixed=gauge_fixed)
         else:
-            factor = sparse.factor_with_gauge(solver, self.problem.linearize(detached(self.values))[1], held)
+            factor = sparse.factor_with_gauge(solver, self._jacobian, held)
         return lambda v: factor.solve(v.to(factor.dtype)).to(v.dtype), factor
 
 
@@ -127,7 +134,7 @@ def invert_hessian(
 
     Where the cost is flat, as along a pose graph's gauge, the exact Hessian's pivots are as far from zero as the solve
     is from convergence, and of either sign. Those of JᵀJ are round-off however the solve went. So JᵀJ names the flat
-    coordinates, and the Hessian is inverted with them held, which fixes the gauge.
+    coordinates, and the Hessian is inverted with them held, which fixes the gauge. So are its `symmetries`.
     """
     first, factor = system.factor(solver, not gauss_newton, active)
     clear = factor.ok
@@ -136,7 +143,10 @@ def invert_hessian(
     del first, factor  # Its memory serves the next factor.
     second, approximate = system.factor(solver, False, active)
     flat = approximate.singular & ~clear[:, None]
-    first, gauged = system.factor(solver, True, flat if active is None else flat | active, gauge_fixed=True)
+    held = flat if active is None else flat | active
+    if isinstance(system, _Stationarity) and solver.is_direct:
+        held = held | (system.symmetries(solver, held) & ~clear[:, None])
+    first, gauged = system.factor(solver, True, held, gauge_fixed=True)
     exact, isolated = gauged.ok, ~flat.any(1)
     if exact.all():
         return first, exact, isolated
