@@ -115,3 +115,20 @@ def test_a_short_solve_takes_back_a_step_to_a_plateau(iterations):
     objective = vector_problem(lambda p: logistic(p) - logistic(truth), [[2.0, 8.0, 2.0], [1.0, 6.0, 2.0]], 40)
     info = th.LevenbergMarquardt(objective, max_iterations=iterations).optimize()
     assert ((info.last_err < 1e-12).numpy() | (info.status != CONVERGED)).all()
+
+
+def test_a_lightly_damped_step_does_not_return_to_a_bound_that_traps():
+    """With a scale of zero, the decay has no effect left."""
+    torch.manual_seed(0)
+    x, truth = torch.linspace(0.5, 50, 30, dtype=F64), torch.tensor([0.2, 1, 8], dtype=F64)
+    starts = truth * (2 * torch.rand(200, 3, dtype=F64) - 1).mul(1.5).exp()
+    fit = th.curve_fit(
+        lambda x, c, s, r: c + s * (-x / r).exp(), x, 0.2 + (-x / 8).exp(), starts, bounds=(0, torch.inf)
+    )
+    torch.testing.assert_close(fit.x, truth.expand(200, 3))
+
+
+def test_the_unrolled_dogleg_has_a_gradient_under_a_large_float32_weight():
+    target, x, objective = torch.tensor([[0.5]], requires_grad=True), th.Vector(1, name="x"), th.Objective()
+    objective.add(th.Difference(x, th.Vector(tensor=target), th.ScaleCostWeight(1e11)))
+    assert torch.autograd.grad(th.TheseusLayer(th.Dogleg(objective))()[0]["x"], target)[0].item() == pytest.approx(1)

@@ -103,3 +103,29 @@ def test_a_float32_prior_that_is_met_exactly_hides_nothing():
     objective.add(th.AutoDiffCostFunction([rates], lambda v, _: (-v[0].tensor * t).exp() - (-2 * t).exp(), 20))
     th.LevenbergMarquardt(objective, max_iterations=100).optimize()
     torch.testing.assert_close(rates.tensor, torch.full((50, 1), 2.0))
+
+
+@pytest.mark.parametrize("optimizer", [th.LevenbergMarquardt, th.GaussNewton])
+def test_a_solve_that_wanders_in_its_round_off_until_the_limit_has_converged(optimizer):
+    assert (optimizer(trilateration(F64, 100, 0)[0]).optimize().status == CONVERGED).mean() > 0.95
+
+
+@pytest.mark.parametrize("dtype", [F32, F64])
+def test_an_ellipse_from_a_circle(dtype):
+    """There the angle's column of J is round-off. The centre moves with the points, so its gradients sum to one."""
+    torch.manual_seed(0)
+    angles, turns = 6.28 * torch.rand(20, 30, dtype=dtype), th.SO2(6.28 * torch.rand(20, 1, dtype=dtype))
+    points = turns.rotate(torch.stack([3 * angles.cos(), 2 * angles.sin()], dim=2))
+    points = (points + 1e-3 * torch.randn_like(points)).requires_grad_()
+
+    def error(optim_vars, aux_vars):
+        centre, axes, angle = optim_vars[0].tensor[:, None].split(2, dim=2)
+        x, y = (aux_vars[0].tensor - centre).split(1, dim=2)
+        turned = torch.cat([angle.cos() * x + angle.sin() * y, angle.cos() * y - angle.sin() * x], dim=2)
+        return (turned / axes).norm(dim=2) - 1
+
+    start, objective = th.Vector(tensor=torch.tensor([[0.1, 0.1, 2.5, 2.5, 0.3]], dtype=dtype)), th.Objective(dtype)
+    objective.add(th.AutoDiffCostFunction([start], error, 30, aux_vars=[th.Variable(points)]))
+    (found,) = th.TheseusLayer(th.LevenbergMarquardt(objective, max_iterations=100))()[0].values()
+    assert (found[:, 2:4].sort().values - torch.tensor([2, 3])).abs().max() < 0.01
+    assert (torch.autograd.grad(found[:, 0].sum(), points)[0].sum(1) - torch.tensor([1, 0])).abs().max() < 0.01

@@ -73,7 +73,7 @@ def _path(
     derivative would be NaN."""
     limit = radius * radius
     outside = nn > limit
-    cauchy = slope / torch.where(outside, curvature, 1)  # The Cauchy point c is this multiple of d.
+    cauchy = torch.where(outside, slope, 0) / torch.where(outside, curvature, 1)  # The Cauchy point c is cauchy·d.
     cc, cn = cauchy * cauchy * dd, cauchy * nd
     on_first_leg = outside & (cc >= limit)
     on_second_leg = outside & ~on_first_leg

@@ -6,7 +6,7 @@ The damping rises after a poor step and falls after a good one (Marquardt, 1963)
 An element starts bold: `watchdog.py` lets some of its steps go uphill. That is fatal where a parameter can run off to a
 plateau, as a decay rate can. So a bold step that unsettles the diagonal of JᵀJ is taken back, and the element is
 cautious from then on: it only goes downhill, with geodesic acceleration, which rejects the steps that curve too much.
-Until its damping is light, it also stops short of bounds.
+While it is damped, it also stops short of bounds.
 """
 
 from __future__ import annotations
@@ -129,5 +129,5 @@ def _reflected(direction: Tensor, watchdog: Watchdog) -> Tensor:
 def _flags(memory: Memory, iterations: Tensor, change: Change) -> tuple[Tensor, ...]:
     """`Step.undamped`; whether the step stops short of bounds; `Step.taken_back`, `Step.ran_off` and `Step.at_pole`."""
     taken_back = change.is_unstable & (iterations > 0) & ~memory.cautious
-    short = memory.cautious & (memory.damping >= LIGHT_DAMPING)
+    short = memory.cautious & (memory.damping > 0)
     return memory.damping == 0, short, taken_back, change.ran_off, change.at_pole & (memory.watchdog.uphill > 0)

@@ -145,6 +145,7 @@ def iterate(
             bool(_any(precise)),
             clock.read(),
             each.strategy,
+            history.least_decrement,
         )
 
     while True:

@@ -21,19 +21,20 @@ _UNSTABLE = 0.3  # The mean of |new − old| / (new + old) over the diagonal: ab
 # An entry that has grown so many times shows a pole, such as a camera's plane, with other minima beyond. One that has
 # shrunk so many times shows a plateau, from which no step returns.
 _POLE, _PLATEAU = 1e8, 1e4
-_AT_POLE, _ON_PLATEAU = 2, 1
+_ROUND_OFF = 1.25  # Growth by epsilon to minus this power is more than a usual pole's. Round-off's is about 2.
+_WAS_ROUND_OFF, _AT_POLE, _ON_PLATEAU = 3, 2, 1
 
 
 class Change(NamedTuple):
     """Of the diagonal, since the best point. The fields are (B, 1), and the properties are for pointwise functions."""
 
     excess: Tensor  # Σ (|new − old| / (new + old) − _UNSTABLE), over the coordinates that some cost touches.
-    worst: Tensor  # What some entry shows: _AT_POLE, or else _ON_PLATEAU, or else zero.
+    worst: Tensor  # The highest of _WAS_ROUND_OFF, _AT_POLE and _ON_PLATEAU that some entry shows, or zero.
 
     @property
     def is_unstable(self) -> Tensor:
-        """The diagonal has changed throughout, as when a decay rate runs off to a plateau."""
-        return self.excess > 0
+        """The diagonal has changed throughout, as when a decay rate runs off to a plateau, or was round-off."""
+        return (self.excess > 0) | (self.worst >= _WAS_ROUND_OFF)
 
     @property
     def ran_off(self) -> Tensor:
@@ -47,16 +48,33 @@ class Change(NamedTuple):
 
 def rescaled(diagonal: Tensor, old: Scale, damping: Tensor) -> tuple[Scale, Tensor, Change]:
     """The next `State.scale`; D, (B, N), with a one wherever nothing touches a coordinate; and the change."""
-    scale, metric, changes, signs = _by_coordinate(diagonal, old, damping)
+    scale, metric, changes, signs = _by_coordinate(diagonal, old, damping, torch.finfo(diagonal.dtype).eps)
     with torch.no_grad():
         return scale, metric, Change(total(changes), largest(signs))
 
 
 @pointwise
-def _by_coordinate(diagonal: Tensor, old: Scale, damping: Tensor) -> tuple[Scale, Tensor, Tensor, Tensor]:
+def _by_coordinate(
+    diagonal: Tensor, old: Scale, damping: Tensor, epsilon: float
+) -> tuple[Scale, Tensor, Tensor, Tensor]:
     metric = diagonal.maximum(torch.where(damping < LIGHT_DAMPING, old.metric * _DECAY, old.metric))
     new, last = diagonal.detach(), old.diagonal.detach()
     change = torch.where(new + last > 0, (new - last).abs() / (new + last) - _UNSTABLE, 0)
     sign = torch.where(_PLATEAU * new < last, _ON_PLATEAU, 0 * change)
     sign = torch.where((last > 0) & (new > _POLE * last), _AT_POLE, sign)
+    sign = torch.where(_was_round_off(last, new, epsilon), _WAS_ROUND_OFF, sign)
     return Scale(new, metric), torch.where(metric == 0, 1, metric), change, sign
+
+
+def _was_round_off(old: Tensor, new: Tensor, epsilon: float) -> Tensor:
+    """Whether a column of J was mere round-off, as that of an ellipse's angle is at a circle. Its square is then about
+    epsilon² times its true size, and a step moves that coordinate anywhere."""
+    return (old > 0) & (old < epsilon**_ROUND_OFF * new) & new.isfinite()
+
+
+@pointwise
+def kept_scale(from_best: Tensor, new: Scale, old: Scale, epsilon: float) -> Scale:
+    """That of the best point, except that a column that was round-off there is damped by the size that it has shown.
+    The point that showed it is an accident of the round-off, and is not differentiated."""
+    metric = torch.where(_was_round_off(old.metric, new.metric, epsilon), new.metric.detach(), old.metric)
+    return Scale(torch.where(from_best, new.diagonal, old.diagonal), torch.where(from_best, new.metric, metric))

@@ -25,13 +25,18 @@ from .model import Model
 from .state import Summary, Termination, Tolerances
 from .trial import ROUNDING, resolution
 
+_LONG_SOLVE = 20  # Iterations. The test costs about five, which a shorter solve would feel.
 _MARGIN = 4  # A step that measures round-off is this much longer than needed, since only some residuals will lose it.
 _LONGER = 128.0  # A stalled element's step is about one rounding long, or more. So many of it cross several.
 
 
 def with_minima_confirmed(summary: Summary, solver: sparse.Solver, tolerances: Tolerances) -> Summary:
-    """A stalled element has converged if its Hessian is positive definite, and Newton's model has no decrease left."""
+    """A stalled element has converged if its Hessian is positive definite, and Newton's model has no decrease left.
+    So has one that reached the limit of a long solve with no gain since its decrement was last known."""
     stalled = summary.termination == Termination.STALLED.value
+    limited = (summary.termination == Termination.ITERATION_LIMIT.value) & (summary.iterations >= _LONG_SOLVE)
+    if tolerances.checked and tolerances.relative and summary.least_decrement is not None and np.count_nonzero(limited):
+        stalled = stalled | (limited & np.isfinite(to_host(summary.least_decrement)[0]))
     return _confirmed(summary, stalled, solver, tolerances) if np.count_nonzero(stalled) else summary
 
 
@@ -64,7 +69,7 @@ def _lost(model: Model, step: Tensor, share: Tensor) -> Tensor:
     """
     problem, values = model.problem, model.values
 
-    def changes(length: Tensor | float) -> tuple[Tensor, Tensor]:
+    def changes(length: Tensor) -> tuple[Tensor, Tensor]:
         """The actual and the predicted ones."""
         taken = problem.bounds.clip(values, length * step) if problem.bounds else length * step
         moved = problem.linearize(problem.move(values, taken))[0]
@@ -72,7 +77,8 @@ def _lost(model: Model, step: Tensor, share: Tensor) -> Tensor:
 
     # The last steps have pressed against the next rounding in their direction, so this one goes the other way.
     actual, predicted = changes(-_MARGIN * share)
-    lost = actual == 0
-    for actual, expected in map(changes, (_LONGER, -_LONGER)):
+    lost = (actual == 0) & (predicted != 0)
+    longer = _LONGER * lost.any(1, keepdim=True).to(step)  # Another element's step may be long as it is.
+    for actual, expected in map(changes, (longer, -longer)):
         lost &= (actual - expected).abs() <= expected.abs() / 2
     return torch.where(lost, predicted.square(), 0).sum(1, keepdim=True)

@@ -168,6 +168,7 @@ class Summary:
     fell_back: bool = False  # Some element needed the precision fallback.
     seconds: dict[str, float] = field(default_factory=dict)
     memory: Any = None  # The strategy's.
+    least_decrement: Tensor | None = None  # See `History`.
 
     @property
     def failed(self) -> np.ndarray:

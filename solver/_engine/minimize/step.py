@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from solver import _sparse as sparse
-from solver._program import absolute, map_leaves, select, total, when
+from solver._program import absolute, select, total, when
 
 from ..constraints.sqp import Sqp
 from ..evaluate.problem import Problem
@@ -19,6 +19,7 @@ from .decrement import Check, undamped_decrement
 from .evaluator import evaluate_step, known_decrement
 from .linear import Step, solve_damped
 from .model import Model, plus
+from .scaling import kept_scale
 from .state import MinimizerOptions, State
 from .trial import Trial
 
@@ -61,8 +62,8 @@ def step(
             # A rejected step may overflow, and the zero cotangent that it gets would not stop that NaN.
             candidate = problem.move(state.values, select(history.accepted, proposal.delta, 0))
     values = select_values(history.accepted, candidate, best_values or state.values)
-    if scale is not None:
-        scale = map_leaves(partial(select, history.from_best), proposal.step.scale, scale)
+    if scale is not None and proposal.step.scale is not None:
+        scale = kept_scale(history.from_best, proposal.step.scale, scale, trial.epsilon)
     clock.book("trial steps")
     direction = proposal.step.direction if options.keeps_direction else None
     return State(history, values, state.start, best_values, memory, scale, state.learnable, direction)
