@@ -20,7 +20,7 @@ PIVOTS = {
 
 # The exact Hessian is always factored in float64, and has no fallback. A smaller pivot leaves under five digits.
 SINGULAR_IN_HESSIAN = 1e-11
-# Of the curvature of JᵀJ, and not of its diagonal. Along a direction with less, steps would need 1,000 iterations.
+# Of the curvature of JᵀJ, and not of its diagonal. It covers the error of a float32 solution.
 FLAT_IN_HESSIAN = 1e-3
 
 # The constraints swell a KKT matrix's diagonal, and its solutions are refined, for which two digits are enough.

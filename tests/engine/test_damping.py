@@ -132,3 +132,13 @@ def test_the_unrolled_dogleg_has_a_gradient_under_a_large_float32_weight():
     target, x, objective = torch.tensor([[0.5]], requires_grad=True), th.Vector(1, name="x"), th.Objective()
     objective.add(th.Difference(x, th.Vector(tensor=target), th.ScaleCostWeight(1e11)))
     assert torch.autograd.grad(th.TheseusLayer(th.Dogleg(objective))()[0]["x"], target)[0].item() == pytest.approx(1)
+
+
+def test_a_solution_on_a_bound_is_reached_within_the_default_limit():
+    torch.manual_seed(0)
+    t, starts = torch.linspace(0, 5, 40, dtype=F64), torch.tensor([2, 1, 0.3]) * torch.randn(100, 3, dtype=F64).exp()
+    y = 2 * (-t).exp() - 0.1
+    fit = th.curve_fit(
+        lambda t, a, k, c: a * (-k * t).exp() + c, t, y, starts, bounds=(0, torch.inf), max_iterations=20
+    )
+    assert (fit.x[:, 2] == 0).all()

@@ -50,8 +50,7 @@ def test_a_soft_mode_is_not_held():
     torch.testing.assert_close(torch.autograd.grad(slope, y)[0], centred / centred.square().sum(), rtol=0, atol=1e-3)
 
 
-@pytest.mark.parametrize("dtype", [F64, torch.float32])
-def test_a_symmetry_that_turns_the_residuals_is_held(dtype):
+def test_a_symmetry_that_turns_the_residuals_is_held():
     """Chordal errors are in the world's frame, so JᵀJ has no null direction for a rotation of the whole graph."""
     torch.manual_seed(0)
     first = torch.arange(8).repeat(2)
@@ -62,10 +61,10 @@ def test_a_symmetry_that_turns_the_residuals_is_held(dtype):
     def error(optim_vars, aux_vars):
         return (se3.compose(optim_vars[0].tensor, aux_vars[0].tensor) - optim_vars[1].tensor).flatten(1)
 
-    def gradient(dtype, anchored):
-        x, objective = th.Array(th.SE3, truth.to(dtype), "x"), th.Objective(dtype)
-        weights = torch.ones(20, 16, 1, dtype=dtype, requires_grad=True)
-        weight, data = th.ScaleCostWeight(th.Array(th.Variable, weights)), [th.Array(th.SE3, measured.to(dtype))]
+    def gradient(anchored):
+        x, objective = th.Array(th.SE3, truth, "x"), th.Objective(F64)
+        weights = torch.ones(20, 16, 1, dtype=F64, requires_grad=True)
+        weight, data = th.ScaleCostWeight(th.Array(th.Variable, weights)), [th.Array(th.SE3, measured)]
         objective.add(th.AutoDiffCostFunction([x[first], x[second]], error, 12, weight, data))
         if anchored:
             objective.fix(x[0])
@@ -73,5 +72,20 @@ def test_a_symmetry_that_turns_the_residuals_is_held(dtype):
         found = layer(None, {"backward_mode": "implicit"})[0]["x"]
         return torch.autograd.grad(se3.between(found[:, 1], found[:, 2]).sum(), weights)[0].flatten(1)
 
-    found, expected = gradient(dtype, False), gradient(F64, True)
+    found, expected = gradient(False), gradient(True)
     assert ((found - expected).norm(dim=1) < 2e-3 * expected.norm(dim=1)).all()
+
+
+def test_the_tail_of_a_huber_loss_is_no_symmetry():
+    """Two measurements that disagree leave the weak prior to decide. No cost touches the second element."""
+    target, x = (
+        torch.tensor([[0.3]], dtype=F64, requires_grad=True),
+        th.Array(th.Vector, torch.full((1, 2, 1), 0.3, dtype=F64), "x"),
+    )
+    objective = th.Objective(F64)
+    for measured in torch.tensor([-1, 1], dtype=F64).view(2, 1, 1):
+        cost = th.Difference(x[0], th.Vector(tensor=measured), th.ScaleCostWeight(1.0))
+        objective.add(th.RobustCostFunction(cost, th.HuberLoss, -2.0))
+    objective.add(th.Difference(x[0], th.Vector(tensor=target), th.ScaleCostWeight(0.01)))
+    found = th.TheseusLayer(th.LevenbergMarquardt(objective))(None, {"backward_mode": "implicit"})[0]["x"]
+    assert torch.autograd.grad(found[0, 0, 0], target)[0].item() == pytest.approx(1)

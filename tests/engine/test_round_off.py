@@ -129,3 +129,20 @@ def test_an_ellipse_from_a_circle(dtype):
     (found,) = th.TheseusLayer(th.LevenbergMarquardt(objective, max_iterations=100))()[0].values()
     assert (found[:, 2:4].sort().values - torch.tensor([2, 3])).abs().max() < 0.01
     assert (torch.autograd.grad(found[:, 0].sum(), points)[0].sum(1) - torch.tensor([1, 0])).abs().max() < 0.01
+
+
+def test_the_cells_of_a_table_are_not_taken_for_round_off():
+    """The residual raises outside the table, whose edge is five cells from the samples."""
+    torch.manual_seed(0)
+    table, t = (torch.arange(100, dtype=F64) / 6).sin(), torch.linspace(5, 92, 25, dtype=F64)
+
+    def nearest(s):
+        cells = torch.tensor(s.detach().floor().long().tolist())
+        return table[cells] + torch.gradient(table)[0][cells] * (s - s.detach())
+
+    y, objective = th.Variable(nearest(t + 1) + 0.2 * torch.randn(8, 25, dtype=F64)), th.Objective(F64)
+    shift = th.Vector(1, dtype=F64)
+    objective.add(
+        th.AutoDiffCostFunction([shift], lambda v, a: nearest(t + v[0].tensor) - a[0].tensor, 25, aux_vars=[y])
+    )
+    assert CONVERGED not in th.LevenbergMarquardt(objective).optimize().status

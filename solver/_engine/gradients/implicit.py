@@ -134,7 +134,8 @@ def invert_hessian(
 
     Where the cost is flat, as along a pose graph's gauge, the exact Hessian's pivots are as far from zero as the solve
     is from convergence, and of either sign. Those of JᵀJ are round-off however the solve went. So JᵀJ names the flat
-    coordinates, and the Hessian is inverted with them held, which fixes the gauge. So are its `symmetries`.
+    coordinates, and the Hessian is inverted with them held, which fixes the gauge.
+    If it is still not definite, its `symmetries` are held too. Otherwise they may be real, as in a Huber loss's tail.
     """
     first, factor = system.factor(solver, not gauss_newton, active)
     clear = factor.ok
@@ -144,9 +145,10 @@ def invert_hessian(
     second, approximate = system.factor(solver, False, active)
     flat = approximate.singular & ~clear[:, None]
     held = flat if active is None else flat | active
-    if isinstance(system, _Stationarity) and solver.is_direct:
-        held = held | (system.symmetries(solver, held) & ~clear[:, None])
     first, gauged = system.factor(solver, True, held, gauge_fixed=True)
+    if isinstance(system, _Stationarity) and solver.is_direct and not gauged.ok.all():
+        held = held | (system.symmetries(solver, held) & ~gauged.ok[:, None])
+        first, gauged = system.factor(solver, True, held, gauge_fixed=True)
     exact, isolated = gauged.ok, ~flat.any(1)
     if exact.all():
         return first, exact, isolated

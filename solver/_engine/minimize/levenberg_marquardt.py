@@ -6,7 +6,7 @@ The damping rises after a poor step and falls after a good one (Marquardt, 1963)
 An element starts bold: `watchdog.py` lets some of its steps go uphill. That is fatal where a parameter can run off to a
 plateau, as a decay rate can. So a bold step that unsettles the diagonal of JᵀJ is taken back, and the element is
 cautious from then on: it only goes downhill, with geodesic acceleration, which rejects the steps that curve too much.
-While it is damped, it also stops short of bounds.
+After a rejection, and until its damping is light, it also stops short of bounds.
 """
 
 from __future__ import annotations
@@ -23,7 +23,7 @@ from .geodesic import accelerated
 from .linear import Damping, Step, StepSolver, short_of_bounds
 from .model import Model
 from .scaling import LIGHT_DAMPING, Change, rescaled
-from .state import State
+from .state import History, State
 from .strategy import SUFFICIENT_DECREASE, StepResult, Strategy, learned_damping
 from .trial import EXACT_GAIN, Trial
 from .watchdog import Watchdog, has_diverged
@@ -65,7 +65,7 @@ class LevenbergMarquardt(Strategy):
         assert state.scale is not None
         memory = state.strategy
         scale, metric, change = rescaled(model.diagonal, state.scale, memory.damping)
-        undamped, short, taken_back, ran_off, at_pole = _flags(memory, state.history.iterations, change)
+        undamped, short, taken_back, ran_off, at_pole = _flags(memory, state.history, change)
         damping = Damping(learned_damping(memory.damping, memory.inherited, state), metric)
         step = short_of_bounds(solve, model, damping, short)
         step = step._replace(
@@ -126,8 +126,8 @@ def _reflected(direction: Tensor, watchdog: Watchdog) -> Tensor:
 
 
 @pointwise
-def _flags(memory: Memory, iterations: Tensor, change: Change) -> tuple[Tensor, ...]:
+def _flags(memory: Memory, history: History, change: Change) -> tuple[Tensor, ...]:
     """`Step.undamped`; whether the step stops short of bounds; `Step.taken_back`, `Step.ran_off` and `Step.at_pole`."""
-    taken_back = change.is_unstable & (iterations > 0) & ~memory.cautious
-    short = memory.cautious & (memory.damping > 0)
+    taken_back = change.is_unstable & (history.iterations > 0) & ~memory.cautious
+    short = memory.cautious & ((memory.damping >= LIGHT_DAMPING) | ~history.accepted)
     return memory.damping == 0, short, taken_back, change.ran_off, change.at_pole & (memory.watchdog.uphill > 0)

@@ -16,18 +16,19 @@ import torch
 from torch import Tensor
 
 from solver import _sparse as sparse
-from solver._program import join
+from solver._program import join, select
 
 from ..host import to_host
 from ..plan import detached
 from .evaluator import negligible_change
-from .model import Model
+from .model import Model, dot
 from .state import Summary, Termination, Tolerances
 from .trial import ROUNDING, resolution
 
 _LONG_SOLVE = 20  # Iterations. The test costs about five, which a shorter solve would feel.
 _MARGIN = 4  # A step that measures round-off is this much longer than needed, since only some residuals will lose it.
-_LONGER = 128.0  # A stalled element's step is about one rounding long, or more. So many of it cross several.
+_LONGER = 128.0  # So many steps cross several roundings, even of a residual that one step changes little.
+_NEAR = 1e-3  # Of the values. A longer step is not held up by round-off, and so many could leave a residual's domain.
 
 
 def with_minima_confirmed(summary: Summary, solver: sparse.Solver, tolerances: Tolerances) -> Summary:
@@ -54,7 +55,7 @@ def _confirmed(summary: Summary, stalled: np.ndarray, solver: sparse.Solver, tol
     # The step changes the residuals by √(2·decrement). With this share of that as their noise, the cost's `resolution`
     # is about the decrement.
     share = (decrement / 2).sqrt() / (decrement.sqrt() + ROUNDING * (cost / residuals).sqrt())
-    noise = _lost(model, step.nan_to_num(0, 0, 0).to(cost.dtype), share.nan_to_num(0, 0, 0).to(cost.dtype))
+    noise = _lost(model, step.to(cost.dtype), share.nan_to_num(0, 0, 0).to(cost.dtype))
     least = resolution(cost, noise, torch.finfo(cost.dtype).eps, residuals)
     allowed = negligible_change(tolerances, cost, least)
     confirmed = stalled & (to_host((decrement[:, 0] <= allowed[:, 0]) & factor.ok)[0] > 0)
@@ -67,9 +68,10 @@ def _lost(model: Model, step: Tensor, share: Tensor) -> Tensor:
     Such a residual stays exactly as it is, and yet follows the model over a much longer step to either side. One that
     is saturated, or whose Jacobian is wrong, does not.
     """
-    problem, values = model.problem, model.values
+    problem, values, sizes = model.problem, model.values, model.problem.magnitudes(model.values)
+    step = select(dot(step, step, model.diagonal) <= _NEAR**2 * dot(sizes, sizes, model.diagonal), step, 0)
 
-    def changes(length: Tensor) -> tuple[Tensor, Tensor]:
+    def changes(length: Tensor | float) -> tuple[Tensor, Tensor]:
         """The actual and the predicted ones."""
         taken = problem.bounds.clip(values, length * step) if problem.bounds else length * step
         moved = problem.linearize(problem.move(values, taken))[0]
@@ -77,8 +79,7 @@ def _lost(model: Model, step: Tensor, share: Tensor) -> Tensor:
 
     # The last steps have pressed against the next rounding in their direction, so this one goes the other way.
     actual, predicted = changes(-_MARGIN * share)
-    lost = (actual == 0) & (predicted != 0)
-    longer = _LONGER * lost.any(1, keepdim=True).to(step)  # Another element's step may be long as it is.
-    for actual, expected in map(changes, (longer, -longer)):
+    lost = actual == 0
+    for actual, expected in map(changes, (_LONGER, -_LONGER)):
         lost &= (actual - expected).abs() <= expected.abs() / 2
     return torch.where(lost, predicted.square(), 0).sum(1, keepdim=True)
