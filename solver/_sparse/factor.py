@@ -120,3 +120,15 @@ def through_cpu(
     copy = type(matrix)(matrix.pattern, [block.detach().cpu() for block in matrix.blocks])
     damping, fixed = (None if t is None else t.detach().cpu() for t in (damping, fixed))
     return _HostFactor(matrix, factoriser(copy, damping, fixed=fixed, tolerance=tolerance))
+
+
+def random_rhs(diagonal: Tensor) -> Tensor:
+    """(B, N): a right-hand side that excites every mode of a matrix with this diagonal. It is the same at each call."""
+    return diagonal.abs().sqrt() * torch.from_numpy(np.random.default_rng(0).normal(size=diagonal.shape[1])).to(
+        diagonal
+    )
+
+
+def largest_entry(direction: Tensor, chosen: Tensor) -> Tensor:
+    """bool (B, N): a mark on the largest entry, for the batch elements in a (B, 1) mask."""
+    return torch.zeros_like(direction, dtype=torch.bool).scatter_(1, direction.abs().argmax(1, keepdim=True), chosen)

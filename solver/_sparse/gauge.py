@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from .factor import Factor
+from .factor import Factor, largest_entry, random_rhs
 from .matrix import BlockHessian, BlockJacobian
 from .precision import FLAT_IN_HESSIAN, PIVOTS
 from .solver import Solver
@@ -30,16 +29,10 @@ def factor_with_gauge(solver: Solver, jacobian: BlockJacobian, fixed: Tensor | N
 
 def _hidden(jacobian: BlockJacobian, factor: Factor) -> Tensor:
     """bool (B, N): the largest coordinate of a flat direction that the factor has not pinned, if there is one."""
-    scales = jacobian.diagonal().sqrt()
-    direction = factor.solve(
-        scales * torch.from_numpy(np.random.default_rng(0).normal(size=scales.shape[1])).to(scales)
-    )
-    curvature, sizes = (
-        sum(x.flatten(1).square().sum(1) for x in jacobian.matvec(direction)),
-        (scales * direction).square(),
-    )
-    flat = curvature < PIVOTS[torch.float64].singular_in_fallback * sizes.sum(1)
-    return torch.zeros_like(factor.singular).scatter_(1, sizes.argmax(1, keepdim=True), flat[:, None])
+    direction = factor.solve(random_rhs(diagonal := jacobian.diagonal()))
+    curvature = sum(x.flatten(1).square().sum(1, keepdim=True) for x in jacobian.matvec(direction))
+    scaled, least = diagonal.sqrt() * direction, PIVOTS[torch.float64].singular_in_fallback
+    return largest_entry(scaled, curvature < least * scaled.square().sum(1, keepdim=True))
 
 
 def symmetries(solver: Solver, hessian: BlockHessian, jacobian: BlockJacobian, fixed: Tensor) -> Tensor:

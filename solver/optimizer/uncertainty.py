@@ -55,8 +55,8 @@ def draw_samples(solver: LinearSolver, count: int, temperature: float) -> Tensor
         return torch.cat([named[v].reshape(len(named[v]), -1, count) for v in solver.linearization.ordering], dim=1)
 
 
-class _Gaussian(NamedTuple):
-    """At a point, given the bounds and constraints that hold there."""
+class _Posterior(NamedTuple):
+    """The Gaussian at a point, given the bounds and constraints that hold there."""
 
     model: Model
     conditioned: Conditioned | None
@@ -64,22 +64,22 @@ class _Gaussian(NamedTuple):
     factor: sparse.Factor
 
     @staticmethod
-    def at(problem: Problem, values: Values, solver: sparse.Solver, ignore_bounds: bool) -> _Gaussian:
+    def at(problem: Problem, values: Values, solver: sparse.Solver, ignore_bounds: bool) -> _Posterior:
         conditioned = Conditioned.at(problem, values, ignore_bounds) if problem.plan.constraints else None
         model = conditioned.model if conditioned else Model.at(problem, values)
         if problem.bounds and problem.bounded and ignore_bounds:
             model = model._replace(active=_fixed(model))
         elif problem.bounds and problem.bounded and not conditioned:
             model = model.with_active(problem.bounds.active_set(values, slope_at_solution(problem, values, solver)))
-        return _Gaussian(model, conditioned, solver, solver.factor(model.jacobian, None, model.active))
+        return _Posterior(model, conditioned, solver, solver.factor(model.jacobian, None, model.active))
 
-    def of_regular(self, ignore_bounds: bool) -> _Gaussian:
+    def of_regular(self, ignore_bounds: bool) -> _Posterior:
         """Where there are gradients, each singular element is replaced by a regular one, since a zero cotangent would
         not stop its NaN."""
         model, ok = self.model, self.factor.ok.cpu().numpy()
         if ok.all() or not ok.any() or not any(J.requires_grad for J in model.jacobian.stored):
             return self
-        return _Gaussian.at(*model.problem.only(ok, model.values)[:2], self.solver, ignore_bounds)
+        return _Posterior.at(*model.problem.only(ok, model.values)[:2], self.solver, ignore_bounds)
 
     def blocks(self, rows: np.ndarray, columns: np.ndarray) -> Tensor:
         blocks = checked_blocks(self.solver, self.model.jacobian, self.factor, rows, columns)
@@ -104,13 +104,13 @@ def covariance(
                 "covariance takes the same elements in the whole batch; ask for the array, and index the result."
             )
         check_pairs(rows, columns)
-        gaussian = _Gaussian.at(problem, values, solver._bind(layout.plan.pattern, values[0]).precise, ignore_bounds)
-        blocks, factor = gaussian.of_regular(ignore_bounds).blocks(rows, columns), gaussian.factor
-    if gaussian.conditioned:
-        _warn_of_inequalities(layout, gaussian.conditioned.pressed)
-    if problem.bounded and (active := gaussian.model.active) is not None:
-        _warn_of_bounds(layout, active & ~_fixed(gaussian.model), [*rows.ravel(), *columns.ravel()])
-    blocks = where_regular(blocks, factor, lambda: _first_singular(layout, gaussian.model, factor, "covariance"))
+        posterior = _Posterior.at(problem, values, solver._bind(layout.plan.pattern, values[0]).precise, ignore_bounds)
+        blocks, factor = posterior.of_regular(ignore_bounds).blocks(rows, columns), posterior.factor
+    if posterior.conditioned:
+        _warn_of_inequalities(layout, posterior.conditioned.pressed)
+    if problem.bounded and (active := posterior.model.active) is not None:
+        _warn_of_bounds(layout, active & ~_fixed(posterior.model), [*rows.ravel(), *columns.ravel()])
+    blocks = where_regular(blocks, factor, lambda: _first_singular(layout, posterior.model, factor, "covariance"))
     if layout.untouched.masks:  # Untouched unknowns were held still, though nothing is known of them.
         untouched = layout.untouched.blocks.repeat(factor.pattern.block_sizes, axis=1)
         unknown = torch.from_numpy(untouched[:, rows[:, 0]] | untouched[:, columns[:, 0]])

@@ -135,7 +135,9 @@ def invert_hessian(
     Where the cost is flat, as along a pose graph's gauge, the exact Hessian's pivots are as far from zero as the solve
     is from convergence, and of either sign. Those of JᵀJ are round-off however the solve went. So JᵀJ names the flat
     coordinates, and the Hessian is inverted with them held, which fixes the gauge.
-    If it is still not definite, its `symmetries` are held too. Otherwise they may be real, as in a Huber loss's tail.
+
+    If the Hessian is still not definite, its `symmetries` are held too. In a definite Hessian, a direction with as
+    little curvature may be a real mode, as in a Huber loss's tail.
     """
     first, factor = system.factor(solver, not gauss_newton, active)
     clear = factor.ok
@@ -147,8 +149,9 @@ def invert_hessian(
     held = flat if active is None else flat | active
     first, gauged = system.factor(solver, True, held, gauge_fixed=True)
     if isinstance(system, _Stationarity) and solver.is_direct and not gauged.ok.all():
-        held = held | (system.symmetries(solver, held) & ~gauged.ok[:, None])
-        first, gauged = system.factor(solver, True, held, gauge_fixed=True)
+        symmetries = system.symmetries(solver, held) & ~gauged.ok[:, None]
+        if symmetries.any():
+            first, gauged = system.factor(solver, True, held | symmetries, gauge_fixed=True)
     exact, isolated = gauged.ok, ~flat.any(1)
     if exact.all():
         return first, exact, isolated

@@ -21,7 +21,9 @@ _UNSTABLE = 0.3  # The mean of |new − old| / (new + old) over the diagonal: ab
 # An entry that has grown so many times shows a pole, such as a camera's plane, with other minima beyond. One that has
 # shrunk so many times shows a plateau, from which no step returns.
 _POLE, _PLATEAU = 1e8, 1e4
-_ROUND_OFF = 1.25  # Growth by epsilon to minus this power is more than a usual pole's. Round-off's is about 2.
+# An entry was round-off if it was below its new size times this power of epsilon. Round-off gives a power of about 2,
+# and the poles of a float64 bundle give less than this one.
+_ROUND_OFF = 1.25
 _WAS_ROUND_OFF, _AT_POLE, _ON_PLATEAU = 3, 2, 1
 
 

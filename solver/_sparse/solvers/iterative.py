@@ -10,7 +10,7 @@ from torch import Tensor
 
 from solver._messages import caller
 
-from ..factor import Factor, check_arguments
+from ..factor import Factor, check_arguments, largest_entry, random_rhs
 from ..matrix import BlockHessian, Matrix
 from ..ordering import block_graph, landmarks
 from ..pattern import Pattern, add_at
@@ -117,8 +117,7 @@ class IterativeFactor(Factor):
 
     def _random_solve(self, limit: int) -> tuple[Tensor, Tensor]:
         """Iterations see no mode that their right-hand side does not excite, and a random one excites them all."""
-        noise = torch.from_numpy(np.random.default_rng(0).normal(size=self.pattern.size)).to(self._damping)
-        return self._iterate(noise * (self._matrix.diagonal() + self._damping).abs().sqrt(), limit, self._tolerance)[1:]
+        return self._iterate(random_rhs(self._matrix.diagonal() + self._damping), limit, self._tolerance)[1:]
 
     def _iterate(self, rhs: Tensor, limit: int, least: float = 0.0) -> tuple[Tensor, Tensor, Tensor]:
         """As `conjugate_gradients`, for the whole system."""
@@ -197,7 +196,7 @@ def conjugate_gradients(
         product = system.apply(direction)
         curvature = _dot(direction, product)
         if (failed := active & ~(curvature > least * size)).any():
-            culprit |= torch.zeros_like(culprit).scatter_(1, direction.abs().argmax(1, keepdim=True), failed)
+            culprit |= largest_entry(direction, failed)
             active = active & ~failed
         flat = flat | ((active | failed) & (curvature <= noise * size))
         active = active & ~flat

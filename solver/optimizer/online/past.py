@@ -36,7 +36,6 @@ class Gaussian:
     """A solved window, and its costs' Jacobian."""
 
     window: Window
-    problem: engine.Problem  # Without data, for its variable blocks.
     jacobian: sparse.BlockJacobian  # In float64.
     factored: Callable[[], sparse.Factor]  # Factors H at the first call, which some pasts never get.
 
@@ -46,7 +45,7 @@ class Gaussian:
         constant = sparse.BlockJacobian(pattern, engine.detached(blocks))
         factored = functools.cache(lambda: solver.precise.factor(constant, None, None).widest)
         jacobian = sparse.BlockJacobian(pattern, [J.double() for J in blocks])
-        return Gaussian(window, replace(problem, data=(), kernels=()), jacobian, factored)
+        return Gaussian(window, jacobian, factored)
 
     @property
     def factor(self) -> sparse.Factor:
@@ -57,10 +56,13 @@ class Gaussian:
         return bool(self.factor.ok.all())
 
     @functools.cached_property
-    def costs(self) -> tuple[engine.Problem, Tensor]:
-        """The problem with its data, and its (B, 1) cost."""
-        problem, values = self.window.problem(self.window.batch, torch.is_inference_mode_enabled())
-        return problem, problem.cost_column(values)
+    def problem(self) -> engine.Problem:
+        return self.window.problem(self.window.batch, torch.is_inference_mode_enabled())[0]
+
+    @functools.cached_property
+    def cost(self) -> Tensor:
+        """(B, 1)."""
+        return self.problem.cost_column(self.window.values)
 
     def detached(self) -> Gaussian:
         jacobian = sparse.BlockJacobian(self.jacobian.pattern, engine.detached(self.jacobian.blocks))
@@ -171,8 +173,9 @@ class Past:
         not after a long loop has closed, or where a hinge has begun to bind."""
         if self.covariance is None:
             return True
-        (values, predicted), (problem, cost) = self._followed(recent), self.gaussian.costs
-        misfit = problem.cost_column(values) - cost - predicted
+        (values, predicted), cost = self._followed(recent), self.gaussian.cost
+        misfit = self.gaussian.problem.cost_column(values) - cost - predicted
+        # The second term allows for the slope that the whole solve left, within its tolerance.
         return bool((misfit.abs() <= _MISFIT * predicted + tolerance / _MISFIT * cost).all())
 
     @torch.no_grad()
