@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -26,6 +27,7 @@ from solver._engine import (
     to_device,
 )
 from solver._messages import caller
+from solver._program import select
 from solver.core import Array
 from solver.core import _access as access
 from solver.core._planning.layout import Layout
@@ -35,24 +37,19 @@ from .diagnosis import coordinate_name, why_singular
 from .linear.linear_solver import LinearSolver
 
 
-def _first_singular(layout: Layout, model: Model, factor: sparse.Factor, purpose: str) -> str:
-    element = int(factor.ok.byte().argmin())
-    cause = why_singular(layout, model, element, factor.singular[element], damping_helps=False)
-    return f"Batch element {element} has no {purpose}: {cause}"
-
-
 def draw_samples(solver: LinearSolver, count: int, temperature: float) -> Tensor:
     if count < 1 or not temperature >= 0:
         raise ValueError(f"n_samples must be positive and temperature not negative, but got {count} and {temperature}.")
     system = solver.linearization._current()
     with solving(system.layout.device):
-        model = system.model
-        factor = solver._bind(model.jacobian.pattern, model.descent).precise.factor(model.jacobian, None, model.active)
-        draws = samples(model, factor, count, temperature)
-        if not factor.ok.all():
-            raise RuntimeError(_first_singular(system.layout, model, factor, "distribution to sample"))
-        named = system.layout.named(tuple(torch.stack(xs, dim=-1) for xs in zip(*draws)))
-        return torch.cat([named[v].reshape(len(named[v]), -1, count) for v in solver.linearization.ordering], dim=1)
+        layout, precise = system.layout, solver._bind(system.model.jacobian.pattern, system.model.descent).precise
+        posterior = _Posterior.of(system.model, None, precise)
+        ok = posterior.factor.ok & system.model.descent.isfinite().all(1)
+        regular = posterior.only(ok, lambda *point: _Posterior.of(Model.at(*point), None, precise))
+        draws = samples(regular.model, regular.factor, count, temperature)
+        named = layout.named(tuple(torch.stack(xs, dim=-1) for xs in zip(*draws)))
+        drawn = torch.cat([named[v].reshape(len(named[v]), -1, count) for v in solver.linearization.ordering], dim=1)
+        return where_regular(drawn, ok, "sample", lambda: posterior.why_not(layout, ok, "distribution to sample"))
 
 
 class _Posterior(NamedTuple):
@@ -64,6 +61,10 @@ class _Posterior(NamedTuple):
     factor: sparse.Factor
 
     @staticmethod
+    def of(model: Model, conditioned: Conditioned | None, solver: sparse.Solver) -> _Posterior:
+        return _Posterior(model, conditioned, solver, solver.factor(model.jacobian, None, model.active))
+
+    @staticmethod
     def at(problem: Problem, values: Values, solver: sparse.Solver, ignore_bounds: bool) -> _Posterior:
         conditioned = Conditioned.at(problem, values, ignore_bounds) if problem.plan.constraints else None
         model = conditioned.model if conditioned else Model.at(problem, values)
@@ -71,15 +72,20 @@ class _Posterior(NamedTuple):
             model = model._replace(active=_fixed(model))
         elif problem.bounds and problem.bounded and not conditioned:
             model = model.with_active(problem.bounds.active_set(values, slope_at_solution(problem, values, solver)))
-        return _Posterior(model, conditioned, solver, solver.factor(model.jacobian, None, model.active))
+        return _Posterior.of(model, conditioned, solver)
 
-    def of_regular(self, ignore_bounds: bool) -> _Posterior:
-        """Where there are gradients, each singular element is replaced by a regular one, since a zero cotangent would
-        not stop its NaN."""
-        model, ok = self.model, self.factor.ok.cpu().numpy()
-        if ok.all() or not ok.any() or not any(J.requires_grad for J in model.jacobian.stored):
+    def only(self, ok: Tensor, at: Callable[[Problem, Values], _Posterior]) -> _Posterior:
+        """Where there are gradients, each element that is not `ok` is replaced by one that is, since a zero cotangent
+        would not stop its NaN."""
+        model, kept = self.model, ok.cpu().numpy()
+        if kept.all() or not kept.any() or not model.descent.requires_grad:
             return self
-        return _Posterior.at(*model.problem.only(ok, model.values)[:2], self.solver, ignore_bounds)
+        return at(*model.problem.only(kept, model.values)[:2])
+
+    def why_not(self, layout: Layout, ok: Tensor, purpose: str) -> str:
+        element = int(ok.byte().argmin())
+        cause = why_singular(layout, self.model, element, self.factor.singular[element], damping_helps=False)
+        return f"Batch element {element} has no {purpose}: {cause}"
 
     def blocks(self, rows: np.ndarray, columns: np.ndarray) -> Tensor:
         blocks = checked_blocks(self.solver, self.model.jacobian, self.factor, rows, columns)
@@ -104,15 +110,17 @@ def covariance(
                 "covariance takes the same elements in the whole batch; ask for the array, and index the result."
             )
         check_pairs(rows, columns)
-        posterior = _Posterior.at(problem, values, solver._bind(layout.plan.pattern, values[0]).precise, ignore_bounds)
-        blocks, factor = posterior.of_regular(ignore_bounds).blocks(rows, columns), posterior.factor
+        precise = solver._bind(layout.plan.pattern, values[0]).precise
+        at = partial(_Posterior.at, solver=precise, ignore_bounds=ignore_bounds)
+        ok = (posterior := at(problem, values)).factor.ok
+        blocks = posterior.only(ok, at).blocks(rows, columns)
     if posterior.conditioned:
         _warn_of_inequalities(layout, posterior.conditioned.pressed)
     if problem.bounded and (active := posterior.model.active) is not None:
         _warn_of_bounds(layout, active & ~_fixed(posterior.model), [*rows.ravel(), *columns.ravel()])
-    blocks = where_regular(blocks, factor, lambda: _first_singular(layout, posterior.model, factor, "covariance"))
+    blocks = where_regular(blocks, ok, "covariance", lambda: posterior.why_not(layout, ok, "covariance"))
     if layout.untouched.masks:  # Untouched unknowns were held still, though nothing is known of them.
-        untouched = layout.untouched.blocks.repeat(factor.pattern.block_sizes, axis=1)
+        untouched = layout.untouched.blocks.repeat(layout.plan.pattern.block_sizes, axis=1)
         unknown = torch.from_numpy(untouched[:, rows[:, 0]] | untouched[:, columns[:, 0]])
         blocks = blocks.masked_fill(unknown.to(blocks.device)[:, :, None, None], torch.nan)
     return blocks if any(isinstance(v, Array) for v in variables) else blocks[:, 0]
@@ -149,15 +157,15 @@ def check_pairs(rows: np.ndarray, columns: np.ndarray) -> None:
         raise ValueError(f"covariance pairs elements one to one, but got {len(rows)} and {len(columns)} of them.")
 
 
-def where_regular(blocks: Tensor, factor: sparse.Factor, why: Callable[[], str]) -> Tensor:
-    """The (B, K, d, e) blocks, with NaN and a warning for the singular batch elements, or an error if all are."""
-    if not factor.ok.any():
+def where_regular(result: Tensor, ok: Tensor, noun: str, why: Callable[[], str]) -> Tensor:
+    """The (B, ...) result, with NaN and a warning for the batch elements that are not `ok`, or an error if none is."""
+    if not ok.any():
         raise RuntimeError(why())
-    if factor.ok.all():
-        return blocks
-    message = f"The covariance is NaN for {int((~factor.ok).sum())} of {len(factor.ok)} batch elements. "
+    if ok.all():
+        return result
+    message = f"The {noun} is NaN for {int((~ok).sum())} of {len(ok)} batch elements. "
     warnings.warn(message + why(), RuntimeWarning, stacklevel=caller())
-    return blocks.masked_fill(~factor.ok[:, None, None, None], torch.nan)
+    return select(ok, result, torch.nan)
 
 
 def _warn_of_inequalities(layout: Layout, pressed: Tensor) -> None:

@@ -303,6 +303,21 @@ def test_samples_have_the_gaussians_moments_and_are_independent(native, solver):
     torch.testing.assert_close(torch.autograd.grad(samples.mean(2).sum(), y)[0][0], (matrix @ covariance).sum(1))
 
 
+@pytest.mark.parametrize("spoilt", ["target", "scale", "singular"])
+def test_an_element_without_a_distribution_spoils_neither_samples_nor_a_shared_gradient(native, spoilt):
+    """With r = w·s·(x − t), a sample is t + ε/(w·s), so the derivative of ½‖sample − t‖² in w is −‖sample − t‖²/w."""
+    weight, target, scale = tensor([[2.0]]).requires_grad_(), torch.rand(3, 2, dtype=F64), torch.ones(3, 2, dtype=F64)
+    (target if spoilt == "target" else scale)[1, 0] = 0 if spoilt == "singular" else torch.nan
+    data = {"w": weight, "s": scale, "t": target}
+    objective = vector_problem(lambda x, w, s, t: w * s * (x - t), [[1.0, 1.0]], 2, native, data)
+    layer = th.TheseusLayer(th.GaussNewton(objective))
+    with pytest.warns(RuntimeWarning, match="NaN for 1 of 3 .* element 1 has no distribution"):
+        samples = layer.compute_samples(layer.optimizer.linear_solver, 4)
+    assert samples[1].isnan().all()
+    squares = (samples - target[..., None])[[0, 2]].square().sum()
+    torch.testing.assert_close(torch.autograd.grad(squares / 2, weight)[0], -squares / weight)
+
+
 def test_samples_on_a_group(native):
     pose, target = th.SE3(dtype=F64, name="pose"), th.SE3.rand(1, dtype=F64)
     objective = th.Objective(dtype=F64, native=native)

@@ -303,7 +303,7 @@ class Smoother(Opaque):
             jacobian, solver = problem.linearize(values)[1], solver_for(problem, values[0]).precise
             factor = solver.factor(jacobian, None, None)
             blocks = checked_blocks(solver, jacobian, factor, rows, columns)
-        blocks = where_regular(blocks, factor, lambda: why_no_covariance(window, factor))
+        blocks = where_regular(blocks, factor.ok, "covariance", lambda: why_no_covariance(window, factor))
         return blocks if any(isinstance(v, Array) for v in variables) else blocks[:, 0]
 
     def __contains__(self, variable: Variable | str) -> bool:
