@@ -371,3 +371,25 @@ def test_dlm_warns_of_an_unconverged_solve():
         solve, y, _ = fit(True, iterations=1, tolerances={}, backward_mode="dlm")
         solve(y.requires_grad_())
     assert caught[0].filename == __file__
+
+
+@pytest.mark.parametrize("lower", [None, 0])
+@pytest.mark.parametrize("options", [{}, {"geodesic_acceleration": False}])
+def test_repeating_only_the_accepted_steps_gives_the_gradient_of_the_whole_solve(lower, options):
+    """Far starts have rejected steps. Truncation repeats the others, as unrolling does beside a failed element."""
+    torch.manual_seed(0)
+    t, starts = torch.linspace(0, 5, 30, dtype=F64), tensor([2, 1, 0.3]) * torch.randn(300, 3, dtype=F64).exp()
+    y, direction = 2 * (-t).exp() + 0.05 * torch.randn(300, 30, dtype=F64), torch.randn(300, 30, dtype=F64)
+    objective = vector_problem(lambda x, y: x[:, :1] * (-x[:, 1:2] * t).exp() + x[:, 2:] - y, starts, 30, data={"y": y})
+    objective.set_bounds("x", lower, None)
+    layer = th.TheseusLayer(th.LevenbergMarquardt(objective, max_iterations=10))
+
+    def solve(y, **more):
+        return layer({"x": starts, "y": y}, options | more)[0]["x"].sum(1)
+
+    coarse, fine = ((solve(y + h * direction) - solve(y - h * direction)) / (2 * h) for h in (1e-5, 1e-6))
+    found = solve(y.requires_grad_(), backward_mode="truncated", backward_num_iterations=10)
+    slopes = (torch.autograd.grad(found.sum(), y)[0] * direction).sum(1)
+    smooth = torch.isclose(coarse, fine, rtol=1e-4, atol=1e-6)  # No decision changes within the differences.
+    assert smooth.sum() > 280
+    torch.testing.assert_close(slopes[smooth], fine[smooth], rtol=1e-3, atol=1e-5)

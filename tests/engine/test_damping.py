@@ -142,3 +142,20 @@ def test_a_solution_on_a_bound_is_reached_within_the_default_limit():
         lambda t, a, k, c: a * (-k * t).exp() + c, t, y, starts, bounds=(0, torch.inf), max_iterations=20
     )
     assert (fit.x[:, 2] == 0).all()
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, F64])
+def test_a_step_to_a_pole_on_a_bound_freezes_no_parameter(dtype):
+    """The data are exact. On the bound, the scale's column of J is 10¹² times what it is at the start."""
+    torch.manual_seed(0)
+    t, truth = torch.linspace(0.5, 10, 20, dtype=dtype), torch.tensor([2.0, 1.0], dtype=dtype)
+    starts = truth * 10 ** (2 * torch.rand(100, 2, dtype=dtype) - 1)
+    fit = th.curve_fit(lambda t, a, k: (a * t**-k).log(), t, (2 / t).log(), starts, bounds=(1e-12, torch.inf))
+    torch.testing.assert_close(fit.x, truth.expand(100, 2), rtol=1e-4, atol=0)
+
+
+def test_an_exponent_whose_effect_shrinks_with_its_amplitude_is_not_stranded():
+    """The first steps take the amplitude down a thousandfold, and with it the exponent's column of J."""
+    t, starts = torch.linspace(0.5, 10, 30), torch.tensor([[1.0, b, 2.0] for b in (5, 5.5, 6, 6.5, 7, 7.5)])
+    fit = th.curve_fit(lambda t, a, b, c: a * t**b + c, t, t**1.5 + 2, starts, max_iterations=300)
+    torch.testing.assert_close(fit.x, torch.tensor([1.0, 1.5, 2.0]).expand(6, 3), rtol=1e-3, atol=0)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -16,7 +15,7 @@ from solver._program import map_leaves, select
 from ..evaluate.problem import Problem
 from ..host import to_device
 from ..minimize.loop import Stopwatch
-from ..minimize.state import Learnable, MinimizerOptions, Outcome, Scale, State, Summary
+from ..minimize.state import Learnable, MinimizerOptions, Outcome, State, Summary
 from ..minimize.step import propose
 from ..plan import Values, detached, select_values, with_derivative_of
 
@@ -77,9 +76,7 @@ def replay(
 ) -> Values:
     """The solution, differentiated through the logged steps of the elements that did not fail."""
     kept, like, problem = ~summary.failed, start[0], summary.problem
-    values, scale = problem.feasible(start), None
-    if options.strategy.keeps_scale:
-        scale = Scale(*like.new_zeros(2, problem.batch, problem.plan.pattern.size))
+    values, metric = problem.feasible(start), like.new_zeros(problem.batch, problem.plan.pattern.size)
     if log.cut.any():
         oldest, cut = log.states(np.where(log.cut, log.recent[0], -1))[0], to_device(log.cut, like)
         resumed = oldest.values
@@ -87,18 +84,21 @@ def replay(
             with torch.no_grad():
                 gradient = problem.gradient(resumed)
             resumed = problem.bounds.attach(resumed, start, gradient)
-        values, scale = select_values(cut, resumed, values), map_leaves(partial(select, cut), oldest.scale, scale)
+        values = select_values(cut, resumed, values)
+        metric = select(cut, oldest.scale.metric, metric) if oldest.scale else metric
 
     aligned = options.transform is None and len({entry.problem for entry in log.entries.values()}) == 1
     for chosen in log.rounds(kept, aligned):
         logged, from_best = log.states(chosen)
         inner, _, rows = log.entries[chosen.max()].problem.only(chosen >= 0, values)
+        scale = logged.scale and logged.scale._replace(metric=metric)
         state = logged._replace(values=values, scale=scale, learnable=learnable)
         if not (chosen >= 0).all():
             state = map_leaves(lambda x, rows=rows: x if len(x) == 1 else x[to_device(rows, x)], state)
         proposal = propose(inner, state, options, solver, Stopwatch(), int(chosen.max()))
         values = select_values(to_device(chosen >= 0, like), inner.move(state.values, proposal.delta), values)
-        scale = map_leaves(partial(select, to_device((chosen >= 0) & from_best, like)), proposal.step.scale, scale)
+        if proposal.step.scale:
+            metric = select(to_device((chosen >= 0) & from_best, like), proposal.step.scale.metric, metric)
     surrogate = select_values(to_device(kept, like), values, detached(summary.values))
     # A failed element's last good value may itself be NaN, and must not be touched by arithmetic.
     return select_values(to_device(kept, like), tuple(map(with_derivative_of, summary.values, surrogate)), surrogate)

@@ -64,7 +64,7 @@ class LevenbergMarquardt(Strategy):
     def compute_step(self, model: Model, state: State, solve: StepSolver) -> Step:
         assert state.scale is not None
         memory = state.strategy
-        scale, metric, change = rescaled(model.diagonal, state.scale, memory.damping)
+        scale, metric, change = rescaled(model.diagonal, state.scale, memory.damping, state.history.accepted)
         undamped, short, taken_back, ran_off, at_pole = _flags(memory, state.history, change)
         damping = Damping(learned_damping(memory.damping, memory.inherited, state), metric)
         step = short_of_bounds(solve, model, damping, short)

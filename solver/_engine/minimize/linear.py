@@ -36,7 +36,7 @@ class Step(NamedTuple):
     undamped: Tensor | bool = False
     resolve: Callable[[Tensor], Tensor] | None = None  # Solves the same system for another right-hand side.
     # The rest is Levenberg-Marquardt's.
-    scale: Scale | None = None  # The next `State.scale`.
+    scale: Scale | None = None  # That of this point, should it be the best.
     tangent: Tensor | None = None  # For an accelerated step, the straight one, which the model predicts.
     too_curved: Tensor | bool = False  # (B, 1): the acceleration is too large to trust the step.
     taken_back: Tensor | bool = False  # (B, 1): the step before this one is rejected after all.

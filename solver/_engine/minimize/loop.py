@@ -99,7 +99,7 @@ def initial_state(problem: Problem, values: Values, options: MinimizerOptions, l
         detached(values) if flat and (options.tolerances.absolute or options.tolerances.relative) else None,
         values if strategy.rejects else None,
         memory,
-        Scale(zeros, zeros) if strategy.keeps_scale else None,
+        Scale(zeros, zeros, zeros, zeros) if strategy.keeps_scale else None,
         learnable,
         zeros if options.keeps_direction else None,
     )

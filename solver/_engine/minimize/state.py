@@ -136,7 +136,9 @@ class Scale(NamedTuple):
     """What Levenberg-Marquardt remembers of its best point. Each field is (B, N)."""
 
     diagonal: Tensor  # Of JᵀJ.
-    metric: Tensor  # Of the damping.
+    metric: Tensor  # The running maximum that the next step starts from.
+    inherited: Tensor  # That which the best point started from, and to which a rejected step returns.
+    floor: Tensor  # Of the damping's metric, for steps from the best point alone. It is not differentiated.
 
 
 class State(NamedTuple):

@@ -63,7 +63,7 @@ def step(
             candidate = problem.move(state.values, select(history.accepted, proposal.delta, 0))
     values = select_values(history.accepted, candidate, best_values or state.values)
     if scale is not None and proposal.step.scale is not None:
-        scale = kept_scale(history.from_best, proposal.step.scale, scale, trial.epsilon)
+        scale = kept_scale(history, proposal.step.scale, scale, trial.epsilon)
     clock.book("trial steps")
     direction = proposal.step.direction if options.keeps_direction else None
     return State(history, values, state.start, best_values, memory, scale, state.learnable, direction)
