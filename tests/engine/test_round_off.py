@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import solver as th
+from tests.problems import vector_problem
 
 F32, F64 = torch.float32, torch.float64
 CONVERGED = th.NonlinearOptimizerStatus.CONVERGED
@@ -146,3 +147,18 @@ def test_the_cells_of_a_table_are_not_taken_for_round_off():
         th.AutoDiffCostFunction([shift], lambda v, a: nearest(t + v[0].tensor) - a[0].tensor, 25, aux_vars=[y])
     )
     assert CONVERGED not in th.LevenbergMarquardt(objective).optimize().status
+
+
+def test_a_solve_that_ends_on_a_kink_does_not_read_far_from_it():
+    """A snippet is located in a signal by linear interpolation. It ends four samples before the signal does."""
+    torch.manual_seed(0)
+    signal, k = (torch.arange(1000, dtype=F64) / 3).sin() + 0.1 * torch.randn(1000, dtype=F64), torch.arange(30)
+
+    def read(s):
+        i = s.detach().floor().long()
+        return signal[i] + (signal[i + 1] - signal[i]) * (s - i)
+
+    y = read(966.0 + k.double()) + 0.2 * torch.randn(128, 30, dtype=F64)
+    objective = vector_problem(lambda x, y: read(x + k) - y, [[966.5]], 30, False, {"y": y})
+    (found,) = th.TheseusLayer(th.LevenbergMarquardt(objective, max_iterations=100))()[0].values()
+    assert (found - 966).abs().max() < 1

@@ -71,7 +71,7 @@ def _lost(model: Model, step: Tensor, share: Tensor) -> Tensor:
     problem, values, sizes = model.problem, model.values, model.problem.magnitudes(model.values)
     step = select(dot(step, step, model.diagonal) <= _NEAR**2 * dot(sizes, sizes, model.diagonal), step, 0)
 
-    def changes(length: Tensor | float) -> tuple[Tensor, Tensor]:
+    def changes(length: Tensor) -> tuple[Tensor, Tensor]:
         """The actual and the predicted ones."""
         taken = problem.bounds.clip(values, length * step) if problem.bounds else length * step
         moved = problem.linearize(problem.move(values, taken))[0]
@@ -79,7 +79,8 @@ def _lost(model: Model, step: Tensor, share: Tensor) -> Tensor:
 
     # The last steps have pressed against the next rounding in their direction, so this one goes the other way.
     actual, predicted = changes(-_MARGIN * share)
-    lost = actual == 0
-    for actual, expected in map(changes, (_LONGER, -_LONGER)):
+    lost = (actual == 0) & (predicted != 0)
+    longer = _LONGER * lost.any(1, keepdim=True).to(step)  # Without cause, no element is taken so far from its values.
+    for actual, expected in map(changes, (longer, -longer) if lost.any() else ()):
         lost &= (actual - expected).abs() <= expected.abs() / 2
     return torch.where(lost, predicted.square(), 0).sum(1, keepdim=True)
