@@ -35,17 +35,22 @@ def _hidden(jacobian: BlockJacobian, factor: Factor) -> Tensor:
     return largest_entry(scaled, curvature < least * scaled.square().sum(1, keepdim=True))
 
 
-def symmetries(solver: Solver, hessian: BlockHessian, jacobian: BlockJacobian, fixed: Tensor) -> Tensor:
+def symmetries(
+    solver: Solver, hessian: BlockHessian, jacobian: BlockJacobian, fixed: Tensor, definite: Tensor
+) -> Tensor:
     """bool (B, N): a coordinate for each direction that changes the residuals and keeps the cost, as turning a whole
     graph does to errors in the world's frame. There H is nearly zero beside JᵀJ, and of either sign.
 
-    An element whose H is more negative than that is at no minimum, and gets none.
+    An element whose H is more negative than that is at no minimum, and gets none. Where H is `definite`, a direction
+    with as little curvature may be real, as in a Huber loss's tail, and a symmetry does harm only if its curvature is
+    of second order in the solution's error.
     """
     squares = jacobian.double().squares()
+    share = torch.where(definite, FLAT_IN_HESSIAN**2, FLAT_IN_HESSIAN).double()[:, None, None, None]
 
-    def shifted(share: float) -> Factor:
-        blocks = [h.add(square, alpha=share) for h, square in zip(hessian.blocks, squares)]
+    def shifted(sign: float) -> Factor:
+        blocks = [h.addcmul(share, square, value=sign) for h, square in zip(hessian.blocks, squares)]
         return solver.factor_hessian(BlockHessian(hessian.pattern, blocks), fixed, gauge_fixed=True)
 
-    flat = shifted(-FLAT_IN_HESSIAN).singular
-    return flat & shifted(FLAT_IN_HESSIAN).ok[:, None] if flat.any() else flat
+    flat = shifted(-1).singular
+    return flat & shifted(1).ok[:, None] if flat.any() else flat

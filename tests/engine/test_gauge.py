@@ -50,7 +50,8 @@ def test_a_soft_mode_is_not_held():
     torch.testing.assert_close(torch.autograd.grad(slope, y)[0], centred / centred.square().sum(), rtol=0, atol=1e-3)
 
 
-def test_a_symmetry_that_turns_the_residuals_is_held():
+@pytest.mark.parametrize("dtype", [F64, torch.float32])
+def test_a_symmetry_that_turns_the_residuals_is_held(dtype):
     """Chordal errors are in the world's frame, so JᵀJ has no null direction for a rotation of the whole graph."""
     torch.manual_seed(0)
     first = torch.arange(8).repeat(2)
@@ -61,10 +62,10 @@ def test_a_symmetry_that_turns_the_residuals_is_held():
     def error(optim_vars, aux_vars):
         return (se3.compose(optim_vars[0].tensor, aux_vars[0].tensor) - optim_vars[1].tensor).flatten(1)
 
-    def gradient(anchored):
-        x, objective = th.Array(th.SE3, truth, "x"), th.Objective(F64)
-        weights = torch.ones(20, 16, 1, dtype=F64, requires_grad=True)
-        weight, data = th.ScaleCostWeight(th.Array(th.Variable, weights)), [th.Array(th.SE3, measured)]
+    def gradient(dtype, anchored):
+        x, objective = th.Array(th.SE3, truth.to(dtype), "x"), th.Objective(dtype)
+        weights = torch.ones(20, 16, 1, dtype=dtype, requires_grad=True)
+        weight, data = th.ScaleCostWeight(th.Array(th.Variable, weights)), [th.Array(th.SE3, measured.to(dtype))]
         objective.add(th.AutoDiffCostFunction([x[first], x[second]], error, 12, weight, data))
         if anchored:
             objective.fix(x[0])
@@ -72,7 +73,7 @@ def test_a_symmetry_that_turns_the_residuals_is_held():
         found = layer(None, {"backward_mode": "implicit"})[0]["x"]
         return torch.autograd.grad(se3.between(found[:, 1], found[:, 2]).sum(), weights)[0].flatten(1)
 
-    found, expected = gradient(False), gradient(True)
+    found, expected = gradient(dtype, False), gradient(F64, True)
     assert ((found - expected).norm(dim=1) < 2e-3 * expected.norm(dim=1)).all()
 
 

@@ -112,8 +112,8 @@ class _Stationarity:
     def _jacobian(self) -> sparse.BlockJacobian:
         return self.problem.linearize(detached(self.values))[1]
 
-    def symmetries(self, solver: sparse.Solver, held: Tensor) -> Tensor:
-        return sparse.symmetries(solver, self._hessian, self._jacobian, held)
+    def symmetries(self, solver: sparse.Solver, held: Tensor, definite: Tensor) -> Tensor:
+        return sparse.symmetries(solver, self._hessian, self._jacobian, held, definite)
 
     def factor(
         self, solver: sparse.Solver, exact: bool, held: Tensor | None, gauge_fixed: bool = False
@@ -136,8 +136,8 @@ def invert_hessian(
     is from convergence, and of either sign. Those of JᵀJ are round-off however the solve went. So JᵀJ names the flat
     coordinates, and the Hessian is inverted with them held, which fixes the gauge.
 
-    If the Hessian is still not definite, its `symmetries` are held too. In a definite Hessian, a direction with as
-    little curvature may be a real mode, as in a Huber loss's tail.
+    If the Hessian is still not definite, its `symmetries` are held too. So they are in a definite one at a `refined`
+    point: the loss is blind to a symmetry at the returned values, and not quite there, which the inverse magnifies.
     """
     first, factor = system.factor(solver, not gauss_newton, active)
     clear = factor.ok
@@ -148,8 +148,9 @@ def invert_hessian(
     flat = approximate.singular & ~clear[:, None]
     held = flat if active is None else flat | active
     first, gauged = system.factor(solver, True, held, gauge_fixed=True)
-    if isinstance(system, _Stationarity) and solver.is_direct and not gauged.ok.all():
-        symmetries = system.symmetries(solver, held) & ~gauged.ok[:, None]
+    suspect = ~(clear if solver.dtype is torch.float32 else gauged.ok)
+    if isinstance(system, _Stationarity) and solver.is_direct and suspect.any():
+        symmetries = system.symmetries(solver, held, gauged.ok) & suspect[:, None]
         if symmetries.any():
             first, gauged = system.factor(solver, True, held | symmetries, gauge_fixed=True)
     exact, isolated = gauged.ok, ~flat.any(1)
