@@ -61,6 +61,13 @@ class Fit:
         self._termination, self._warned = summary.termination[: self._count], False
         if not self._converged.all():
             self._warn(self._explained(solved.failure, task), summary.failed[: self._count])
+        if (approximate := solved.approximate[: self._count] & self._converged).any():
+            warnings.warn(
+                f"The Hessian is singular or indefinite for {self._which(approximate)}, so the gradient there uses "
+                "JᵀJ, and is approximate. Remove or fix the parameters that the data hardly determine.",
+                RuntimeWarning,
+                stacklevel=caller(),
+            )
 
     def _out(self, value: Any) -> Any:
         if isinstance(value, dict):

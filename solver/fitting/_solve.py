@@ -67,6 +67,7 @@ class Solved(NamedTuple):
     tensors: list[Tensor]  # Of the unknowns' variables.
     cost: Tensor
     summary: Summary  # Of the whole batch, without values.
+    approximate: np.ndarray  # The problems whose gradient uses JᵀJ for the Hessian.
     chunks: list[Chunk]
     failure: str  # Why the first problem that failed did so.
     path: str  # How the residual was evaluated.
@@ -92,7 +93,7 @@ def solve(
         def minimize(problem: Problem, values: Values, limit: int) -> Summary:
             return fitter.minimize(problem, values, tolerance, limit).summary
 
-        values, costs, summaries, chunks, failure = [], [], [], [], ""
+        values, costs, summaries, approximate, chunks, failure = [], [], [], [], [], ""
         for rows in _ranges(whole.batch, size, settings.progress):
             first = tuple(x[rows].clone() for x in start)
             # A copy, since the covariance may be asked for after the caller has written to the data.
@@ -108,6 +109,7 @@ def solve(
             # If all have failed, even a zero gradient would pass through their NaN.
             found = detached(solution.values) if summary.failed.all() else solution.values
             values.append(found)
+            approximate.append(solution.approximate)
             costs.append(_cost(summary, found))
             summaries.append(summary if earlier is None else replace(summary, iterations=earlier + summary.iterations))
             present = plan.residuals if share is None else (plan.residuals * within(share, rows)).round()
@@ -119,7 +121,8 @@ def solve(
             if not whole.native:  # Torch evaluates it by calling the function, whose captured state may change.
                 (chunks[-1].linearize if size >= whole.batch else chunks[-1].finish)()
         tensors = _by_variable(fitter, layout, tuple(map(_joined, zip(*values))))
-        return Solved(tensors, _joined(costs), _merged(summaries), chunks, failure, whole.kernels[0].explain())
+        path = whole.kernels[0].explain()
+        return Solved(tensors, _joined(costs), _merged(summaries), np.concatenate(approximate), chunks, failure, path)
 
 
 def _joined(parts: Any) -> Tensor:

@@ -341,3 +341,10 @@ def test_a_module_that_uses_a_weight_twice_keeps_its_parameters(same_layer):
 def test_a_prior_as_long_as_the_batch_is_not_taken_for_its():
     with pytest.raises(ValueError, match="ambiguous"):
         th.least_squares(lambda p, prior: torch.cat([p - prior, p]), torch.ones(3, 3), args=(torch.rand(3),))
+
+
+def test_a_gradient_that_falls_back_on_the_gauss_newton_matrix_is_reported():
+    """The Hessian of a cubic in years cannot be factored."""
+    powers, y = torch.vander(torch.arange(2000.0, 2010, dtype=F64), 4), torch.arange(10, dtype=F64).sin()
+    with pytest.warns(RuntimeWarning, match="Hessian is singular or indefinite for the fit"):
+        th.least_squares(lambda x, y: powers @ x - y, torch.zeros(4, dtype=F64), (y.requires_grad_(),))
