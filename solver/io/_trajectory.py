@@ -89,8 +89,8 @@ def write_trajectory(
     """Writes poses from the body to the world, as `format` "tum" or "kitti".
 
     By default a name ending in .tum or .kitti decides, and otherwise it is "tum" if there are times.
-    `poses` is an array or a sequence of SE2 or SE3 with a batch of one, their (N, 4) or (N, 3, 4) tensor, or a
-    `PoseGraph`. Planar poses lie at z = 0. Without `times`, those of a TUM file count the poses.
+    `poses` is an array or a sequence of SE2 or SE3 with a batch of one, their (N, 4) or (N, 3, 4) tensor, (N, 4, 4)
+    matrices, or a `PoseGraph`. Planar poses lie at z = 0. Without `times`, those of a TUM file count the poses.
     """
     if format is None:
         named = [suffix[1:] for suffix in map(str.lower, Path(path).suffixes) if suffix[1:] in _FORMATS]
@@ -141,8 +141,14 @@ def _stacked(poses: Any) -> Tensor:
 
 
 def _spatial(poses: Tensor) -> Tensor:
-    if not len(poses) or poses.shape[1:] not in ((4,), (3, 4)):
-        raise ValueError(f"A trajectory is one or more poses, (N, 4) or (N, 3, 4), but has {tuple(poses.shape)}.")
+    if not len(poses) or poses.shape[1:] not in ((4,), (3, 4), (4, 4)):
+        raise ValueError(
+            f"A trajectory is one or more poses, (N, 4), (N, 3, 4) or (N, 4, 4), but has {tuple(poses.shape)}."
+        )
+    if poses.shape[1:] == (4, 4):
+        if len(bad := ((poses[:, 3] - poses.new_tensor([0, 0, 0, 1])).abs() >= _SLACK).nonzero()):
+            raise ValueError(f"The last row of pose {int(bad[0, 0])} is not (0, 0, 0, 1); is its matrix transposed?")
+        poses = poses[:, :3]
     error = poses[:, 2:].norm(dim=1) - 1 if poses.ndim == 2 else (se3.normalize(poses.nan_to_num(0, 0, 0)) - poses)
     if len(bad := (error.abs() >= _SLACK).nonzero()):
         raise ValueError(

@@ -103,3 +103,11 @@ def test_a_name_chooses_the_format_and_a_graph_gives_its_poses(tmp_path):
     th.io.write_trajectory(tmp_path / "poses.tum.gz", graph)
     np.testing.assert_allclose(np.loadtxt(tmp_path / "poses.kitti"), POSE.flatten(), atol=1e-15)
     np.testing.assert_allclose(np.loadtxt(tmp_path / "poses.tum.gz"), [0, 1, 2, 3, 0, 0, 0.5**0.5, 0.5**0.5])
+
+
+def test_homogeneous_matrices_are_written(tmp_path):
+    matrices = torch.cat([POSE, torch.eye(4, dtype=F64)[3:]])[None]
+    th.io.write_trajectory(tmp_path / "poses", matrices.numpy())
+    assert_close(th.io.read_trajectory(tmp_path / "poses")[0].tensor[0, 0], POSE)
+    with pytest.raises(ValueError, match="last row of pose 0 .* transposed"):
+        th.io.write_trajectory(tmp_path / "poses", matrices.mT)

@@ -227,3 +227,9 @@ def test_the_linear_optimizer_fails_where_constraints_cannot_be_met():
     objective.add_constraint(th.AutoDiffCostFunction([x], lambda x, _: x[0].tensor - torch.tensor([0, 1.0]), 2))
     with pytest.warns(RuntimeWarning, match="cannot be met"):
         assert th.LinearOptimizer(objective).optimize().status[0].name == "FAIL"
+
+
+def test_a_linear_optimizer_gives_covariances():
+    x, objective = th.Vector(2, name="x"), th.Objective()
+    objective.add(th.Difference(x, th.Vector(2), th.DiagonalCostWeight([[2.0, 4.0]])))
+    torch.testing.assert_close(th.LinearOptimizer(objective).covariance(x)[0], torch.tensor([1 / 4, 1 / 16]).diag())

@@ -6,9 +6,11 @@ import enum
 from typing import Any
 
 import numpy as np
+from torch import Tensor
 
 from solver.core import Objective
 from solver.core import _access as access
+from solver.geometry import Variable
 
 from ..linearization import Linearization
 from ..nonlinear.info import NonlinearOptimizerStatus
@@ -52,6 +54,12 @@ class LinearOptimizer(Optimizer):
             objective, linear_solver_cls, False, linearization_cls, linearization_kwargs, linear_solver_kwargs, 0, 0, 1
         )
         self.linear_solver = self._step.linear_solver
+
+    def covariance(
+        self, variable: Variable | str, other: Variable | str | None = None, *, ignore_bounds: bool = False
+    ) -> Tensor:
+        """As `GaussNewton.covariance`."""
+        return self._step.covariance(variable, other, ignore_bounds=ignore_bounds)
 
     def _optimize_impl(self, **kwargs: Any) -> OptimizerInfo:
         solved = [NonlinearOptimizerStatus.CONVERGED]
