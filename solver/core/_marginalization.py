@@ -142,7 +142,9 @@ def marginalize(objective: Objective, variables: Any, name: str | None) -> Linea
             objective._renew_version()
             objective.current_version += 1
     for variable in leaving:
-        if isinstance(variable, Array) and objective.has_optim_var(variable.name):
+        if not objective.has_optim_var(variable.name):
+            objective._marginalized.add(owner(variable))
+        elif isinstance(variable, Array):
             objective.fix(_frozen(variable, slice(None)))
     return prior
 

@@ -78,7 +78,10 @@ def as_scalar(value: Any, what: str, name: str | None = None) -> Variable:
                 f"{what} must be an Array of shape (batch, K, 1), but its elements have {tuple(shape[1:])}."
             )
     elif sum(size != 1 for size in shape) > 1 or (isinstance(variable, Manifold) and shape[1:] != (1,)):
-        raise ValueError(f"{what} must hold one value for each batch element, (B, 1), but has shape {tuple(shape)}.")
+        raise ValueError(
+            f"{what} must hold one value for each batch element, (B, 1), but has shape {tuple(shape)}. For one for "
+            "each of K costs, give a th.Array(th.Variable, tensor) of shape (B, K, 1)."
+        )
     elif shape[1:] != (1,):
         if len(shape) > 2 and shape[0] < shape.numel():
             warnings.warn(

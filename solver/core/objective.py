@@ -8,6 +8,7 @@ import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
+from weakref import WeakSet
 
 import torch
 from torch import Tensor
@@ -73,6 +74,7 @@ class Objective(Restrictions):
         self._apart: set[type] = set()
         self._fixed, self._named_indices = None, (-1, dict[str, Index]())
         self._stale_graphs, self._followers = StaleGraphs(), None
+        self._marginalized: WeakSet[Variable] = WeakSet()
         self._version = Version()
         self._renew_version()
 
@@ -381,7 +383,9 @@ class Objective(Restrictions):
     def __getstate__(self) -> dict[str, Any]:
         self._follow_edits()
         derived = ("_layout", "_layout_version", "_apart", "_fixed", "_named_indices", "_stale_graphs", "_version")
-        return {name: value for name, value in vars(self).items() if name not in (*derived, "_followers")}
+        return {
+            name: value for name, value in vars(self).items() if name not in (*derived, "_followers", "_marginalized")
+        }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update({"_fixings": {}, **state})

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import warnings
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from typing import Any
 
 import torch
@@ -22,10 +22,24 @@ from .number import Numbers
 from .structure import Opaque
 
 
+def _warn_of_rows_as_batch(cost: CostFunction, count: int) -> None:
+    """A row for each of K costs, given as plain data, would silently make K problems."""
+    batched = [v for v in cost._all_variables() if owner(v).tensor.shape[:1] == (count,)]
+    if batched and not any(isinstance(v, Array) or v in cost._variables(True) for v in batched):
+        warnings.warn(
+            f"Cost {cost.name!r} stands for {count} costs, and its data {batched[0].name!r} of shape "
+            f"{tuple(batched[0].shape)} is taken for a batch of {count} problems, in each of which they all share one "
+            "row. For a row for each cost, give th.Array(kind, tensor[None]). If the batch is meant, give the "
+            "unknowns that batch too.",
+            stacklevel=caller(),
+        )
+
+
 class Registry(Opaque):
     """The part of `Objective` that holds its costs and variables by name, and follows edits to them."""
 
     _followers: list[Variable] | None = None  # The variables that view a Parameter. None: they must be looked for.
+    _marginalized: Container[Variable] = ()
     _OWNER = "Objective"  # The class that errors name.
 
     def __init__(self, dtype: torch.dtype | None) -> None:
@@ -60,24 +74,29 @@ class Registry(Opaque):
             raise ValueError(
                 f"The {self._OWNER.lower()} already has another cost named {name!r}; give each cost its own name."
             )
-        self._enter_cost(cost)
+        if self._marginalized and (gone := [v.name for v in cost._variables(True) if owner(v) in self._marginalized]):
+            raise ValueError(
+                f"Cost {name!r} is on {gone[0]!r}, which has been marginalised, and would enter as a new unknown that "
+                "nothing else holds. Add the cost before marginalising, or give a new variable."
+            )
+        if (count := self._enter_cost(cost)) > 1:
+            _warn_of_rows_as_batch(cost, count)
         self._version.watch(cost)
         self._version.number += 1
         self.current_version += 1
         return True
 
-    def _enter_cost(self, cost: CostFunction) -> None:
+    def _enter_cost(self, cost: CostFunction) -> int:
+        """Gives how many costs it stands for."""
         weight = cost.weight
         if weight._optim_names:
             raise RuntimeError(f"The weight of {cost.name!r} has optimisation variables; a weight may only hold data.")
         unknowns, data = cost._variables(True), cost._variables(False) + weight._variables(False)
         if not unknowns:
             raise ValueError(f"Cost {cost.name!r} has no optimisation variable; call register_optim_vars in it.")
-        for variable in unknowns + data:
-            if isinstance(variable, Array):
-                cost._count()
-                break
+        count = next((cost._count() for variable in unknowns + data if isinstance(variable, Array)), 1)
         self._enter(unknowns, data, f"cost {cost._name!r}")
+        return count
 
     def _enter(self, unknowns: list[Variable], data: list[Variable], user: str) -> None:
         """Registers variables: all of them or, if one does not fit, none."""

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
-from solver.core import CostFunction
+from solver.core import Array, CostFunction
 from solver.core.array import specimen
 from solver.core.cost_weight import _batched
 from solver.core.function import Function
@@ -90,10 +90,18 @@ def scalar(holder: object, name: str, value: Scalar, label: str | None = None) -
     return as_scalar(value, _role(holder, name), label)
 
 
+def per_cost(value: Any, axes: int = 1) -> Any:
+    """The value, or an array if it is a tensor with another axis between the batch and the `axes` of one element."""
+    return Array(Variable, value) if isinstance(value, Tensor) and value.ndim == axes + 2 else value
+
+
 def data(cost: CostFunction, /, **arguments: tuple[Any, int]) -> dict[str, Variable]:
-    """Each (value, size) as a variable of shape (B, size). A value may be a sequence, a tensor or a variable."""
-    variables = {name: _batched(value, 1) for name, (value, _) in arguments.items()}
+    """Each (value, size) as a variable of shape (B, size). A value may be a sequence, a tensor or a variable. A
+    tensor of shape (B, K, size) gives an array."""
+    variables = {name: _batched(per_cost(value), 1) for name, (value, _) in arguments.items()}
     for name, (_, size) in arguments.items():
         if specimen(variables[name]).shape[1:] != (size,):
-            raise mismatch(cost, name, f"of shape ({size},) or (B, {size})", variables[name])
+            raise mismatch(
+                cost, name, f"of shape ({size},) or (B, {size}), or (B, K, {size}) for K costs", variables[name]
+            )
     return variables

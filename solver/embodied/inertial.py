@@ -13,8 +13,8 @@ from solver.core.array import specimen
 from solver.geometry import SE3, Variable
 from solver.lie import se3, so3
 
-from ._arguments import Scalar, data, hold, require_class, require_vector, scalar, unless_positive
-from .preintegration import GRAVITY, PACKED, Preintegration, as_data, predicted
+from ._arguments import Scalar, data, hold, per_cost, require_class, require_vector, scalar, unless_positive
+from .preintegration import GRAVITY, PACKED, Preintegration, predicted
 
 
 class InertialMotion(CostFunction):
@@ -40,13 +40,13 @@ class InertialMotion(CostFunction):
         pose2: Variable,
         vel2: Variable,
         bias: Variable,
-        measurement: Preintegration | Variable,
+        measurement: Preintegration | Variable | Tensor,
         gravity: Sequence[float] | Tensor | Variable = GRAVITY,
         weight: CostWeight | None = None,
         name: str | None = None,
     ) -> None:
         if isinstance(measurement, Preintegration):
-            weight, measurement = weight or measurement.weight(), as_data(measurement.packed(), 1)
+            weight, measurement = weight or measurement.weight(), measurement.packed()
         elif weight is None:
             raise ValueError("InertialMotion needs a Preintegration, or its packed() in a variable and a weight.")
         super().__init__(weight, name)
@@ -83,7 +83,7 @@ class BiasRandomWalk(CostFunction):
     ) -> None:
         super().__init__(cost_weight, name)
         require_vector(self, specimen(bias1).shape[-1], bias1=bias1, bias2=bias2)
-        hold(self, {"bias1": bias1, "bias2": bias2}, {"dt": scalar(self, "dt", dt)})
+        hold(self, {"bias1": bias1, "bias2": bias2}, {"dt": scalar(self, "dt", per_cost(dt))})
 
     def dim(self) -> int:
         return specimen(self.bias1).dof()

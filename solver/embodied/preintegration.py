@@ -16,7 +16,7 @@ from solver.geometry import SE3, Variable
 from solver.lie import se3, so3
 from solver.lie._blocks import matmul
 
-from ._arguments import Data, mismatch, require_class, require_vector
+from ._arguments import Data, mismatch, per_cost, require_class, require_vector
 
 GRAVITY = (0.0, 0.0, -9.81)
 _SIZES = (9, 3, 3, 1, 6, 54)  # Of the fields in `Preintegration.packed`.
@@ -67,7 +67,7 @@ class Preintegration:
                 "two samples, or of no noise, is. Give more samples, or an integration_noise above zero."
             )
         identity = torch.eye(9, dtype=root.dtype, device=root.device)
-        return MatrixCostWeight(as_data(torch.linalg.solve_triangular(root, identity, upper=False), 2))
+        return MatrixCostWeight(per_cost(torch.linalg.solve_triangular(root, identity, upper=False), 2))
 
     def predict(
         self, pose: SE3, velocity: Any, bias: Variable | None = None, gravity: Data = GRAVITY
@@ -75,6 +75,8 @@ class Preintegration:
         """New variables for the pose and the velocity at the interval's end, from those at its start."""
         require_class(self, SE3, pose=pose)
         require_vector(self, 3, velocity=velocity)
+        if self.duration.ndim == 2:
+            pose, velocity = _single(pose), _single(velocity)
         if any(isinstance(v, Array) != (self.duration.ndim == 3) for v in (pose, velocity)):
             raise ValueError("predict takes arrays for a preintegration of K intervals, and variables for that of one.")
         if {pose.dtype, velocity.dtype} != {self.duration.dtype}:
@@ -93,11 +95,6 @@ class Preintegration:
             Array(v.kind, x) if isinstance(v, Array) else v._result(x) for v, x in zip((pose, velocity), found)
         )
         return end, speed  # type: ignore[return-value]
-
-
-def as_data(tensor: Tensor, axes: int) -> Variable:
-    """A variable, or an array if the tensor has another axis between the batch and the `axes` of one element."""
-    return Variable(tensor) if tensor.ndim == axes + 1 else Array(Variable, tensor)
 
 
 def predicted(packed: Tensor, pose: Tensor, velocity: Tensor, bias: Tensor, gravity: Tensor) -> tuple[Tensor, Tensor]:
@@ -187,7 +184,13 @@ def _by_interval(bias: Tensor | Variable, leading: Sequence[int]) -> Tensor:
                 "for one for each batch element, or bias[None] for one for each interval."
             )
         return bias
+    bias = _single(bias)
     return bias.tensor.unsqueeze(1) if len(leading) == 2 and not isinstance(bias, Array) else bias.tensor
+
+
+def _single(variable: Any) -> Any:
+    """An array of one, such as `poses[t]` or its estimate, stands for its element, as it does in a cost."""
+    return variable.flatten() if isinstance(variable, Array) and len(variable) == 1 else variable
 
 
 def _fitted(name: str, value: Any, shape: Sequence[int], like: Tensor) -> Tensor:

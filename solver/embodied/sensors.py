@@ -12,7 +12,7 @@ from solver.core.array import specimen
 from solver.geometry import SE2, SE3, UnitVector, Variable, Vector
 from solver.lie import se3
 
-from ._arguments import Data, Scalar, data, hold, mismatch, require_class, require_vector, scalar
+from ._arguments import Data, Scalar, data, hold, mismatch, per_cost, require_class, require_vector, scalar
 
 
 def _dimension(cost: CostFunction, name: str, variable: Variable, points: bool = False) -> int:
@@ -96,7 +96,7 @@ class Range(CostFunction):
         super().__init__(weight or ScaleCostWeight(1.0), name)
         if (size := _dimension(self, "origin", origin, True)) != _dimension(self, "target", target, True):
             raise mismatch(self, "target", f"a pose or a point in {size} dimensions, like origin", target)
-        hold(self, {"origin": origin, "target": target}, {"distance": scalar(self, "distance", distance)})
+        hold(self, {"origin": origin, "target": target}, {"distance": scalar(self, "distance", per_cost(distance))})
 
     def dim(self) -> int:
         return 1
@@ -129,8 +129,10 @@ class BearingRange(CostFunction):
     ) -> None:
         super().__init__(weight or ScaleCostWeight(1.0), name)
         require_vector(self, size := _dimension(self, "pose", pose), point=point)
-        seen = {"bearing": scalar(self, "bearing", bearing)} if size == 2 else data(self, bearing=(bearing, 3))  # type: ignore[arg-type]
-        hold(self, {"pose": pose, "point": point}, {**seen, "distance": scalar(self, "distance", distance)})
+        seen = (
+            {"bearing": scalar(self, "bearing", per_cost(bearing))} if size == 2 else data(self, bearing=(bearing, 3))
+        )
+        hold(self, {"pose": pose, "point": point}, {**seen, "distance": scalar(self, "distance", per_cost(distance))})
 
     def dim(self) -> int:
         return specimen(self.point).dof()

@@ -284,3 +284,44 @@ def test_predict_names_a_wrong_argument():
         motion.predict(th.SE3(), th.Vector(3), gravity=9.81)
     with pytest.raises(ValueError, match=r"velocity of Preintegration must be a th\.Vector of dof 3"):
         motion.predict(th.SE3(), torch.zeros(1, 3))
+
+
+@pytest.mark.parametrize("batch", [1, 2])
+def test_a_tensor_can_hold_a_measurement_for_each_cost(batch):
+    poses, measured = th.Array(th.SE2, th.SE2(dtype=F64).tensor.repeat(1, 5, 1)), draw(batch, 5, 2)
+    points, distances = th.Array(th.Point2, measured), measured.norm(dim=2, keepdim=True)
+    bearings = torch.atan2(measured[..., 1:], measured[..., :1])
+    assert_close(th.eb.PositionFix(poses, measured).error(), -measured)
+    assert_close(th.eb.Range(poses, points, 2 * distances).error(), -distances)
+    assert_close(th.eb.BearingRange(poses, points, bearings, distances).error(), 0 * measured)
+    walk = th.eb.BiasRandomWalk(points[:-1], points[1:], 4 + 0 * distances[:, 1:], th.ScaleCostWeight(1.0))
+    assert_close(walk.error(), measured.diff(dim=1) / 2)
+
+
+@pytest.mark.parametrize(
+    "cost",
+    [
+        lambda x: th.eb.PositionFix(x, draw(5, 2)),
+        lambda x: th.eb.Range(x, x[0], draw(5)),
+        lambda x: th.Between(x, x[0], th.SE2.rand(5, dtype=F64), th.ScaleCostWeight(1.0)),
+        lambda x: th.Difference(x, th.SE2(dtype=F64), th.ScaleCostWeight(draw(5))),
+    ],
+)
+@pytest.mark.filterwarnings("error")
+def test_a_row_for_each_cost_is_not_taken_for_a_batch_in_silence(cost):
+    def poses(batch):
+        return th.Array(th.SE2, th.SE2(dtype=F64).tensor.repeat(batch, 5, 1))
+
+    with pytest.warns(UserWarning, match="stands for 5 costs.*batch of 5 problems.*th.Array"):
+        th.Objective(F64).add(cost(poses(1)))
+    th.Objective(F64).add(cost(poses(5)))
+
+
+def test_an_array_of_one_stands_for_its_element_in_a_preintegration():
+    poses, velocities = th.Array(th.SE3, th.SE3.rand(6, dtype=F64).tensor.view(2, 3, 3, 4)), draw(2, 3, 3)
+    biases = th.Array(th.Vector, draw(2, 3, 6))
+    forces, rates = biases.tensor[:, 1:2].expand(2, 10, 6).split(3, dim=2)  # A second in which it senses nothing.
+    motion = th.eb.preintegrate(rates, forces, 0.1, 1.0, 1.0, biases[1])
+    pose, velocity = motion.predict(poses[1], th.Array(th.Vector, velocities)[1], biases[1], gravity=[0.0] * 3)
+    assert_close(velocity.tensor, velocities[:, 1])
+    assert_close(pose.tensor[..., 3], poses.tensor[:, 1, :, 3] + velocities[:, 1])

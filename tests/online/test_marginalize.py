@@ -287,3 +287,13 @@ def test_what_a_gaussian_cannot_stand_for_is_refused():
         with pytest.raises(ValueError, match=words):
             objective.marginalize(variable)
     assert objective.size() == size
+
+
+def test_a_cost_on_a_variable_that_has_gone_is_refused():
+    a, b, zero = (th.Vector(1, dtype=F64, name=name) for name in ("a", "b", "zero"))
+    weight = th.ScaleCostWeight(1.0)
+    objective = objective_of([th.Difference(a, zero, weight), th.Between(a, b, zero, weight)])
+    objective.marginalize(a)
+    with pytest.raises(ValueError, match="'late' is on 'a', which has been marginalised"):
+        objective.add(th.Between(a, b, zero, weight, name="late"))
+    assert list(objective.optim_vars) == list(pickle.loads(pickle.dumps(objective)).optim_vars) == ["b"]

@@ -170,8 +170,10 @@ def test_a_name_that_has_left_is_said_to_have():
                 ask(f"x{t}")
     del x, updates
     gc.collect()
-    with pytest.raises(ValueError, match=r"no variable 'x1'\. Either it never entered, or it has left"):
+    with pytest.raises(ValueError, match="'x1', which has left"):
         smoother.estimate("x1")
+    with pytest.raises(ValueError, match=r"no variable 'door'\. Either it never entered, or it has left"):
+        smoother.estimate("door")
 
 
 def test_a_selections_estimate_stands_for_its_elements():
@@ -529,3 +531,30 @@ def test_what_it_would_misread_is_refused():
     objective.fix(x)
     with pytest.raises(ValueError, match="fixed values, bounds and constraints"):
         smoother.update(objective, time=100.1)
+
+
+@pytest.mark.parametrize("form", ["x{}", "pose_{:04}_left"])
+def test_a_numbered_name_that_has_left_is_refused_though_no_variable_bears_it(form):
+    def link(i, j):
+        first, second = (th.Vector(1, dtype=F64, name=form.format(k)) for k in (i, j))
+        return th.Between(first, second, th.Vector(tensor=draw(1, 1)), th.ScaleCostWeight(1.0))
+
+    smoother = th.Smoother(2, F64)
+    for t in range(20):
+        smoother.update(link(t, t + 1))
+    gc.collect()
+    for resumed in (smoother, pickle.loads(pickle.dumps(smoother))):
+        for t in range(17):
+            with pytest.raises(ValueError, match=f"'{form.format(t)}', which has left"):
+                resumed.update(link(t, 20))
+        assert form.format(3) not in resumed and resumed.update(link(20, 21)).all()
+
+
+@pytest.mark.parametrize(("dtype", "huge"), [(torch.float32, 1e20), (F64, 1e160)])
+def test_a_weight_that_overflows_is_refused_even_where_its_cost_is_met(dtype, huge):
+    smoother, x = th.Smoother(3, dtype), th.Point2(dtype=dtype)
+    smoother.update(th.Difference(x, x.copy(), th.ScaleCostWeight(1.0)))
+    with pytest.raises(ValueError, match="overflows.*'stiff'"):
+        smoother.update(th.Difference(x, x.copy("same"), th.ScaleCostWeight(huge), name="stiff"))
+    smoother.update(th.Difference(x, th.Point2(torch.ones(1, 2, dtype=dtype)), th.ScaleCostWeight(1.0)))
+    assert_close(smoother.estimate(x).tensor, torch.full((1, 2), 0.5, dtype=dtype))

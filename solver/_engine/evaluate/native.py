@@ -52,14 +52,13 @@ def _is_affine(trace: Trace) -> bool:
 
 
 def _beyond_round_off(trace: Trace, unknowns: int, epsilon: float) -> Program:
-    """Zero if each error is within what rounding the stored unknowns can make of it, to first order, and the cost
-    and a robust loss's weights are finite."""
+    """Zero if each error is within what rounding the stored unknowns can make of it, to first order, and the cost,
+    its curvature and a robust loss's weights are finite."""
     error, scale, cost = [trace.scalars(trace.outputs[term].ravel()) for term in (ERROR, SCALE, COST)]
     stored = trace.scalars(np.concatenate([x.ravel() for x in trace.inputs[1 : 1 + unknowns]]))
-    noise = (
-        _ROUNDING * epsilon * abs(trace.scalars(trace.jacobian(error.nodes, stored.nodes)) * stored).sum()
-    )  # By row.
-    within = (abs(error) <= noise) & (noise + abs(scale) + abs(cost) < np.inf)
+    slopes = trace.scalars(trace.jacobian(error.nodes, stored.nodes))
+    noise, curvature = _ROUNDING * epsilon * abs(slopes * stored).sum(), (slopes * slopes).sum()  # By row.
+    within = (abs(error) <= noise) & (noise + curvature + abs(scale) + abs(cost) < np.inf)
     return trace.compile([((~within).sum() > 0).nodes], zero=0)
 
 

@@ -23,7 +23,12 @@ def why_refused(given: Registry, window: Window, summary: Summary) -> str:
             if len(bad := (~part[element].isfinite()).nonzero()):
                 cause = _blame(given.get_cost_function(name := table.names[int(bad[0, 0])]))
                 return f"{what} {name!r} is not finite{where}, so the update is refused; {cause}."
-    return f"The sum of the costs overflows{where}, so the update is refused; scale the weights down."
+    largest = [J[element].abs().flatten(1).amax(1).max(0) for J in jacobian.blocks]
+    table, (_, row) = max(zip(window.tables.values(), largest), key=lambda pair: pair[1].values)
+    return (
+        f"The sum of the costs or of their curvatures overflows{where}, so the update is refused; scale the weights "
+        f"down, above all that of cost {table.names[int(row)]!r}."
+    )
 
 
 def why_no_covariance(window: Window, factor: Factor) -> str:

@@ -2,10 +2,12 @@
 
 Variables go by name. A name is remembered while one of its elements is in the window, or a variable that the smoother
 has seen under it is alive. So a variable that has left is recognised, and yet memory does not grow with time.
+Names that are numbered in turn, such as x0, x1, x2, are remembered for good, since a range holds them all.
 """
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Iterable, Sequence
 from weakref import WeakKeyDictionary, WeakSet, WeakValueDictionary
 
@@ -14,6 +16,8 @@ from solver.geometry import Variable
 from solver.geometry.variable import _reserve_name
 
 UNSEEN = -1  # All serial numbers are lower.
+_LEFT = 0  # The serial number of a variable that is known only to have left.
+_NUMBERED = re.compile(r"(\D*)(\d+)(\D*)")
 
 
 class Record:
@@ -43,7 +47,10 @@ class Record:
 
 
 class Roster:
-    def __init__(self, resumed: list[Record]) -> None:
+    """`numbered` has, for the text around a number, the last unbroken run of numbers that plain variables had."""
+
+    def __init__(self, resumed: list[Record], numbered: dict[tuple[str, ...], range]) -> None:
+        self.numbered = numbered
         self._resumed = resumed  # The variables of a stored smoother may be alive without its having seen them.
         self._by_name = WeakValueDictionary({record.name: record for record in resumed})
         self._by_variable: WeakKeyDictionary[Variable, Record] = WeakKeyDictionary()
@@ -59,7 +66,16 @@ class Roster:
         return list(self._by_variable)
 
     def named(self, name: str) -> Record | None:
-        return self._by_name.get(name)
+        if (record := self._by_name.get(name)) is None and (match := _NUMBERED.fullmatch(name)):
+            return Record(name, False, [_LEFT]) if int(match[2]) in self.numbered.get(match.group(1, 3), ()) else None
+        return record
+
+    def remember(self, record: Record) -> None:
+        """Call it when a variable has entered."""
+        if not record.is_array and (match := _NUMBERED.fullmatch(record.name)):
+            number, run = int(match[2]), self.numbered.get(stem := match.group(1, 3))
+            ends = (run[0], run[-1], number) if run and run.start - 1 <= number <= run.stop else (number,)
+            self.numbered[stem] = range(min(ends), max(ends) + 1)
 
     def find(self, variable: Variable) -> tuple[Record, Sequence[int]]:
         """The record of a variable, array or selection, and its elements in that."""
@@ -68,7 +84,7 @@ class Roster:
         whole = owner(variable)
         name, size = whole.name, length(whole)
         if (record := self._by_name.get(name)) is None:
-            record = self._by_name[name] = Record(name, isinstance(whole, Array), [])
+            record = self._by_name[name] = self.named(name) or Record(name, isinstance(whole, Array), [])
         elif record.is_other_copy(name) and min(record.serials, default=UNSEEN) < UNSEEN:
             raise ValueError(
                 f"Two copies of one variable are both named {name!r}, and the smoother would take them for one "

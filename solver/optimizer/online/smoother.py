@@ -92,7 +92,7 @@ class Smoother(Opaque):
         self.relinearize_every = relinearize_every
         self.time: float | None = None  # Of the last update.
         self._timed, self._serials = False, 0  # Whether updates give their times; how many unknowns have entered.
-        self._roster, self._state, self._updater = Roster([]), State(), Updater()
+        self._roster, self._state, self._updater = Roster([], {}), State(), Updater()
 
     @uncompiled
     def update(
@@ -129,6 +129,8 @@ class Smoother(Opaque):
                 record.assign(rows, itertools.repeat(UNSEEN))
             raise
         self._state = state
+        for record, _ in entered:
+            self._roster.remember(record)
         if advances:
             self.time, self._timed = now, time is not None
         return torch.from_numpy(converged)
@@ -353,6 +355,7 @@ class Smoother(Opaque):
         derived = "_roster", "_state", "_updater"
         state = {name: value for name, value in vars(self).items() if name not in derived}
         state["records"] = [(record.name, record.is_array, list(record.serials)) for record in records]
+        state["numbered"] = dict(self._roster.numbered)
         state["pools"] = [
             (arrays[kind], pool.serials, pool.times, [record.name for record in pool.records])
             for kind, pool in window.pools.items()
@@ -361,9 +364,11 @@ class Smoother(Opaque):
         return state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update({name: value for name, value in state.items() if name not in ("records", "pools", "tables")})
+        parts = "records", "numbered", "pools", "tables"
+        vars(self).update({name: value for name, value in state.items() if name not in parts})
         records = {name: Record(name, is_array, list(x)) for name, is_array, x in state["records"]}
-        self._roster, self._updater, window = Roster(list(records.values())), Updater(), EMPTY
+        self._roster = Roster(list(records.values()), state.get("numbered", {}))
+        self._updater, window = Updater(), EMPTY
         for array, serials, times, names in state["pools"]:
             columns = serials, times, [records[name] for name in names]
             window = window.with_unknowns(kind_of(array).key, Pool(Space(array), array.tensor, *columns))
