@@ -10,7 +10,7 @@ from .harness import Result, Setup, fastest, job
 from .report import Row, Section, Table, Target, seconds
 
 _GRAPHS = [(name, lag) for lag in (25, None) for name in ("intel", "manhattanOlson3500")]
-_CHECKS = 30  # Poses whose estimate on arrival is compared with the batch optimum.
+_CHECKS = 300  # Poses whose estimate on arrival is compared with the batch optimum. Fewer miss the errors after a loop.
 
 
 def _distance(run: Result, optima: Result) -> float:

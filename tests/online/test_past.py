@@ -1,6 +1,7 @@
 """Without a lag, most updates of a large graph solve only its recent part."""
 
 import pickle
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -8,6 +9,7 @@ import torch
 from torch.testing import assert_close
 
 import solver as th
+from benchmarks.jobs import online as jobs
 from solver.optimizer.online import state
 from tests.online.test_smoother import F64, TIGHT, batch_solve, draw, fed
 
@@ -254,3 +256,13 @@ def test_the_batch_may_grow_after_old_unknowns_were_recalled():
     smoother.update(th.Between(x[0], x[-1], th.Vector(tensor=x[-1].tensor), one))
     smoother.update(th.Between(x[-1], new := th.Vector(tensor=steps), th.Vector(tensor=steps), one))
     assert_close(smoother.estimate(new).tensor, 9 + steps)
+
+
+def test_the_error_after_a_long_loop_is_within_a_hundredth_of_its_correction(data):
+    """The first loop of the Intel graph closes after 270 poses. GTSAM gives the optima, and the odometry alone."""
+    pytest.importorskip("gtsam")
+    work = str(Path(jobs.__file__).parents[1] / "programs/baselines.py"), data("posegraph/intel.g2o")
+    optima = np.array([*jobs.optima(*work, lag=None, poses=300, checks=300).values()])
+    ours, odometry = jobs.ours(*work, lag=None, poses=300), jobs.theirs(*work, lag=2, poses=300)
+    error, correction = (np.linalg.norm(run["positions"] - optima, axis=1).max() for run in (ours, odometry))
+    assert error < 0.01 * correction

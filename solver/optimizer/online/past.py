@@ -27,7 +27,7 @@ from .priors import Priors, Reference, reference_among
 from .window import Key, Window, rows_at
 
 _PRIOR = Key("past")  # Of the prior's table.
-_MISFIT = 0.25  # The share of its predicted rise by which the past's cost may depart from that.
+_MISFIT = 0.01  # The share of its predicted rise by which the past's cost may depart from that. Moves err by as much.
 _MOST_RECALLED = 16  # Unknowns. The prior is dense, so with more an update takes as long as its share of a whole solve.
 
 
