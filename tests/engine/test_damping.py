@@ -159,3 +159,17 @@ def test_an_exponent_whose_effect_shrinks_with_its_amplitude_is_not_stranded():
     t, starts = torch.linspace(0.5, 10, 30), torch.tensor([[1.0, b, 2.0] for b in (5, 5.5, 6, 6.5, 7, 7.5)])
     fit = th.curve_fit(lambda t, a, b, c: a * t**b + c, t, t**1.5 + 2, starts, max_iterations=300)
     torch.testing.assert_close(fit.x, torch.tensor([1.0, 1.5, 2.0]).expand(6, 3), rtol=1e-3, atol=0)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, F64])
+def test_a_bound_on_which_a_parameter_has_no_slope_is_no_trap(dtype):
+    """A decay over a noise floor, with exact data. A floor of zero is a saddle, with a gradient of zero."""
+    torch.manual_seed(0)
+    t, truth = torch.linspace(5, 100, 12, dtype=dtype), torch.tensor([150, 30, 8], dtype=dtype)
+
+    def model(t, height, time, floor):
+        return ((height * (-t / time).exp()) ** 2 + floor**2).sqrt()
+
+    starts = truth * (0.5 * torch.randn(100, 3, dtype=dtype)).exp()
+    fit = th.curve_fit(model, t, model(t, *truth), starts, bounds=([0, 1, 0], torch.inf))
+    torch.testing.assert_close(fit.x, truth.expand(100, 3), rtol=1e-4, atol=0)
