@@ -349,8 +349,9 @@ class Smoother(Opaque):
 
     def __getstate__(self) -> dict[str, Any]:
         window, records = self._whole(), self._roster.records()
-        # A factor is not stored. This smoother drops its own, so that the stored one goes on exactly as it does.
-        self._state = self._state._replace(window=window, past=None)
+        # A factor is not stored, nor that the last solve converged. This smoother forgets both, so that the stored one
+        # goes on exactly as it does.
+        self._state = self._state._replace(window=window, past=None, settled=False)
         arrays, costs = window.as_costs()
         derived = "_roster", "_state", "_updater"
         state = {name: value for name, value in vars(self).items() if name not in derived}

@@ -145,7 +145,7 @@ def _agrees(window: Window, before: State) -> bool:
     """Whether the new costs' residuals are round-off, as when a pose starts from its odometry. They then add nothing to
     the gradient, so the last solution stands. Only a solve can attach gradients, or see what a user's code does now."""
     forms = [table.form for table in window.tables.values()]
-    if not before.settled or not all(form.kernel and not any(form.large) for form in forms):
+    if not before.settled or not all(form.function.pure and not any(form.large) for form in forms):
         return False
     tensors = [*window.values, *[x for table in window.tables.values() for x in table.data]]
     if not tensors or not tensors[0].is_cpu or any(x.requires_grad for x in tensors):
@@ -154,6 +154,6 @@ def _agrees(window: Window, before: State) -> bool:
         return False
     for key, table in window.tables.items():
         known = len(before.window.tables[key].names) if key in before.window.tables else 0
-        if known < len(table.names) and not window.is_met(table, known):
+        if known < len(table.names) and not (table.form.kernel and window.is_met(table, known)):
             return False
     return True
