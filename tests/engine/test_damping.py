@@ -161,15 +161,11 @@ def test_an_exponent_whose_effect_shrinks_with_its_amplitude_is_not_stranded():
     torch.testing.assert_close(fit.x, torch.tensor([1.0, 1.5, 2.0]).expand(6, 3), rtol=1e-3, atol=0)
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, F64])
-def test_a_bound_on_which_a_parameter_has_no_slope_is_no_trap(dtype):
-    """A decay over a noise floor, with exact data. A floor of zero is a saddle, with a gradient of zero."""
-    torch.manual_seed(0)
-    t, truth = torch.linspace(5, 100, 12, dtype=dtype), torch.tensor([150, 30, 8], dtype=dtype)
-
-    def model(t, height, time, floor):
-        return ((height * (-t / time).exp()) ** 2 + floor**2).sqrt()
-
-    starts = truth * (0.5 * torch.randn(100, 3, dtype=dtype)).exp()
-    fit = th.curve_fit(model, t, model(t, *truth), starts, bounds=([0, 1, 0], torch.inf))
-    torch.testing.assert_close(fit.x, truth.expand(100, 3), rtol=1e-4, atol=0)
+@pytest.mark.parametrize("shape", [torch.relu, torch.square])
+def test_an_optimum_on_a_bound_with_no_slope_is_reached(shape):
+    """Non-negative least squares in disguise. With the identity for a matrix, the optimum clips the data."""
+    y = torch.tensor([[1.5, -0.3, 0.4, -2.0], [-1.0, 2.0, -0.1, 0.7]], dtype=F64, requires_grad=True)
+    fit = th.least_squares(lambda x, y: shape(x) - y, torch.ones(2, 4, dtype=F64), (y,), bounds=(0, torch.inf))
+    assert fit.success.all()
+    torch.testing.assert_close(shape(fit.x), y.clamp(min=0))
+    torch.testing.assert_close(torch.autograd.grad(shape(fit.x).sum(), y)[0], (y > 0).double())

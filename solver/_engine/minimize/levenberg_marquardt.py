@@ -6,8 +6,7 @@ The damping rises after a poor step and falls after a good one (Marquardt, 1963)
 An element starts bold: `watchdog.py` lets some of its steps go uphill. That is fatal where a parameter can run off to a
 plateau, as a decay rate can. So a bold step that unsettles the diagonal of JᵀJ is taken back, and the element is
 cautious from then on: it only goes downhill, with geodesic acceleration, which rejects the steps that curve too much.
-After a rejection, and until its damping is light, it also stops short of bounds. A step to a bound that would trap
-its coordinate is always taken back.
+After a rejection, and until its damping is light, it also stops short of bounds.
 """
 
 from __future__ import annotations
@@ -63,8 +62,9 @@ class LevenbergMarquardt(Strategy):
         return Memory(damping, damping, self.starts_cautious)
 
     def compute_step(self, model: Model, state: State, solve: StepSolver) -> Step:
+        assert state.scale is not None
         memory = state.strategy
-        scale, metric, change = rescaled(model, state, memory.damping)
+        scale, metric, change = rescaled(model.diagonal, state.scale, memory.damping, state.history.accepted)
         undamped, short, taken_back, ran_off, at_pole = _flags(memory, state.history, change)
         damping = Damping(learned_damping(memory.damping, memory.inherited, state), metric)
         step = short_of_bounds(solve, model, damping, short)
@@ -128,6 +128,6 @@ def _reflected(direction: Tensor, watchdog: Watchdog) -> Tensor:
 @pointwise
 def _flags(memory: Memory, history: History, change: Change) -> tuple[Tensor, ...]:
     """`Step.undamped`; whether the step stops short of bounds; `Step.taken_back`, `Step.ran_off` and `Step.at_pole`."""
-    taken_back = change.is_unstable & (history.iterations > 0) & ~memory.cautious | change.is_trapped
+    taken_back = change.is_unstable & (history.iterations > 0) & ~memory.cautious
     short = memory.cautious & ((memory.damping >= LIGHT_DAMPING) | ~history.accepted)
     return memory.damping == 0, short, taken_back, change.ran_off, change.at_pole & (memory.watchdog.uphill > 0)

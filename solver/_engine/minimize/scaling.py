@@ -7,15 +7,14 @@ gradients repeat only the accepted steps.
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from solver._program import largest, pointwise, total
 
-from .model import Model
-from .state import History, Scale, State
+from .state import History, Scale
 
 # Under light damping D decays, and an undamped step starts it afresh, or it would strand a parameter whose effect
 # rightly shrinks: even the least damping would freeze that, and none would be too little.
@@ -27,14 +26,14 @@ _POLE, _PLATEAU = 1e8, 1e4
 # An entry was round-off if it was below its new size times this power of epsilon. Round-off gives a power of about 2,
 # and the poles of a float64 bundle give less than this one.
 _ROUND_OFF = 1.25
-_TRAPPED, _WAS_ROUND_OFF, _AT_POLE, _ON_PLATEAU = 4, 3, 2, 1
+_WAS_ROUND_OFF, _AT_POLE, _ON_PLATEAU = 3, 2, 1
 
 
 class Change(NamedTuple):
     """Of the diagonal, since the best point. The fields are (B, 1), and the properties are for pointwise functions."""
 
     excess: Tensor  # Σ (|new − old| / (new + old) − _UNSTABLE), over the coordinates that some cost touches.
-    worst: Tensor  # The highest of the four signs above that some entry shows, or zero.
+    worst: Tensor  # The highest of _WAS_ROUND_OFF, _AT_POLE and _ON_PLATEAU that some entry shows, or zero.
 
     @property
     def is_unstable(self) -> Tensor:
@@ -50,31 +49,19 @@ class Change(NamedTuple):
     def at_pole(self) -> Tensor:
         return self.worst >= _AT_POLE
 
-    @property
-    def is_trapped(self) -> Tensor:
-        """A coordinate has reached a bound on which its own column of J is zero, as s ≥ 0 does in √(x² + s²). No step
-        would leave that, minimum or not."""
-        return self.worst >= _TRAPPED
 
-
-def rescaled(model: Model, state: State, damping: Tensor) -> tuple[Scale, Tensor, Change]:
-    """`Step.scale`; D, (B, N), with a one wherever nothing touches a coordinate; and the change."""
-    diagonal, bounds, held = model.diagonal, model.problem.bounds, None
-    if bounds and bounds.bounded and state.best_values:
-        held = bounds.held(model.values, diagonal), bounds.held(state.best_values, diagonal)
-    epsilon = torch.finfo(diagonal.dtype).eps
-    scale, metric, changes, signs = _by_coordinate(
-        diagonal, state.scale, damping, state.history.accepted, held, epsilon
-    )
+def rescaled(diagonal: Tensor, old: Scale, damping: Tensor, moved: Tensor) -> tuple[Scale, Tensor, Change]:
+    """`Step.scale`; D, (B, N), with a one wherever nothing touches a coordinate; and the change. Unless it has
+    `moved`, an element is back at its best point."""
+    scale, metric, changes, signs = _by_coordinate(diagonal, old, damping, moved, torch.finfo(diagonal.dtype).eps)
     with torch.no_grad():
         return scale, metric, Change(total(changes), largest(signs))
 
 
 @pointwise
 def _by_coordinate(
-    diagonal: Tensor, old: Any, damping: Tensor, moved: Tensor, held: tuple[Tensor, Tensor] | None, epsilon: float
+    diagonal: Tensor, old: Scale, damping: Tensor, moved: Tensor, epsilon: float
 ) -> tuple[Scale, Tensor, Tensor, Tensor]:
-    """Unless it has `moved`, an element is back at its best point. `held` marks what is on a bound, here and there."""
     remembered = torch.where(damping < LIGHT_DAMPING, old.metric * _DECAY, old.metric)
     metric = diagonal.maximum(torch.where(damping == 0, 0, remembered))
     new, last = diagonal.detach(), old.diagonal.detach()
@@ -82,8 +69,6 @@ def _by_coordinate(
     sign = torch.where(_PLATEAU * new < last, _ON_PLATEAU, 0 * change)
     sign = torch.where((last > 0) & (new > _POLE * last), _AT_POLE, sign)
     sign = torch.where(_was_round_off(last, new, epsilon), _WAS_ROUND_OFF, sign)
-    if held is not None:
-        sign = torch.where(held[0] & ~held[1] & (new == 0) & (last > 0), _TRAPPED, sign)
     floor = torch.where(moved, 0, old.floor)
     floored = torch.where(floor > metric, floor, metric)
     return Scale(new, metric, old.metric, floor), torch.where(floored == 0, 1, floored), change, sign
