@@ -16,7 +16,7 @@ from solver.geometry import Variable
 from ._planning.layout import Layout
 from ._prior_chart import carries, is_pose, space_of
 from ._prior_roles import staying
-from .array import Array, Selection, length, owner, specimen
+from .array import Array, Selection, elements_of, length, owner, specimen
 from .cost_function import CostFunction
 from .information import _vanishing
 from .linear_prior import LinearPrior
@@ -143,7 +143,7 @@ def marginalize(objective: Objective, variables: Any, name: str | None) -> Linea
             objective.current_version += 1
     for variable in leaving:
         if not objective.has_optim_var(variable.name):
-            objective._marginalized.add(owner(variable))
+            objective._marginalized.setdefault(owner(variable), set()).update(elements_of(variable))
         elif isinstance(variable, Array):
             objective.fix(_frozen(variable, slice(None)))
     return prior

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -247,3 +247,8 @@ def present(variables: Iterable[Variable]) -> Tensor:
 
 def length(variable: Variable) -> int:
     return len(variable) if isinstance(variable, Array) else 1
+
+
+def elements_of(variable: Variable) -> Sequence[int]:
+    """The positions in its owner that a variable stands for."""
+    return variable.rows.ravel().tolist() if isinstance(variable, Selection) else range(length(variable))

@@ -8,7 +8,7 @@ import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
-from weakref import WeakSet
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
@@ -74,7 +74,7 @@ class Objective(Restrictions):
         self._apart: set[type] = set()
         self._fixed, self._named_indices = None, (-1, dict[str, Index]())
         self._stale_graphs, self._followers = StaleGraphs(), None
-        self._marginalized: WeakSet[Variable] = WeakSet()
+        self._marginalized: WeakKeyDictionary[Variable, set[int]] = WeakKeyDictionary()
         self._version = Version()
         self._renew_version()
 

@@ -297,3 +297,19 @@ def test_a_cost_on_a_variable_that_has_gone_is_refused():
     with pytest.raises(ValueError, match="'late' is on 'a', which has been marginalised"):
         objective.add(th.Between(a, b, zero, weight, name="late"))
     assert list(objective.optim_vars) == list(pickle.loads(pickle.dumps(objective)).optim_vars) == ["b"]
+
+
+def test_an_array_that_has_lost_all_its_costs_takes_new_ones_on_its_other_elements():
+    """Each frame is tied to the last through three landmarks of its own, and lies two further on."""
+    landmarks, weight = th.Array(th.Vector, torch.zeros(1, 9, 1, dtype=F64), "l"), th.ScaleCostWeight(1.0)
+    last, one = th.Vector(1, dtype=F64), th.Vector(tensor=torch.ones(1, 1, dtype=F64))
+    objective = objective_of([th.Difference(last, last.copy(), weight)])
+    for k in range(3):
+        new, seen = th.Vector(1, dtype=F64), landmarks[3 * k : 3 * k + 3]
+        objective.add(th.Between(last, seen, one, weight))
+        objective.add(th.Between(seen, new, one, weight))
+        th.LevenbergMarquardt(objective).optimize()
+        objective.marginalize([seen, last])
+        assert (last := new).tensor.item() == pytest.approx(2 * k + 2)
+    with pytest.raises(ValueError, match=r"'l'\[4\], which has been marginalised"):
+        objective.add(th.Between(last, landmarks[4], one, weight))

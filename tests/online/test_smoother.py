@@ -593,3 +593,13 @@ def test_a_weight_that_overflows_is_refused_even_where_its_cost_is_met(dtype, hu
         smoother.update(th.Difference(x, x.copy("same"), th.ScaleCostWeight(huge), name="stiff"))
     smoother.update(th.Difference(x, th.Point2(torch.ones(1, 2, dtype=dtype)), th.ScaleCostWeight(1.0)))
     assert_close(smoother.estimate(x).tensor, torch.full((1, 2), 0.5, dtype=dtype))
+
+
+@pytest.mark.parametrize("lag", [1, None])
+def test_names_that_spell_one_number_in_two_ways_differ(lag):
+    smoother, one = th.Smoother(lag, F64), th.Vector(tensor=torch.ones(1, 1, dtype=F64))
+    smoother.update(th.Difference(last := th.Vector(1, dtype=F64, name="x1"), one, weight := th.ScaleCostWeight(1.0)))
+    for name in ("x2", "x01", "x02", "x001", "x\N{ARABIC-INDIC DIGIT ONE}"):
+        assert name not in smoother
+        smoother.update(th.Between(last, last := th.Vector(1, dtype=F64, name=name), one, weight))
+    assert smoother.estimate(last).tensor.item() == pytest.approx(6)

@@ -11,13 +11,19 @@ import re
 from collections.abc import Callable, Iterable, Sequence
 from weakref import WeakKeyDictionary, WeakSet, WeakValueDictionary
 
-from solver.core.array import Array, Selection, length, owner
+from solver.core.array import Array, Selection, elements_of, length, owner
 from solver.geometry import Variable
 from solver.geometry.variable import _reserve_name
 
+Stem = tuple[str, int, str]  # The text before a name's number, how many digits that has, and the text after it.
+
 UNSEEN = -1  # All serial numbers are lower.
 _LEFT = 0  # The serial number of a variable that is known only to have left.
-_NUMBERED = re.compile(r"(\D*)(\d+)(\D*)")
+_NUMBERED = re.compile(r"(\D*)(\d+)(\D*)", re.ASCII)
+
+
+def _stem(name: re.Match[str]) -> Stem:
+    return name[1], len(name[2]), name[3]
 
 
 class Record:
@@ -47,9 +53,9 @@ class Record:
 
 
 class Roster:
-    """`numbered` has, for the text around a number, the last unbroken run of numbers that plain variables had."""
+    """`numbered` has, for each stem, the last unbroken run of numbers that plain variables had."""
 
-    def __init__(self, resumed: list[Record], numbered: dict[tuple[str, ...], range]) -> None:
+    def __init__(self, resumed: list[Record], numbered: dict[Stem, range]) -> None:
         self.numbered = numbered
         self._resumed = resumed  # The variables of a stored smoother may be alive without its having seen them.
         self._by_name = WeakValueDictionary({record.name: record for record in resumed})
@@ -67,13 +73,13 @@ class Roster:
 
     def named(self, name: str) -> Record | None:
         if (record := self._by_name.get(name)) is None and (match := _NUMBERED.fullmatch(name)):
-            return Record(name, False, [_LEFT]) if int(match[2]) in self.numbered.get(match.group(1, 3), ()) else None
+            return Record(name, False, [_LEFT]) if int(match[2]) in self.numbered.get(_stem(match), ()) else None
         return record
 
     def remember(self, record: Record) -> None:
         """Call it when a variable has entered."""
         if not record.is_array and (match := _NUMBERED.fullmatch(record.name)):
-            number, run = int(match[2]), self.numbered.get(stem := match.group(1, 3))
+            number, run = int(match[2]), self.numbered.get(stem := _stem(match))
             ends = (run[0], run[-1], number) if run and run.start - 1 <= number <= run.stop else (number,)
             self.numbered[stem] = range(min(ends), max(ends) + 1)
 
@@ -103,6 +109,5 @@ class Roster:
         whole = owner(data)
         if (record := self._by_name.get(whole.name)) is None or record.is_other_copy(whole.name):
             return False
-        rows = data.rows.ravel().tolist() if isinstance(data, Selection) else range(length(whole))
-        serials = record.serials
+        serials, rows = record.serials, elements_of(data)
         return whole not in self.estimates and any(k < len(serials) and serials[k] != UNSEEN for k in rows)
