@@ -1,6 +1,7 @@
 """Whatever a smoother could mistake for something else, or see change behind its back, is refused by name."""
 
 import copy
+import gc
 import pickle
 import types
 
@@ -8,6 +9,7 @@ import numpy as np
 import pytest
 import torch
 from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
 
 import solver as th
 
@@ -208,3 +210,68 @@ def test_errors_of_dtype_name_the_smoother():
         th.Smoother().update(th.Difference(vector(0.0), vector(1.0), ONE))
     with pytest.raises(ValueError, match=r"dtype must be torch\.float32 or"):
         th.Smoother(dtype=np.float64)
+
+
+@pytest.mark.parametrize(
+    "derive", [th.Array.detach, th.Array.flatten, copy.copy, lambda x: x.flatten().detach(), lambda x: x[0].detach()]
+)
+@pytest.mark.parametrize("stored", [False, True])
+def test_what_is_derived_from_a_selection_s_estimate_stands_for_it(derive, stored):
+    """Seven equal springs share the 7 by which a fix at 12 disagrees with five steps of 1 from 0."""
+    smoother, x = th.Smoother(10, F64), th.Array(th.Vector, torch.zeros(1, 6, 1, dtype=F64), "x")
+    smoother.update(th.Difference(x[0], vector(0.0), ONE))
+    for t in range(5):
+        last = derive(smoother.estimate(x[t]))
+        if stored:
+            assert b"Alias" not in (blob := pickle.dumps((smoother, last)))
+            smoother, last = pickle.loads(blob)
+        smoother.update(th.Between(last, x[t + 1], vector(1.0), ONE))
+    smoother.update(th.Difference(x[5], vector(12.0), ONE))
+    assert_close(smoother.estimate(x).tensor.flatten(), torch.arange(1, 12, 2, dtype=F64))
+
+
+def test_a_detached_estimate_of_a_variable_that_has_left_is_refused():
+    smoother, pose = th.Smoother(2, F64), vector(0.0)
+    smoother.update(th.Difference(pose, vector(0.0), ONE))
+    keyframe = smoother.estimate(pose).detach()
+    for _ in range(10):
+        smoother.update(th.Between(pose, pose := vector(0.0), vector(1.0), ONE))
+    gc.collect()
+    with pytest.raises(ValueError, match="has left"):
+        smoother.update(th.Between(keyframe, pose, vector(9.0), ONE))
+
+
+def test_estimates_that_have_gone_are_forgotten():
+    smoother, x = th.Smoother(10, F64), th.Array(th.Vector, torch.zeros(1, 2, 1, dtype=F64), "x")
+    smoother.update(th.Difference(x, vector(0.0), ONE))
+    for _ in range(10):
+        assert smoother.estimate(x[1]).detach() in smoother
+    assert [record.name for record in smoother._roster.records()] == ["x"]
+
+
+def test_a_flattened_element_is_not_taken_for_its_array_s_first():
+    smoother, x = th.Smoother(dtype=F64), th.Array(th.Vector, torch.zeros(1, 3, 1, dtype=F64), "x")
+    assert x[1].flatten() not in smoother
+    smoother.update(th.Difference(x, vector(1.0), ONE))
+    for use in (lambda v: smoother.update(th.Difference(v, vector(3.0), ONE)), smoother.estimate, smoother.covariance):
+        for flat in (x[1].flatten(), smoother.estimate(x)[1].flatten(), smoother.estimate(x[1:])[1].flatten()):
+            with pytest.raises(ValueError, match="An array and a plain variable are both named"):
+                use(flat)
+    smoother.update(th.Difference(vector(1.0, "y"), vector(1.0), ONE))
+    with pytest.raises(ValueError, match="both named 'y'"):
+        smoother.update(th.Difference(th.Array(th.Vector, x.tensor, "y"), vector(1.0), ONE))
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_checkpoint_does_not_add_an_update_twice(reentrant):
+    smoother, x = th.Smoother(dtype=F64), vector(0.0)
+    smoother.update(th.Difference(x, vector(0.0), ONE))
+
+    def step(u):
+        smoother.update(th.Difference(x, th.Vector(tensor=u * u), ONE))
+        return smoother.estimate(x).tensor.square()
+
+    loss = checkpoint(step, torch.ones(1, 1, dtype=F64, requires_grad=True), use_reentrant=reentrant)
+    with pytest.raises(RuntimeError, match="would add its costs twice"):
+        loss.backward()
+    assert value(smoother, x) == pytest.approx(0.5)

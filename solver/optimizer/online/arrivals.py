@@ -7,7 +7,7 @@ from collections.abc import Container, Iterable
 import torch
 
 from solver._messages import NO_TRANSFORMS
-from solver._torch import in_func_transform
+from solver._torch import in_backward, in_func_transform
 from solver.core import Array, CostFunction, Objective
 from solver.core import _access as access
 from solver.core.array import owner
@@ -42,6 +42,11 @@ def admitted(costs: list[CostFunction], dtype: torch.dtype, state: State, roster
     """A registry of the new costs, which checks their names, dtypes and shapes."""
     if in_func_transform():
         raise NotImplementedError(NO_TRANSFORMS)
+    if costs and in_backward() and torch.is_grad_enabled():
+        raise RuntimeError(
+            "An update is being repeated in the backward pass, as by torch.utils.checkpoint, and would add its costs "
+            "twice. Checkpoint only the network that makes their data, and update the smoother outside it."
+        )
     given, pools = _Arrivals(dtype), state.pools
     given.estimates = roster.estimates
     if pools:
@@ -75,5 +80,5 @@ def _check_roles(cost: CostFunction, roster: Roster) -> None:
         if roster.is_stale(v):
             raise ValueError(
                 f"Cost {cost.name!r} has the unknown {v.name!r} as data, and would not see it move. Optimise both "
-                "in one cost, such as th.Between, or give smoother.estimate(variable) or variable.copy()."
+                "in one cost, such as th.Between. For a constant, give smoother.estimate(variable) itself or a copy()."
             )

@@ -20,6 +20,7 @@ Stem = tuple[str, int, str]  # The text before a name's number, how many digits 
 UNSEEN = -1  # All serial numbers are lower.
 _LEFT = 0  # The serial number of a variable that is known only to have left.
 _NUMBERED = re.compile(r"(\D*)(\d+)(\D*)", re.ASCII)
+_DEFAULT = re.compile(r"\w+__\d+")
 
 
 def _stem(name: re.Match[str]) -> Stem:
@@ -50,6 +51,16 @@ class Record:
     def is_other_copy(self, name: str) -> bool:
         """Each `copy()` makes its name anew, whereas an estimate or a detached variable holds the same string."""
         return self.claimed and name is not self.name and name.endswith("_copy")
+
+
+class Alias(str):
+    """An estimate's default name. It keeps its record alive, so a variable that takes over the name, as by `detach` or
+    `flatten`, is recognised after the estimate itself has gone. A name that the user chose stays a plain string."""
+
+    record: Record
+
+    def __reduce__(self) -> tuple[type[str], tuple[str]]:
+        return str, (str(self),)
 
 
 class Roster:
@@ -88,9 +99,17 @@ class Roster:
         if not isinstance(variable, Variable):
             raise ValueError(f"A smoother takes variables, arrays and selections, but got a {type(variable).__name__}.")
         whole = owner(variable)
-        name, size = whole.name, length(whole)
+        name, size, is_array = str(whole.name), length(whole), isinstance(whole, Array)
         if (record := self._by_name.get(name)) is None:
-            record = self._by_name[name] = self.named(name) or Record(name, isinstance(whole, Array), [])
+            record = self._by_name[name] = self.named(name) or Record(name, is_array, [])
+        elif record.is_array != is_array and all(serial == UNSEEN for serial in record.serials):
+            record.is_array, record.serials = is_array, []
+        elif record.is_array != is_array and max(size, len(record.serials)) > 1:
+            raise ValueError(
+                f"An array and a plain variable are both named {name!r}, and the smoother would take the variable "
+                "for the array's first element. Rename one. In place of array[k].flatten(), give array[k], or "
+                "smoother.estimate(array[k]).flatten()."
+            )
         elif record.is_other_copy(name) and min(record.serials, default=UNSEEN) < UNSEEN:
             raise ValueError(
                 f"Two copies of one variable are both named {name!r}, and the smoother would take them for one "
@@ -103,6 +122,15 @@ class Roster:
         if (rows := variable.rows).ndim > 1:
             raise ValueError(f"A smoother has one graph for the whole batch, but an Index of {name!r} differs.")
         return record, rows.tolist()
+
+    def note_estimate(self, estimate: Variable, serials: list[int]) -> None:
+        """A selection's estimate has a new name, yet stands for the same unknowns."""
+        record, elements = self.find(estimate)
+        record.assign(elements, serials)
+        self.estimates.add(estimate)
+        if _DEFAULT.fullmatch(estimate.name):
+            estimate.name = alias = Alias(estimate.name)
+            alias.record = record
 
     def is_stale(self, data: Variable) -> bool:
         """Whether an auxiliary variable stands for an unknown, whose estimate it does not hold."""

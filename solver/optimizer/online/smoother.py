@@ -283,10 +283,7 @@ class Smoother(Opaque):
             found = variable._like(values if isinstance(variable, Array) else values[:, 0])
         else:
             found = owner(variable)._result(values)
-        record, elements = self._roster.find(found)
-        # A selection's estimate has a new name, yet stands for the same unknowns.
-        record.assign(elements, [window.pools[kind].serials[row] for row in rows])
-        self._roster.estimates.add(found)
+        self._roster.note_estimate(found, [window.pools[kind].serials[row] for row in rows])
         return found
 
     @uncompiled
