@@ -142,9 +142,8 @@ def marginalize(objective: Objective, variables: Any, name: str | None) -> Linea
             objective._renew_version()
             objective.current_version += 1
     for variable in leaving:
-        if not objective.has_optim_var(variable.name):
-            objective._marginalized.setdefault(owner(variable), set()).update(elements_of(variable))
-        elif isinstance(variable, Array):
+        objective._marginalized.setdefault(owner(variable), set()).update(elements_of(variable))
+        if isinstance(variable, Array) and objective.has_optim_var(variable.name):
             objective.fix(_frozen(variable, slice(None)))
     return prior
 

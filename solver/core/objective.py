@@ -74,7 +74,7 @@ class Objective(Restrictions):
         self._apart: set[type] = set()
         self._fixed, self._named_indices = None, (-1, dict[str, Index]())
         self._stale_graphs, self._followers = StaleGraphs(), None
-        self._marginalized: WeakKeyDictionary[Variable, set[int]] = WeakKeyDictionary()
+        self._marginalized = WeakKeyDictionary()
         self._version = Version()
         self._renew_version()
 

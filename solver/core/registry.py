@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import warnings
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -14,7 +14,7 @@ from solver.geometry import Variable
 from solver.geometry.variable import dtype_in
 
 from ._version import Version
-from .array import Array, elements_of, owner
+from .array import Array, owner
 from .complex_errors import width_of
 from .cost_function import CostFunction
 from .cost_weight import CostWeight
@@ -39,7 +39,6 @@ class Registry(Opaque):
     """The part of `Objective` that holds its costs and variables by name, and follows edits to them."""
 
     _followers: list[Variable] | None = None  # The variables that view a Parameter. None: they must be looked for.
-    _marginalized: Mapping[Variable, set[int]] = {}  # The elements that have gone, and are not fixed instead.
     _OWNER = "Objective"  # The class that errors name.
 
     def __init__(self, dtype: torch.dtype | None) -> None:
@@ -74,24 +73,12 @@ class Registry(Opaque):
             raise ValueError(
                 f"The {self._OWNER.lower()} already has another cost named {name!r}; give each cost its own name."
             )
-        if self._marginalized:
-            self._refuse_marginalized(cost)
         if (count := self._enter_cost(cost)) > 1:
             _warn_of_rows_as_batch(cost, count)
         self._version.watch(cost)
         self._version.number += 1
         self.current_version += 1
         return True
-
-    def _refuse_marginalized(self, cost: CostFunction) -> None:
-        for variable in cost._variables(True):
-            if (left := self._marginalized.get(owner(variable))) and (gone := left.intersection(elements_of(variable))):
-                element = f"[{min(gone)}]" if isinstance(variable, Array) else ""
-                raise ValueError(
-                    f"Cost {cost.name!r} is on {variable.name!r}{element}, which has been marginalised, and would "
-                    "enter as a new unknown that nothing else holds. Add the cost before marginalising, or give a "
-                    "new variable."
-                )
 
     def _enter_cost(self, cost: CostFunction) -> int:
         """Gives how many costs it stands for."""

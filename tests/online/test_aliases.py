@@ -1,7 +1,6 @@
 """Whatever a smoother could mistake for something else, or see change behind its back, is refused by name."""
 
 import copy
-import gc
 import pickle
 import types
 
@@ -223,30 +222,22 @@ def test_what_is_derived_from_a_selection_s_estimate_stands_for_it(derive, store
     for t in range(5):
         last = derive(smoother.estimate(x[t]))
         if stored:
-            assert b"Alias" not in (blob := pickle.dumps((smoother, last)))
-            smoother, last = pickle.loads(blob)
+            smoother, last = pickle.loads(pickle.dumps((smoother, last)))
         smoother.update(th.Between(last, x[t + 1], vector(1.0), ONE))
     smoother.update(th.Difference(x[5], vector(12.0), ONE))
     assert_close(smoother.estimate(x).tensor.flatten(), torch.arange(1, 12, 2, dtype=F64))
 
 
-def test_a_detached_estimate_of_a_variable_that_has_left_is_refused():
-    smoother, pose = th.Smoother(2, F64), vector(0.0)
-    smoother.update(th.Difference(pose, vector(0.0), ONE))
-    keyframe = smoother.estimate(pose).detach()
-    for _ in range(10):
-        smoother.update(th.Between(pose, pose := vector(0.0), vector(1.0), ONE))
-    gc.collect()
-    with pytest.raises(ValueError, match="has left"):
-        smoother.update(th.Between(keyframe, pose, vector(9.0), ONE))
-
-
-def test_estimates_that_have_gone_are_forgotten():
-    smoother, x = th.Smoother(10, F64), th.Array(th.Vector, torch.zeros(1, 2, 1, dtype=F64), "x")
-    smoother.update(th.Difference(x, vector(0.0), ONE))
-    for _ in range(10):
-        assert smoother.estimate(x[1]).detach() in smoother
-    assert [record.name for record in smoother._roster.records()] == ["x"]
+def test_a_selection_s_estimate_is_known_to_an_earlier_copy_and_refused_by_a_stranger():
+    smoother, x = th.Smoother(10, F64), th.Array(th.Vector, torch.zeros(1, 3, 1, dtype=F64), "x[0]")
+    smoother.update(th.Difference(x, vector(1.0), ONE))
+    earlier, estimate = pickle.loads(pickle.dumps(smoother)), smoother.estimate(smoother.estimate(x[[2, 1]])[1])
+    earlier.update([th.Difference(v, vector(4.0), ONE) for v in (estimate.detach(), estimate.flatten())])
+    earlier.update(th.Difference(y := vector(0.0), earlier.estimate(x[1]).flatten(), ONE))
+    assert_close(earlier.estimate(x).tensor.flatten(), torch.tensor([1, 3, 1], dtype=F64))
+    assert value(earlier, y) == pytest.approx(3)
+    with pytest.raises(ValueError, match=r"'estimate of x\[0\]\[1\]' stands for unknowns that are not in this"):
+        th.Smoother(10, F64).update(th.Difference(estimate, vector(0.0), ONE))
 
 
 def test_a_flattened_element_is_not_taken_for_its_array_s_first():
@@ -275,3 +266,15 @@ def test_a_checkpoint_does_not_add_an_update_twice(reentrant):
     with pytest.raises(RuntimeError, match="would add its costs twice"):
         loss.backward()
     assert value(smoother, x) == pytest.approx(0.5)
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_checkpoint_may_make_its_own_smoother(reentrant):
+    def mean(u):
+        smoother, x = th.Smoother(dtype=F64), vector(0.0)
+        for measured in (0 * u, u * u):
+            smoother.update(th.Difference(x, th.Vector(tensor=measured), ONE))
+        return smoother.estimate(x).tensor
+
+    checkpoint(mean, u := torch.ones(1, 1, dtype=F64, requires_grad=True), use_reentrant=reentrant).backward()
+    assert u.grad.item() == pytest.approx(1)

@@ -311,5 +311,18 @@ def test_an_array_that_has_lost_all_its_costs_takes_new_ones_on_its_other_elemen
         th.LevenbergMarquardt(objective).optimize()
         objective.marginalize([seen, last])
         assert (last := new).tensor.item() == pytest.approx(2 * k + 2)
-    with pytest.raises(ValueError, match=r"'l'\[4\], which has been marginalised"):
+    with pytest.raises(ValueError, match="'l', which has been marginalised"):
         objective.add(th.Between(last, landmarks[4], one, weight))
+
+
+def test_marginalised_elements_are_constants_when_their_array_returns():
+    """The chain puts y at 2 with a variance of 3, and the last cost at 6 with a variance of 1."""
+    x, y = th.Array(th.Vector, torch.arange(3, dtype=F64).view(1, 3, 1), "x"), th.Vector(1, dtype=F64)
+    (zero, one, six), weight = [th.Vector(tensor=y.tensor + k) for k in (0, 1, 6)], th.ScaleCostWeight(1.0)
+    chain = [th.Difference(x[0], zero, weight), th.Between(x[0], x[1], one, weight), th.Between(x[1], y, one, weight)]
+    objective = objective_of(chain)
+    for k in (0, 1):
+        objective.marginalize(x[k])
+    objective.add(th.Between(x[0], y, six, weight))
+    th.LevenbergMarquardt(objective).optimize()
+    assert y.tensor.item() == pytest.approx(5) and x.tensor.flatten().tolist() == [0, 1, 2]

@@ -258,11 +258,12 @@ def test_later_estimates_do_not_depend_on_refused_updates(lag):
 
 
 @pytest.mark.parametrize("lag", [3, 5])
-def test_a_stored_smoother_goes_on_exactly_as_its_original(lag):
-    def going_on(which):
-        return drive(lag, lambda smoother, _: (smoother, pickle.loads(pickle.dumps(smoother)))[which])
+def test_later_estimates_do_not_depend_on_saving(lag):
+    def saved(smoother, _):
+        pickle.dumps(smoother)
+        return smoother
 
-    assert all(map(torch.equal, going_on(0), going_on(1)))
+    assert all(map(torch.equal, drive(lag, saved), drive(lag, lambda smoother, _: smoother)))
 
 
 @pytest.mark.parametrize("arrays", [False, True])

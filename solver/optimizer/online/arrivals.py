@@ -7,7 +7,7 @@ from collections.abc import Container, Iterable
 import torch
 
 from solver._messages import NO_TRANSFORMS
-from solver._torch import in_backward, in_func_transform
+from solver._torch import in_func_transform
 from solver.core import Array, CostFunction, Objective
 from solver.core import _access as access
 from solver.core.array import owner
@@ -16,7 +16,7 @@ from solver.core.registry import Registry
 from solver.geometry import Variable
 from solver.geometry._parameter_view import follow_parameters
 
-from .roster import Roster
+from .roster import Roster, is_selections_estimate
 from .state import State
 
 
@@ -26,7 +26,8 @@ class _Arrivals(Registry):
 
     def _key(self, variable: Variable) -> str:
         """An estimate bears its variable's name, and may appear beside it."""
-        return f"{variable.name} at {id(variable)}" if variable in self.estimates else variable.name
+        is_estimate = variable in self.estimates or is_selections_estimate(variable)
+        return f"{variable.name} at {id(variable)}" if is_estimate else variable.name
 
 
 def listed(costs: CostFunction | Iterable[CostFunction]) -> list[CostFunction]:
@@ -42,11 +43,6 @@ def admitted(costs: list[CostFunction], dtype: torch.dtype, state: State, roster
     """A registry of the new costs, which checks their names, dtypes and shapes."""
     if in_func_transform():
         raise NotImplementedError(NO_TRANSFORMS)
-    if costs and in_backward() and torch.is_grad_enabled():
-        raise RuntimeError(
-            "An update is being repeated in the backward pass, as by torch.utils.checkpoint, and would add its costs "
-            "twice. Checkpoint only the network that makes their data, and update the smoother outside it."
-        )
     given, pools = _Arrivals(dtype), state.pools
     given.estimates = roster.estimates
     if pools:

@@ -17,6 +17,7 @@ from torch import Tensor
 
 from solver import _engine as engine
 from solver._messages import caller
+from solver._torch import in_backward
 from solver._uncompiled import uncompiled
 from solver.core import Array, CostFunction
 from solver.core._planning.grouping import kind_of
@@ -30,7 +31,7 @@ from ..uncertainty import check_pairs, checked_blocks, where_regular
 from .arrivals import admitted, listed
 from .forms import Space
 from .refusals import why_no_covariance, why_refused
-from .roster import UNSEEN, Record, Roster
+from .roster import UNSEEN, Record, Roster, name_of_estimate
 from .state import NotFinite, State, Updater, solver_for
 from .window import EMPTY, Pool, Rows, Window, rows_at
 
@@ -111,6 +112,11 @@ class Smoother(Opaque):
         and ages nothing unless it gives a `time`.
         """
         given = admitted(costs := listed(costs), self.dtype, self._state, self._roster)
+        if costs and in_backward() and not self._updater.made_in_backward:
+            raise RuntimeError(
+                "An update is being repeated in the backward pass, as by torch.utils.checkpoint, and would add its "
+                "costs twice. Update the smoother outside the checkpointed function, or make it inside."
+            )
         advances = bool(costs) or time is not None
         now = self._now(time) if advances else self.time or 0.0
         inference, entered = torch.is_inference_mode_enabled(), list[tuple[Record, list[int]]]()
@@ -282,8 +288,9 @@ class Smoother(Opaque):
         if owner(variable) is variable:
             found = variable._like(values if isinstance(variable, Array) else values[:, 0])
         else:
-            found = owner(variable)._result(values)
-        self._roster.note_estimate(found, [window.pools[kind].serials[row] for row in rows])
+            found = owner(variable)._like(values, name_of_estimate(*self._roster.find(variable)))
+        self._roster.find(found)  # While the estimate is alive, the roster remembers its unknowns.
+        self._roster.estimates.add(found)
         return found
 
     @uncompiled
@@ -346,9 +353,8 @@ class Smoother(Opaque):
 
     def __getstate__(self) -> dict[str, Any]:
         window, records = self._whole(), self._roster.records()
-        # A factor is not stored, nor that the last solve converged. This smoother forgets both, so that the stored one
-        # goes on exactly as it does.
-        self._state = self._state._replace(window=window, past=None, settled=False)
+        # A factor is not stored. This smoother drops its own, so that the stored one relinearises when it does.
+        self._state = self._state._replace(window=window, past=None)
         arrays, costs = window.as_costs()
         derived = "_roster", "_state", "_updater"
         state = {name: value for name, value in vars(self).items() if name not in derived}
