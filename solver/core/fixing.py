@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, MutableMapping, Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -11,7 +12,8 @@ from solver.geometry import LieGroup, Variable
 from solver.geometry._parameter_view import follow_parameters
 
 from ._planning.layout import Layout
-from .array import Selection, length, owner, specimen
+from .array import Array, Selection, elements_of, length, owner, specimen
+from .cost_function import CostFunction
 from .registry import Registry
 
 Rule = tuple[Variable, tuple[int, ...], bool]
@@ -20,6 +22,8 @@ Rule = tuple[Variable, tuple[int, ...], bool]
 
 class Fixing(Registry):
     """The part of `Objective` that holds fixed values."""
+
+    _marginalized: MutableMapping[Variable, set[int]]  # The elements of each variable or array that have gone.
 
     def __init__(self, dtype: torch.dtype | None) -> None:
         super().__init__(dtype)
@@ -37,6 +41,26 @@ class Fixing(Registry):
     def free(self, variable: Variable | str, coordinates: Sequence[int] | None = None) -> None:
         """Undoes `fix`."""
         self._set_fixed(variable, coordinates, False)
+        if gone := self._marginalized.get(owner(found := self._find(variable, True))):
+            gone.difference_update(elements_of(found))
+
+    def _admit(self, cost: CostFunction) -> bool:
+        """An array loses its fixings with its last cost. If it returns, its marginalised elements are fixed again."""
+        returning: dict[Any, set[int]] = {}
+        for variable in cost._variables(True) if self._marginalized and isinstance(cost, CostFunction) else ():
+            if (gone := self._marginalized.get(owner(variable))) and not self.has_optim_var(variable.name):
+                if touched := gone.intersection(elements_of(variable)):
+                    element = f"[{min(touched)}]" if isinstance(variable, Array) else ""
+                    raise ValueError(
+                        f"Cost {cost.name!r} is on {variable.name!r}{element}, which has been marginalised, and would "
+                        "enter as a new unknown that nothing else holds. Add the cost before marginalising, or give "
+                        "a new variable."
+                    )
+                returning[owner(variable)] = gone
+        admitted = super()._admit(cost)
+        for array, gone in returning.items():
+            self.fix(array[sorted(k for k in gone if k < len(array))])
+        return admitted
 
     def _set_fixed(self, variable: Variable | str, coordinates: Sequence[int] | None, value: bool) -> None:
         found = self._find(variable, True)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import MutableMapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -15,7 +15,7 @@ from solver.geometry import Variable, Vector
 from solver.geometry._parameter_view import follow_parameters
 
 from ._planning.layout import Layout
-from .array import Array, Selection, length, owner, specimen
+from .array import Array, Selection, specimen
 from .cost_function import CostFunction
 from .fixing import Fixing
 from .number import Numbers, refuse_learned
@@ -31,8 +31,6 @@ def _check_order(variable: Variable, lower: Tensor, upper: Tensor) -> None:
 
 class Restrictions(Fixing):
     """The part of `Objective` that holds bounds and constraints."""
-
-    _marginalized: MutableMapping[Variable, set[int]]  # The elements of each variable or array that have gone.
 
     def __init__(self, dtype: torch.dtype | None) -> None:
         super().__init__(dtype)
@@ -94,23 +92,6 @@ class Restrictions(Fixing):
             raise ValueError(f"Constraint {cost.name!r} has a robust loss, which has no sign; pass the cost it wraps.")
         if self._admit(cost):
             self.constraints[cost.name] = (cost, relation)
-
-    def _admit(self, cost: CostFunction) -> bool:
-        """An array that returns to the objective has its marginalised elements fixed again."""
-        unknowns = map(owner, cost._variables(True)) if self._marginalized and isinstance(cost, CostFunction) else ()
-        returning: dict[Any, list[int]] = {}
-        for whole in unknowns:
-            if whole in self._marginalized and not self.has_optim_var(whole.name):
-                returning[whole] = gone = sorted(k for k in self._marginalized[whole] if k < length(whole))
-                if len(gone) == length(whole):
-                    raise ValueError(
-                        f"Cost {cost.name!r} is on {whole.name!r}, which has been marginalised, and would enter as a "
-                        "new unknown that nothing else holds. Add the cost before marginalising, or give a new one."
-                    )
-        admitted = super()._admit(cost)
-        for array, gone in returning.items():
-            self.fix(array[gone])
-        return admitted
 
     def _enter_all(self) -> None:
         super()._enter_all()

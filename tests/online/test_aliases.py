@@ -228,16 +228,22 @@ def test_what_is_derived_from_a_selection_s_estimate_stands_for_it(derive, store
     assert_close(smoother.estimate(x).tensor.flatten(), torch.arange(1, 12, 2, dtype=F64))
 
 
-def test_a_selection_s_estimate_is_known_to_an_earlier_copy_and_refused_by_a_stranger():
-    smoother, x = th.Smoother(10, F64), th.Array(th.Vector, torch.zeros(1, 3, 1, dtype=F64), "x[0]")
-    smoother.update(th.Difference(x, vector(1.0), ONE))
-    earlier, estimate = pickle.loads(pickle.dumps(smoother)), smoother.estimate(smoother.estimate(x[[2, 1]])[1])
-    earlier.update([th.Difference(v, vector(4.0), ONE) for v in (estimate.detach(), estimate.flatten())])
-    earlier.update(th.Difference(y := vector(0.0), earlier.estimate(x[1]).flatten(), ONE))
-    assert_close(earlier.estimate(x).tensor.flatten(), torch.tensor([1, 3, 1], dtype=F64))
-    assert value(earlier, y) == pytest.approx(3)
-    with pytest.raises(ValueError, match=r"'estimate of x\[0\]\[1\]' stands for unknowns that are not in this"):
-        th.Smoother(10, F64).update(th.Difference(estimate, vector(0.0), ONE))
+def test_a_selection_s_estimate_is_data_here_and_a_new_unknown_in_another_smoother():
+    ours, theirs = th.Smoother(10, F64), th.Smoother(10, F64)
+    x, y = (th.Array(th.Vector, torch.zeros(1, 2, 1, dtype=F64), "poses") for _ in range(2))
+    ours.update(th.Difference(x, vector(1.0), ONE))
+    theirs.update(th.Difference(y, vector(50.0), ONE))
+    ours.update(th.Difference(z := vector(0.0), ours.estimate(x[1]).flatten(), ONE))
+    ours.update(th.Between(x[0], mate := theirs.estimate(y[1]).flatten(), vector(9.0), ONE))
+    assert [value(ours, v) for v in (x[0], x[1], z, mate)] == pytest.approx([1, 1, 1, 10])
+
+
+def test_estimates_that_have_gone_are_forgotten():
+    smoother, x = th.Smoother(10, F64), th.Array(th.Vector, torch.zeros(1, 2, 1, dtype=F64), "x")
+    smoother.update(th.Difference(x, vector(0.0), ONE))
+    for _ in range(10):
+        assert smoother.estimate(x[1]).detach() in smoother
+    assert [record.name for record in smoother._roster.records()] == ["x"]
 
 
 def test_a_flattened_element_is_not_taken_for_its_array_s_first():

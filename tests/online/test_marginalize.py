@@ -311,7 +311,7 @@ def test_an_array_that_has_lost_all_its_costs_takes_new_ones_on_its_other_elemen
         th.LevenbergMarquardt(objective).optimize()
         objective.marginalize([seen, last])
         assert (last := new).tensor.item() == pytest.approx(2 * k + 2)
-    with pytest.raises(ValueError, match="'l', which has been marginalised"):
+    with pytest.raises(ValueError, match=r"'l'\[4\], which has been marginalised"):
         objective.add(th.Between(last, landmarks[4], one, weight))
 
 
@@ -323,6 +323,21 @@ def test_marginalised_elements_are_constants_when_their_array_returns():
     objective = objective_of(chain)
     for k in (0, 1):
         objective.marginalize(x[k])
+    with pytest.raises(ValueError, match=r"'x'\[0\], which has been marginalised"):
+        objective.add(th.Between(x[0], y, six, weight))
+    objective.add(th.Difference(x[2], one, weight))
     objective.add(th.Between(x[0], y, six, weight))
     th.LevenbergMarquardt(objective).optimize()
-    assert y.tensor.item() == pytest.approx(5) and x.tensor.flatten().tolist() == [0, 1, 2]
+    assert y.tensor.item() == pytest.approx(5) and x.tensor.flatten().tolist() == pytest.approx([0, 1, 1])
+
+
+def test_a_freed_element_is_a_new_unknown():
+    pose, slots = th.Vector(1, dtype=F64), th.Array(th.Vector, torch.zeros(1, 2, 1, dtype=F64))
+    (zero, seven), weight = [th.Vector(tensor=pose.tensor + k) for k in (0, 7)], th.ScaleCostWeight(1.0)
+    objective = objective_of([th.Difference(pose, zero, weight), th.Between(pose, slots, zero, weight, name="seen")])
+    objective.marginalize(slots[0])
+    objective.free(slots[0])
+    objective.erase("seen")
+    objective.add(th.Between(pose, slots[0], seven, weight))
+    th.LevenbergMarquardt(objective).optimize()
+    assert slots.tensor[0, 0].item() == pytest.approx(7)

@@ -16,7 +16,7 @@ from solver.core.registry import Registry
 from solver.geometry import Variable
 from solver.geometry._parameter_view import follow_parameters
 
-from .roster import Roster, is_selections_estimate
+from .roster import Roster
 from .state import State
 
 
@@ -26,8 +26,7 @@ class _Arrivals(Registry):
 
     def _key(self, variable: Variable) -> str:
         """An estimate bears its variable's name, and may appear beside it."""
-        is_estimate = variable in self.estimates or is_selections_estimate(variable)
-        return f"{variable.name} at {id(variable)}" if is_estimate else variable.name
+        return f"{variable.name} at {id(variable)}" if variable in self.estimates else variable.name
 
 
 def listed(costs: CostFunction | Iterable[CostFunction]) -> list[CostFunction]:

@@ -20,20 +20,6 @@ Stem = tuple[str, int, str]  # The text before a name's number, how many digits 
 UNSEEN = -1  # All serial numbers are lower.
 _LEFT = 0  # The serial number of a variable that is known only to have left.
 _NUMBERED = re.compile(r"(\D*)(\d+)(\D*)", re.ASCII)
-_SELECTED = re.compile(r"estimate of (.*)\[([\d, ]*)\]", re.DOTALL)
-_ONE_NAME = (
-    "An array and a plain variable are both named {!r}, and the smoother cannot tell which element the variable is. "
-    "Rename one. In place of array[k].flatten(), give array[k], or smoother.estimate(array[k]).flatten()."
-)
-
-
-def name_of_estimate(record: Record, elements: Sequence[int]) -> str:
-    """A selection's estimate spells its elements in its name, which `detach`, `flatten` and a pickle all keep."""
-    return "estimate of " + record.name + str(list(elements))  # An f-string would spell an enum's member.
-
-
-def is_selections_estimate(variable: Variable) -> bool:
-    return _SELECTED.fullmatch(variable.name) is not None
 
 
 def _stem(name: re.Match[str]) -> Stem:
@@ -64,6 +50,16 @@ class Record:
     def is_other_copy(self, name: str) -> bool:
         """Each `copy()` makes its name anew, whereas an estimate or a detached variable holds the same string."""
         return self.claimed and name is not self.name and name.endswith("_copy")
+
+
+class Alias(str):
+    """The name of a selection's estimate. It keeps its record alive, so a variable that takes over the name, as by
+    `detach` or `flatten`, stands for the same unknowns after the estimate itself has gone."""
+
+    record: Record
+
+    def __reduce__(self) -> tuple[type[str], tuple[str]]:
+        return str, (str(self),)
 
 
 class Roster:
@@ -102,44 +98,39 @@ class Roster:
         if not isinstance(variable, Variable):
             raise ValueError(f"A smoother takes variables, arrays and selections, but got a {type(variable).__name__}.")
         whole = owner(variable)
-        if isinstance(variable, Selection) and variable.rows.ndim > 1:
-            raise ValueError(f"A smoother has one graph for the whole batch, but an Index of {whole.name!r} differs.")
-        if match := _SELECTED.fullmatch(whole.name):
-            record, selected = self._selected(match, length(whole))
-            elements: Sequence[int] = [selected[k] for k in elements_of(variable)]
-        else:
-            record, elements = self._own(whole), elements_of(variable)
-        self._by_variable[whole] = record
-        return record, elements
-
-    def _own(self, whole: Variable) -> Record:
-        name, is_array = whole.name, isinstance(whole, Array)
+        name, size, is_array = whole.name, length(whole), isinstance(whole, Array)
+        name = str(name) if isinstance(name, Alias) else name  # An alias as a key would keep its record for ever.
         if (record := self._by_name.get(name)) is None:
             record = self._by_name[name] = self.named(name) or Record(name, is_array, [])
-        elif record.is_array != is_array:
-            if any(serial != UNSEEN for serial in record.serials):
-                raise ValueError(_ONE_NAME.format(name))
+        elif record.is_array != is_array and all(serial == UNSEEN for serial in record.serials):
             record.is_array, record.serials = is_array, []
+        elif record.is_array != is_array and max(size, len(record.serials)) > 1:
+            raise ValueError(
+                f"An array and a plain variable are both named {name!r}, and the smoother would take the variable "
+                "for the array's first element. Rename one. In place of array[k].flatten(), give array[k], or "
+                "smoother.estimate(array[k]).flatten()."
+            )
         elif record.is_other_copy(name) and min(record.serials, default=UNSEEN) < UNSEEN:
             raise ValueError(
                 f"Two copies of one variable are both named {name!r}, and the smoother would take them for one "
                 "unknown. Give each its own name, with copy(new_name)."
             )
-        record.name, record.claimed = name, True
-        record.serials += [UNSEEN] * (length(whole) - len(record.serials))
-        return record
+        self._by_variable[whole], record.name, record.claimed = record, name, True
+        record.serials += [UNSEEN] * (size - len(record.serials))
+        if not isinstance(variable, Selection):
+            return record, range(size)
+        if (rows := variable.rows).ndim > 1:
+            raise ValueError(f"A smoother has one graph for the whole batch, but an Index of {name!r} differs.")
+        return record, rows.tolist()
 
-    def _selected(self, name: re.Match[str], size: int) -> tuple[Record, list[int]]:
-        """The array's record and the elements that a name from `name_of_estimate` spells."""
-        record, selected = self._by_name.get(name[1]), [int(k) for k in name[2].split(",") if k]
-        if len(selected) != size:
-            raise ValueError(_ONE_NAME.format(name[0]))
-        if record is None or any(k >= len(record.serials) or record.serials[k] == UNSEEN for k in selected):
-            raise ValueError(
-                f"{name[0]!r} stands for unknowns that are not in this smoother. To start new ones from it, give "
-                "its copy()."
-            )
-        return record, selected
+    def note_estimate(self, estimate: Variable, serials: list[int], of_selection: bool) -> None:
+        """A selection's estimate has a new name, yet stands for the same unknowns."""
+        record, elements = self.find(estimate)
+        record.assign(elements, serials)
+        self.estimates.add(estimate)
+        if of_selection:
+            estimate.name = alias = Alias(estimate.name)
+            alias.record = record
 
     def is_stale(self, data: Variable) -> bool:
         """Whether an auxiliary variable stands for an unknown, whose estimate it does not hold."""
@@ -147,4 +138,5 @@ class Roster:
         if (record := self._by_name.get(whole.name)) is None or record.is_other_copy(whole.name):
             return False
         serials, rows = record.serials, elements_of(data)
-        return whole not in self.estimates and any(k < len(serials) and serials[k] != UNSEEN for k in rows)
+        is_estimate = whole in self.estimates or isinstance(whole.name, Alias)
+        return not is_estimate and any(k < len(serials) and serials[k] != UNSEEN for k in rows)

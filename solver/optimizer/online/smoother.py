@@ -17,7 +17,7 @@ from torch import Tensor
 
 from solver import _engine as engine
 from solver._messages import caller
-from solver._torch import in_backward
+from solver._torch import in_recomputation
 from solver._uncompiled import uncompiled
 from solver.core import Array, CostFunction
 from solver.core._planning.grouping import kind_of
@@ -31,7 +31,7 @@ from ..uncertainty import check_pairs, checked_blocks, where_regular
 from .arrivals import admitted, listed
 from .forms import Space
 from .refusals import why_no_covariance, why_refused
-from .roster import UNSEEN, Record, Roster, name_of_estimate
+from .roster import UNSEEN, Record, Roster
 from .state import NotFinite, State, Updater, solver_for
 from .window import EMPTY, Pool, Rows, Window, rows_at
 
@@ -112,7 +112,7 @@ class Smoother(Opaque):
         and ages nothing unless it gives a `time`.
         """
         given = admitted(costs := listed(costs), self.dtype, self._state, self._roster)
-        if costs and in_backward() and not self._updater.made_in_backward:
+        if costs and in_recomputation() and not self._updater.made_in_recomputation:
             raise RuntimeError(
                 "An update is being repeated in the backward pass, as by torch.utils.checkpoint, and would add its "
                 "costs twice. Update the smoother outside the checkpointed function, or make it inside."
@@ -285,12 +285,11 @@ class Smoother(Opaque):
         window, [(kind, rows)] = self._located([variable], subject)
         values = rows_at(window.pools[kind].values, rows) if len(rows) else Space(variable).empty.tensor
         found: Any
-        if owner(variable) is variable:
-            found = variable._like(values if isinstance(variable, Array) else values[:, 0])
+        if of_selection := owner(variable) is not variable:
+            found = owner(variable)._result(values)
         else:
-            found = owner(variable)._like(values, name_of_estimate(*self._roster.find(variable)))
-        self._roster.find(found)  # While the estimate is alive, the roster remembers its unknowns.
-        self._roster.estimates.add(found)
+            found = variable._like(values if isinstance(variable, Array) else values[:, 0])
+        self._roster.note_estimate(found, [window.pools[kind].serials[row] for row in rows], of_selection)
         return found
 
     @uncompiled
