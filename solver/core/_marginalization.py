@@ -172,8 +172,7 @@ def _check(objective: Objective, layout: Layout, clique: Clique) -> None:
 
 def _frozen(variable: Any, rows: np.ndarray | slice) -> Selection:
     """These of the elements that an array or selection has now, whatever becomes of its `Index` or its length."""
-    present = variable.rows if isinstance(variable, Selection) else np.arange(len(variable))
-    return owner(variable)[present[rows]]  # type: ignore[return-value]
+    return owner(variable)[np.array(elements_of(variable))[rows]]  # type: ignore[return-value]
 
 
 def _without(cost: CostFunction, instances: list[int]) -> CostFunction:

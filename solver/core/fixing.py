@@ -41,8 +41,6 @@ class Fixing(Registry):
     def free(self, variable: Variable | str, coordinates: Sequence[int] | None = None) -> None:
         """Undoes `fix`."""
         self._set_fixed(variable, coordinates, False)
-        if gone := self._marginalized.get(owner(found := self._find(variable, True))):
-            gone.difference_update(elements_of(found))
 
     def _admit(self, cost: CostFunction) -> bool:
         """An array loses its fixings with its last cost. If it returns, its marginalised elements are fixed again."""
@@ -69,6 +67,8 @@ class Fixing(Registry):
         if columns.dtype.kind not in "iu" or ((columns < -dof) | (columns >= dof)).any():
             raise ValueError(f"The coordinates of {found.name!r} are 0 to {dof - 1}, but got {coordinates}.")
         self._add_rule((found, tuple(columns.tolist()), value))
+        if not value and (gone := self._marginalized.get(owner(found))):
+            gone.difference_update(elements_of(found))
         if follow_parameters([owner(found)], joining=value):
             self._followers = None
 

@@ -230,9 +230,9 @@ def test_a_bad_update_is_refused_by_name_and_changes_nothing():
     assert_close(fed(smoother, updates[5:]).estimate(x[7]).tensor, expected, rtol=0, atol=1e-14)
 
 
-def drive(lag, interlude):
+def drive(lag, interlude=lambda smoother, costs: None):
     """The estimates of a path whose every other update is odometry alone, which its start meets without a solve.
-    `interlude` gets the smoother and the next update's costs, and gives the smoother that takes them."""
+    Before each update, `interlude` gets the smoother and that update's costs."""
     generator, weight = torch.Generator().manual_seed(lag), th.ScaleCostWeight(torch.tensor(10.0, dtype=F64))
     moves = th.SE2.exp_map(0.2 * torch.randn(40, 3, dtype=F64, generator=generator)).tensor.split(1)
     smoother, x = th.Smoother(lag, F64), [th.SE2(dtype=F64)]
@@ -242,7 +242,8 @@ def drive(lag, interlude):
         x.append(smoother.estimate(x[-1]).compose(odometry))
         costs = [th.Between(x[-2], x[-1], odometry, weight)]
         costs += [th.Between(x[-3], x[-1], closure, weight)] if k > 1 and k % 2 else []
-        (smoother := interlude(smoother, costs)).update(costs)
+        interlude(smoother, costs)
+        smoother.update(costs)
         yield smoother.estimate(x[-1]).tensor
 
 
@@ -252,18 +253,16 @@ def test_later_estimates_do_not_depend_on_refused_updates(lag):
         broken = th.SE2(tensor=torch.full((1, 4), torch.nan, dtype=F64), disable_checks=True)
         with pytest.raises(ValueError, match="not finite"):
             smoother.update([*costs, th.Between(*costs[0].optim_vars, broken, costs[0].weight)])
-        return smoother
 
-    assert all(map(torch.equal, drive(lag, refused), drive(lag, lambda smoother, _: smoother)))
+    assert all(map(torch.equal, drive(lag, refused), drive(lag)))
 
 
 @pytest.mark.parametrize("lag", [3, 5])
 def test_later_estimates_do_not_depend_on_saving(lag):
     def saved(smoother, _):
         pickle.dumps(smoother)
-        return smoother
 
-    assert all(map(torch.equal, drive(lag, saved), drive(lag, lambda smoother, _: smoother)))
+    assert all(map(torch.equal, drive(lag, saved), drive(lag)))
 
 
 @pytest.mark.parametrize("arrays", [False, True])

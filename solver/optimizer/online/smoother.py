@@ -352,7 +352,7 @@ class Smoother(Opaque):
 
     def __getstate__(self) -> dict[str, Any]:
         window, records = self._whole(), self._roster.records()
-        # A factor is not stored. This smoother drops its own, so that the stored one relinearises when it does.
+        # A factor is not stored. This smoother drops its own, so that both solve the whole graph next.
         self._state = self._state._replace(window=window, past=None)
         arrays, costs = window.as_costs()
         derived = "_roster", "_state", "_updater"

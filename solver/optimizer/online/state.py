@@ -69,7 +69,7 @@ class Updater:
 
     def __init__(self) -> None:
         self._priors, self._has_warned = Priors(), False
-        self.made_in_recomputation = in_recomputation()
+        self.made_in_recomputation = in_recomputation()  # Not stored: it tells of this object, and not of its copies.
 
     def advance(
         self,
