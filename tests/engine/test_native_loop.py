@@ -79,7 +79,7 @@ def test_an_ill_conditioned_lane_gets_the_precision_fallback():
 
 def python_calls(function):
     events = []
-    gc.disable()  # A collection calls the callbacks of weak references.
+    gc.disable()  # A collection calls Python: the callbacks of weak references, and Hypothesis's timer.
     sys.setprofile(lambda frame, event, argument: events.append(event))
     try:
         function()
@@ -101,6 +101,20 @@ def test_python_calls_do_not_grow_with_the_iterations(optimizer, options, make, 
             assert layer(start, {**options, "backward_mode": mode})[1].iterations.min() == iterations
         counts.append(python_calls(lambda: layer(start, {**options, "backward_mode": mode})))  # noqa: B023
     assert counts[0] == counts[1]
+
+
+def test_python_calls_per_iteration_do_not_grow_with_the_costs():
+    def calls(n, iterations):
+        objective, weight = th.Objective(dtype=F64), th.ScaleCostWeight(1.0)
+        poses = [th.SE2.rand(1, dtype=F64) for _ in range(n)]
+        for a, b in itertools.pairwise(poses):
+            objective.add(th.Between(a, b, th.SE2(dtype=F64), weight))
+        objective.fix(poses[0])
+        optimizer = th.GaussNewton(objective, max_iterations=iterations, **TIGHT)
+        assert optimizer.optimize().iterations == iterations
+        return python_calls(optimizer.optimize)
+
+    assert calls(300, 5) - calls(300, 2) == calls(30, 5) - calls(30, 2)
 
 
 def test_a_graph_of_another_size_compiles_no_program(monkeypatch):

@@ -300,25 +300,6 @@ def test_a_wide_jacobian_made_in_parts_of_the_batch():
         torch.testing.assert_close(linearization.A, torch.stack([growth, start[:, :1] * t * growth], dim=2))
 
 
-def test_python_calls_per_iteration_do_not_grow_with_the_costs():
-    def calls(n, iterations):
-        objective, weight = th.Objective(dtype=F64), th.ScaleCostWeight(1.0)
-        poses = [th.SE2.rand(1, dtype=F64) for _ in range(n)]
-        for a, b in zip(poses, poses[1:]):
-            objective.add(th.Between(a, b, th.SE2(dtype=F64), weight))
-        objective.fix(poses[0])
-        optimizer, count = th.GaussNewton(objective, max_iterations=iterations, **TIGHT), [0]
-        optimizer.optimize()
-        sys.setprofile(lambda frame, event, arg: count.__setitem__(0, count[0] + (event == "call")))
-        try:
-            optimizer.optimize()
-        finally:
-            sys.setprofile(None)
-        return count[0]
-
-    assert calls(300, 5) - calls(300, 2) == calls(30, 5) - calls(30, 2)
-
-
 def test_neither_path_imports_the_compiler_stack():
     program = """
 import sys, torch, solver as th
