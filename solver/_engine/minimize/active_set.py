@@ -1,4 +1,4 @@
-"""Which bounds hold at a point, and steps that keep within them.
+"""Which bounds hold at a point.
 
 A bound holds if its multiplier presses on it. That is the model's slope once the free coordinates have taken their
 step. The gradient's own sign is only a guess: where two unknowns are nearly dependent, as a line's slope and intercept
@@ -14,17 +14,14 @@ import torch
 from torch import Tensor
 
 from solver import _sparse as sparse
-from solver._program import largest, pointwise, select, when
+from solver._program import largest, pointwise, when
 
 from ..evaluate.problem import Problem
 from ..plan import Values
-from .model import Model, is_positive, plus
+from .model import Model, is_positive
 
 if TYPE_CHECKING:
     from .linear import Step
-
-_ACTIVE_SET_PASSES = 6  # Each is a factorisation. Later iterations settle what these leave.
-_WIDENING = 3.0  # Of the window of coordinates that a pass stops. The last pass stops all that cross.
 
 
 def with_active_set(solve: Callable[[Model], Step], model: Model, releases: int = 1) -> tuple[Model, Step]:
@@ -92,54 +89,3 @@ def slope_at_solution(problem: Problem, values: Values, solver: sparse.Solver) -
     model = Model.at(problem, values).with_active(held)
     step = solver.factor(model.jacobian, None, held).solve(model.descent)
     return torch.where(doubtful, model.slope_after(step), slope)
-
-
-@pointwise
-def _overshoot(direction: Tensor, clipped: Tensor, active: Tensor) -> Tensor:
-    """The share of each free coordinate's step that lies beyond its bound."""
-    crossing = ((clipped < direction) | (clipped > direction)) & ~active
-    return torch.where(crossing, 1 - clipped / direction, 0)
-
-
-@pointwise
-def _stopped(clipped: Tensor, active: Tensor, overshoot: Tensor, most: Tensor, window: float) -> tuple[Tensor, Tensor]:
-    """The active set with the coordinates that reach their bounds first, and the step within that set."""
-    active = active | ((overshoot > 0) & (overshoot >= (1 - window) * most))
-    return active, torch.where(active, clipped, 0)
-
-
-@pointwise
-def _improvement(new: Tensor, old: Tensor) -> tuple[Tensor, Tensor]:
-    better = (new > old) & (new > 0)
-    return better, torch.where(better, new, old)
-
-
-def within_bounds(solver: sparse.Solver, model: Model, added: Tensor | None, direction: Tensor) -> Tensor:
-    """Stops the coordinates that cross a bound there, and solves again for the others. Gives the best such step.
-
-    Merely cutting a step short leaves the others where they only made sense with the whole of it. Those that
-    reach their bounds first are stopped first, since the others may cross only because of them.
-    """
-    bounds, values = model.problem.bounds, model.values
-    assert bounds is not None and model.active is not None
-
-    def refine(direction: Tensor, active: Tensor, best: Tensor, gain: Tensor | None, passes: int) -> Tensor:
-        clipped = bounds.clip(values, direction)
-        with torch.no_grad():
-            most = largest(overshoot := _overshoot(direction, clipped, active))
-        active, stopped = _stopped(clipped, active, overshoot, most, _WIDENING ** (1 - passes))
-
-        def solve_again() -> Tensor:
-            factor = solver.factor(model.jacobian, added, active)
-            descent = plus(model.descent, model.jacobian.apply(stopped), -1.0)
-            again = plus(stopped, sparse.solve(factor, model.jacobian, added, descent))
-            inside = bounds.clip(values, again)
-            with torch.no_grad():
-                so_far = model.decrease(clipped) if gain is None else gain
-                better, highest = _improvement(model.decrease(inside), so_far)
-            chosen = select(better, bounds.reaching(values, inside), best)
-            return refine(again, active, chosen, highest, passes - 1) if passes > 1 else chosen
-
-        return when(is_positive(most), solve_again, best)
-
-    return refine(direction, model.active, direction, None, _ACTIVE_SET_PASSES)

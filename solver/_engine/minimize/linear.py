@@ -14,8 +14,9 @@ from torch import Tensor
 from solver import _sparse as sparse
 from solver._program import pointwise, select, total
 
-from .active_set import with_active_set, within_bounds
+from .active_set import with_active_set
 from .model import Model, divided, dot, product
+from .projected_search import within_bounds
 from .state import Learnable, Scale
 
 
