@@ -39,8 +39,13 @@ class Fixing(Registry):
         self._set_fixed(variable, coordinates, True)
 
     def free(self, variable: Variable | str, coordinates: Sequence[int] | None = None) -> None:
-        """Undoes `fix`."""
-        self._set_fixed(variable, coordinates, False)
+        """Undoes `fix`. What has been marginalised becomes a new unknown, even if no cost is on its array yet."""
+        found = variable if isinstance(variable, Variable) else self._find(variable, True)
+        gone = self._marginalized.get(owner(found))
+        if gone is None or self.has_optim_var(found.name):
+            self._set_fixed(found, coordinates, False)
+        if gone:
+            gone.difference_update(elements_of(found))
 
     def _admit(self, cost: CostFunction) -> bool:
         """An array loses its fixings with its last cost. If it returns, its marginalised elements are fixed again."""
@@ -51,8 +56,8 @@ class Fixing(Registry):
                     element = f"[{min(touched)}]" if isinstance(variable, Array) else ""
                     raise ValueError(
                         f"Cost {cost.name!r} is on {variable.name!r}{element}, which has been marginalised, and would "
-                        "enter as a new unknown that nothing else holds. Add the cost before marginalising, or give "
-                        "a new variable."
+                        "enter as a new unknown that nothing else holds. Add the cost before marginalising. To use "
+                        "the variable for another unknown, first call objective.free on it."
                     )
                 returning[owner(variable)] = gone
         admitted = super()._admit(cost)
@@ -67,8 +72,6 @@ class Fixing(Registry):
         if columns.dtype.kind not in "iu" or ((columns < -dof) | (columns >= dof)).any():
             raise ValueError(f"The coordinates of {found.name!r} are 0 to {dof - 1}, but got {coordinates}.")
         self._add_rule((found, tuple(columns.tolist()), value))
-        if not value and (gone := self._marginalized.get(owner(found))):
-            gone.difference_update(elements_of(found))
         if follow_parameters([owner(found)], joining=value):
             self._followers = None
 

@@ -341,3 +341,20 @@ def test_a_freed_element_is_a_new_unknown():
     objective.add(th.Between(pose, slots[0], seven, weight))
     th.LevenbergMarquardt(objective).optimize()
     assert slots.tensor[0, 0].item() == pytest.approx(7)
+
+
+@pytest.mark.parametrize("in_array", [False, True])
+def test_a_slot_that_has_left_the_objective_can_be_freed_for_another_landmark(in_array):
+    """Each frame is tied to the last through one landmark, and lies two further on."""
+    slot = th.Array(th.Vector, torch.zeros(1, 3, 1, dtype=F64))[1] if in_array else th.Vector(1, dtype=F64)
+    last, one, weight = th.Vector(1, dtype=F64), th.Vector(tensor=torch.ones(1, 1, dtype=F64)), th.ScaleCostWeight(1.0)
+    objective = objective_of([th.Difference(last, last.copy(), weight)])
+    for k in range(3):
+        objective.add(th.Between(last, slot, one, weight))
+        objective.add(th.Between(slot, new := th.Vector(1, dtype=F64), one, weight))
+        th.LevenbergMarquardt(objective).optimize()
+        objective.marginalize([slot, last])
+        assert (last := new).tensor.item() == pytest.approx(2 * k + 2)
+        with pytest.raises(ValueError, match="first call objective.free"):
+            objective.add(th.Between(last, slot, one, weight))
+        objective.free(slot)
