@@ -129,11 +129,6 @@ def in_backward() -> bool:
     return _graph_task() != -1
 
 
-def in_recomputation() -> bool:
-    """Whether a checkpoint is running its function again."""
-    return in_backward() and _called_by_checkpoint()
-
-
 def may_be_view(tensor: Tensor) -> bool:
     return base_of is leaf_behind or base_of(tensor) is not None
 

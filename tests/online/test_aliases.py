@@ -3,6 +3,7 @@
 import copy
 import pickle
 import types
+from functools import partial
 
 import numpy as np
 import pytest
@@ -259,8 +260,37 @@ def test_a_flattened_element_is_not_taken_for_its_array_s_first():
         smoother.update(th.Difference(th.Array(th.Vector, x.tensor, "y"), vector(1.0), ONE))
 
 
-@pytest.mark.parametrize("reentrant", [False, True])
-def test_a_checkpoint_does_not_add_an_update_twice(reentrant):
+def test_what_is_derived_from_an_estimate_may_appear_beside_it_and_its_variable():
+    smoother, x, y = th.Smoother(dtype=F64), vector(0.0), th.Array(th.Vector, torch.zeros(1, 2, 1, dtype=F64))
+    smoother.update([th.Difference(x, vector(0.0), ONE), th.Difference(y, vector(0.0), ONE)])
+    of_x, of_y = smoother.estimate(x), smoother.estimate(y[1])
+    pairs = zip([x, of_x, of_x.detach(), of_y.flatten(), of_y.flatten()], [1.0, 2.0, 5.0, 3.0, 6.0])
+    smoother.update([th.Difference(v, vector(target), ONE) for v, target in pairs])
+    assert [value(smoother, v) for v in (x, y[0], y[1])] == pytest.approx([2, 0, 3]) and len(smoother) == 3
+    assert vector(0.0, "new") not in smoother
+    with pytest.raises(ValueError, match="has the name of another"):
+        smoother.update([th.Difference(vector(0.0, "new"), vector(1.0), ONE) for _ in range(2)])
+
+
+class OwnCheckpoint(torch.autograd.Function):
+    """As other libraries write it."""
+
+    @staticmethod
+    def forward(ctx, function, u):
+        ctx.function, ctx.u = function, u.detach().requires_grad_()
+        return function(u)
+
+    @staticmethod
+    @torch.enable_grad()
+    def backward(ctx, cotangent):
+        return None, *torch.autograd.grad(ctx.function(ctx.u), ctx.u, cotangent)
+
+
+CHECKPOINTS = [OwnCheckpoint.apply, *[partial(checkpoint, use_reentrant=flag) for flag in (False, True)]]
+
+
+@pytest.mark.parametrize("checkpoint", CHECKPOINTS)
+def test_a_checkpoint_does_not_add_an_update_twice(checkpoint):
     smoother, x = th.Smoother(dtype=F64), vector(0.0)
     smoother.update(th.Difference(x, vector(0.0), ONE))
 
@@ -268,19 +298,19 @@ def test_a_checkpoint_does_not_add_an_update_twice(reentrant):
         smoother.update(th.Difference(x, th.Vector(tensor=u * u), ONE))
         return smoother.estimate(x).tensor.square()
 
-    loss = checkpoint(step, torch.ones(1, 1, dtype=F64, requires_grad=True), use_reentrant=reentrant)
+    loss = checkpoint(step, torch.ones(1, 1, dtype=F64, requires_grad=True))
     with pytest.raises(RuntimeError, match="would add its costs twice"):
         loss.backward()
     assert value(smoother, x) == pytest.approx(0.5)
 
 
-@pytest.mark.parametrize("reentrant", [False, True])
-def test_a_checkpoint_may_make_its_own_smoother(reentrant):
+@pytest.mark.parametrize("checkpoint", CHECKPOINTS)
+def test_a_checkpoint_may_make_its_own_smoother(checkpoint):
     def mean(u):
         smoother, x = th.Smoother(dtype=F64), vector(0.0)
         for measured in (0 * u, u * u):
             smoother.update(th.Difference(x, th.Vector(tensor=measured), ONE))
         return smoother.estimate(x).tensor
 
-    checkpoint(mean, u := torch.ones(1, 1, dtype=F64, requires_grad=True), use_reentrant=reentrant).backward()
+    checkpoint(mean, u := torch.ones(1, 1, dtype=F64, requires_grad=True)).backward()
     assert u.grad.item() == pytest.approx(1)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Container, Iterable
+from collections.abc import Iterable
 
 import torch
 
@@ -22,11 +22,11 @@ from .state import State
 
 class _Arrivals(Registry):
     _OWNER = "Smoother"
-    estimates: Container[Variable] = ()
+    roster: Roster
 
     def _key(self, variable: Variable) -> str:
-        """An estimate bears its variable's name, and may appear beside it."""
-        return f"{variable.name} at {id(variable)}" if variable in self.estimates else variable.name
+        """Several variables may stand for an unknown that has entered, as its estimates do."""
+        return f"{variable.name} at {id(variable)}" if self.roster.has_entered(variable.name) else variable.name
 
 
 def listed(costs: CostFunction | Iterable[CostFunction]) -> list[CostFunction]:
@@ -43,7 +43,7 @@ def admitted(costs: list[CostFunction], dtype: torch.dtype, state: State, roster
     if in_func_transform():
         raise NotImplementedError(NO_TRANSFORMS)
     given, pools = _Arrivals(dtype), state.pools
-    given.estimates = roster.estimates
+    given.roster = roster
     if pools:
         given.device = pools[0].values.device
     elif first := next((v for cost in costs if isinstance(cost, CostFunction) for v in cost.optim_vars), None):

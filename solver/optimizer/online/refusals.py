@@ -37,7 +37,8 @@ def why_no_covariance(window: Window, factor: Factor) -> str:
     label = window.column(lambda pool: pool.records)[block].label(window.column(lambda pool: pool.serials)[block])
     return (
         f"Batch element {element} has no covariance, since the costs do not determine {label}. Anchor the problem "
-        "with a prior, such as th.Difference, or add measurements."
+        "with a prior, such as th.Difference, or add measurements. After a very long drift on odometry alone, "
+        "round-off hides an earlier anchor; add a position fix."
     )
 
 

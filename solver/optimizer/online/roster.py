@@ -86,6 +86,10 @@ class Roster:
             return Record(name, False, [_LEFT]) if int(match[2]) in self.numbered.get(_stem(match), ()) else None
         return record
 
+    def has_entered(self, name: str) -> bool:
+        """Whether some element of that name is an unknown, or has been one."""
+        return (record := self._by_name.get(name)) is not None and any(serial < UNSEEN for serial in record.serials)
+
     def remember(self, record: Record) -> None:
         """Call it when a variable has entered."""
         if not record.is_array and (match := _NUMBERED.fullmatch(record.name)):
@@ -110,7 +114,7 @@ class Roster:
                 "for the array's first element. Rename one. In place of array[k].flatten(), give array[k], or "
                 "smoother.estimate(array[k]).flatten()."
             )
-        elif record.is_other_copy(name) and min(record.serials, default=UNSEEN) < UNSEEN:
+        elif record.is_other_copy(name) and self.has_entered(name):
             raise ValueError(
                 f"Two copies of one variable are both named {name!r}, and the smoother would take them for one "
                 "unknown. Give each its own name, with copy(new_name)."

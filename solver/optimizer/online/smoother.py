@@ -17,7 +17,7 @@ from torch import Tensor
 
 from solver import _engine as engine
 from solver._messages import caller
-from solver._torch import in_recomputation
+from solver._torch import in_backward
 from solver._uncompiled import uncompiled
 from solver.core import Array, CostFunction
 from solver.core._planning.grouping import kind_of
@@ -112,10 +112,10 @@ class Smoother(Opaque):
         and ages nothing unless it gives a `time`.
         """
         given = admitted(costs := listed(costs), self.dtype, self._state, self._roster)
-        if costs and in_recomputation() and not self._updater.made_in_recomputation:
+        if costs and in_backward() and not self._updater.made_in_backward:
             raise RuntimeError(
-                "An update is being repeated in the backward pass, as by torch.utils.checkpoint, and would add its "
-                "costs twice. Update the smoother outside the checkpointed function, or make it inside."
+                "An update is being made in a backward pass. If a checkpoint is repeating it, that would add its costs "
+                "twice. Update the smoother outside the checkpointed function or the hook, or make it inside."
             )
         advances = bool(costs) or time is not None
         now = self._now(time) if advances else self.time or 0.0

@@ -13,7 +13,7 @@ import torch
 from solver import _engine as engine
 from solver import _sparse as sparse
 from solver._messages import caller
-from solver._torch import in_recomputation
+from solver._torch import in_backward
 
 from .past import Past
 from .priors import Priors
@@ -69,7 +69,7 @@ class Updater:
 
     def __init__(self) -> None:
         self._priors, self._has_warned = Priors(), False
-        self.made_in_recomputation = in_recomputation()  # Not stored: it tells of this object, and not of its copies.
+        self.made_in_backward = in_backward()  # Not stored: it tells of this object, and not of its copies.
 
     def advance(
         self,
