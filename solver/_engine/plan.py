@@ -124,7 +124,6 @@ class Plan:
     variable_blocks: tuple[VariableBlock, ...]
     groups: tuple[CostGroup, ...]
     pattern: Pattern
-    lasting: bool = False  # The graph is no input, so later calls are likely to solve it again.
 
     @functools.cached_property
     def constraints(self) -> tuple[int, ...]:

@@ -61,31 +61,11 @@ def test_the_runner_and_python_take_the_same_steps(monkeypatch, optimizer, optio
 @methods
 @pytest.mark.parametrize("bounded", [False, True])
 def test_a_fused_step_is_the_same_step(monkeypatch, optimizer, options, bounded):
-    together = solved(optimizer, objective := fits(150, bounded), options, rel_err_tolerance=1e-6)
-    assert "fused iterations" in optimizer(objective).optimize(**options).summary()
-    monkeypatch.setattr(advance, "fuses", lambda *arguments: False)
     apart = solved(optimizer, fits(150, bounded), options, rel_err_tolerance=1e-6)
+    monkeypatch.setattr(advance, "_FUSED_BATCH", 1)
+    together = solved(optimizer, objective := fits(150, bounded), options, rel_err_tolerance=1e-6)
     torch.testing.assert_close(together, apart, rtol=1e-9, atol=1e-9)
-
-
-def means(chosen):
-    """Pulls the chosen ones of three scalars towards 1, 2, 3 and 4, in a batch of 64. Gives where they end."""
-    x, objective = th.Array(th.Vector, torch.zeros(64, 3, 1, dtype=F64), "x"), th.Objective(F64)
-    targets = th.Array(th.Vector, torch.arange(1.0, 5.0, dtype=F64)[None, :, None])
-    objective.add(th.Difference(x[chosen], targets, th.ScaleCostWeight(1.0)))
-    summary = th.GaussNewton(objective).optimize().summary()
-    return pytest.approx(x.tensor[-1, :, 0].tolist()), "fused iterations" in summary
-
-
-def test_a_fused_step_serves_equal_graphs_and_no_others(monkeypatch):
-    assert means([0, 1, 2, 0]) == ([2.5, 2, 3], True)
-    assert means([2, 1, 1, 0]) == ([4, 2.5, 1], True)
-    monkeypatch.setattr(Program, "__init__", lambda *arguments: pytest.fail("a program was compiled"))
-    assert means([0, 1, 2, 0]) == ([2.5, 2, 3], True)
-
-
-def test_a_graph_that_is_an_input_is_not_fused_for_a_small_batch():
-    assert means(th.Index(torch.tensor([0, 1, 2, 0]), "i")) == ([2.5, 2, 3], False)
+    assert "fused iterations" in optimizer(objective).optimize(**options).summary()
 
 
 def test_an_ill_conditioned_lane_gets_the_precision_fallback():

@@ -23,10 +23,8 @@ from .step import step
 if TYPE_CHECKING:
     from .loop import Stopwatch
 
-# Fusing takes some milliseconds for each graph. A large batch repays that in one call, and one that merely fills the
-# interpreter's lanes in a few dozen.
-_FUSED_BATCH, _FUSED_BATCH_IF_LASTING = 1024, 64
-_FUSED_INSTRUCTIONS = 20_000  # A longer program's registers outgrow the cache.
+# Fusing takes some milliseconds, which only a large batch repays. A longer program's registers outgrow the cache.
+_FUSED_BATCH, _FUSED_INSTRUCTIONS = 1024, 20_000
 # Steps that are queued between two waits. Those past an element's stop are wasted, so fewer where it may converge.
 _AHEAD_OF_LIMIT, _AHEAD_OF_CONVERGENCE = 4, 2
 
@@ -138,10 +136,9 @@ def for_each_element(state: State, batch: int) -> State:
 
 
 def fuses(problem: Problem, solver: sparse.Solver) -> bool:
-    plan, size = problem.plan, problem.plan.pattern.size
-    least = _FUSED_BATCH_IF_LASTING if plan.lasting else _FUSED_BATCH
-    if problem.batch < least or solver.is_precise or plan.constraints:  # Lanes cannot loop.
+    if problem.batch < _FUSED_BATCH or solver.is_precise or problem.plan.constraints:  # Lanes cannot loop.
         return False
+    plan, size = problem.plan, problem.plan.pattern.size
     kernels = cast(list[NativeKernel], problem.kernels)
     if any(isinstance(k, NativeKernel) and k.trace.tables for k in problem.kernels + problem.retractions):
         return False  # A fused program has a node for each entry of its operands.

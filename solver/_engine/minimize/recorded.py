@@ -30,7 +30,7 @@ _recorded: dict[Any, RecordedStep] = {}
 
 
 class Form(enum.Enum):
-    """Of a recorded step. A fused one has a node for each number, and so serves only graphs that are equal."""
+    """Of a recorded step. A fused one has a node for each number, and so serves only its own graph."""
 
     SEPARATE = enum.auto()  # A launch for each kernel.
     FUSED = enum.auto()  # One program.
@@ -49,10 +49,7 @@ def runner_for(
 
     def bound() -> Runner:
         if form is not Form.SEPARATE:
-            graph = *plan.pattern.counts, *[index.numpy().tobytes() for index in indices]
-            key: Any = structure, form, of_constants, of_state, graph
-            recorded = _kept(_recorded, _STRUCTURES, key, lambda: _fused(problem, arguments, options, solver, form))
-            return Runner(recorded, [], [], None, state)
+            return Runner(_fused(problem, arguments, options, solver, form), [], [], None, state)
         analysis = sparse.analysis_to_bind(plan.pattern, solver.dtype)
         counts = [analysis.storage, plan.pattern.size**2, *[block.count for block in plan.variable_blocks]]
         counts += [*plan.pattern.counts, *[x.shape[1] for x in constants + fields]]

@@ -134,7 +134,7 @@ class Layout:
             [previous.plan.pattern.block_sizes, *previous._touched], [sizes, *self._touched]
         )
         pattern = previous.plan.pattern if previous and same else _pattern(sizes, self._touched)
-        self.plan = Plan(variable_blocks, tuple(groups), pattern, lasting=not self.indices)
+        self.plan = Plan(variable_blocks, tuple(groups), pattern)
         self._index_batches = [len(index.tensor) for index in self.indices if index.ndim == 2]
         stacks = [stack for stack in (*pools, *self.data) if isinstance(stack, Stack)]
         self._shapes = [stack.storage for stack in stacks]
