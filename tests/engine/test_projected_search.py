@@ -42,13 +42,23 @@ def ill_conditioned(batch, decades=5):
 
 @optimizers
 @pytest.mark.parametrize("make", [peaks, bang_bang, ill_conditioned])
-def test_the_default_iterations_reach_the_optimum(optimizer, make):
+def test_thirty_iterations_reach_the_optimum(optimizer, make):
     A, y, _, *box = problem = make(60)
-    info = optimizer(bounded(*problem)).optimize()
+    info = optimizer(bounded(*problem), max_iterations=30).optimize()
     pairs = zip(A.expand(len(y), -1, -1).numpy(), y.numpy())
     least = [lsq_linear(*pair, box, "bvls", 1e-14, max_iter=1000).cost for pair in pairs]
     assert {status.name for status in info.status} == {"CONVERGED"}
     np.testing.assert_allclose(info.last_err, least, rtol=1e-7)
+
+
+@optimizers
+def test_in_float32_a_bound_that_round_off_releases_does_not_stall_a_solve(optimizer):
+    t = torch.linspace(0, 9, 30, dtype=F64)
+    A = (-0.5 * ((t[:, None] - torch.arange(10)) / 2) ** 2).exp()
+    y = (torch.rand(200, 10, dtype=F64) * (torch.rand(200, 10) < 0.4)) @ A.T + 0.05 * torch.randn(200, 30)
+    info = optimizer(bounded(A[None].float(), y.float(), torch.zeros(200, 10), 0.0, 0.5), max_iterations=30).optimize()
+    least = [lsq_linear(A.numpy(), b, (0, 0.5), "bvls", 1e-14, max_iter=1000).cost for b in y.numpy()]
+    np.testing.assert_allclose(info.last_err, least, rtol=1e-4)
 
 
 @given(st.integers(0, 2**31), st.sampled_from([peaks, bang_bang, ill_conditioned]))
@@ -60,7 +70,7 @@ def test_every_whole_step_lowers_the_cost_of_a_linear_problem(seed, make):
 
 
 @optimizers
-@pytest.mark.parametrize("passes", [0, 1, 6])
+@pytest.mark.parametrize("passes", [1, 2, 6])
 def test_unrolling_a_step_that_runs_out_of_passes_gives_its_true_gradient(monkeypatch, optimizer, passes):
     monkeypatch.setattr("solver._engine.minimize.projected_search._PASSES", passes)
     monkeypatch.setattr("solver._engine.minimize.recorded._recorded", {})
@@ -74,3 +84,14 @@ def test_unrolling_a_step_that_runs_out_of_passes_gives_its_true_gradient(monkey
         return layer({name: x + t * slope for name, (x, slope) in lines.items()})[0]["x"]
 
     assert directional_check(solve, [torch.zeros(1, dtype=F64)], step=1e-8) < 1e-6
+
+
+def test_a_height_is_not_stopped_at_zero_because_a_width_has_overshot():
+    """At a height of zero the peak's other parameters lose their effect, and the fit would stay there."""
+
+    def model(t, a, m, s, b, n, u, c):
+        return a * torch.exp(-(((t - m) / s) ** 2)) + b * torch.exp(-(((t - n) / u) ** 2)) + c
+
+    t, box = torch.linspace(0, 4, 30, dtype=F64), ([0, 0, 0.05, 0, 0, 0.05, 0], [3, 4, 2, 3, 4, 2, 1])
+    y = model(t, 2.2, 0.9, 2.0, 2.1, 0.7, 1.3, 0.2)
+    assert th.curve_fit(model, t, y, [1, 1.3, 0.7, 1, 2.7, 0.7, 0.3], bounds=box).cost < 1e-20

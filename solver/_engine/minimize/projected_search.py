@@ -1,145 +1,120 @@
-"""Brings a step that crosses bounds back within them, by projected searches (Lin and Moré, 1999).
+"""Brings a step that crosses bounds back within them.
 
 Merely cutting a step off at the bounds leaves the other coordinates where they only made sense with the whole of it.
-So each pass follows the step's projection onto the bounds as far as the model gains, holds the coordinates that have
-reached a bound by then, and solves again for the others. No pass loses any gain, and the first is sure of some.
+So each pass stops some of the coordinates that cross a bound there, and solves again for the others. Those that reach
+their bounds first are stopped first, since the others may cross only because of them.
+
+Such a solution can be worse than no step at all. It is therefore only the target of a projected search (Lin and Moré,
+1999) from the best step so far. No search loses any gain, and the first has a direction that leads downhill.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from solver import _sparse as sparse
-from solver._program import absolute, largest, map_leaves, pointwise, select, total, when
+from solver._program import largest, pointwise, total, when
 
 from .model import Model, dot, is_positive, plus, product
 
 _PASSES = 6  # Each is a factorisation. Later iterations settle what these leave.
-
-
-class _Point(NamedTuple):
-    """On the path of a search."""
-
-    step: Tensor  # (B, N)
-    gain: Tensor  # (B, 1): the decrease of the damped model.
-    length: Tensor  # (B, 1): zero at the path's start, and one at its end.
+_WIDENING = 3.0  # Of the window of coordinates that a pass stops. The last pass stops all that cross.
 
 
 class _Path(NamedTuple):
-    """The projection of the line from a feasible step to a `target`. Each array is (B, N)."""
+    """The projection of the line from a feasible step to a `target`, at lengths from 0 to 1. Each array is (B, N)."""
 
     start: Tensor
     target: Tensor
-    clipped: Tensor
-    breakpoints: Tensor  # The length at which a coordinate reaches its bound. Above one if it does not.
+    end: Tensor
+    breakpoints: Tensor  # The length at which each coordinate arrives at its end.
 
 
-@dataclass(frozen=True)
-class _Subproblem:
-    """The damped model, within the bounds."""
+class _Parabola(NamedTuple):
+    """The model gains slope·t − ½·curvature·t² along a line. Each array is (B, 1)."""
 
-    solver: sparse.Solver
-    model: Model
-    added: Tensor | None  # To the diagonal of JᵀJ.
-    clip: Callable[[Tensor], Tensor]
-
-    def crosses(self, step: Tensor) -> Tensor:
-        with torch.no_grad():
-            return is_positive(largest(absolute(plus(step, self.clip(step), -1.0))))
-
-    def descend(self, start: Tensor, gain: Tensor, target: Tensor, held: Tensor, passes: int) -> Tensor:
-        """`target` is the best step that leaves the `held` coordinates as they are in `start`."""
-        clipped, tiny = self.clip(target), torch.finfo(target.dtype).tiny
-        path = _Path(start, target, clipped, _breakpoints(start, target, clipped, held, tiny))
-        best = self._search(path, gain)
-        if not passes:
-            return best.step
-        held, stopped = _stopped(held, path.breakpoints, best)
-        jacobian = self.model.jacobian
-        descent = plus(self.model.descent, jacobian.apply(stopped), -1.0)
-        factor = self.solver.factor(jacobian, self.added, held)
-        again = plus(stopped, sparse.solve(factor, jacobian, self.added, descent))
-        return when(self.crosses(again), lambda: self.descend(best.step, best.gain, again, held, passes - 1), again)
-
-    def _search(self, path: _Path, gain: Tensor) -> _Point:
-        """The best of three points: the path's end, the best point before its first bend, and the geometric mean of the
-        end and that bend. The second always gains, and the others stop many coordinates in one pass."""
-        bend, midway, end = _lengths(largest(_negated_bends(path.breakpoints)))
-        at_bend = self._point(path, bend)
-        curvature = self._curvature(plus(at_bend.step, path.start, -1.0))
-        length, most = _before_bend(gain, at_bend.gain, curvature, bend, torch.finfo(gain.dtype).tiny)
-        best = self._point(path, end)
-        for point in self._point(path, midway), _Point(_along(path, length), most, length):
-            better = is_positive(plus(point.gain, best.gain, -1.0))
-            best = map_leaves(lambda new, old, better=better: select(better, new, old), point, best)
-        return best
-
-    def _point(self, path: _Path, length: Tensor) -> _Point:
-        step = _along(path, length)
-        return _Point(step, plus(dot(self.model.descent, step), self._curvature(step), -0.5), length)
-
-    def _curvature(self, step: Tensor) -> Tensor:
-        undamped = self.model.curvature(step)
-        return undamped if self.added is None else total(undamped, product(step, step, self.added))
+    slope: Tensor
+    curvature: Tensor
 
 
 def within_bounds(solver: sparse.Solver, model: Model, added: Tensor | None, direction: Tensor) -> Tensor:
-    """`direction` is the damped model's best step outside its active set."""
-    bounds, values, active = model.problem.bounds, model.values, model.active
-    assert bounds is not None and active is not None
-    subproblem = _Subproblem(solver, model, added, lambda step: bounds.clip(values, step))
+    """`direction` is the best step outside the model's active set, with `added` on the diagonal of JᵀJ."""
+    bounds, values = model.problem.bounds, model.values
+    assert bounds is not None and model.active is not None
 
-    def from_zero() -> Tensor:
-        zero = product(direction, 0.0)
-        return bounds.reaching(values, subproblem.descend(zero, total(zero), direction, active, _PASSES))
+    def refine(target: Tensor, active: Tensor, best: Tensor | None, passes: int) -> Tensor:
+        clipped = bounds.clip(values, target)
+        with torch.no_grad():
+            most = largest(overshoot := _overshoot(target, clipped, active))
 
-    return when(subproblem.crosses(direction), from_zero, direction)
+        def solve_again() -> Tensor:
+            so_far = _search(model, added, product(target, 0.0), target, clipped) if best is None else best
+            held, stopped = _stopped(clipped, active, overshoot, most, _WIDENING ** (1 - passes))
+            factor = solver.factor(model.jacobian, added, held)
+            descent = plus(model.descent, model.jacobian.apply(stopped), -1.0)
+            again = plus(stopped, sparse.solve(factor, model.jacobian, added, descent))
+            found = _search(model, added, so_far, again, bounds.clip(values, again))
+            return refine(again, held, found, passes - 1) if passes > 1 else bounds.reaching(values, found)
 
+        return when(is_positive(most), solve_again, target if best is None else bounds.reaching(values, best))
 
-# Unrolled gradients pass through the lengths. So each division gets harmless arguments where its result is not used.
-
-
-@pointwise
-def _breakpoints(start: Tensor, target: Tensor, clipped: Tensor, held: Tensor, tiny: float) -> Tensor:
-    crosses = (clipped != target) & ~held
-    moves = crosses & ((target - start).abs() > tiny)
-    share = torch.where(moves, clipped - start, 0) / torch.where(moves, target - start, 1)
-    return torch.where(crosses, share, 2)
-
-
-@pointwise
-def _negated_bends(breakpoints: Tensor) -> Tensor:
-    """A coordinate that starts on its bound never moves, and so makes no bend."""
-    return -torch.where(breakpoints > 0, breakpoints.clamp(max=1), 1)
+    return refine(direction, model.active, None, _PASSES)
 
 
 @pointwise
-def _lengths(negated_bend: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    return -negated_bend, (-negated_bend).sqrt(), 0 * negated_bend + 1
+def _overshoot(direction: Tensor, clipped: Tensor, active: Tensor) -> Tensor:
+    """The share of each free coordinate's step that lies beyond its bound. It counts double where the coordinate
+    starts on that bound: the step then need not lead downhill at all, and tells nothing of which others to stop."""
+    crossing = ((clipped < direction) | (clipped > direction)) & ~active
+    return torch.where(crossing, torch.where(clipped == 0, 2, 1 - clipped / direction), 0)
 
 
 @pointwise
-def _before_bend(at_start: Tensor, at_bend: Tensor, curvature: Tensor, bend: Tensor, tiny: float) -> tuple[Tensor, ...]:
-    """The length and the gain at the vertex of the parabola through two gains, or at the nearer end."""
-    rise = at_bend - at_start
-    inside = (2 * rise.abs() < curvature) & (curvature > tiny)
-    vertex = 0.5 + torch.where(inside, rise, 0) / torch.where(inside, curvature, 1)
-    share = torch.where(inside, vertex, torch.where(rise >= 0, 1.0, 0.0))
-    return share * bend, at_start + share * (rise + (1 - share) * curvature / 2)
+def _stopped(clipped: Tensor, active: Tensor, overshoot: Tensor, most: Tensor, window: float) -> tuple[Tensor, Tensor]:
+    """The active set with the coordinates that reach their bounds first, and the step within that set."""
+    active = active | ((overshoot > 0) & (overshoot >= (1 - window) * most))
+    return active, torch.where(active, clipped, 0)
+
+
+def _search(model: Model, added: Tensor | None, start: Tensor, target: Tensor, end: Tensor) -> Tensor:
+    """The path's best point up to its first bend, or else its end. The end also wins where the two differ only by the
+    round-off of what `start` has gained, since that best point's derivative would be meaningless."""
+    tiny, epsilon = torch.finfo(start.dtype).tiny, torch.finfo(start.dtype).eps
+    breakpoints, negated_bends = _breakpoints(start, target, end, tiny)
+    path, bend = _Path(start, target, end, breakpoints), product(largest(negated_bends), -1.0)
+    descent = plus(model.descent, model.jacobian.apply(start), -1.0)
+    descent = descent if added is None else plus(descent, product(added, start), -1.0)
+
+    def towards(point: Tensor) -> _Parabola:
+        line = plus(point, start, -1.0)
+        damping = [] if added is None else [product(line, line, added)]
+        return _Parabola(dot(descent, line), total(model.curvature(line), *damping))
+
+    lines, noise = (towards(end), towards(_along(path, bend))), dot(model.descent, start, epsilon)
+    return _along(path, _best_length(*lines, bend, noise, tiny))
+
+
+@pointwise
+def _breakpoints(start: Tensor, target: Tensor, end: Tensor, tiny: float) -> tuple[Tensor, Tensor]:
+    """Also the lengths at which the path bends, negated. A coordinate that starts at its end makes no bend. Unrolled
+    gradients pass through here, so the division gets harmless arguments where its result is not used."""
+    crosses = (end != target) & ((target - start).abs() > tiny)
+    lengths = torch.where(crosses, end - start, 1) / torch.where(crosses, target - start, 1)
+    return lengths, -torch.where(lengths > 0, lengths, 1)
+
+
+@pointwise
+def _best_length(to_end: _Parabola, to_bend: _Parabola, bend: Tensor, noise: Tensor, tiny: float) -> Tensor:
+    slope, curvature = to_bend
+    inside = (slope > 0) & (slope < curvature) & (curvature > tiny)
+    share = torch.where(inside, slope, torch.where(slope > 0, 1.0, 0.0)) / torch.where(inside, curvature, 1)
+    falls_short = to_end.slope - to_end.curvature / 2 + noise < share * (slope - share * curvature / 2)
+    return torch.where(falls_short, share * bend, 1)
 
 
 @pointwise
 def _along(path: _Path, length: Tensor) -> Tensor:
-    return torch.where(path.breakpoints <= length, path.clipped, path.start + length * (path.target - path.start))
-
-
-@pointwise
-def _stopped(held: Tensor, breakpoints: Tensor, point: _Point) -> tuple[Tensor, Tensor]:
-    """The coordinates that are held from this point on, and their part of its step."""
-    held = held | (breakpoints <= point.length)
-    return held, torch.where(held, point.step, 0)
+    return torch.where(path.breakpoints <= length, path.end, path.start + length * (path.target - path.start))
