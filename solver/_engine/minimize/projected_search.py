@@ -51,15 +51,16 @@ def within_bounds(solver: sparse.Solver, model: Model, added: Tensor | None, dir
             most = largest(overshoot := _overshoot(target, clipped, active))
 
         def solve_again() -> Tensor:
-            so_far = _search(model, added, product(target, 0.0), target, clipped) if best is None else best
+            so_far = _search(model, added, None, target, clipped) if best is None else best
             held, stopped = _stopped(clipped, active, overshoot, most, _WIDENING ** (1 - passes))
             factor = solver.factor(model.jacobian, added, held)
             descent = plus(model.descent, model.jacobian.apply(stopped), -1.0)
             again = plus(stopped, sparse.solve(factor, model.jacobian, added, descent))
             found = _search(model, added, so_far, again, bounds.clip(values, again))
-            return refine(again, held, found, passes - 1) if passes > 1 else bounds.reaching(values, found)
+            found = refine(again, held, found, passes - 1) if passes > 1 else found
+            return bounds.reaching(values, found) if best is None else found
 
-        return when(is_positive(most), solve_again, target if best is None else bounds.reaching(values, best))
+        return when(is_positive(most), solve_again, target if best is None else best)
 
     return refine(direction, model.active, None, _PASSES)
 
@@ -79,17 +80,20 @@ def _stopped(clipped: Tensor, active: Tensor, overshoot: Tensor, most: Tensor, w
     return active, torch.where(active, clipped, 0)
 
 
-def _search(model: Model, added: Tensor | None, start: Tensor, target: Tensor, end: Tensor) -> Tensor:
+def _search(model: Model, added: Tensor | None, start: Tensor | None, target: Tensor, end: Tensor) -> Tensor:
     """The path's best point up to its first bend, or else its end. The end also wins where the two differ only by the
     round-off of what `start` has gained, since that best point's derivative would be meaningless."""
-    tiny, epsilon = torch.finfo(start.dtype).tiny, torch.finfo(start.dtype).eps
+    tiny, epsilon = torch.finfo(end.dtype).tiny, torch.finfo(end.dtype).eps
+    if start is None:
+        start, descent = product(end, 0.0), model.descent
+    else:
+        descent = plus(model.descent, model.jacobian.apply(start), -1.0)
+        descent = descent if added is None else plus(descent, product(added, start), -1.0)
     breakpoints, negated_bends = _breakpoints(start, target, end, tiny)
     path, bend = _Path(start, target, end, breakpoints), product(largest(negated_bends), -1.0)
-    descent = plus(model.descent, model.jacobian.apply(start), -1.0)
-    descent = descent if added is None else plus(descent, product(added, start), -1.0)
 
     def towards(point: Tensor) -> _Parabola:
-        line = plus(point, start, -1.0)
+        line = plus(point, path.start, -1.0)
         damping = [] if added is None else [product(line, line, added)]
         return _Parabola(dot(descent, line), total(model.curvature(line), *damping))
 
