@@ -42,7 +42,7 @@ class Fixing(Registry):
         """Undoes `fix`. What has been marginalised becomes a new unknown, even if no cost is on its array yet."""
         found = variable if isinstance(variable, Variable) else self._find(variable, True)
         gone = self._marginalized.get(owner(found))
-        if gone is None or self.has_optim_var(found.name):
+        if gone is None or coordinates is not None or self.has_optim_var(found.name):
             self._set_fixed(found, coordinates, False)
         if gone:
             gone.difference_update(elements_of(found))

@@ -272,6 +272,14 @@ def test_what_is_derived_from_an_estimate_may_appear_beside_it_and_its_variable(
         smoother.update([th.Difference(vector(0.0, "new"), vector(1.0), ONE) for _ in range(2)])
 
 
+@pytest.mark.parametrize("entered", [slice(1), slice(2)])
+def test_a_cost_on_two_arrays_of_one_name_is_refused(entered):
+    smoother, (a, b) = th.Smoother(dtype=F64), [th.Array(th.Vector, torch.zeros(1, 2, 1, dtype=F64), "a") for _ in "ab"]
+    smoother.update(th.Difference(a[entered], vector(0.0), ONE))
+    with pytest.raises(ValueError, match="has the name of another"):
+        smoother.update(th.Between(a[1], b[1], vector(2.0), ONE))
+
+
 class OwnCheckpoint(torch.autograd.Function):
     """As other libraries write it."""
 

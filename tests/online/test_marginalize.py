@@ -357,4 +357,6 @@ def test_a_slot_that_has_left_the_objective_can_be_freed_for_another_landmark(in
         assert (last := new).tensor.item() == pytest.approx(2 * k + 2)
         with pytest.raises(ValueError, match="first call objective.free"):
             objective.add(th.Between(last, slot, one, weight))
+        with pytest.raises(ValueError, match="is not an optimisation variable"):
+            objective.free(slot, [0])
         objective.free(slot)

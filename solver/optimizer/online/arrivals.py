@@ -25,8 +25,11 @@ class _Arrivals(Registry):
     roster: Roster
 
     def _key(self, variable: Variable) -> str:
-        """Several variables may stand for an unknown that has entered, as its estimates do."""
-        return f"{variable.name} at {id(variable)}" if self.roster.has_entered(variable.name) else variable.name
+        """Several variables may stand for an unknown that has entered. Of arrays only estimates may, since nothing
+        else would keep one cost from taking two arrays for one."""
+        roster, is_array = self.roster, isinstance(variable, Array)
+        may_repeat = variable in roster.estimates if is_array else roster.has_entered(variable.name)
+        return f"{variable.name} at {id(variable)}" if may_repeat else variable.name
 
 
 def listed(costs: CostFunction | Iterable[CostFunction]) -> list[CostFunction]:
