@@ -5,7 +5,7 @@ So each pass stops some of the coordinates that cross a bound there, and solves 
 their bounds first are stopped first, since the others may cross only because of them.
 
 Such a solution can be worse than no step at all. It is therefore only the target of a projected search (Lin and Moré,
-1999) from the best step so far. No search loses any gain, and the first has a direction that leads downhill.
+1999) from the best step so far. No search loses any gain, and but for round-off the first leads downhill.
 """
 
 from __future__ import annotations
@@ -45,8 +45,8 @@ def within_bounds(solver: sparse.Solver, model: Model, added: Tensor | None, dir
     bounds, values = model.problem.bounds, model.values
     assert bounds is not None and model.active is not None
 
-    def refine(target: Tensor, active: Tensor, best: Tensor | None, passes: int) -> Tensor:
-        clipped = bounds.clip(values, target)
+    def refine(target: Tensor, clipped: Tensor, active: Tensor, best: Tensor | None, passes: int) -> Tensor:
+        """`best` is None in the first pass, which searches only if its `target` crosses a bound."""
         with torch.no_grad():
             most = largest(overshoot := _overshoot(target, clipped, active))
 
@@ -56,13 +56,13 @@ def within_bounds(solver: sparse.Solver, model: Model, added: Tensor | None, dir
             factor = solver.factor(model.jacobian, added, held)
             descent = plus(model.descent, model.jacobian.apply(stopped), -1.0)
             again = plus(stopped, sparse.solve(factor, model.jacobian, added, descent))
-            found = _search(model, added, so_far, again, bounds.clip(values, again))
-            found = refine(again, held, found, passes - 1) if passes > 1 else found
+            found = _search(model, added, so_far, again, inside := bounds.clip(values, again))
+            found = refine(again, inside, held, found, passes - 1) if passes > 1 else found
             return bounds.reaching(values, found) if best is None else found
 
         return when(is_positive(most), solve_again, target if best is None else best)
 
-    return refine(direction, model.active, None, _PASSES)
+    return refine(direction, bounds.clip(values, direction), model.active, None, _PASSES)
 
 
 @pointwise
@@ -103,8 +103,8 @@ def _search(model: Model, added: Tensor | None, start: Tensor | None, target: Te
 
 @pointwise
 def _breakpoints(start: Tensor, target: Tensor, end: Tensor, tiny: float) -> tuple[Tensor, Tensor]:
-    """Also the lengths at which the path bends, negated. A coordinate that starts at its end makes no bend. Unrolled
-    gradients pass through here, so the division gets harmless arguments where its result is not used."""
+    """`_Path.breakpoints`, and the lengths at which the path bends, negated. A coordinate that starts at its end makes
+    no bend. Unrolled gradients pass through here, so the division gets harmless arguments where it is not used."""
     crosses = (end != target) & ((target - start).abs() > tiny)
     lengths = torch.where(crosses, end - start, 1) / torch.where(crosses, target - start, 1)
     return lengths, -torch.where(lengths > 0, lengths, 1)
