@@ -25,7 +25,7 @@ def _outputs(trace: Trace, kind: int | str) -> list[np.ndarray]:
     if kind == "linearize":
         error, scale = trace.outputs[ERROR][0], trace.outputs[SCALE][0]
         jacobian = trace.multiply(scale[:, None], trace.jacobian(error, delta))
-        return [trace.multiply(scale, error), jacobian, trace.outputs[COST][0, ...]]
+        return [trace.multiply(scale, error), jacobian]
     gradient = trace.jacobian(trace.outputs[COST], delta)[0]
     if kind == "gradient":
         return [gradient]
@@ -105,7 +105,7 @@ class NativeKernel:
         return self._run(term, operands)[0]
 
     def linearize(self, operands: Operands) -> tuple[Tensor, ...]:
-        return self._run("linearize", operands)[:2]
+        return self._run("linearize", operands)
 
     def gradient(self, operands: Operands) -> Tensor:
         return self._run("gradient", operands)[0]

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from solver import _torch
-from solver._engine import EagerKernel, Kernel, NativeKernel, Operands, by_cost
+from solver._engine import COST, EagerKernel, Kernel, NativeKernel, Operands, by_cost
 from solver._program import Observation, observe, record
 from solver.core._planning.grouping import LARGE
 from solver.geometry import Variable
@@ -65,8 +65,8 @@ class _Reads(NamedTuple):
 
     @staticmethod
     def of_program(kernel: NativeKernel) -> _Reads:
-        code = kernel.program("linearize").code
-        return _Reads(kernel.captured, (code.instructions.tobytes(), code.constants.tobytes()), [])
+        codes = [kernel.program(kind).code for kind in ("linearize", COST)]
+        return _Reads(kernel.captured, [(code.instructions.tobytes(), code.constants.tobytes()) for code in codes], [])
 
     @staticmethod
     def of_run(run: Observation) -> _Reads:
