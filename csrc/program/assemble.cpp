@@ -29,7 +29,7 @@ struct Fusion {
         for (int k = 0; k < 2; ++k) {
           const int term = index_of(node.args[k]);
           const Node product = graph.node(node.args[k]);
-          if (product.op != Op::kMul || product.rounded || needed[term]) continue;
+          if (!is_product(product.op) || product.rounded || needed[term]) continue;
           if (choice < 0 || uses[term] <= uses[index_of(node.args[0])]) choice = k;
         }
         for (int k = 0; k < 2; ++k)
@@ -56,7 +56,7 @@ class Selector {
     for (Ref ref : fusion.order) {
       const Node node = graph_.node(ref);
       used[index_of(ref)] = true;
-      if (node.op != Op::kAdd && node.op != Op::kMul)
+      if (node.op != Op::kAdd && !is_product(node.op))
         for (int k = 0; k < arity(node.op); ++k) wanted[node.args[k]] = true;
     }
 
@@ -69,10 +69,10 @@ class Selector {
           throw std::invalid_argument("an output depends on an input that is not an operand");
       } else if (node.op == Op::kConstant) {
         exactly(negate(ref, negative));
-      } else if (node.op == Op::kMul) {
+      } else if (is_product(node.op)) {
         const Signed a = either(negate(node.args[0], negative)), b = either(node.args[1]);
-        step_[ref + negative] =
-            push({a.negative != b.negative ? Op::kNegMul : Op::kMul, 2, {a.step, b.step}});
+        const Op op = a.negative != b.negative ? Op::kNegMul : Op::kMul;
+        step_[ref + negative] = push({with_product(op, node.op), 2, {a.step, b.step}});
       } else if (node.op == Op::kAdd) {
         const int first = std::max<int>(fusion.fused[index_of(ref)], 0);
         const Ref a = negate(node.args[first], negative), b = negate(node.args[1 - first], negative);
@@ -139,7 +139,7 @@ class Selector {
                  c = either(term);
     const Op op = a.negative != b.negative ? (c.negative ? Op::kNegMulSub : Op::kNegMulAdd)
                                            : (c.negative ? Op::kMulSub : Op::kMulAdd);
-    return push({op, 3, {a.step, b.step, c.step}});
+    return push({with_product(op, node.op), 3, {a.step, b.step, c.step}});
   }
 
   void load(const Refs& scalars, int operand, const std::vector<char>& used) {

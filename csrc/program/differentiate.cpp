@@ -22,7 +22,7 @@ namespace {
 Ref partial(Graph& g, Ref ref, int k, Rewriter& at) {
   const Node node = g.node(ref);
   if (node.op == Op::kAdd || node.op == Op::kNarrow) return kOne;
-  if (node.op == Op::kMul || node.op == Op::kMaskedMul) return at(node.args[1 - k]);
+  if (is_product(node.op)) return at(node.args[1 - k]);
   if (node.op == Op::kSelect) return g.select(at(node.args[0]), k == 1 ? kOne : kZero, k == 1 ? kZero : kOne);
   const Ref a = at(node.args[0]), b = at(node.args[1]), value = at(ref);
   const auto inverse = [&](Ref x) { return g.make(Op::kDiv, kOne, x); };
@@ -201,9 +201,9 @@ class Elimination {
       for (int e : vertices_[v].out) offer(edges_[e].to);
     }
     Refs entries((vertices_.size() - last_) * first_, kZero);
-    for (const Edge& edge : edges_)
-      if (edge.from < first_ && edge.to >= last_)
-        entries[size_t(edge.to - last_) * first_ + edge.from] = edge.label;
+    for (int e = 0; e < int(edges_.size()); ++e)
+      if (const Edge& edge = edges_[e]; edge.from < first_ && edge.to >= last_)
+        entries[size_t(edge.to - last_) * first_ + edge.from] = summed(e).label;
     return entries;
   }
 
@@ -218,13 +218,19 @@ class Elimination {
     const int from = edge.from, to = edge.to;
     const auto [place, fresh] = edge_from_ends_.try_emplace(int64_t(from) << 32 | to, int(edges_.size()));
     if (!fresh) {
-      edges_[place->second].label = graph_.add(edges_[place->second].label, edge.label);
+      terms_[place->second].push_back(edge.label);
       edges_[place->second].saturates |= edge.saturates;
       return;
     }
-    edges_.push_back(edge);
+    edges_.push_back(edge), terms_.push_back({edge.label});
     vertices_[from].out.push_back(place->second), ++vertices_[from].out_degree;
     vertices_[to].in.push_back(place->second), ++vertices_[to].in_degree;
+  }
+
+  // A label is summed by halves. In one long chain, its terms would wait in registers for their turn.
+  const Edge& summed(int e) {
+    edges_[e].label = graph_.sum(terms_[e].data(), terms_[e].size());
+    return edges_[e];
   }
 
   void eliminate(int v) {
@@ -234,8 +240,8 @@ class Elimination {
     out.erase(std::remove_if(out.begin(), out.end(), [&](int e) { return vertices_[edges_[e].to].gone; }),
               out.end());
     vertices_[v].gone = true;
-    for (int e : in) --vertices_[edges_[e].from].out_degree;
-    for (int f : out) --vertices_[edges_[f].to].in_degree;
+    for (int e : in) --vertices_[summed(e).from].out_degree;
+    for (int f : out) --vertices_[summed(f).to].in_degree;
     for (int e : in)
       for (int f : out)
         if (const Edge edge = chain(graph_, edges_[e], edges_[f]); edge.label != kZero) connect(edge);
@@ -245,6 +251,7 @@ class Elimination {
   const int first_, last_;  // The range of the intermediates.
   std::vector<Vertex> vertices_;
   std::vector<Edge> edges_;
+  std::vector<Refs> terms_;  // Of each edge's label.
   std::unordered_map<int64_t, int> edge_from_ends_;
   size_t products_ = 0;
 };

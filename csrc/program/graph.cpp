@@ -53,7 +53,7 @@ Ref Graph::intern(Op op, Ref a, Ref b, Ref c, int detail) {
       fresh.differentiable |= node(fresh.args[k]).differentiable;
   fresh.boolean = compares || (op == Op::kConstant && size() < 2);
   if (op == Op::kSelect) fresh.masked = masked(b) || masked(c), fresh.boolean = boolean(b) && boolean(c);
-  if (op == Op::kMul || op == Op::kMaskedMul) fresh.masked = masked(a) || masked(b);
+  if (is_product(op)) fresh.masked = masked(a) || masked(b);
   if (op == Op::kNarrow) fresh.masked = masked(a);
   if (op == Op::kAdd) fresh.masked = masked(a) && masked(b);
   const Ref ref = append(fresh);
@@ -176,7 +176,7 @@ Ref Graph::select(Ref condition, Ref a, Ref b) {
 
 Ref Graph::make(Op op, Ref a, Ref b, Ref c) {
   if (op == Op::kAdd) return add(a, b);
-  if (op == Op::kMul || op == Op::kMaskedMul) return multiply(a, b, op);
+  if (is_product(op)) return multiply(a, b, op);
   if (op == Op::kSelect) return select(a, b, c);
   if (is_constant(a) && is_constant(b)) return constant(evaluate(op, value(a), value(b), 0.0));
   switch (op) {
@@ -218,7 +218,7 @@ Ref Graph::sum(const Ref* terms, size_t count) {
   return total;
 }
 
-void Graph::keep_rounded(Ref ref) { nodes_[index_of(ref)].rounded = node(ref).op == Op::kMul; }
+void Graph::keep_rounded(Ref ref) { nodes_[index_of(ref)].rounded = is_product(node(ref).op); }
 
 bool is_deciding(Op op) {
   constexpr Op kDeciding[] = {Op::kLess,  Op::kLessEqual, Op::kEqual, Op::kNotEqual, Op::kMax,   Op::kAbs,

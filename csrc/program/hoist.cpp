@@ -59,7 +59,7 @@ class Hoisting {
       return {true, -1};
     if (op == Op::kSelect) return {is_invariant(i, 0), 0};
     if (op == Op::kDiv) return {is_invariant(i, 1), 1};
-    if (op < Op::kMul || op > Op::kMaskedMul) return {false, -1};
+    if (!is_product(op)) return {false, -1};
     return is_invariant(i, 0) ? Linear{true, 0} : Linear{is_invariant(i, 1), 1};
   }
 

@@ -65,6 +65,11 @@ struct Block {
         SOLVER_CASE(NegMulAdd, M::fma(-a, b, c));
         SOLVER_CASE(NegMulSub, M::fma(-a, b, -c));
         SOLVER_CASE(MaskedMul, (a != 0) & (b != 0) ? a * b : V{});
+        SOLVER_CASE(NegMaskedMul, (a != 0) & (b != 0) ? -a * b : V{});
+        SOLVER_CASE(MaskedMulAdd, (a != 0) & (b != 0) ? M::fma(a, b, c) : c);
+        SOLVER_CASE(MaskedMulSub, (a != 0) & (b != 0) ? M::fma(a, b, -c) : -c);
+        SOLVER_CASE(NegMaskedMulAdd, (a != 0) & (b != 0) ? M::fma(-a, b, c) : c);
+        SOLVER_CASE(NegMaskedMulSub, (a != 0) & (b != 0) ? M::fma(-a, b, -c) : -c);
         SOLVER_CASE(Div, a / b);
         SOLVER_CASE(Neg, -a);
         SOLVER_CASE(Abs, M::abs(a));

@@ -28,7 +28,7 @@ Refs checked_inputs(const Graph& graph, const Nodes& nodes) {
 
 Op graph_operation(int opcode, size_t operands) {
   const Op op = static_cast<Op>(opcode);
-  const bool fused = op == Op::kNegAdd || (op >= Op::kNegMul && op <= Op::kNegMulSub);
+  const bool fused = op == Op::kNegAdd || (is_product(op) && op != product_in(op));
   if (op < Op::kAdd || op > Op::kStop || fused || is_lookup(op) || int(operands) != arity(op))
     throw std::invalid_argument("not an operation of a graph, or the wrong number of operands");
   return op;
@@ -87,11 +87,12 @@ std::vector<Nodes> narrow_decisions(Graph& graph, const std::vector<Nodes>& outp
 // An instruction as nodes. A graph has no fused operations; assembling it finds them again, and no others.
 Ref unfused(Graph& graph, Op op, Ref a, Ref b, Ref c) {
   if (op == Op::kNegAdd) return negate(graph.make(Op::kAdd, a, b));
-  if (op == Op::kMul) return negate(unfused(graph, Op::kNegMul, a, b, c));
-  if (op < Op::kNegMul || op > Op::kNegMulSub) return graph.make(op, a, b, c);
-  const Ref product = negate(graph.make(Op::kMul, a, b), op != Op::kMulAdd && op != Op::kMulSub);
-  if (op == Op::kNegMul) return graph.keep_rounded(product), product;
-  return graph.make(Op::kAdd, product, negate(c, op == Op::kMulSub || op == Op::kNegMulSub));
+  if (!is_product(op)) return graph.make(op, a, b, c);
+  const Op plain = with_product(op, Op::kMul);
+  const bool negative = plain == Op::kNegMul || plain == Op::kNegMulAdd || plain == Op::kNegMulSub;
+  const Ref product = negate(graph.make(product_in(op), a, b), negative);
+  if (arity(op) == 2) return graph.keep_rounded(product), product;
+  return graph.make(Op::kAdd, product, negate(c, plain == Op::kMulSub || plain == Op::kNegMulSub));
 }
 
 // Adds `count` instances of a program to the graph. Operands and outputs are (count, size) nodes.

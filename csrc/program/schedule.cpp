@@ -16,22 +16,34 @@ using Order = std::vector<int>;  // The loads of a tile are consecutive in it.
 using Readers = std::vector<std::vector<int>>;
 
 enum class Strategy {
-  kByOutput,      // Compute each output in turn, depth first.
-  kRetireOldest,  // Run what still reads the live value with the fewest reads left. This walks through the
-  kRetireNewest,  // points of a curve fit one at a time, however many outputs each point feeds.
+  kByOutput,  // Compute each output in turn, depth first.
+  kByInput,   // Run through the operands' scalars side by side, which are the points of a curve fit.
+  kRetire,    // Run what still reads the live value with the fewest reads left.
 };
+
+// The steps, by the last of any operand's scalars that each depends on.
+Order by_input(const Steps& steps) {
+  Order order;
+  std::vector<int> last(steps.size());
+  for (int s = 0; s < int(steps.size()); ++s) {
+    if (steps[s].op == Op::kLoad) last[s] = steps[s].offset;
+    for (int k = 0; k < steps[s].count; ++k) last[s] = std::max(last[s], last[steps[s].args[k]]);
+    order.push_back(s);
+  }
+  std::stable_sort(order.begin(), order.end(), [&](int a, int b) { return last[a] < last[b]; });
+  return order;
+}
 
 // Orders the steps so that few values are live at once.
 class Scheduler {
  public:
   Scheduler(const Steps& steps, const Readers& readers, Strategy strategy)
-      : steps_(steps),
-        retires_(strategy != Strategy::kByOutput),
-        age_(strategy == Strategy::kRetireOldest ? 1 : -1),
-        done_(steps.size()) {
+      : steps_(steps), retires_(strategy == Strategy::kRetire), done_(steps.size()) {
     for (const auto& of_step : readers) reads_.push_back(int(of_step.size()));
-    for (int s = 0; s < int(steps.size()); ++s) {
-      if (retires_ ? steps[s].count > 0 : steps[s].op == Op::kStore) compute(s);
+    const Order goals = strategy == Strategy::kByInput ? by_input(steps) : Order();
+    for (int i = 0; i < int(steps.size()); ++i) {
+      const int s = goals.empty() ? i : goals[i];
+      if (strategy == Strategy::kByOutput ? steps[s].op == Op::kStore : steps[s].count > 0) compute(s);
       while (!candidates_.empty()) {
         const auto [reads, age, value] = candidates_.top();
         candidates_.pop();
@@ -80,13 +92,12 @@ class Scheduler {
     if (reads_[s] == 0)
       --live_;
     else if (retires_ && reads_[s] <= kMaxReadsToRetire)
-      candidates_.emplace(reads_[s], age_ * int(order.size()), s);
+      candidates_.emplace(reads_[s], int(order.size()), s);
   }
 
   using Candidate = std::tuple<int, int, int>;
   const Steps& steps_;
   const bool retires_;
-  const int age_;
   int live_ = 0;
   std::vector<char> done_;
   std::vector<int> reads_, stack_;
@@ -173,7 +184,7 @@ void schedule(const Steps& steps, Code& code) {
     for (int k = 0; k < steps[s].count; ++k) readers[steps[s].args[k]].push_back(int(s));
   Order best;
   int best_peak = 0;
-  for (Strategy strategy : {Strategy::kByOutput, Strategy::kRetireOldest, Strategy::kRetireNewest}) {
+  for (Strategy strategy : {Strategy::kByOutput, Strategy::kByInput, Strategy::kRetire}) {
     Scheduler scheduler(steps, readers, strategy);
     if (best.empty() || scheduler.peak < best_peak)
       best = std::move(scheduler.order), best_peak = scheduler.peak;

@@ -9,7 +9,7 @@ from solver import lie
 from solver._program import pointwise, sum_rows, take_rows
 from solver._program.extension import native
 from tests.cuda.test_counts import Operations
-from tests.program.compare import random, trace_of
+from tests.program.compare import masked_products, random, special_values, trace_of
 
 dtypes = pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
 UNARY = "abs floor round sqrt exp expm1 log log1p sin cos tan asin acos sinh cosh tanh asinh acosh atanh erf erfc neg"
@@ -40,10 +40,14 @@ def test_every_opcode(kernels, dtype):
     program = compiled(everything, x[7])
     masked = trace_of(lambda x: torch.where(x[0] > 0, x[0] * x[1], 1).sqrt().where(x[1] > 0, 2), x[7])
     slopes = masked.compile([masked.jacobian(masked.outputs[0], masked.inputs[0])])
-    unused = {name for name, code in native.OPCODES.items() if code not in opcodes(program) | opcodes(slopes)}
+    (products, in_torch), special = masked_products(), special_values(dtype)
+    used = opcodes(program) | opcodes(slopes) | opcodes(products)
+    unused = {name for name, code in native.OPCODES.items() if code not in used}
     assert unused <= ({"Stop"} if dtype == torch.float64 else {"Stop", "Narrow"})
     with kernels() as device:
         values, derivatives = (run([x[None].to(device)], [None], 1, 300)[0].cpu() for run in (program, slopes))
+        found = products([special.to(device)], [None], *special.shape[:2])[0].cpu()
+    torch.testing.assert_close(found, in_torch(special), equal_nan=True)
     torch.testing.assert_close(values[0], everything(x.T).T, equal_nan=True)
     torch.testing.assert_close(derivatives, slopes([x[None]], [None], 1, 300)[0], equal_nan=True)
 

@@ -1,9 +1,13 @@
 """Holds a program equal to torch."""
 
+import numpy as np
 import pytest
 import torch
 
 from solver._program import available, lower, record
+from solver._program.extension import native
+from solver._program.pointwise import Symbol
+from solver._program.program import Program
 
 needs_extension = pytest.mark.skipif(not available(torch.device("cpu")), reason="the native extension is not built")
 
@@ -48,3 +52,31 @@ def assert_matches_torch(function, x, order=2, tolerance=1e-10):
         finite = theirs.isfinite()
         assert finite.any()
         torch.testing.assert_close(ours[finite], theirs.detach()[finite], rtol=tolerance, atol=tolerance)
+
+
+def masked_products():
+    """A program of five numbers with each instruction of the product for which 0 × ∞ = 0, and the same in torch."""
+
+    def function(product, a, b, c, d, e):
+        return [
+            product(a, b),
+            -product(a, c),
+            product(a, d) + e,
+            product(b, c) - e,
+            e - product(b, d),
+            -product(c, d) - e,
+        ]
+
+    def in_torch(x):
+        return torch.stack(function(lambda a, b: torch.where((a == 0) | (b == 0), 0, a * b), *x.unbind(-1)), -1)
+
+    graph = native.Graph()
+    inputs = graph.inputs((5,))
+    symbols = [Symbol(graph, node, False) for node in inputs.tolist()]
+    outputs = function(lambda a, b: a.apply("MaskedMul", a, b), *symbols)
+    return Program(graph, [inputs], [np.array([y.node for y in outputs])]), in_torch
+
+
+def special_values(dtype):
+    """(1, n, 5): all combinations of zero, infinity, NaN and two ordinary numbers."""
+    return torch.cartesian_prod(*[torch.tensor([0, torch.inf, torch.nan, 1.5, -0.3], dtype=dtype)] * 5)[None]

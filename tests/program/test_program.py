@@ -8,7 +8,7 @@ import torch
 
 from solver._program import lower, record
 from solver.lie import se3
-from tests.program.compare import needs_extension, random, run_once, trace_of
+from tests.program.compare import masked_products, needs_extension, random, run_once, special_values, trace_of
 
 pytestmark = needs_extension
 
@@ -89,6 +89,26 @@ def test_a_long_curve_fit_needs_few_registers():
     assert program.code.registers < 64  # One output at a time would take over 1,000.
     growth = (p[1] * t).exp()
     torch.testing.assert_close(run_once(program, p, t, y)[1], torch.stack([growth, p[0] * t * growth, t**0], 1))
+
+
+def test_the_hessian_of_a_long_fit_needs_few_registers_and_keeps_its_digits():
+    def cost(p, t, y):
+        return (p[0] * (p[1] * t).exp() + p[2] - y).square().sum()
+
+    inputs = random(3), random(2000, seed=1), random(2000, seed=2)
+    trace = trace_of(cost, *[x.float() for x in inputs])
+    program = trace.compile([trace.jacobian(trace.jacobian(trace.outputs[0], trace.inputs[0]), trace.inputs[0])])
+    assert program.code.registers < 500  # With each entry summed in one chain it would take several for each point.
+    expected = torch.autograd.functional.hessian(lambda p: cost(p, *inputs[1:]), inputs[0])
+    found = run_once(program, *[x.float() for x in inputs])[0]
+    torch.testing.assert_close(found.double(), expected, rtol=5e-7, atol=0)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_a_masked_product_is_fused_with_its_sign_and_its_sum(dtype):
+    (program, in_torch), x = masked_products(), special_values(dtype)
+    assert program.size == 5 + 6 + 6  # One instruction for each input, result and output.
+    torch.testing.assert_close(program([x], [None], *x.shape[:2])[0], in_torch(x), equal_nan=True)
 
 
 def test_a_trace_is_weakly_referenceable():
