@@ -22,9 +22,6 @@ from .covariance import inverse_columns
 from .evaluate.problem import Problem
 from .plan import Values
 
-# Of the diagonal. A gauge's variance is then far above any other, and far below what the factor cannot resolve.
-_GAUGE_DAMPING = 1e-10
-
 
 @torch.no_grad()
 def damped_covariance(
@@ -43,7 +40,7 @@ def damped_covariance(
         jacobian = sparse.BlockJacobian(pattern, kept)
         fixed = None if fixed is None else fixed & torch.from_numpy(~loose.repeat(pattern.block_sizes)).to(device)
     diagonal, fixed = jacobian.diagonal(), None if fixed is None else fixed.expand(problem.batch, -1).contiguous()
-    damping = _GAUGE_DAMPING * torch.where(diagonal > 0, diagonal, 1)
+    damping = sparse.GAUGE_DAMPING * torch.where(diagonal > 0, diagonal, 1)
     method = sparse.choose(pattern, jacobian.batch, torch.float64, device)
     factor = method(jacobian, damping, fixed=fixed, tolerance=PIVOTS[torch.float64].singular)
     inverse = inverse_columns(factor, torch.from_numpy(columns).to(device))

@@ -2,12 +2,12 @@
 
 from .autograd import solve
 from .factor import Factor, Factoriser
-from .gauge import factor_with_gauge, symmetries
+from .gauge import factor_with_gauge, resolves, symmetries
 from .matrix import BlockHessian, BlockJacobian
 from .normal_equations import Cotangents, NormalEquations, Source
 from .pattern import Pattern
 from .per_element import PatternPerElement, pack, spread
-from .precision import PIVOTS
+from .precision import GAUGE_DAMPING, PIVOTS
 from .solver import Solver, choose
 from .solvers.dense import dense_cholesky, dense_lu
 from .solvers.iterative import conjugate_gradient
@@ -16,6 +16,7 @@ from .solvers.supernodal import analysis_to_bind, block_cholesky
 from .symbolic import AnyPattern, keep_order_if_cheap
 
 __all__ = [
+    "GAUGE_DAMPING",
     "PIVOTS",
     "AnyPattern",
     "BlockHessian",
@@ -39,6 +40,7 @@ __all__ = [
     "keep_order_if_cheap",
     "pack",
     "scipy_lu",
+    "resolves",
     "solve",
     "spread",
     "symmetries",

@@ -35,6 +35,13 @@ def _hidden(jacobian: BlockJacobian, factor: Factor) -> Tensor:
     return largest_entry(scaled, curvature < least * scaled.square().sum(1, keepdim=True))
 
 
+def resolves(factor: Factor, hessian: BlockHessian) -> Tensor:
+    """bool (B,): whether the factor's softest mode is above the Hessian's round-off. Holding coordinates that a gauge
+    hardly moves leaves a mode nearly as flat as the gauge, which no single pivot need show."""
+    direction = factor.solve(rhs := random_rhs(diagonal := hessian.diagonal()))
+    return (direction * (rhs - PIVOTS[torch.float64].singular * diagonal * direction)).sum(1) >= 0
+
+
 def symmetries(
     solver: Solver, hessian: BlockHessian, jacobian: BlockJacobian, fixed: Tensor, definite: Tensor
 ) -> Tensor:

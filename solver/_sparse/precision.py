@@ -18,6 +18,9 @@ PIVOTS = {
     torch.float64: Pivots(doubtful=1e-8, soft_mode=1e-15, singular=1e-13, singular_in_fallback=1e-25),
 }
 
+# In float64, this damping leaves a gauge far softer than any other mode, and far above what the factor cannot resolve.
+GAUGE_DAMPING = 1e-10
+
 # The exact Hessian is always factored in float64, and has no fallback. A smaller pivot leaves under five digits.
 SINGULAR_IN_HESSIAN = 1e-11
 # Of the curvature of JᵀJ, and not of its diagonal. It covers the error of a float32 solution.

@@ -1,5 +1,7 @@
 """Implicit gradients of a loss that does not depend on the gauge, against those of the anchored problem."""
 
+import warnings
+
 import pytest
 import torch
 
@@ -90,3 +92,38 @@ def test_the_tail_of_a_huber_loss_is_no_symmetry():
     objective.add(th.Difference(x[0], th.Vector(tensor=target), th.ScaleCostWeight(0.01)))
     found = th.TheseusLayer(th.LevenbergMarquardt(objective))(None, {"backward_mode": "implicit"})[0]["x"]
     assert torch.autograd.grad(found[0, 0, 0], target)[0].item() == pytest.approx(1)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "native", "loss"),
+    [(F64, True, None), (F64, False, None), (torch.float32, True, None), (F64, True, th.HuberLoss)],
+)
+def test_a_gauge_that_hardly_moves_the_held_coordinates(dtype, native, loss):
+    """A magnetometer: ‖(m − b)A‖ = 48, where A may turn. Near A = I that leaves its diagonal alone, to first order."""
+    torch.manual_seed(0)
+    fits, identity = 300, torch.eye(3, dtype=F64)
+    field = 48 * torch.nn.functional.normalize(torch.randn(fits, 40, 3, dtype=F64), dim=2)
+    readings = field @ (identity + 0.02 * torch.randn(fits, 3, 3)) + 30 * torch.randn(fits, 1, 3)
+    readings = (readings + 0.3 * torch.randn(fits, 40, 3)).float()
+
+    def error(optim_vars, aux_vars):
+        x, m = optim_vars[0].tensor, aux_vars[0].tensor
+        return ((m - x[:, :3])[:, None] @ x[:, 3:].unflatten(1, (3, 3))).norm(dim=2) - 48
+
+    def gradient(dtype, triangular):
+        m, objective = readings.to(dtype).clone().requires_grad_(), th.Objective(dtype, native=native or triangular)
+        x = th.Vector(tensor=torch.cat([m.detach().mean(1), identity.to(dtype).flatten().expand(fits, 9)], 1), name="x")
+        cost = th.AutoDiffCostFunction([x], error, 1, aux_vars=[th.Array(th.Variable, m)])
+        objective.add(th.RobustCostFunction(cost, loss, -1.0) if loss else cost)
+        if triangular:
+            objective.fix(x, [6, 9, 10])
+        settings = {"rel_err_tolerance": 1e-14} if triangular else {}
+        layer = th.TheseusLayer(th.LevenbergMarquardt(objective, max_iterations=100, **settings))
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "The Hessian")
+            found, info = layer(None, {"backward_mode": "implicit"})
+        return torch.autograd.grad(found["x"][:, 0].sum(), m)[0].flatten(1), info.gauss_newton_fallback
+
+    (found, flagged), (expected, _) = gradient(dtype, False), gradient(F64, True)
+    assert flagged.sum() <= 0.02 * fits
+    assert ((found - expected).norm(dim=1) < 2e-3 * expected.norm(dim=1))[~flagged].all()

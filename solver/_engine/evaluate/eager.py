@@ -150,14 +150,23 @@ class EagerKernel:
         return self._with_differences(lambda o: self._derivative(COST, o, zero)[1][:, :, 0], operands)
 
     def hessian(self, operands: Operands) -> Tensor:
+        return self._hessian(COST, operands, operands.zeros(1) + 1)
+
+    def error_hessian(self, operands: Operands, multipliers: Tensor) -> Tensor:
+        return self._hessian(ERROR, operands, multipliers)
+
+    def _hessian(self, term: int, operands: Operands, multipliers: Tensor) -> Tensor:
+        """Of the sum of a term's entries, times the (batch, count, entries) multipliers."""
         delta = operands.zeros(self.function.dof)
         if self.opaque or not self.twice:
             with torch.no_grad():
-                result = central_differences(lambda h: self._derivative(COST, operands, h)[1][:, :, 0], delta + 1)
+                result = central_differences(
+                    lambda h: (multipliers[..., None] * self._derivative(term, operands, h)[1]).sum(2), delta + 1
+                )
         else:
             with torch.enable_grad():
-                cost = self.terms(2, delta.requires_grad_(), operands)[COST]
-                gradient = jacobian(cost[..., None], delta, graph=True, twice=False)[:, :, 0]
+                entries = self.terms(2, delta.requires_grad_(), operands)[term].reshape(multipliers.shape)
+                gradient = jacobian((multipliers * entries).sum(2, True), delta, graph=True, twice=False)[:, :, 0]
                 result = jacobian(gradient, delta, graph=False, twice=False)
         return (result + result.mT) / 2
 

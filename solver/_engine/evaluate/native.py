@@ -26,12 +26,22 @@ def _outputs(trace: Trace, kind: int | str) -> list[np.ndarray]:
         error, scale = trace.outputs[ERROR][0], trace.outputs[SCALE][0]
         jacobian = trace.multiply(scale[:, None], trace.jacobian(error, delta))
         return [trace.multiply(scale, error), jacobian]
-    gradient = trace.jacobian(trace.outputs[COST], delta)[0]
     if kind == "gradient":
-        return [gradient]
-    hessian = trace.jacobian(gradient, delta)
+        return [trace.jacobian(trace.outputs[COST], delta)[0]]
+    return [_hessian(trace, trace.outputs[COST])]
+
+
+def _hessian(trace: Trace, scalar: np.ndarray) -> np.ndarray:
+    hessian = trace.jacobian(trace.jacobian(scalar, trace.inputs[0])[0], trace.inputs[0])
     # Mirroring one triangle makes the other dead code, and the result exactly symmetric.
-    return [np.where(np.tri(len(hessian), dtype=bool), hessian, hessian.T)]
+    return np.where(np.tri(len(hessian), dtype=bool), hessian, hessian.T)
+
+
+def _error_hessian(trace: Trace) -> Program:
+    """Of multipliersᵀ error. It takes the multipliers after the trace's own operands."""
+    trace = trace.with_inputs([(error := trace.outputs[ERROR][0]).shape])
+    pairing = (trace.scalars(trace.inputs[-1]) * trace.scalars(error)).sum()
+    return trace.compile([_hessian(trace, pairing.nodes)], zero=0)
 
 
 def program_of(trace: Trace, kind: Any, make: Callable[[], Program] | None = None) -> Program:
@@ -113,6 +123,12 @@ class NativeKernel:
     def hessian(self, operands: Operands) -> Tensor:
         tensors, indices, batch, count = self.arguments(operands)
         return self.hessian_program(tensors[0].dtype)([x.double() for x in tensors], indices, batch, count)[0]
+
+    def error_hessian(self, operands: Operands, multipliers: Tensor) -> Tensor:
+        tensors, indices, batch, count = self.arguments(operands)
+        trace = self.trace.widened if tensors[0].dtype is torch.float32 else self.trace
+        program = program_of(trace, "error's hessian", lambda: _error_hessian(trace))
+        return program([x.double() for x in (*tensors, multipliers)], (*indices, None), batch, count)[0]
 
     def beyond_round_off(self, operands: Operands, unknowns: int) -> Tensor:
         """(batch, count): zero for the instances whose error is round-off. Its first inputs are so many unknowns."""

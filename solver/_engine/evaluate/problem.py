@@ -15,7 +15,7 @@ from solver._program import Unsupported, absolute, as_operand, join, map_leaves,
 from solver._sparse import BlockHessian, BlockJacobian, Source
 
 from ..bounds import Bounds
-from ..plan import COST, ERROR, CostGroup, Operands, Plan, Values, VariableBlock, detached
+from ..plan import COST, ERROR, SCALE, CostGroup, Operands, Plan, Values, VariableBlock, detached
 from .batch import check_packed
 from .eager import EagerKernel
 from .kernels import Kernel, bind
@@ -251,6 +251,15 @@ class Problem:
                 part = torch.nn.functional.hardshrink(part, 2.0**-150)
             parts.append(finished(part, blocks=True).double())
         return BlockHessian(self.plan.pattern, tuple(parts))
+
+    @torch.no_grad()
+    def curvature_of(self, values: Values, changes: Sequence[Tensor]) -> list[Tensor]:
+        """What the blocks of the `hessian` would gain if the residuals of `linearize` had these changes."""
+        parts, each = [], self.to_second_order(values).each(values)
+        for group, change, (kernel, operands, finished) in zip(self.plan.groups, changes, each):
+            multipliers = (group.presence.packed(change) if group.presence else change) * kernel.value(SCALE, operands)
+            parts.append(finished(kernel.error_hessian(operands, multipliers)).double())
+        return parts
 
     def retract(self, values: Values, step: Tensor) -> Values:
         moved = []

@@ -7,7 +7,6 @@ pass, so they reach whatever a residual captures, and no user's function is call
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -26,8 +25,7 @@ from ..minimize.active_set import slope_at_solution
 from ..minimize.state import Summary, Tolerances
 from ..plan import Values, detached, select_values, with_derivative_of
 from .refinement import refined
-
-Inverse = Callable[[Tensor], Tensor]
+from .stationarity import Inverse, Stationarity
 
 
 class _ThirdOrder(torch.autograd.Function):
@@ -95,39 +93,9 @@ def chord_steps(first: Tensor, condition: Callable[[Tensor], Tensor], inverse: I
     return _Chord.apply(inverse, exact, first, step, condition(step))
 
 
-class _Stationarity:
-    """The condition of a minimum without constraints. `Sensitivity` is its counterpart with them."""
-
-    def __init__(self, problem: Problem, values: Values) -> None:
-        self.problem, self.values = problem, values
-
-    def conditions(self, step: Tensor | None) -> Tensor:
-        return self.problem.gradient(self.values if step is None else self.problem.retract(self.values, step))
-
-    @functools.cached_property
-    def _hessian(self) -> sparse.BlockHessian:
-        return self.problem.hessian(detached(self.values))
-
-    @functools.cached_property
-    def _jacobian(self) -> sparse.BlockJacobian:
-        return self.problem.linearize(detached(self.values))[1]
-
-    def symmetries(self, solver: sparse.Solver, held: Tensor, definite: Tensor) -> Tensor:
-        return sparse.symmetries(solver, self._hessian, self._jacobian, held, definite)
-
-    def factor(
-        self, solver: sparse.Solver, exact: bool, held: Tensor | None, gauge_fixed: bool = False
-    ) -> tuple[Inverse, sparse.Factor]:
-        if exact:
-            factor = solver.factor_hessian(self._hessian, held, gauge_fixed=gauge_fixed)
-        else:
-            factor = sparse.factor_with_gauge(solver, self._jacobian, held)
-        return lambda v: factor.solve(v.to(factor.dtype)).to(v.dtype), factor
-
-
 @torch.no_grad()
 def invert_hessian(
-    solver: sparse.Solver, system: _Stationarity | Sensitivity, active: Tensor | None, gauss_newton: bool
+    solver: sparse.Solver, system: Stationarity | Sensitivity, active: Tensor | None, gauss_newton: bool
 ) -> tuple[Inverse, Tensor, Tensor]:
     """Applies the inverse Hessian. Also which elements got the exact one, and not the Gauss-Newton matrix, and which
     have no flat direction.
@@ -135,9 +103,6 @@ def invert_hessian(
     Where the cost is flat, as along a pose graph's gauge, the exact Hessian's pivots are as far from zero as the solve
     is from convergence, and of either sign. Those of JᵀJ are round-off however the solve went. So JᵀJ names the flat
     coordinates, and the Hessian is inverted with them held, which fixes the gauge.
-
-    If the Hessian is still not definite, its `symmetries` are held too. So they are in a definite one at a `refined`
-    point: the loss is blind to a symmetry at the returned values, and not quite there, which the inverse magnifies.
     """
     first, factor = system.factor(solver, not gauss_newton, active)
     clear = factor.ok
@@ -146,14 +111,12 @@ def invert_hessian(
     del first, factor  # Its memory serves the next factor.
     second, approximate = system.factor(solver, False, active)
     flat = approximate.singular & ~clear[:, None]
-    held = flat if active is None else flat | active
-    first, gauged = system.factor(solver, True, held, gauge_fixed=True)
-    suspect = ~(clear if solver.dtype is torch.float32 else gauged.ok)
-    if isinstance(system, _Stationarity) and solver.is_direct and suspect.any():
-        symmetries = system.symmetries(solver, held, gauged.ok) & suspect[:, None]
-        if symmetries.any():
-            first, gauged = system.factor(solver, True, held | symmetries, gauge_fixed=True)
-    exact, isolated = gauged.ok, ~flat.any(1)
+    held, isolated = flat if active is None else flat | active, ~flat.any(1)
+    if isinstance(system, Stationarity):
+        first, exact = system.inverse_with_gauge(solver, held, second, isolated, clear)
+    else:
+        first, gauged = system.factor(solver, True, held, gauge_fixed=True)
+        exact = gauged.ok
     if exact.all():
         return first, exact, isolated
     return lambda v: torch.where(exact[:, None], first(v), second(v)), exact, isolated
@@ -181,7 +144,7 @@ def implicit(
 ) -> tuple[Values, np.ndarray, np.ndarray | None]:
     """The solution with its gradient attached; which elements had to use the Gauss-Newton matrix; and, under
     constraints, which are at a solution that has a derivative."""
-    system: _Stationarity | Sensitivity
+    system: Stationarity | Sensitivity
     if summary.problem.plan.constraints:
         memory = summary.memory
         lagrangian = with_multipliers(summary.problem, memory.multipliers.to(start[0].dtype))
@@ -191,11 +154,11 @@ def implicit(
         )
     else:
         problem, values, active = settled(summary, start, solver)
-        system = _Stationarity(problem, values)
+        system = Stationarity(problem, values, tolerances)
         # Small pivots cannot tell which solutions need refining, since a cost that is stiff along an axis leaves none.
         if start[0].dtype is torch.float32 and solver.is_direct and (full := problem.to_second_order(values)).native:
             wide, point, active = refined(full, values, active, solver, tolerances)
-            system = _Stationarity(wide, point)
+            system = Stationarity(wide, point, tolerances)
     first = system.conditions(None)
     if not first.requires_grad:
         return detached(summary.values), np.zeros(problem.batch, bool), None

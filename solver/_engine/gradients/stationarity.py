@@ -1,0 +1,90 @@
+"""What implicit differentiation needs of a minimum without constraints: its gradient, and its Hessian's inverse."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from solver import _sparse as sparse
+from solver._program import select
+
+from ..evaluate.problem import Problem
+from ..minimize.evaluator import negligible_change
+from ..minimize.model import Model, dot
+from ..minimize.state import Tolerances
+from ..minimize.trial import resolution
+from ..plan import Values, detached
+
+Inverse = Callable[[Tensor], Tensor]
+
+
+def _inverse(factor: sparse.Factor) -> Inverse:
+    return lambda v: factor.solve(v.to(factor.dtype)).to(v.dtype)
+
+
+class Stationarity:
+    """`Sensitivity` is its counterpart with constraints."""
+
+    def __init__(self, problem: Problem, values: Values, tolerances: Tolerances) -> None:
+        self.problem, self.values, self._tolerances = problem, values, tolerances
+
+    def conditions(self, step: Tensor | None) -> Tensor:
+        return self.problem.gradient(self.values if step is None else self.problem.retract(self.values, step))
+
+    @functools.cached_property
+    def _hessian(self) -> sparse.BlockHessian:
+        return self.problem.hessian(detached(self.values))
+
+    @functools.cached_property
+    def _model(self) -> Model:
+        return Model.at(self.problem, detached(self.values))
+
+    def factor(self, solver: sparse.Solver, exact: bool, held: Tensor | None) -> tuple[Inverse, sparse.Factor]:
+        if exact:
+            factor = solver.factor_hessian(self._hessian, held, gauge_fixed=False)
+        else:
+            factor = sparse.factor_with_gauge(solver, self._model.jacobian, held)
+        return _inverse(factor), factor
+
+    def inverse_with_gauge(
+        self, solver: sparse.Solver, held: Tensor, gauss_newton: Inverse, isolated: Tensor, clear: Tensor
+    ) -> tuple[Inverse, Tensor]:
+        """The inverse Hessian without the `held` coordinates, and the batch elements that have one. They fix the gauge
+        of those that are not `isolated`. The `clear` ones had no doubtful pivot.
+
+        If the Hessian is still not definite, its symmetries are held too. So they are in a definite one at a refined
+        float32 solution: the loss is blind to a symmetry at the returned values, and not quite there, which the inverse
+        magnifies.
+        """
+        hessian = self._hessian if isolated.all() else self._hessian_without_slope(solver, gauss_newton, ~isolated)
+        factor = solver.factor_hessian(hessian, held, gauge_fixed=True)
+        if not solver.is_direct:
+            return _inverse(factor), factor.ok
+        if (suspect := ~(clear if solver.dtype is torch.float32 else factor.ok)).any():
+            symmetries = sparse.symmetries(solver, hessian, self._model.jacobian, held, factor.ok) & suspect[:, None]
+            if symmetries.any():
+                factor = solver.factor_hessian(hessian, held | symmetries, gauge_fixed=True)
+        return _inverse(factor), factor.ok & (isolated | sparse.resolves(factor, hessian))
+
+    def _hessian_without_slope(
+        self, solver: sparse.Solver, gauss_newton: Inverse, chosen: Tensor
+    ) -> sparse.BlockHessian:
+        """For the `chosen` elements, the Hessian with the residuals that a last Gauss-Newton step would leave.
+
+        Those have no slope, so that Hessian is exactly flat along a gauge. With the slope that a tolerance leaves it is
+        not, and holding a coordinate that the gauge hardly moves would magnify the difference by the inverse square of
+        that coordinate's share. A step that offers a noticeable decrease is no such correction, and is left out.
+        """
+        problem, model = self.problem, self._model
+        step, cost = gauss_newton(model.descent), problem.cost_column(model.values).abs()
+        least = resolution(cost, model.noise(), torch.finfo(solver.dtype).eps, problem.plan.residuals_by_element(cost))
+        chosen = chosen[:, None] & (dot(model.descent, step, 0.5) <= negligible_change(self._tolerances, cost, least))
+        if not chosen.any():
+            return self._hessian
+        added = problem.curvature_of(model.values, model.jacobian.matvec(select(chosen, step, 0)))
+        # A residual that a loss ignores may have no finite curvature.
+        blocks = [h + x.nan_to_num(0, 0, 0) for h, x in zip(self._hessian.blocks, added)]
+        return sparse.BlockHessian(problem.plan.pattern, blocks)
