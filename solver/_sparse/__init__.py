@@ -2,7 +2,7 @@
 
 from .autograd import solve
 from .factor import Factor, Factoriser
-from .gauge import factor_with_gauge, resolves, symmetries
+from .gauge import resolves, symmetries
 from .matrix import BlockHessian, BlockJacobian
 from .normal_equations import Cotangents, NormalEquations, Source
 from .pattern import Pattern
@@ -36,7 +36,6 @@ __all__ = [
     "conjugate_gradient",
     "dense_cholesky",
     "dense_lu",
-    "factor_with_gauge",
     "keep_order_if_cheap",
     "pack",
     "scipy_lu",

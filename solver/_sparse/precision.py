@@ -18,6 +18,8 @@ PIVOTS = {
     torch.float64: Pivots(doubtful=1e-8, soft_mode=1e-15, singular=1e-13, singular_in_fallback=1e-25),
 }
 
+# A direction with less curvature is flat but for the rounding of a float32 Jacobian.
+FLAT_IN_FLOAT32 = torch.finfo(torch.float32).eps ** 2
 # In float64, this damping leaves a gauge far softer than any other mode, and far above what the factor cannot resolve.
 GAUGE_DAMPING = 1e-10
 

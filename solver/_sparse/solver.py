@@ -11,13 +11,14 @@ import torch
 from torch import Tensor
 
 from solver._missing import warn_not_built
+from solver._program import pointwise
 
 from . import backend, memory, symbolic
 from .factor import Factor, Factoriser
 from .matrix import BlockHessian, BlockJacobian, Matrix
 from .pattern import Pattern
 from .per_element import PatternPerElement
-from .precision import PIVOTS, SINGULAR_IN_HESSIAN, SINGULAR_IN_KKT
+from .precision import FLAT_IN_FLOAT32, PIVOTS, SINGULAR_IN_HESSIAN, SINGULAR_IN_KKT
 from .solvers.budgeted import DECREMENT_LIMITS, STEP_LIMITS, factor_or_iterate, iterative_schur
 from .solvers.dense import DENSE_COPIES, dense_cholesky, dense_qr
 from .solvers.iterative import conjugate_gradient
@@ -43,6 +44,16 @@ def choose(pattern: Pattern, batch: int, dtype: torch.dtype, device: torch.devic
     if dense_fits and size < _WIDE:  # The budget would say so too, but only after finding an ordering.
         return block_cholesky
     return factor_or_iterate(pattern, batch, dtype, device)
+
+
+@pointwise
+def _shifted(damping: Tensor | None, diagonal: Tensor, flat: float) -> Tensor:
+    """The damping, less the curvature that round-off gives to a `flat` direction, as a share of the diagonal.
+
+    A pivot alone cannot show such a direction, since it also grows with how far the other coordinates move, as a long
+    graph's do when it turns about one pose. With this shift that pivot is negative however far they move.
+    """
+    return (0 if damping is None else damping) - flat * diagonal
 
 
 @dataclass(frozen=True)
@@ -131,7 +142,14 @@ class Solver:
             return dense_qr(jacobian, damping, fixed=fixed, tolerance=tolerance)
         with torch.no_grad():
             wide, damping = jacobian.double(), None if damping is None else damping.to(torch.float64)
+            if self.is_direct:
+                damping = _shifted(damping, wide.diagonal(), FLAT_IN_FLOAT32)
         return _Converted(self._factor(wide, damping, fixed, tolerance), jacobian)
+
+    def factor_with_gauge(self, jacobian: BlockJacobian, fixed: Tensor | None) -> Factor:
+        """Of JᵀJ. Its `singular` marks a coordinate for each flat direction, as that of a precision fallback does."""
+        shifts = self.is_direct and not self._fallback
+        return self.factor(jacobian, _shifted(None, jacobian.diagonal(), self.soft_mode) if shifts else None, fixed)
 
     def _factor(self, matrix: Matrix, damping: Tensor | None, fixed: Tensor | None, tolerance: float) -> Factor:
         options: dict[str, Any] = {} if self.is_direct else dict(self.step_limits, origin=self.dtype)

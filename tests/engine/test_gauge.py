@@ -1,5 +1,6 @@
 """Implicit gradients of a loss that does not depend on the gauge, against those of the anchored problem."""
 
+import itertools
 import warnings
 
 import pytest
@@ -127,3 +128,32 @@ def test_a_gauge_that_hardly_moves_the_held_coordinates(dtype, native, loss):
     (found, flagged), (expected, _) = gradient(dtype, False), gradient(F64, True)
     assert flagged.sum() <= 0.02 * fits
     assert ((found - expected).norm(dim=1) < 2e-3 * expected.norm(dim=1))[~flagged].all()
+
+
+@pytest.mark.parametrize(("dtype", "length"), [(torch.float32, 200), (torch.float32, 600), (F64, 300)])
+def test_a_long_graph_needs_no_anchor(dtype, length):
+    """Turning it about one pose moves the others so far that J's round-off gives that pose a large pivot."""
+    torch.manual_seed(0)
+    steps = se3.exp(torch.eye(6, dtype=F64)[0] + 0.05 * torch.randn(8, length, 6, dtype=F64))
+    truth = torch.stack(list(itertools.accumulate(steps.unbind(1), se3.compose)), 1)
+    first = torch.cat([torch.arange(length - 1), torch.arange(length - 3)])
+    second = torch.cat([torch.arange(1, length), torch.arange(3, length)])
+    noise = se3.exp(0.01 * torch.randn(8, len(first), 6, dtype=F64))
+    measured = se3.compose(se3.between(truth[:, first], truth[:, second]), noise)
+
+    def solve(dtype, anchored):
+        x, objective = th.Array(th.SE3, truth.to(dtype), "x"), th.Objective(dtype)
+        weights = torch.ones(8, len(first), 1, dtype=dtype, requires_grad=True)
+        weight = th.ScaleCostWeight(th.Array(th.Variable, weights))
+        objective.add(th.Between(x[first], x[second], th.Array(th.SE3, measured.to(dtype)), weight))
+        if anchored:
+            objective.fix(x[0])
+        found, info = th.TheseusLayer(th.LevenbergMarquardt(objective))(None, {"backward_mode": "implicit"})
+        loss = se3.between(found["x"][:, 0], found["x"][:, -1]).sum()
+        return torch.autograd.grad(loss, weights)[0].flatten(1), info
+
+    (found, info), (expected, anchored) = solve(dtype, False), solve(F64, True)
+    assert (info.converged_iter > 0).all() and (info.converged_iter <= anchored.converged_iter + 2).all()
+    torch.testing.assert_close(info.last_err.double(), anchored.last_err, rtol=1e-5, atol=0)
+    assert not info.gauss_newton_fallback.any()
+    assert ((found - expected).norm(dim=1) < 1e-3 * expected.norm(dim=1)).all()

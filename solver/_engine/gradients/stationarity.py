@@ -46,7 +46,7 @@ class Stationarity:
         if exact:
             factor = solver.factor_hessian(self._hessian, held, gauge_fixed=False)
         else:
-            factor = sparse.factor_with_gauge(solver, self._model.jacobian, held)
+            factor = solver.factor_with_gauge(self._model.jacobian, held).widest
         return _inverse(factor), factor
 
     def inverse_with_gauge(
