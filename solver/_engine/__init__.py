@@ -18,7 +18,7 @@ from .evaluate.presence import Presence
 from .evaluate.problem import Problem
 from .gradients.dlm import dlm
 from .host import to_device, to_host
-from .marginal import Clique, damped_covariance
+from .marginal import DRIFT, Clique, damped_covariance
 from .minimize.active_set import slope_at_solution
 from .minimize.dogleg import Dogleg
 from .minimize.levenberg_marquardt import INITIAL_DAMPING, LevenbergMarquardt
@@ -49,6 +49,7 @@ from .solve import Backward, BackwardMode, Solution, solve_problem, unsolved
 __all__ = [
     "CONSTRAINT_TOLERANCE",
     "COST",
+    "DRIFT",
     "ERROR",
     "INITIAL_DAMPING",
     "REPORTED",

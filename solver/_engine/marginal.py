@@ -2,7 +2,8 @@
 
 With [J r] the rows of those costs, and m and s the columns that leave and stay, Y = [Jₛ r] − Jₘ (JₘᵀJₘ)⁻¹ Jₘᵀ [Jₛ r] is
 what the leaving unknowns cannot explain, and YᵀY is the Schur complement. Formed in this way it is no difference of
-large matrices: it is semidefinite, and along a gauge it holds the square of a round-off.
+large matrices: it is semidefinite, and along a gauge it holds the square of a round-off. The prior is the triangle of
+Y's QR factorisation, since YᵀY itself would lose a soft cost beside a stiff one.
 """
 
 from __future__ import annotations
@@ -12,8 +13,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from scipy.linalg.lapack import dpstrf
+from scipy.linalg.lapack import dgeqp3
 from torch import Tensor
+from torch.nn.functional import one_hot, pad
 
 from solver import _sparse as sparse
 from solver._sparse.precision import PIVOTS
@@ -21,6 +23,10 @@ from solver._sparse.precision import PIVOTS
 from .covariance import inverse_columns
 from .evaluate.problem import Problem
 from .plan import Values
+
+# How far a pose may be off its group. The Jacobian errs by as much, so information below the square of this, as a share
+# of what the costs would give without cancelling, is a gauge's round-off.
+DRIFT = {torch.float32: 1e-6, torch.float64: 1e-12}
 
 
 @torch.no_grad()
@@ -93,35 +99,41 @@ class Clique(NamedTuple):
         pattern, (batch, size), device = self.pattern, self.fixed.shape, self.fixed.device
         columns = [pattern.columns(g, device) for g in range(len(self.rows))]
         blocks = [rows[..., :-1] for rows in self.rows]
-        stay = torch.from_numpy(np.flatnonzero(self.stays.repeat(pattern.block_sizes))).to(device)
-        units = blocks[0].new_zeros(size + 1, len(stay) + 1)
-        units[stay, torch.arange(len(stay), device=device)], units[-1, -1] = 1, 1
-
-        def transposed(parts: Sequence[Tensor]) -> Tensor:
-            """Jᵀ times (B, K, m, s + 1) parts."""
-            total = units.new_zeros(batch, size, units.shape[1])
-            for J, part, index in zip(blocks, parts, columns):
-                total = total.index_add(1, index.flatten(), (J.mT @ part).flatten(1, 2))
-            return total
-
-        pivots, jacobian = PIVOTS[dtype], sparse.BlockJacobian(pattern, [J.detach() for J in blocks])
-        tolerance = max(pivots.singular_in_fallback, PIVOTS[torch.float64].singular)
+        jacobian = sparse.BlockJacobian(pattern, [J.detach() for J in blocks])
         sparse.keep_order_if_cheap(pattern)
         method = sparse.choose(pattern, batch, torch.float64, device)
+        tolerance = max(PIVOTS[dtype].singular_in_fallback, PIVOTS[torch.float64].singular)
         factor = method(jacobian, None, fixed=self.fixed, tolerance=tolerance)
-        kept = [J @ units[index] + rows[..., -1:] * units[-1] for J, rows, index in zip(blocks, self.rows, columns)]
+        # A leaving coordinate whose pivot the factor has lost is projected like one that stays, and eliminated after.
+        late = factor.singular.any(0).nonzero()[:, 0]
+        stay = torch.from_numpy(np.flatnonzero(self.stays.repeat(pattern.block_sizes))).to(device)
+        chosen = torch.cat([late, stay, stay.new_tensor([size])])
+        units = blocks[0].new_zeros(size + 1, len(chosen))
+        units[chosen, torch.arange(len(chosen), device=device)] = 1
+
+        def explained(parts: Sequence[Tensor]) -> Tensor:
+            """(JₘᵀJₘ)⁻¹ Jₘᵀ times (B, K, m, c) parts."""
+            total = units.new_zeros(batch, size, len(chosen))
+            for J, part, index in zip(blocks, parts, columns):
+                total = total.index_add(1, index.flatten(), (J.mT @ part).flatten(1, 2))
+            return _Solve.apply(total, factor)
+
+        def without(parts: Sequence[Tensor], steps: Tensor) -> list[Tensor]:
+            return [part - J @ steps[:, index] for part, J, index in zip(parts, blocks, columns)]
+
+        parts = [J @ units[index] + rows[..., -1:] * units[-1] for J, rows, index in zip(blocks, self.rows, columns)]
         with torch.no_grad():
-            explained = factor.solve(transposed(kept))
-            noise = pivots.singular_in_fallback * sum(part.square().sum((1, 2))[:, :-1] for part in kept)
-        parts = [part - J @ explained[:, index] for part, J, index in zip(kept, blocks, columns)]
-        rest = torch.cat([part.flatten(1, 2) for part in parts], dim=1)
-        # YᵀY is least at `explained`, which may therefore be held constant, to first order. The second takes one step.
-        gram = rest.mT @ rest
-        if gram.requires_grad:
-            slope = transposed(parts)
-            gram = gram - slope.mT @ _Solve.apply(slope, factor)
-        floor = (tolerance * gram.detach().diagonal(dim1=1, dim2=2)[:, :-1]).clamp(min=noise)
-        root = _root(gram[:, :-1], floor, vanishing).to(dtype)
+            steps = explained(parts)
+            moves = (units[:-1] - steps)[..., :-1]
+            noise = DRIFT[dtype] ** 2 * (jacobian.diagonal()[:, None] @ moves.square())[:, 0]
+        # A second projection removes the first one's round-off. It also carries the derivatives, which is enough to
+        # second order, since YᵀY is least at `steps`.
+        parts = without(parts, steps)
+        rest, count = torch.cat([part.flatten(1, 2) for part in without(parts, explained(parts))], dim=1), len(late)
+        if count:
+            basis = _basis(rest[..., :count], noise[:, :count] * factor.singular[:, late])[0]
+            rest = rest[..., count:] - basis @ (basis.mT @ rest[..., count:])
+        root = _root(rest, noise[:, count:], vanishing).to(dtype)
         return root[:, :, :-1], root[:, :, -1]
 
 
@@ -138,31 +150,33 @@ class _Solve(torch.autograd.Function):
         return _Solve.apply(cotangent, ctx.factor), None
 
 
-def _pivots(matrices: np.ndarray, floor: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """For each matrix, the order of a Cholesky factorisation with pivoting, and which pivots exceed their floor."""
-    scale = 1 / np.sqrt(np.where(floor > 0, floor, np.inf))
-    scaled = matrices * scale[:, :, None] * scale[:, None]
-    order, ranks = zip(*[dpstrf(matrix, tol=1.0)[1:3] for matrix in scaled])
-    # LAPACK takes the first pivot whatever the tolerance.
-    rank = np.where(scaled.max((1, 2)) > 1, ranks, 0)
-    return np.array(order, np.int64) - 1, np.arange(floor.shape[1]) < rank[:, None]
+def _basis(columns: Tensor, noise: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """An orthonormal basis of (B, m, n) columns, by QR with pivoting; their order; and which of the pivots are regular.
+    One whose square is below its column's `noise` is not, and gets a zero vector."""
+    count, identity = columns.shape[2], torch.eye(columns.shape[2], dtype=columns.dtype, device=columns.device)
+    scaled = columns * torch.where(noise > 0, noise.rsqrt(), 0)[:, None]
+    squares = torch.linalg.qr(pad(scaled.detach(), (0, 0, 0, max(0, count - columns.shape[1]))), mode="r").R
+    pivoted = zip(*[dgeqp3(square)[:2] for square in squares.numpy(force=True)])
+    upper, order = (torch.from_numpy(np.array(x)).to(columns.device) for x in pivoted)
+    order, regular = order.long() - 1, upper.diagonal(dim1=1, dim2=2).abs()[:, None] > 1
+    upper = torch.where(regular & regular.mT, upper.triu(), identity)
+    rough = _divided(scaled.take_along_dim(order[:, None], 2) * regular, upper)
+    # `upper` is a constant. Orthonormalising once more gives the basis its derivatives.
+    return _divided(rough, torch.linalg.cholesky(rough.mT @ rough + identity * ~regular).mT), order, regular.mT
 
 
-def _root(system: Tensor, floor: Tensor, vanishing: float) -> Tensor:
-    """[A b] from [AᵀA Aᵀb], both (B, s, s + 1). A pivot below its coordinate's `floor` is round-off, and is dropped."""
-    on_host = _pivots(system[:, :, :-1].numpy(force=True), floor.numpy(force=True))
-    order, regular = (torch.from_numpy(x).to(system.device) for x in on_host)
-    identity = torch.eye(order.shape[1], dtype=system.dtype, device=system.device)
-    by_row, regular = order[:, :, None].expand_as(system), regular[:, :, None]
-    rows = torch.where(regular, system.gather(1, by_row), 0)
-    square = torch.where(regular & regular.mT, rows.gather(2, by_row[:, :, :-1].mT), identity)
-    root = torch.linalg.solve_triangular(torch.linalg.cholesky(square), rows, upper=False)
-    if not system.requires_grad or on_host[1].all():
+def _divided(columns: Tensor, upper: Tensor) -> Tensor:
+    return torch.linalg.solve_triangular(upper, columns, upper=True, left=False)
+
+
+def _root(rest: Tensor, noise: Tensor, vanishing: float) -> Tensor:
+    """[A b], (B, s, s + 1), with the same AᵀA and Aᵀb as the (B, m, s + 1) rows."""
+    basis, order, regular = _basis(rest[..., :-1], noise)
+    root = basis.mT @ rest
+    if not rest.requires_grad or regular.all():
         return root
     # Where the information is zero its root has no derivative, though the cost has. With R the zero that is left of
     # the system, the rows s·I + R/2s give products that underflow, and that have R's derivative.
-    left = (system - root[:, :, :-1].mT @ root).gather(1, by_row)
-    change = (left - left.detach()) / vanishing
-    return torch.where(
-        regular, root, torch.cat([vanishing * identity[order] + change[..., :-1] / 2, change[..., -1:]], 2)
-    )
+    left = (rest[..., :-1].mT @ rest - root[..., :-1].mT @ root).take_along_dim(order[:, :, None], 1)
+    change, units = (left - left.detach()) / vanishing, one_hot(order, order.shape[1]).to(rest)
+    return torch.where(regular, root, torch.cat([vanishing * units + change[..., :-1] / 2, change[..., -1:]], 2))

@@ -360,3 +360,44 @@ def test_a_slot_that_has_left_the_objective_can_be_freed_for_another_landmark(in
         with pytest.raises(ValueError, match="is not an optimisation variable"):
             objective.free(slot, [0])
         objective.free(slot)
+
+
+@pytest.mark.parametrize(("dtype", "stiff"), [(F64, 1e7), (F64, 1e9), (torch.float32, 3e4)])
+@pytest.mark.parametrize("tied", [(0,), (1,), (2,), (0, 2), (0, 1, 2)])
+def test_a_stiff_cost_does_not_hide_a_soft_one(dtype, stiff, tied):
+    """A chain with a weak prior at one end and a fix at the other, against the Kalman filter. Only the first batch
+    element is stiff."""
+    prior = torch.full((2, 1), 0.5, dtype=dtype, requires_grad=True)
+    weights = torch.tensor([[[stiff if k in tied else 10.0], [10.0]] for k in range(3)], dtype=dtype)
+    x, zero = [th.Vector(tensor=torch.zeros(2, 1, dtype=dtype)) for _ in range(4)], th.Vector(1, dtype=dtype)
+    costs = [th.Difference(x[0], zero, th.ScaleCostWeight(prior))]
+    costs += [th.Between(a, b, zero, th.ScaleCostWeight(w)) for a, b, w in zip(x, x[1:], weights)]
+    objective = objective_of(
+        [*costs, th.Difference(x[3], th.Vector(tensor=zero.tensor + 5), th.ScaleCostWeight(1.0))], dtype
+    )
+    left = objective.marginalize(x[:3])
+    gain = 1 / (1 + left.matrix.tensor[:, 0].square())
+    variance = prior**-2 + weights.pow(-2).sum(0)
+
+    def with_derivatives(y):
+        (slope,) = torch.autograd.grad(y.sum(), prior, create_graph=True)
+        return y, slope, torch.autograd.grad(slope.sum(), prior)[0]
+
+    tolerance = {"rtol": 1e-9 if dtype is F64 else 1e-4, "atol": 0}
+    found, expected = with_derivatives(gain), with_derivatives(variance / (variance + 1))
+    assert_close(found[:2], expected[:2], **tolerance)
+    assert_close(found[2], expected[2], rtol=100 * tolerance["rtol"], atol=0)  # It has the factor's round-off.
+    th.GaussNewton(objective).optimize()
+    assert_close(x[3].tensor, 5 * variance / (variance + 1), **tolerance)
+
+
+def test_a_prior_holds_a_stiff_direction_and_a_soft_one():
+    """Two unknowns are tied to one that leaves, so their mean has its prior, and their difference is pinned."""
+    x, zero = [th.Vector(1, dtype=F64) for _ in range(3)], th.Vector(1, dtype=F64)
+    ties = [th.Between(x[0], other, zero, th.ScaleCostWeight(1e9)) for other in x[1:]]
+    prior = objective_of(
+        [th.Difference(x[0], th.Vector(tensor=zero.tensor + 3), th.ScaleCostWeight(0.5)), *ties]
+    ).marginalize(x[:1])
+    matrix, offset = prior.matrix.tensor[0], prior.offset.tensor[0]
+    assert matrix.sum(1).norm().item() == pytest.approx(0.5, rel=1e-6)
+    assert_close(torch.linalg.solve(matrix, -offset), torch.full((2,), 3.0, dtype=F64), rtol=1e-6, atol=0)
