@@ -162,3 +162,24 @@ def test_a_solve_that_ends_on_a_kink_does_not_read_far_from_it():
     objective = vector_problem(lambda x, y: read(x + k) - y, [[966.5]], 30, False, {"y": y})
     (found,) = th.TheseusLayer(th.LevenbergMarquardt(objective, max_iterations=100))()[0].values()
     assert (found - 966).abs().max() < 1
+
+
+@pytest.mark.parametrize("optimizer", [th.Dogleg, th.LevenbergMarquardt])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_an_exact_fit_whose_terms_cancel(optimizer, dtype):
+    """Differences of ranges round like the ranges themselves, which their Jacobian does not show."""
+    torch.manual_seed(0)
+    truth, stations = 30 * torch.randn(1000, 3, dtype=dtype), 50 * torch.randn(1000, 7, 3, dtype=dtype)
+
+    def delays(x, stations):
+        return (stations - x[:, None]).norm(dim=2).diff(dim=1)
+
+    def error(optim_vars, aux_vars):
+        return delays(optim_vars[0].tensor, aux_vars[0].tensor) - aux_vars[1].tensor
+
+    x, objective = th.Vector(tensor=truth + torch.randn_like(truth)), th.Objective(dtype)
+    data = [th.Variable(stations), th.Variable(delays(truth, stations))]
+    objective.add(th.AutoDiffCostFunction([x], error, 6, aux_vars=data))
+    info = optimizer(objective, max_iterations=100).optimize()
+    assert (info.converged_iter > 0).all()
+    assert (x.tensor - truth).abs().max() < 1e4 * torch.finfo(dtype).eps

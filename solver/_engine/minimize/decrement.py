@@ -40,24 +40,24 @@ def undamped_decrement(solver: sparse.Solver, model: Model, negligible: Tensor) 
     """Of the coordinates outside the active set."""
     solve = partial(_undamped, solver, negligible)
     step = with_active_set(solve, model, _RELEASES)[1] if model.problem.bounded else solve(model)
-    return Check(step.decrement, step.regular, *_in_moved_rows(model, step.direction))
+    return Check(step.decrement, step.regular, *in_moved_rows(model, step.direction, _NOISE))
 
 
-def _in_moved_rows(model: Model, step: Tensor) -> tuple[Tensor, Tensor]:
+def in_moved_rows(model: Model, step: Tensor, margin: float) -> tuple[Tensor, Tensor]:
     """`Check.moved` and `Check.noise`. A stiff cost's round-off can exceed all that a soft one offers, so each residual
-    is held against its own."""
+    is held against `margin` times its own."""
     unsigned = model.jacobian.absolute()
     sizes = model.shared_sizes(unsigned, model.problem.magnitudes(model.values))
     rows = zip(model.jacobian.matvec(step), unsigned.matvec(plus(sizes, absolute(step))))
-    terms = [_moved(change.flatten(1), size.flatten(1), torch.finfo(step.dtype).eps) for change, size in rows]
+    terms = [_moved(change.flatten(1), size.flatten(1), torch.finfo(step.dtype).eps, margin) for change, size in rows]
     decrease, noise = [total(*parts) for parts in zip(*terms)]
     return decrease, noise
 
 
 @pointwise
-def _moved(change: Tensor, size: Tensor, epsilon: float) -> tuple[Tensor, Tensor]:
+def _moved(change: Tensor, size: Tensor, epsilon: float, margin: float) -> tuple[Tensor, Tensor]:
     error = epsilon * size
-    moves = change.abs() > _NOISE * error
+    moves = change.abs() > margin * error
     return torch.where(moves, change * change / 2, 0), torch.where(moves, error * error, 0)
 
 
