@@ -183,3 +183,18 @@ def test_an_exact_fit_whose_terms_cancel(optimizer, dtype):
     info = optimizer(objective, max_iterations=100).optimize()
     assert (info.converged_iter > 0).all()
     assert (x.tensor - truth).abs().max() < 1e4 * torch.finfo(dtype).eps
+
+
+def test_the_shoulder_of_a_robust_loss_is_no_round_off():
+    """Beside one sample, two that lie further on leave a slope too slight for the float32 cost to judge a step."""
+    grid = torch.linspace(-1, 8, 9001, dtype=torch.float64)
+    apart = torch.linspace(4.4, 4.6, 200, dtype=torch.float64)
+    samples = torch.stack([0 * apart, apart, apart], 1)
+    costs = (grid[:, None] - samples[:, None]).square().log1p().sum(2)
+    lowest = costs.argmin(1, keepdim=True)
+    falls = ((costs.diff() < 0) | (torch.arange(9000) >= lowest)).all(1)
+    assert falls.sum() > 100
+
+    readings = 300 + samples[falls].float()
+    fit = th.curve_fit(lambda t, x: x + 0 * t, [0, 1, 2], readings, [300], loss="cauchy", max_iterations=500)
+    assert (fit.x - 300 - grid[lowest[falls]]).abs().max() < 0.05

@@ -67,8 +67,10 @@ def evaluate_step(
     outcomes = [(iterations >= max_iterations, Termination.ITERATION_LIMIT)]
     if tolerances.absolute or tolerances.relative:
         decrement = torch.where(accepted, 0, trial.predicted.abs()) if check is None else check.decrement
-        # Below the noise only the decrement shows progress.
+        # Below the noise the decrement shows progress by falling. On a robust loss's shoulder it grows instead, and a
+        # step gains more than its model offers.
         stuck = trial.below_noise & decrement.isfinite() & (decrement >= least)
+        stuck = stuck & (trial.actual <= trial.predicted.abs())
         least = torch.where(trial.best_cost - trial.new_cost > trial.resolution, torch.inf, least.minimum(decrement))
         pinned = ~trial.regular & trial.undamped  # Less damping cannot free it.
         outcomes.append((exhausted | (stuck & (~history.accepted | pinned)), Termination.STALLED))
