@@ -24,6 +24,8 @@ from .covariance import inverse_columns
 from .evaluate.problem import Problem
 from .plan import Values
 
+# Of the diagonal. A gauge's variance is then far above any other, and far below what the factor cannot resolve.
+_GAUGE_DAMPING = 1e-10
 # How far a pose may be off its group. The Jacobian errs by as much, so information below the square of this, as a share
 # of what the costs would give without cancelling, is a gauge's round-off.
 DRIFT = {torch.float32: 1e-6, torch.float64: 1e-12}
@@ -46,7 +48,7 @@ def damped_covariance(
         jacobian = sparse.BlockJacobian(pattern, kept)
         fixed = None if fixed is None else fixed & torch.from_numpy(~loose.repeat(pattern.block_sizes)).to(device)
     diagonal, fixed = jacobian.diagonal(), None if fixed is None else fixed.expand(problem.batch, -1).contiguous()
-    damping = sparse.GAUGE_DAMPING * torch.where(diagonal > 0, diagonal, 1)
+    damping = _GAUGE_DAMPING * torch.where(diagonal > 0, diagonal, 1)
     method = sparse.choose(pattern, jacobian.batch, torch.float64, device)
     factor = method(jacobian, damping, fixed=fixed, tolerance=PIVOTS[torch.float64].singular)
     inverse = inverse_columns(factor, torch.from_numpy(columns).to(device))
@@ -98,22 +100,29 @@ class Clique(NamedTuple):
         the blocks that stay. `dtype` is the problem's, and `vanishing` a number whose square underflows in it."""
         pattern, (batch, size), device = self.pattern, self.fixed.shape, self.fixed.device
         columns = [pattern.columns(g, device) for g in range(len(self.rows))]
-        blocks = [rows[..., :-1] for rows in self.rows]
+        blocks, residuals = [rows[..., :-1] for rows in self.rows], [rows[..., -1:] for rows in self.rows]
         jacobian = sparse.BlockJacobian(pattern, [J.detach() for J in blocks])
         sparse.keep_order_if_cheap(pattern)
         method = sparse.choose(pattern, batch, torch.float64, device)
         tolerance = max(PIVOTS[dtype].singular_in_fallback, PIVOTS[torch.float64].singular)
         factor = method(jacobian, None, fixed=self.fixed, tolerance=tolerance)
-        # A leaving coordinate whose pivot the factor has lost is projected like one that stays, and eliminated after.
-        late = factor.singular.any(0).nonzero()[:, 0]
-        stay = torch.from_numpy(np.flatnonzero(self.stays.repeat(pattern.block_sizes))).to(device)
-        chosen = torch.cat([late, stay, stay.new_tensor([size])])
-        units = blocks[0].new_zeros(size + 1, len(chosen))
-        units[chosen, torch.arange(len(chosen), device=device)] = 1
+        diagonal = jacobian.diagonal()
+
+        def unexplained(moves: Tensor) -> tuple[Tensor, Tensor]:
+            """(B, m, c): what the leaving unknowns cannot explain of [J r] times (B or 1, N + 1, c) moves. Also the
+            (B, c) squares of that which are round-off."""
+            parts = [J @ moves[:, index] + r * moves[:, None, -1:] for J, r, index in zip(blocks, residuals, columns)]
+            with torch.no_grad():
+                steps = explained(parts)
+                noise = DRIFT[dtype] ** 2 * (diagonal[:, None] @ (moves[:, :-1] - steps).square())[:, 0]
+            # A second projection removes the first one's round-off. It also carries the derivatives, which is enough to
+            # second order, since YᵀY is least at `steps`.
+            parts = without(parts, steps)
+            return torch.cat([part.flatten(1, 2) for part in without(parts, explained(parts))], dim=1), noise
 
         def explained(parts: Sequence[Tensor]) -> Tensor:
             """(JₘᵀJₘ)⁻¹ Jₘᵀ times (B, K, m, c) parts."""
-            total = units.new_zeros(batch, size, len(chosen))
+            total = diagonal.new_zeros(batch, size, parts[0].shape[3])
             for J, part, index in zip(blocks, parts, columns):
                 total = total.index_add(1, index.flatten(), (J.mT @ part).flatten(1, 2))
             return _Solve.apply(total, factor)
@@ -121,19 +130,21 @@ class Clique(NamedTuple):
         def without(parts: Sequence[Tensor], steps: Tensor) -> list[Tensor]:
             return [part - J @ steps[:, index] for part, J, index in zip(parts, blocks, columns)]
 
-        parts = [J @ units[index] + rows[..., -1:] * units[-1] for J, rows, index in zip(blocks, self.rows, columns)]
-        with torch.no_grad():
-            steps = explained(parts)
-            moves = (units[:-1] - steps)[..., :-1]
-            noise = DRIFT[dtype] ** 2 * (jacobian.diagonal()[:, None] @ moves.square())[:, 0]
-        # A second projection removes the first one's round-off. It also carries the derivatives, which is enough to
-        # second order, since YᵀY is least at `steps`.
-        parts = without(parts, steps)
-        rest, count = torch.cat([part.flatten(1, 2) for part in without(parts, explained(parts))], dim=1), len(late)
-        if count:
-            basis = _basis(rest[..., :count], noise[:, :count] * factor.singular[:, late])[0]
+        # A coordinate that the factor has pinned is projected like one that stays, and eliminated after. That is dense,
+        # so it is spared where all of them are flat, as landmarks with one view are. A random move of them shows that.
+        late = factor.singular & (diagonal > 0)
+        if late.any():
+            with torch.no_grad():
+                move = torch.where(late, sparse.random_rhs(diagonal) / diagonal, 0)
+                rest, noise = unexplained(pad(move, (0, 1))[..., None])
+            late = late & (rest.square().sum(1) > noise)
+        first = late.any(0).nonzero()[:, 0]
+        stay = torch.from_numpy(np.flatnonzero(np.append(self.stays.repeat(pattern.block_sizes), True))).to(device)
+        rest, noise = unexplained(one_hot(torch.cat([first, stay]), size + 1).mT[None].to(diagonal))
+        if count := len(first):
+            basis = _basis(rest[..., :count], noise[:, :count] * late[:, first])[0]
             rest = rest[..., count:] - basis @ (basis.mT @ rest[..., count:])
-        root = _root(rest, noise[:, count:], vanishing).to(dtype)
+        root = _root(rest, noise[:, count:-1], vanishing).to(dtype)
         return root[:, :, :-1], root[:, :, -1]
 
 

@@ -1,13 +1,13 @@
 """Batched block-sparse linear algebra for the normal equations. See docs/internals/cholesky.md."""
 
 from .autograd import solve
-from .factor import Factor, Factoriser
-from .gauge import resolves, symmetries
+from .factor import Factor, Factoriser, random_rhs
+from .gauge import factor_with_gauge, resolves, symmetries
 from .matrix import BlockHessian, BlockJacobian
 from .normal_equations import Cotangents, NormalEquations, Source
 from .pattern import Pattern
 from .per_element import PatternPerElement, pack, spread
-from .precision import GAUGE_DAMPING, PIVOTS
+from .precision import PIVOTS
 from .solver import Solver, choose
 from .solvers.dense import dense_cholesky, dense_lu
 from .solvers.iterative import conjugate_gradient
@@ -16,7 +16,6 @@ from .solvers.supernodal import analysis_to_bind, block_cholesky
 from .symbolic import AnyPattern, keep_order_if_cheap
 
 __all__ = [
-    "GAUGE_DAMPING",
     "PIVOTS",
     "AnyPattern",
     "BlockHessian",
@@ -36,9 +35,11 @@ __all__ = [
     "conjugate_gradient",
     "dense_cholesky",
     "dense_lu",
+    "factor_with_gauge",
     "keep_order_if_cheap",
     "pack",
     "scipy_lu",
+    "random_rhs",
     "resolves",
     "solve",
     "spread",

@@ -1,14 +1,38 @@
-"""Finds the directions along which the exact Hessian is flat, where its pivots do not show them."""
+"""Finds the directions along which a cost is flat, where the pivots of JᵀJ do not show them."""
 
 from __future__ import annotations
 
 import torch
 from torch import Tensor
 
-from .factor import Factor, random_rhs
+from .factor import Factor, largest_entry, random_rhs
 from .matrix import BlockHessian, BlockJacobian
 from .precision import FLAT_IN_HESSIAN, PIVOTS
 from .solver import Solver
+
+
+def factor_with_gauge(solver: Solver, jacobian: BlockJacobian, fixed: Tensor | None) -> Factor:
+    """A factor of JᵀJ whose `singular` marks a coordinate for each flat direction.
+
+    Such a direction's pivot is round-off divided by the square of that coordinate's share in it. Where the share is
+    small, as a landmark's in the scale of a bundle, the pivot looks real. A solve then magnifies that direction above
+    all others, which is one step of inverse iteration. It is flat if J gives it no more curvature than rounding would.
+    """
+    factor, wide = solver.factor(jacobian, None, fixed).widest, jacobian.double()
+    held = torch.zeros_like(factor.singular)
+    while solver.is_direct and (hidden := _hidden(wide, factor)).any():
+        held = held | hidden
+        factor = solver.factor(jacobian, None, held if fixed is None else held | fixed).widest
+    factor.singular, factor.ok = factor.singular | held, factor.ok & ~held.any(1)
+    return factor
+
+
+def _hidden(jacobian: BlockJacobian, factor: Factor) -> Tensor:
+    """bool (B, N): the largest coordinate of a flat direction that the factor has not pinned, if there is one."""
+    direction = factor.solve(random_rhs(diagonal := jacobian.diagonal()))
+    curvature = sum(x.flatten(1).square().sum(1, keepdim=True) for x in jacobian.matvec(direction))
+    scaled, least = diagonal.sqrt() * direction, PIVOTS[torch.float64].singular_in_fallback
+    return largest_entry(scaled, curvature < least * scaled.square().sum(1, keepdim=True))
 
 
 def resolves(factor: Factor, hessian: BlockHessian) -> Tensor:

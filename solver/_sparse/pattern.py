@@ -40,6 +40,11 @@ class Pattern:
         return np.concatenate([[0], self.block_sizes.cumsum()])
 
     @functools.cached_property
+    def is_relative(self) -> bool:
+        """Whether each cost touches several blocks, so that none is a prior on one."""
+        return all(group.shape[1] > 1 for group in self.groups)
+
+    @functools.cached_property
     def _in_order(self) -> bool:
         """Whether it has one group, whose costs touch each block once and in turn."""
         blocks = self.groups[0].ravel() if len(self.groups) == 1 else ()

@@ -20,8 +20,6 @@ PIVOTS = {
 
 # A direction with less curvature is flat but for the rounding of a float32 Jacobian.
 FLAT_IN_FLOAT32 = torch.finfo(torch.float32).eps ** 2
-# In float64, this damping leaves a gauge far softer than any other mode, and far above what the factor cannot resolve.
-GAUGE_DAMPING = 1e-10
 
 # The exact Hessian is always factored in float64, and has no fallback. A smaller pivot leaves under five digits.
 SINGULAR_IN_HESSIAN = 1e-11

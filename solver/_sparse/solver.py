@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from solver._missing import warn_not_built
-from solver._program import pointwise
+from solver._program import pointwise, total
 
 from . import backend, memory, symbolic
 from .factor import Factor, Factoriser
@@ -46,14 +46,25 @@ def choose(pattern: Pattern, batch: int, dtype: torch.dtype, device: torch.devic
     return factor_or_iterate(pattern, batch, dtype, device)
 
 
-@pointwise
-def _shifted(damping: Tensor | None, diagonal: Tensor, flat: float) -> Tensor:
-    """The damping, less the curvature that round-off gives to a `flat` direction, as a share of the diagonal.
+def _less_rounding(damping: Tensor | None, diagonal: Tensor, fixed: Tensor | None) -> Tensor:
+    """The damping, less the curvature that rounding J to float32 gives to the gauge of a graph without an anchor.
 
-    A pivot alone cannot show such a direction, since it also grows with how far the other coordinates move, as a long
-    graph's do when it turns about one pose. With this shift that pivot is negative however far they move.
+    A pivot alone cannot show that gauge, since it also grows with how far the other coordinates move, as a long graph's
+    do when it turns about one pose. With this shift that pivot is negative however far they move. A graph with a
+    `fixed` coordinate gets no shift, which would only bias its softest modes.
     """
-    return (0 if damping is None else damping) - flat * diagonal
+    return _shifted(damping, diagonal, None if fixed is None else total(_anchors(fixed, diagonal)))
+
+
+@pointwise
+def _anchors(fixed: Tensor, diagonal: Tensor) -> Tensor:
+    return torch.where(fixed, diagonal, 0)
+
+
+@pointwise
+def _shifted(damping: Tensor | None, diagonal: Tensor, anchors: Tensor | None) -> Tensor:
+    shift = FLAT_IN_FLOAT32 * (diagonal if anchors is None else torch.where(anchors > 0, 0, diagonal))
+    return (0 if damping is None else damping) - shift
 
 
 @dataclass(frozen=True)
@@ -142,14 +153,9 @@ class Solver:
             return dense_qr(jacobian, damping, fixed=fixed, tolerance=tolerance)
         with torch.no_grad():
             wide, damping = jacobian.double(), None if damping is None else damping.to(torch.float64)
-            if self.is_direct:
-                damping = _shifted(damping, wide.diagonal(), FLAT_IN_FLOAT32)
+            if self.is_direct and self.pattern.is_relative and not self.is_small:  # Only a large graph has long levers.
+                damping = _less_rounding(damping, wide.diagonal(), fixed)
         return _Converted(self._factor(wide, damping, fixed, tolerance), jacobian)
-
-    def factor_with_gauge(self, jacobian: BlockJacobian, fixed: Tensor | None) -> Factor:
-        """Of JᵀJ. Its `singular` marks a coordinate for each flat direction, as that of a precision fallback does."""
-        shifts = self.is_direct and not self._fallback
-        return self.factor(jacobian, _shifted(None, jacobian.diagonal(), self.soft_mode) if shifts else None, fixed)
 
     def _factor(self, matrix: Matrix, damping: Tensor | None, fixed: Tensor | None, tolerance: float) -> Factor:
         options: dict[str, Any] = {} if self.is_direct else dict(self.step_limits, origin=self.dtype)

@@ -86,8 +86,8 @@ class AnyPattern(Pattern):
     """The pattern of a step that is being recorded. Its sizes are `Size`s, and its kernels will serve the analysis that
     the recording is bound to."""
 
-    def __init__(self, size: int, counts: Sequence[int], widths: tuple[int, ...], of_cholesky: int, of_qr: int) -> None:
-        self.size, self.counts, self.widths = size, tuple(counts), widths
+    def __init__(self, size: int, counts: Sequence[int], like: Pattern, of_cholesky: int, of_qr: int) -> None:
+        self.size, self.counts, self.widths, self.is_relative = size, tuple(counts), like.widths, like.is_relative
         self.cholesky, self.qr = _native.RecordedCholesky(), _native.RecordedQr()
         self.cholesky.storage, self.qr.storage = of_cholesky, of_qr
 

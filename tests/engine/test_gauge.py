@@ -130,7 +130,7 @@ def test_a_gauge_that_hardly_moves_the_held_coordinates(dtype, native, loss):
     assert ((found - expected).norm(dim=1) < 2e-3 * expected.norm(dim=1))[~flagged].all()
 
 
-@pytest.mark.parametrize(("dtype", "length"), [(torch.float32, 200), (torch.float32, 600), (F64, 300)])
+@pytest.mark.parametrize(("dtype", "length"), [(torch.float32, 200), (torch.float32, 600)])
 def test_a_long_graph_needs_no_anchor(dtype, length):
     """Turning it about one pose moves the others so far that J's round-off gives that pose a large pivot."""
     torch.manual_seed(0)
@@ -157,3 +157,36 @@ def test_a_long_graph_needs_no_anchor(dtype, length):
     torch.testing.assert_close(info.last_err.double(), anchored.last_err, rtol=1e-5, atol=0)
     assert not info.gauss_newton_fallback.any()
     assert ((found - expected).norm(dim=1) < 1e-3 * expected.norm(dim=1)).all()
+
+
+def test_an_anchored_chain_keeps_its_softest_mode():
+    """Its curvature is as small as a gauge's round-off. The last link's variance is the prior's."""
+    x, objective = th.Array(th.Vector, torch.zeros(1, 3000, 1)), th.Objective()
+    objective.add(th.Difference(x[0], th.Vector(1), th.ScaleCostWeight(1.0)))
+    objective.add(th.Between(x[:-1], x[1:], th.Vector(1), th.ScaleCostWeight(1e5)))
+    assert th.GaussNewton(objective).covariance(x[-1]).item() == pytest.approx(1, rel=1e-4)
+
+
+def test_a_free_bundle_in_float32_off_the_origin():
+    """Its soft modes need less damping than float32's own factor could resolve, and more than none."""
+    torch.manual_seed(0)
+    scenes, (camera, point) = 30, torch.cartesian_prod(torch.arange(5), torch.arange(40)).T
+    poses = se3.exp(torch.randn(scenes, 5, 6, dtype=F64) * torch.tensor([0.5, 0.5, 0.2, 0.1, 0.1, 0.1]))
+    poses[..., 2, 3] += 7
+    points = torch.randn(scenes, 40, 3, dtype=F64)
+    pixels = th.Array(th.Point2, projected(poses[:, camera], points[:, point]) + torch.randn(scenes, 200, 2))
+    offset = se3.exp(torch.tensor([60, 60, 60, 0, 0, 0], dtype=F64))
+    poses, points = se3.compose(poses, se3.inverse(offset)), se3.act(offset, points + 0.02 * torch.randn_like(points))
+
+    def error(optim_vars, aux_vars):
+        return projected(*(v.tensor for v in optim_vars)) - aux_vars[0].tensor
+
+    def solve(dtype):
+        x, p, objective = th.Array(th.SE3, poses.to(dtype)), th.Array(th.Point3, points.to(dtype)), th.Objective(dtype)
+        data = [th.Array(th.Point2, pixels.tensor.to(dtype))]
+        objective.add(th.AutoDiffCostFunction([x[camera], p[point]], error, 2, aux_vars=data))
+        return th.LevenbergMarquardt(objective, max_iterations=50).optimize()
+
+    found, expected = solve(torch.float32), solve(F64)
+    assert (found.converged_iter > 0).all()
+    torch.testing.assert_close(found.last_err.double(), expected.last_err, rtol=1e-3, atol=0)

@@ -19,6 +19,7 @@ from ..minimize.trial import resolution
 from ..plan import Values, detached
 
 Inverse = Callable[[Tensor], Tensor]
+_SLIGHT = 1e-3  # Of the cost. A step that gains less changes the residuals, and so their curvature, by under 3%.
 
 
 def _inverse(factor: sparse.Factor) -> Inverse:
@@ -46,7 +47,7 @@ class Stationarity:
         if exact:
             factor = solver.factor_hessian(self._hessian, held, gauge_fixed=False)
         else:
-            factor = solver.factor_with_gauge(self._model.jacobian, held).widest
+            factor = sparse.factor_with_gauge(solver, self._model.jacobian, held)
         return _inverse(factor), factor
 
     def inverse_with_gauge(
@@ -67,7 +68,8 @@ class Stationarity:
             symmetries = sparse.symmetries(solver, hessian, self._model.jacobian, held, factor.ok) & suspect[:, None]
             if symmetries.any():
                 factor = solver.factor_hessian(hessian, held | symmetries, gauge_fixed=True)
-        return _inverse(factor), factor.ok & (isolated | sparse.resolves(factor, hessian))
+        # Only a small system's JᵀJ has a more precise factor to fall back on.
+        return _inverse(factor), factor.ok & (isolated | sparse.resolves(factor, hessian) if solver.is_small else True)
 
     def _hessian_without_slope(
         self, solver: sparse.Solver, gauss_newton: Inverse, chosen: Tensor
@@ -76,12 +78,13 @@ class Stationarity:
 
         Those have no slope, so that Hessian is exactly flat along a gauge. With the slope that a tolerance leaves it is
         not, and holding a coordinate that the gauge hardly moves would magnify the difference by the inverse square of
-        that coordinate's share. A step that offers a noticeable decrease is no such correction, and is left out.
+        that coordinate's share. A step that offers much, as where J loses rank, is no correction, and is left out.
         """
         problem, model = self.problem, self._model
         step, cost = gauss_newton(model.descent), problem.cost_column(model.values).abs()
         least = resolution(cost, model.noise(), torch.finfo(solver.dtype).eps, problem.plan.residuals_by_element(cost))
-        chosen = chosen[:, None] & (dot(model.descent, step, 0.5) <= negligible_change(self._tolerances, cost, least))
+        slight = negligible_change(self._tolerances, cost, least.maximum(_SLIGHT * cost))
+        chosen = chosen[:, None] & (dot(model.descent, step, 0.5) <= slight)
         if not chosen.any():
             return self._hessian
         added = problem.curvature_of(model.values, model.jacobian.matvec(select(chosen, step, 0)))

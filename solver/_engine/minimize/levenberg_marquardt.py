@@ -1,7 +1,9 @@
 """Levenberg-Marquardt: the step solves (JᵀJ + damping·D) h = −g, with the D of `scaling.py`.
 
 The damping rises after a poor step and falls after a good one (Marquardt, 1963). A tiny one is dropped
-(Fletcher, 1971): along a gauge, a step would be the gradient's round-off divided by that damping.
+(Fletcher, 1971): along a gauge, a step would be the gradient's round-off divided by that damping. A float64 factor of a
+float32 problem also resolves modes so soft that the same happens with no damping. So once an undamped step has been
+rejected, the damping may be as tiny as its factor can resolve.
 
 An element starts bold: `watchdog.py` lets some of its steps go uphill. That is fatal where a parameter can run off to a
 plateau, as a decay rate can. So a bold step that unsettles the diagonal of JᵀJ is taken back, and the element is
@@ -48,6 +50,7 @@ class Memory(NamedTuple):
     watchdog: Watchdog = Watchdog()
     initial_cost: Any = 0.0
     inherited: Any = True  # bool: the damping is still a multiple of the one that was given, and so has a gradient.
+    needs_damping: Any = False  # bool: an undamped step has been rejected.
 
 
 @dataclass(frozen=True)
@@ -95,7 +98,7 @@ class LevenbergMarquardt(Strategy):
         restart = torch.where(trial.from_best & (memory.damping > 0), memory.damping, memory.restart)
         raised = (restart * _RAISE).clamp(self.epsilon, self.epsilon**_LARGEST_DAMPING)
         far = at_start & cautious & ~memory.cautious & (trial.cost >= trial.best_cost) & (raised < _FAR_DAMPING)
-        if_success = torch.where(trial.gain < _POOR_GAIN, raised, self._lowered(memory.damping, trial, cautious))
+        if_success = torch.where(trial.gain < _POOR_GAIN, raised, self._lowered(memory, trial, cautious))
         if_uphill = watchdog.damping(INITIAL_DAMPING, memory.damping * _LOWER)
         # A light damping hardly shortens a step, so after one that curved too much it rises twice.
         twice = cautious & trial.too_curved & (raised < LIGHT_DAMPING)
@@ -103,7 +106,9 @@ class LevenbergMarquardt(Strategy):
         damping = torch.where(success, if_success, torch.where(uphill, if_uphill, if_rejected))
 
         inherited = memory.inherited & ~far & ~(uphill & watchdog.has_failed)
-        memory = Memory(damping, restart, cautious, watchdog.after(trial, success, uphill), initial_cost, inherited)
+        needs_damping = memory.needs_damping | ((memory.damping == 0) & ~success & ~uphill)
+        watchdog = watchdog.after(trial, success, uphill)
+        memory = Memory(damping, restart, cautious, watchdog, initial_cost, inherited, needs_damping)
         return StepResult(success | uphill, memory)
 
     def _succeeds(self, trial: Trial, initial_cost: Tensor) -> Tensor:
@@ -112,12 +117,14 @@ class LevenbergMarquardt(Strategy):
         to_beat = torch.where(trial.from_best, trial.best_cost, trial.best_cost - trial.resolution)
         return (trial.gain > SUFFICIENT_DECREASE) & (trial.reached <= to_beat) & ~too_curved
 
-    def _lowered(self, damping: Tensor, trial: Trial, cautious: Tensor) -> Tensor:
+    def _lowered(self, memory: Memory, trial: Trial, cautious: Tensor) -> Tensor:
+        damping = memory.damping
         lowered = torch.where(trial.gain > _GOOD_GAIN, damping * _LOWER, damping)
         # Below the noise caution has nothing to guard, and only an undamped step can show convergence.
         exact = ((trial.gain - 1).abs() < EXACT_GAIN) & (~cautious | trial.below_noise)
         lowered = torch.where(exact, damping * _DROP, lowered)
-        return torch.where(lowered < self.epsilon**_DROPPED_BELOW, 0, lowered)
+        least = torch.where(memory.needs_damping, trial.factor_epsilon**_DROPPED_BELOW, self.epsilon**_DROPPED_BELOW)
+        return torch.where(lowered < least, 0, lowered)
 
 
 @pointwise

@@ -97,7 +97,7 @@ def _for_any_graph(plan: Plan, recorder: Recorder) -> Plan:
         count = recorder.next_count()
         indices: Any = tuple([None if index is None else recorder.index(count) for index in group.indices])
         groups.append(replace(group, count=count, indices=indices))
-    pattern = sparse.AnyPattern(size, [group.count for group in groups], plan.pattern.widths, *storages)
+    pattern = sparse.AnyPattern(size, [group.count for group in groups], plan.pattern, *storages)
     return Plan(tuple(blocks), tuple(groups), pattern)
 
 

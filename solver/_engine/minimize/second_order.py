@@ -34,8 +34,8 @@ _NEAR = 1e-3  # Of the values. A longer step is not held up by round-off, and so
 
 def with_minima_confirmed(summary: Summary, solver: sparse.Solver, tolerances: Tolerances) -> Summary:
     """A stalled element has converged if its Hessian is positive definite, and Newton's model has no decrease left,
-    or its step would change no residual beyond round-off. So has one that reached the limit of a long solve with no
-    gain since its decrement was last known."""
+    or no step can be resolved. So has one that reached the limit of a long solve with no gain since its decrement
+    was last known."""
     stalled = summary.termination == Termination.STALLED.value
     limited = (summary.termination == Termination.ITERATION_LIMIT.value) & (summary.iterations >= _LONG_SOLVE)
     if tolerances.checked and tolerances.relative and summary.least_decrement is not None and np.count_nonzero(limited):
@@ -59,10 +59,17 @@ def _confirmed(summary: Summary, stalled: np.ndarray, solver: sparse.Solver, tol
     share = (decrement / 2).sqrt() / (decrement.sqrt() + ROUNDING * (cost / residuals).sqrt())
     noise = _lost(model, step.to(cost.dtype), share.nan_to_num(0, 0, 0).to(cost.dtype))
     least = resolution(cost, noise, torch.finfo(cost.dtype).eps, residuals)
-    unresolved = in_moved_rows(model, step.to(cost.dtype), ROUNDING)[0] == 0
-    at_minimum = (decrement <= negligible_change(tolerances, cost, least)) | (unresolved & decrement.isfinite())
-    confirmed = stalled & (to_host(at_minimum[:, 0] & factor.ok)[0] > 0)
+    at_minimum = (decrement <= negligible_change(tolerances, cost, least))[:, 0] | _is_unresolved(model, solver)
+    confirmed = stalled & (to_host(at_minimum & factor.ok)[0] > 0)
     return replace(summary, termination=np.where(confirmed, Termination.SECOND_ORDER.value, summary.termination))
+
+
+def _is_unresolved(model: Model, solver: sparse.Solver) -> Tensor:
+    """bool (B,): the Gauss-Newton step would change no residual beyond its round-off. Newton's step could not show
+    that, since a stiff residual's round-off gives it a false curvature."""
+    factor = solver.precise.factor(model.jacobian, None, model.active)
+    step = factor.solve(model.descent)
+    return (in_moved_rows(model, step, ROUNDING)[0][:, 0] == 0) & factor.ok & step.isfinite().all(1)
 
 
 def _lost(model: Model, step: Tensor, share: Tensor) -> Tensor:

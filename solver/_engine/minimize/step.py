@@ -46,7 +46,7 @@ def step(
     with torch.no_grad():
         new_cost = problem.cost_column(candidate)
         clock.book("residuals and Jacobians")
-        trial = _measure(proposal, state, options, new_cost)
+        trial = _measure(proposal, state, options, solver, new_cost)
         clock.book("trial steps")
         check = _check(proposal, trial, options, solver)
         clock.book("linear solver")
@@ -84,7 +84,9 @@ def propose(
     return Proposal(model, found, options.as_taken(found.direction, state.learnable.step_size, iteration))
 
 
-def _measure(proposal: Proposal, state: State, options: MinimizerOptions, new_cost: Tensor) -> Trial:
+def _measure(
+    proposal: Proposal, state: State, options: MinimizerOptions, solver: sparse.Solver, new_cost: Tensor
+) -> Trial:
     model, found, bounds = proposal.model, proposal.step, proposal.model.problem.bounds
     predicted, tolerances = found.decrement, options.tolerances
     unknown = predicted is None or (tolerances.checked and found.undamped is not True) or model.problem.bounded
@@ -107,6 +109,7 @@ def _measure(proposal: Proposal, state: State, options: MinimizerOptions, new_co
         at_pole=found.at_pole,
         checked=options.strategy.rejects and tolerances.checked,
         epsilon=torch.finfo(new_cost.dtype).eps,
+        factor_epsilon=torch.finfo(torch.float64 if solver.is_precise else new_cost.dtype).eps,
         residuals=model.problem.plan.residuals_by_element(new_cost),
     )
 
