@@ -9,6 +9,7 @@ from .constraints.rows import spread
 from .constraints.sqp import Sqp
 from .context import apart_from_hooks, ordinary, solving
 from .covariance import covariance_blocks, samples
+from .elimination import DRIFT
 from .evaluate.derivatives import central_differences, step_scale
 from .evaluate.eager import EagerKernel
 from .evaluate.kernels import Kernel, eager_jacobian
@@ -18,7 +19,7 @@ from .evaluate.presence import Presence
 from .evaluate.problem import Problem
 from .gradients.dlm import dlm
 from .host import to_device, to_host
-from .marginal import DRIFT, Clique, damped_covariance
+from .marginal import Clique, damped_covariance
 from .minimize.active_set import slope_at_solution
 from .minimize.dogleg import Dogleg
 from .minimize.levenberg_marquardt import INITIAL_DAMPING, LevenbergMarquardt

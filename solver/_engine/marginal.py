@@ -1,34 +1,23 @@
-"""Eliminates some unknowns from the linearised costs that touch them, which leaves a Gaussian on their neighbours.
-
-With [J r] the rows of those costs, and m and s the columns that leave and stay, Y = [Jₛ r] − Jₘ (JₘᵀJₘ)⁻¹ Jₘᵀ [Jₛ r] is
-what the leaving unknowns cannot explain, and YᵀY is the Schur complement. Formed in this way it is no difference of
-large matrices: it is semidefinite, and along a gauge it holds the square of a round-off. The prior is the triangle of
-Y's QR factorisation, since YᵀY itself would lose a soft cost beside a stiff one.
-"""
+"""The costs that touch some leaving unknowns, from which marginalising makes a Gaussian on their neighbours."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
-from scipy.linalg.lapack import dgeqp3
 from torch import Tensor
-from torch.nn.functional import one_hot, pad
 
 from solver import _sparse as sparse
 from solver._sparse.precision import PIVOTS
 
 from .covariance import inverse_columns
+from .elimination import Elimination
 from .evaluate.problem import Problem
 from .plan import Values
 
 # Of the diagonal. A gauge's variance is then far above any other, and far below what the factor cannot resolve.
 _GAUGE_DAMPING = 1e-10
-# How far a pose may be off its group. The Jacobian errs by as much, so information below the square of this, as a share
-# of what the costs would give without cancelling, is a gauge's round-off.
-DRIFT = {torch.float32: 1e-6, torch.float64: 1e-12}
 
 
 @torch.no_grad()
@@ -98,96 +87,6 @@ class Clique(NamedTuple):
     def eliminated(self, dtype: torch.dtype, vanishing: float) -> tuple[Tensor, Tensor]:
         """A, (B, s, s), and b, (B, s), for which ½‖Aδ + b‖² is, up to a constant, the least cost given the step δ of
         the blocks that stay. `dtype` is the problem's, and `vanishing` a number whose square underflows in it."""
-        pattern, (batch, size), device = self.pattern, self.fixed.shape, self.fixed.device
-        columns = [pattern.columns(g, device) for g in range(len(self.rows))]
-        blocks, residuals = [rows[..., :-1] for rows in self.rows], [rows[..., -1:] for rows in self.rows]
-        jacobian = sparse.BlockJacobian(pattern, [J.detach() for J in blocks])
-        sparse.keep_order_if_cheap(pattern)
-        method = sparse.choose(pattern, batch, torch.float64, device)
-        tolerance = max(PIVOTS[dtype].singular_in_fallback, PIVOTS[torch.float64].singular)
-        factor = method(jacobian, None, fixed=self.fixed, tolerance=tolerance)
-        diagonal = jacobian.diagonal()
-
-        def unexplained(moves: Tensor) -> tuple[Tensor, Tensor]:
-            """(B, m, c): what the leaving unknowns cannot explain of [J r] times (B or 1, N + 1, c) moves. Also the
-            (B, c) squares of that which are round-off."""
-            parts = [J @ moves[:, index] + r * moves[:, None, -1:] for J, r, index in zip(blocks, residuals, columns)]
-            with torch.no_grad():
-                steps = explained(parts)
-                noise = DRIFT[dtype] ** 2 * (diagonal[:, None] @ (moves[:, :-1] - steps).square())[:, 0]
-            # A second projection removes the first one's round-off. It also carries the derivatives, which is enough to
-            # second order, since YᵀY is least at `steps`.
-            parts = without(parts, steps)
-            return torch.cat([part.flatten(1, 2) for part in without(parts, explained(parts))], dim=1), noise
-
-        def explained(parts: Sequence[Tensor]) -> Tensor:
-            """(JₘᵀJₘ)⁻¹ Jₘᵀ times (B, K, m, c) parts."""
-            total = diagonal.new_zeros(batch, size, parts[0].shape[3])
-            for J, part, index in zip(blocks, parts, columns):
-                total = total.index_add(1, index.flatten(), (J.mT @ part).flatten(1, 2))
-            return _Solve.apply(total, factor)
-
-        def without(parts: Sequence[Tensor], steps: Tensor) -> list[Tensor]:
-            return [part - J @ steps[:, index] for part, J, index in zip(parts, blocks, columns)]
-
-        # A coordinate that the factor has pinned is projected like one that stays, and eliminated after. That is dense,
-        # so it is spared where all of them are flat, as landmarks with one view are. A random move of them shows that.
-        late = factor.singular & (diagonal > 0)
-        if late.any():
-            with torch.no_grad():
-                move = torch.where(late, sparse.random_rhs(diagonal) / diagonal, 0)
-                rest, noise = unexplained(pad(move, (0, 1))[..., None])
-            late = late & (rest.square().sum(1) > noise)
-        first = late.any(0).nonzero()[:, 0]
-        stay = torch.from_numpy(np.flatnonzero(np.append(self.stays.repeat(pattern.block_sizes), True))).to(device)
-        rest, noise = unexplained(one_hot(torch.cat([first, stay]), size + 1).mT[None].to(diagonal))
-        if count := len(first):
-            basis = _basis(rest[..., :count], noise[:, :count] * late[:, first])[0]
-            rest = rest[..., count:] - basis @ (basis.mT @ rest[..., count:])
-        root = _root(rest, noise[:, count:-1], vanishing).to(dtype)
+        stay = np.flatnonzero(self.stays.repeat(self.pattern.block_sizes))
+        root = Elimination(self.pattern, self.rows, self.fixed, dtype).root(stay, vanishing).to(dtype)
         return root[:, :, :-1], root[:, :, -1]
-
-
-class _Solve(torch.autograd.Function):
-    """A⁻¹ rhs, for a constant A."""
-
-    @staticmethod
-    def forward(ctx: Any, rhs: Tensor, factor: sparse.Factor) -> Tensor:
-        ctx.factor = factor
-        return factor.solve(rhs.contiguous())
-
-    @staticmethod
-    def backward(ctx: Any, cotangent: Tensor) -> tuple[Tensor, None]:
-        return _Solve.apply(cotangent, ctx.factor), None
-
-
-def _basis(columns: Tensor, noise: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """An orthonormal basis of (B, m, n) columns, by QR with pivoting; their order; and which of the pivots are regular.
-    One whose square is below its column's `noise` is not, and gets a zero vector."""
-    count, identity = columns.shape[2], torch.eye(columns.shape[2], dtype=columns.dtype, device=columns.device)
-    scaled = columns * torch.where(noise > 0, noise.rsqrt(), 0)[:, None]
-    squares = torch.linalg.qr(pad(scaled.detach(), (0, 0, 0, max(0, count - columns.shape[1]))), mode="r").R
-    pivoted = zip(*[dgeqp3(square)[:2] for square in squares.numpy(force=True)])
-    upper, order = (torch.from_numpy(np.array(x)).to(columns.device) for x in pivoted)
-    order, regular = order.long() - 1, upper.diagonal(dim1=1, dim2=2).abs()[:, None] > 1
-    upper = torch.where(regular & regular.mT, upper.triu(), identity)
-    rough = _divided(scaled.take_along_dim(order[:, None], 2) * regular, upper)
-    # `upper` is a constant. Orthonormalising once more gives the basis its derivatives.
-    return _divided(rough, torch.linalg.cholesky(rough.mT @ rough + identity * ~regular).mT), order, regular.mT
-
-
-def _divided(columns: Tensor, upper: Tensor) -> Tensor:
-    return torch.linalg.solve_triangular(upper, columns, upper=True, left=False)
-
-
-def _root(rest: Tensor, noise: Tensor, vanishing: float) -> Tensor:
-    """[A b], (B, s, s + 1), with the same AᵀA and Aᵀb as the (B, m, s + 1) rows."""
-    basis, order, regular = _basis(rest[..., :-1], noise)
-    root = basis.mT @ rest
-    if not rest.requires_grad or regular.all():
-        return root
-    # Where the information is zero its root has no derivative, though the cost has. With R the zero that is left of
-    # the system, the rows s·I + R/2s give products that underflow, and that have R's derivative.
-    left = (rest[..., :-1].mT @ rest - root[..., :-1].mT @ root).take_along_dim(order[:, :, None], 1)
-    change, units = (left - left.detach()) / vanishing, one_hot(order, order.shape[1]).to(rest)
-    return torch.where(regular, root, torch.cat([vanishing * units + change[..., :-1] / 2, change[..., -1:]], 2))

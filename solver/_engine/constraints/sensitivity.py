@@ -73,7 +73,7 @@ class Sensitivity:
 
     @torch.no_grad()
     def factor(
-        self, solver: sparse.Solver, exact: bool, held: Tensor | None, gauge_fixed: bool = False
+        self, solver: sparse.Solver, exact: bool, held: Tensor | None
     ) -> tuple[Callable[[Tensor], Tensor], sparse.Factor]:
         """Applies the inverse of the KKT matrix, with the exact Hessian or with JᵀJ. Also gives its factor."""
         inverse = _Inverse(self._qp, solver, exact, ~self._qp.inequality | (self.multipliers > 0), held, self._floor)

@@ -115,7 +115,7 @@ def invert_hessian(
     if isinstance(system, Stationarity):
         first, exact = system.inverse_with_gauge(solver, held, second, isolated, clear)
     else:
-        first, gauged = system.factor(solver, True, held, gauge_fixed=True)
+        first, gauged = system.factor(solver, True, held)
         exact = gauged.ok
     if exact.all():
         return first, exact, isolated
