@@ -9,7 +9,6 @@ from .constraints.rows import spread
 from .constraints.sqp import Sqp
 from .context import apart_from_hooks, ordinary, solving
 from .covariance import covariance_blocks, samples
-from .elimination import DRIFT
 from .evaluate.derivatives import central_differences, step_scale
 from .evaluate.eager import EagerKernel
 from .evaluate.kernels import Kernel, eager_jacobian
@@ -50,7 +49,6 @@ from .solve import Backward, BackwardMode, Solution, solve_problem, unsolved
 __all__ = [
     "CONSTRAINT_TOLERANCE",
     "COST",
-    "DRIFT",
     "ERROR",
     "INITIAL_DAMPING",
     "REPORTED",

@@ -18,10 +18,10 @@ from torch import Tensor
 from torch.nn.functional import one_hot, pad
 
 from solver import _sparse as sparse
+from solver._sparse.precision import FLAT_IN_FLOAT32, PIVOTS
 
-# How far a pose may be off its group. The Jacobian errs by as much, so information below the square of this, as a share
-# of what the costs would give without cancelling, is a gauge's round-off.
-DRIFT = {torch.float32: 1e-6, torch.float64: 1e-12}
+# Of the squared moves of all the unknowns, in the metric of the diagonal: what round-off leaves of a flat direction.
+_ROUND_OFF = {torch.float32: FLAT_IN_FLOAT32, torch.float64: PIVOTS[torch.float64].singular_in_fallback}
 
 
 class Elimination:
@@ -34,9 +34,9 @@ class Elimination:
         jacobian = sparse.BlockJacobian(pattern, [J.detach() for J in self._blocks])
         sparse.keep_order_if_cheap(pattern)
         method = sparse.choose(pattern, len(kept), torch.float64, kept.device)
-        tolerance = max(sparse.PIVOTS[dtype].singular_in_fallback, sparse.PIVOTS[torch.float64].singular)
+        tolerance = max(PIVOTS[dtype].singular_in_fallback, PIVOTS[torch.float64].singular)
         self._factor = method(jacobian, None, fixed=kept, tolerance=tolerance)
-        self._diagonal, self._drift = jacobian.diagonal(), DRIFT[dtype]
+        self._diagonal, self._dtype = jacobian.diagonal(), dtype
 
     def root(self, stay: np.ndarray, vanishing: float) -> Tensor:
         """[A b], (B, s, s + 1), over the coordinates that `stay`. The square of `vanishing` underflows in the dtype.
@@ -68,7 +68,9 @@ class Elimination:
         parts = [part + r * moves[:, None, -1:] for part, r in zip(self._times(moves), self._residuals)]
         with torch.no_grad():
             steps = self._fitted(parts)
-            noise = self._drift**2 * (self._diagonal[:, None] @ (moves[:, :-1] - steps).square())[:, 0]
+            moved = (self._diagonal[:, None] @ (moves[:, :-1] - steps).square())[:, 0]
+            own = sum(part.square().sum((1, 2)) for part in parts)
+            noise = PIVOTS[self._dtype].singular_in_fallback * own + _ROUND_OFF[self._dtype] * moved
         parts = list(map(torch.sub, parts, self._times(steps)))
         # A second projection removes the first one's round-off. It also carries the derivatives, which is enough to
         # second order, since YᵀY is least at `steps`.

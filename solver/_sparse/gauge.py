@@ -18,11 +18,17 @@ def factor_with_gauge(solver: Solver, jacobian: BlockJacobian, fixed: Tensor | N
     small, as a landmark's in the scale of a bundle, the pivot looks real. A solve then magnifies that direction above
     all others, which is one step of inverse iteration. It is flat if J gives it no more curvature than rounding would.
     """
-    factor, wide = solver.factor(jacobian, None, fixed).widest, jacobian.double()
-    held = torch.zeros_like(factor.singular)
+
+    def without(held: Tensor) -> Factor:
+        return solver.factor(jacobian, None, held if fixed is None else held | fixed).widest
+
+    wide = jacobian.double()
+    held = wide.stored[0].new_zeros(wide.batch, wide.pattern.size, dtype=torch.bool)
+    if solver.shifted.is_shifted:
+        held = solver.shifted.factor(jacobian, None, fixed).singular
+    factor = without(held)
     while solver.is_direct and (hidden := _hidden(wide, factor)).any():
-        held = held | hidden
-        factor = solver.factor(jacobian, None, held if fixed is None else held | fixed).widest
+        factor = without(held := held | hidden)
     factor.singular, factor.ok = factor.singular | held, factor.ok & ~held.any(1)
     return factor
 

@@ -51,7 +51,7 @@ def _less_rounding(damping: Tensor | None, diagonal: Tensor, fixed: Tensor | Non
 
     A pivot alone cannot show that gauge, since it also grows with how far the other coordinates move, as a long graph's
     do when it turns about one pose. With this shift that pivot is negative however far they move. A graph with a
-    `fixed` coordinate gets no shift, which would only bias its softest modes.
+    `fixed` coordinate gets no shift.
     """
     return _shifted(damping, diagonal, None if fixed is None else total(_anchors(fixed, diagonal)))
 
@@ -81,6 +81,7 @@ class Solver:
     method: Factoriser
     step_limits: tuple[tuple[str, float], ...] = ()  # Options of conjugate gradients, which make only steps inexact.
     is_precise: bool = False
+    is_shifted: bool = False  # See `shifted`.
 
     def __post_init__(self) -> None:
         if isinstance(self.pattern, PatternPerElement):  # No other factoriser keeps the graphs of their union apart.
@@ -89,7 +90,13 @@ class Solver:
     @property
     def inexact(self) -> Solver:
         """The solver for steps that are judged by the cost, and so need not be exact."""
-        return replace(self, step_limits=STEP_LIMITS) if self.method is iterative_schur else self
+        return replace(self, step_limits=STEP_LIMITS) if self.method is iterative_schur else self.shifted
+
+    @property
+    def shifted(self) -> Solver:
+        """The solver whose float32 fallback pins the gauge of a large graph, and so overstates its softest modes."""
+        applies = self.dtype is torch.float32 and self.is_direct and not self.is_small and self.pattern.is_relative
+        return replace(self, is_shifted=True) if applies else self
 
     @property
     def exact(self) -> Solver:
@@ -153,7 +160,7 @@ class Solver:
             return dense_qr(jacobian, damping, fixed=fixed, tolerance=tolerance)
         with torch.no_grad():
             wide, damping = jacobian.double(), None if damping is None else damping.to(torch.float64)
-            if self.is_direct and self.pattern.is_relative and not self.is_small:  # Only a large graph has long levers.
+            if self.is_shifted:
                 damping = _less_rounding(damping, wide.diagonal(), fixed)
         return _Converted(self._factor(wide, damping, fixed, tolerance), jacobian)
 

@@ -159,10 +159,12 @@ def test_a_long_graph_needs_no_anchor(dtype, length):
     assert ((found - expected).norm(dim=1) < 1e-3 * expected.norm(dim=1)).all()
 
 
-def test_an_anchored_chain_keeps_its_softest_mode():
+@pytest.mark.parametrize("on_two_links", [False, True])
+def test_an_anchored_chain_keeps_its_softest_mode(on_two_links):
     """Its curvature is as small as a gauge's round-off. The last link's variance is the prior's."""
     x, objective = th.Array(th.Vector, torch.zeros(1, 3000, 1)), th.Objective()
-    objective.add(th.Difference(x[0], th.Vector(1), th.ScaleCostWeight(1.0)))
+    prior = th.LinearPrior(x[:2], torch.tensor([[0.5, 0.5]]))
+    objective.add(prior if on_two_links else th.Difference(x[0], th.Vector(1), th.ScaleCostWeight(1.0)))
     objective.add(th.Between(x[:-1], x[1:], th.Vector(1), th.ScaleCostWeight(1e5)))
     assert th.GaussNewton(objective).covariance(x[-1]).item() == pytest.approx(1, rel=1e-4)
 

@@ -603,3 +603,13 @@ def test_names_that_spell_one_number_in_two_ways_differ(lag):
         assert name not in smoother
         smoother.update(th.Between(last, last := th.Vector(1, dtype=F64, name=name), one, weight))
     assert smoother.estimate(last).tensor.item() == pytest.approx(6)
+
+
+def test_a_float32_window_keeps_its_anchor_far_down_a_corridor():
+    """The heading's variance is the sum of the steps'. Turning the window moves its poses far, which is no gauge."""
+    smoother, weight = th.Smoother(10), th.DiagonalCostWeight(torch.tensor([[10.0, 10.0, 0.5]]))
+    pose, step = th.SE2(), th.SE2(torch.tensor([[1.0, 0.0, 0.0]]))
+    smoother.update(th.Difference(pose, th.SE2(), weight))
+    for _ in range(849):
+        smoother.update(th.Between(pose, pose := pose.compose(step), step, weight))
+    assert smoother.covariance(pose)[0, 2, 2].item() == pytest.approx(850 * 4, rel=0.02)

@@ -47,10 +47,7 @@ def refined(
             model = Model.at(wide, detached(point))
             unused = model.diagonal < _FLOAT32.tiny
             held = unused if active is None else unused | active
-            if not (factor := solver.factor(model.jacobian, None, held)).ok.all():
-                # Along a gauge, a step would slide away from the values that the loss's gradient belongs to.
-                damping = select(factor.ok, 0, sparse.PIVOTS[torch.float32].doubtful * model.diagonal)
-                factor = solver.factor(model.jacobian, damping, held)
+            factor = solver.factor(model.jacobian, None, held)
             # A straight step along a soft mode would leave new errors in the stiff residuals.
             straight = factor.solve(model.descent)
             bend = second_order_correction(model, factor.solve, straight, 1.0)

@@ -2,8 +2,8 @@
 
 The damping rises after a poor step and falls after a good one (Marquardt, 1963). A tiny one is dropped
 (Fletcher, 1971): along a gauge, a step would be the gradient's round-off divided by that damping. A float64 factor of a
-float32 problem also resolves modes so soft that the same happens with no damping. So once an undamped step has been
-rejected, the damping may be as tiny as its factor can resolve.
+large float32 problem also resolves modes so soft that the same happens with no damping. So once an undamped step has
+been rejected there, the damping may be as tiny as that factor can resolve.
 
 An element starts bold: `watchdog.py` lets some of its steps go uphill. That is fatal where a parameter can run off to a
 plateau, as a decay rate can. So a bold step that unsettles the diagonal of JᵀJ is taken back, and the element is

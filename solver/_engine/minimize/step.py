@@ -109,7 +109,7 @@ def _measure(
         at_pole=found.at_pole,
         checked=options.strategy.rejects and tolerances.checked,
         epsilon=torch.finfo(new_cost.dtype).eps,
-        factor_epsilon=torch.finfo(torch.float64 if solver.is_precise else new_cost.dtype).eps,
+        factor_epsilon=torch.finfo(torch.float64 if solver.is_precise and not solver.is_small else new_cost.dtype).eps,
         residuals=model.problem.plan.residuals_by_element(new_cost),
     )
 

@@ -34,7 +34,7 @@ class Trial(NamedTuple):
     at_pole: Any
     checked: bool  # The strategy takes back a rise, and the decrement is checked.
     epsilon: float
-    factor_epsilon: float  # Of the dtype in which the system was factored.
+    factor_epsilon: float  # Of the dtype in which a large system was factored. For a small one it is `epsilon`.
     residuals: Tensor  # How many.
 
     @property

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from solver._engine import DRIFT, Kernel, NativeKernel, ResidualFunction, with_derivative_of
+from solver._engine import Kernel, NativeKernel, ResidualFunction, with_derivative_of
 from solver.core import Array, CostFunction, Objective
 from solver.core import _access as access
 from solver.core._planning.functions import cost_function, manifold_functions
@@ -23,6 +23,9 @@ from solver.geometry import Variable
 from solver.geometry._matrix_group import MatrixGroup
 
 from .captures import Watch
+
+# The square of the first is a tenth of the pivot that a float32 factor takes for a gauge's.
+_DRIFT = {torch.float32: 1e-6, torch.float64: 1e-12}
 
 
 def array_of(like: Variable, values: Tensor) -> Array:
@@ -47,7 +50,7 @@ class Space:
         element = self.maps.prototype
         if not isinstance(element, MatrixGroup):
             return values
-        if element._are_members(rows := values.detach().flatten(0, 1), DRIFT[values.dtype]):
+        if element._are_members(rows := values.detach().flatten(0, 1), _DRIFT[values.dtype]):
             return values
         return with_derivative_of(element.normalize(rows).view_as(values), values)
 
