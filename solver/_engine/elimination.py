@@ -43,17 +43,17 @@ class Elimination:
 
         A coordinate whose pivot the factor has lost is projected like one that stays, and eliminated after.
         """
-        lost, size = self._lost(), self._diagonal.shape[1]
-        late = lost.any(0).nonzero()[:, 0]
+        deferred, size = self._deferred(), self._diagonal.shape[1]
+        late = deferred.any(0).nonzero()[:, 0]
         chosen = torch.cat([late, torch.from_numpy(np.append(stay, size)).to(late.device)])
         rest, noise = self._unexplained(one_hot(chosen, size + 1).mT[None].to(self._diagonal))
         if count := len(late):
-            basis = _basis(rest[..., :count], noise[:, :count] * lost[:, late])[0]
+            basis = _basis(rest[..., :count], noise[:, :count] * deferred[:, late])[0]
             rest = rest[..., count:] - basis @ (basis.mT @ rest[..., count:])
         return _root(rest, noise[:, count:-1], vanishing)
 
     @torch.no_grad()
-    def _lost(self) -> Tensor:
+    def _deferred(self) -> Tensor:
         """bool (B, N): the pinned coordinates, unless a random move shows them all to be flat, as the depths of
         landmarks with one view are. There may be thousands of those, and each would take a dense column."""
         if not (pinned := self._factor.singular & (self._diagonal > 0)).any():

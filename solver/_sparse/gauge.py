@@ -17,6 +17,8 @@ def factor_with_gauge(solver: Solver, jacobian: BlockJacobian, fixed: Tensor | N
     Such a direction's pivot is round-off divided by the square of that coordinate's share in it. Where the share is
     small, as a landmark's in the scale of a bundle, the pivot looks real. A solve then magnifies that direction above
     all others, which is one step of inverse iteration. It is flat if J gives it no more curvature than rounding would.
+
+    The search starts from the pins of the `shifted` factor, if there is one. That factor is too biased to solve with.
     """
 
     def without(held: Tensor) -> Factor:
@@ -24,8 +26,8 @@ def factor_with_gauge(solver: Solver, jacobian: BlockJacobian, fixed: Tensor | N
 
     wide = jacobian.double()
     held = wide.stored[0].new_zeros(wide.batch, wide.pattern.size, dtype=torch.bool)
-    if solver.shifted.is_shifted:
-        held = solver.shifted.factor(jacobian, None, fixed).singular
+    if (shifted := solver.shifted).is_shifted:
+        held = shifted.factor(jacobian, None, fixed).singular
     factor = without(held)
     while solver.is_direct and (hidden := _hidden(wide, factor)).any():
         factor = without(held := held | hidden)

@@ -86,9 +86,13 @@ class NativeKernel:
     def program(self, kind: int | str) -> Program:
         return program_of(self.trace, kind)
 
+    def _in_float64(self, dtype: torch.dtype) -> Trace:
+        """The trace for programs that run in float64, on operands of this dtype."""
+        return self.trace.widened if dtype is torch.float32 else self.trace
+
     def hessian_program(self, dtype: torch.dtype) -> Program:
         """For operands of this dtype. It runs in float64."""
-        return program_of(self.trace.widened if dtype is torch.float32 else self.trace, "hessian")
+        return program_of(self._in_float64(dtype), "hessian")
 
     def double(self) -> NativeKernel:
         """A float32 kernel for float64 values. One with tables still computes in float32, which copies none."""
@@ -126,7 +130,7 @@ class NativeKernel:
 
     def error_hessian(self, operands: Operands, multipliers: Tensor) -> Tensor:
         tensors, indices, batch, count = self.arguments(operands)
-        trace = self.trace.widened if tensors[0].dtype is torch.float32 else self.trace
+        trace = self._in_float64(tensors[0].dtype)
         program = program_of(trace, "error's hessian", lambda: _error_hessian(trace))
         return program([x.double() for x in (*tensors, multipliers)], (*indices, None), batch, count)[0]
 
