@@ -51,6 +51,8 @@ class ResidualFunction:
     part: Part | None = None  # Where all the rest of `terms` is built in: the user's code, as `record` takes it.
     warn: Callable[[str], None] = lambda message: None  # Tells the user what is wrong with it, after its name.
     last_guards: dict[int, Any] = field(default_factory=dict)  # By order, of the same code in any objective.
+    dofs: tuple[int, ...] = ()  # Of a cost's unknowns, which are its first inputs.
+    constrains: bool = False  # Its cost is yᵀc: see `CostGroup.relation`.
 
 
 class Operands(NamedTuple):

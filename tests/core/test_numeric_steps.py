@@ -24,6 +24,9 @@ CASES = {
     "cross section": (F64, lambda t, p: (-t * p).exp(), grid(3e22, 1e22), [[1e-22], [0]]),
     "odd at zero": (F32, lambda t, p: (t * p).sin(), grid(0, 1e9), [[0], [1e-9]]),
     "logarithm": (F64, lambda t, p: t * p.log(), grid(0, 1), [[1e-12], [1e12]]),
+    "small offset beside large data": (F64, lambda t, p: 1e6 * t.cos() + t * p, grid(0, 1), [[0], [0.01]]),
+    "the same in float32": (F32, lambda t, p: 1e3 * t.cos() + t * p, grid(0, 1), [[0], [0.1]]),
+    "kink nearby": (F64, lambda t, p: 10 * t.cos() + t * (p - 1).abs(), grid(0, 1), [[1 - 1e-4], [1 + 1e-3]]),
     "ordinary": (F32, peak, grid(0, 1), [[1, 0, 1], [2, 1e-7, 3]]),
 }
 
@@ -62,3 +65,67 @@ def test_gradients_through_a_residual_outside_torch(mode, origin, unit):
         return torch.autograd.grad(found[0, 1] / unit, y)[0]
 
     torch.testing.assert_close(slope("numeric"), slope("vmap"), atol=1e-4, rtol=0)
+
+
+TIMES = grid(2, 2 / 3)
+
+
+def decay(p):
+    return p[:, :1] * (-p[:, 1:2] * TIMES.to(p.dtype)).exp() + p[:, 2:]
+
+
+def slopes_of_decay(p):
+    unit = (-p[:, 1:2] * TIMES.to(p.dtype)).exp()
+    return torch.stack([unit, -p[:, :1] * TIMES.to(p.dtype) * unit, torch.ones_like(unit)], dim=2)
+
+
+def outside(function, p):
+    return torch.from_numpy(function(torch.from_numpy(p.detach().numpy())).numpy())
+
+
+class Decay(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, p):
+        ctx.save_for_backward(p)
+        return outside(decay, p)
+
+    @staticmethod
+    def backward(ctx, cotangent):
+        return (cotangent.detach()[..., None] * outside(slopes_of_decay, *ctx.saved_tensors)).sum(1)
+
+
+class OwnJacobian(th.AutoDiffCostFunction):
+    def jacobians(self):
+        return [outside(slopes_of_decay, self.optim_var_at(0).tensor)], self.error()
+
+
+WAYS = {
+    "torch": (th.AutoDiffCostFunction, decay, "vmap"),
+    "numeric": (th.AutoDiffCostFunction, lambda p: outside(decay, p), "numeric"),
+    "own Jacobian": (OwnJacobian, lambda p: outside(decay, p), "vmap"),
+    "custom Function": (th.AutoDiffCostFunction, Decay.apply, "vmap"),
+}
+
+
+@pytest.mark.filterwarnings("ignore:.*without a second derivative")
+@pytest.mark.parametrize("loss", [None, th.CauchyLoss])
+@pytest.mark.parametrize("way", list(WAYS)[1:])
+@pytest.mark.parametrize(("dtype", "unit"), [(F64, 1e-8), (F64, 1), (F64, 1e10), (F32, 1), (F32, 1e5)])
+def test_an_implicit_gradient_by_differences_does_not_depend_on_units(dtype, unit, way, loss):
+    """The baseline is near zero, so its own size says nothing of the step that it needs."""
+    data = decay(torch.tensor([[1.0, 1, 0]], dtype=F64)) + 0.01 * torch.randn(4, 13, dtype=F64)
+
+    def slope(way, dtype, unit):
+        (kind, model, mode), y = WAYS[way], data.clone().requires_grad_()
+        p = th.Vector(tensor=torch.tensor([[0.9 * unit, 1.1, 0.01 * unit]], dtype=dtype), name="p")
+        residual, given = lambda p, y: model(p[0].tensor) - y[0].tensor, [th.Variable((y * unit).to(dtype))]
+        weight = th.ScaleCostWeight(torch.tensor(1 / unit, dtype=dtype))
+        cost, objective = kind([p], residual, 13, weight, given, autograd_mode=mode), th.Objective(dtype)
+        objective.add(th.RobustCostFunction(cost, loss, -7.0, flatten_dims=True) if loss else cost)
+        optimizer = th.LevenbergMarquardt(objective, max_iterations=60, rel_err_tolerance=1e-13)
+        found, info = th.TheseusLayer(optimizer)(None, {"backward_mode": "implicit"})
+        assert not info.gauss_newton_fallback.any()
+        return torch.autograd.grad(found["p"][:, 1].sum(), y)[0]
+
+    found, expected = slope(way, dtype, unit), slope("torch", F64, 1)
+    assert ((found - expected).norm(dim=1) / expected.norm(dim=1)).max() < (1e-2 if dtype is F32 else 1e-5)

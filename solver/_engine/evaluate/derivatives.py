@@ -134,16 +134,17 @@ def step_scale(x: Tensor) -> Tensor:
     return x.detach().abs().clamp(min=torch.finfo(x.dtype).eps ** (1 / 6))
 
 
-_SHRINK, _MOST_STEPS = 8, 32  # Together they reach an argument whose unit is 1e-30 of the first guess.
+_FACTOR, _MOST_STEPS = 8, 32  # Together they reach an argument whose unit is 1e-30 of the first guess.
 _ACCEPTED = 100  # Times the error that a difference has at the best step, which is epsilon to the power 2/3.
 _RESOLVED = 0.1  # With a smaller error a step is within the function's features, and only round-off can raise it.
+_GAIN = 0.5  # A larger step must leave this share of the error at most. At a kink, every step has the same error.
 
 
 def central_differences(function: Callable[[Tensor], Tensor], scale: Tensor, centre: Tensor | None = None) -> Tensor:
     """The (..., m, d) Jacobian at zero of a function from (..., d) to (..., m), whose value there is `centre`.
 
-    The argument varies on the given `scale` or a smaller one: each instance's steps shrink until they resolve the
-    function. A difference is one-sided where the function is undefined on the other side.
+    `scale` is a guess of that on which the argument varies. Each instance's steps shrink until they resolve the
+    function, or grow out of its round-off. A difference is one-sided where the function is undefined on the other side.
     """
     centre = function(torch.zeros_like(scale)) if centre is None else centre
     # Powers of two, so that adding a step to a much larger value is exact.
@@ -162,7 +163,7 @@ def central_differences(function: Callable[[Tensor], Tensor], scale: Tensor, cen
     return torch.stack(columns, dim=-1)
 
 
-def _best_step(slopes: Callable[[Tensor], Tensor], step: Tensor, defined: Tensor) -> tuple[Tensor, Tensor]:
+def _best_step(slopes: Callable[[Tensor], Tensor], first: Tensor, defined: Tensor) -> tuple[Tensor, Tensor]:
     """The step whose central difference has the least relative error, and its slopes.
 
     That error shows against the next smaller step, in the first derivative and in the second. The first counts for
@@ -172,17 +173,33 @@ def _best_step(slopes: Callable[[Tensor], Tensor], step: Tensor, defined: Tensor
     def size(x: Tensor) -> Tensor:
         return torch.where(defined, x, 0).abs().amax(-1, keepdim=True)
 
-    found = best = slopes(step)
-    chosen, least, accepted = step, torch.ones_like(step), _ACCEPTED * torch.finfo(step.dtype).eps ** (2 / 3)
+    def error_of(found: Tensor, finer: Tensor) -> Tensor:
+        slope = size(found).amax(0)
+        bend = size(found[0] - found[1] - _FACTOR * (finer[0] - finer[1])) / slope
+        return size((found - finer).mean(0)) / slope * (size(found.mean(0)) / slope) + bend.square()
+
+    step, found, errors = first, (start := slopes(first)), list[Tensor]()
+    best, accepted = (first, start, torch.ones_like(first)), _ACCEPTED * torch.finfo(first.dtype).eps ** (2 / 3)
     searching = size(found).amax(0) != 0
-    for _ in range(_MOST_STEPS):
-        if not searching.any():
-            break
-        finer, slope = slopes(step / _SHRINK), size(found).amax(0)
-        bend = size(found[0] - found[1] - _SHRINK * (finer[0] - finer[1])) / slope
-        error = size((found - finer).mean(0)) / slope * (size(found.mean(0)) / slope) + bend.square()
-        better = searching & (error < least.clamp(max=_RESOLVED))
-        chosen, best, least = (torch.where(better, *pair) for pair in ((step, chosen), (found, best), (error, least)))
+    while searching.any() and len(errors) < _MOST_STEPS:
+        errors.append(error := error_of(found, finer := slopes(step / _FACTOR)))
+        better = searching & (error < best[2].clamp(max=_RESOLVED))
+        _, _, least = best = _where(better, (step, found, error), best)
         searching = searching & (least > accepted) & (better | (least > _RESOLVED)) & (size(finer).amax(0) != 0)
-        step, found = step / _SHRINK, finer
-    return chosen, best
+        step, found = step / _FACTOR, finer
+    if not errors:
+        return first, start
+
+    # Where no smaller step was better, the error is round-off, as for an offset near zero beside large data.
+    step, found, last, searching = first, start, errors[0], best[0] == first
+    while (searching := searching & (last > accepted)).any():
+        step = torch.where(searching, step * _FACTOR, first)
+        error = error_of(coarser := slopes(step), found)
+        searching = searching & (error < _GAIN * last)
+        best = _where(searching & (error < _RESOLVED), (step, coarser, error), best)
+        found, last = coarser, error
+    return best[0], best[1]
+
+
+def _where(mask: Tensor, new: tuple[Tensor, ...], old: tuple[Tensor, ...]) -> Any:
+    return tuple([torch.where(mask, a, b) for a, b in zip(new, old)])

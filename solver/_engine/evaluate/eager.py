@@ -30,6 +30,10 @@ def as_leaves(operands: Operands, count: int | None = None) -> Operands:
     return operands._replace(tensors=tuple(tensors))
 
 
+def _symmetric(squares: Tensor) -> Tensor:
+    return (squares + squares.mT) / 2
+
+
 @dataclass(frozen=True)
 class EagerKernel:
     function: ResidualFunction
@@ -76,14 +80,14 @@ class EagerKernel:
         values = self._with_differences(lambda o: compute(o).reshape(o.batch, o.count, -1), operands)
         return values[:, :, 0] if term == COST else values
 
-    def _derivative(self, term: int, operands: Operands, at: Tensor) -> tuple[list[Tensor], Tensor]:
-        """The terms at the tangent `at`, and the Jacobian of one of them."""
+    def _derivative(self, term: int, operands: Operands) -> tuple[list[Tensor], Tensor]:
+        """The terms, and the Jacobian of the error or of the cost."""
         shape = (operands.batch, operands.count, -1)
         graph = torch.is_grad_enabled() and (
             any(x.requires_grad for x in operands.tensors) or self.value(term, operands).requires_grad
         )
         with torch.enable_grad():
-            delta = at.clone().requires_grad_()
+            delta = operands.zeros(self.function.dof).requires_grad_()
             terms = self.terms(1, delta, operands)
             y, inputs = terms[term].reshape(shape), (*operands.tensors, *self.captured)
             result = jacobian(y, delta, graph=graph and self.twice, twice=self.twice, inputs=inputs)
@@ -92,9 +96,24 @@ class EagerKernel:
         if not graph:
             return [y.detach() for y in terms], result
         if not self.twice:
-            rough = central_differences(lambda h: self.terms(1, h, operands)[term].reshape(shape), at + 1)
+            rough = central_differences(lambda h: self.terms(1, h, operands)[ERROR], self._sizes(operands).clamp(min=1))
+            rough = rough if term == ERROR else self._forces(terms, operands)[:, :, None] @ rough
             result = with_derivative_of(result, rough)
         return terms, result
+
+    def _forces(self, terms: list[Tensor], operands: Operands) -> Tensor:
+        """(batch, count, m): the cost's derivative in the error."""
+        if self.function.constrains:
+            return operands.gathered()[-1].expand_as(terms[ERROR])
+        return terms[SCALE].square() * terms[ERROR]
+
+    def _sizes(self, operands: Operands) -> Tensor:
+        """For each coordinate of the tangent: the size of a vector's own entry, and one on a manifold."""
+        sizes = operands.zeros(self.function.dof) + 1
+        for x, part in zip(operands.gathered(), sizes.split(self.function.dofs, dim=2) if self.function.dofs else ()):
+            if x.shape[2:] == part.shape[2:]:
+                part.copy_(x.detach().abs())
+        return sizes
 
     def _with_differences(self, compute: Callable[[Operands], Tensor], operands: Operands) -> Tensor:
         """`compute`, whose (batch, count, n) result gets by differences the derivatives that autograd cannot see."""
@@ -115,7 +134,7 @@ class EagerKernel:
         return result
 
     def _linearize(self, operands: Operands) -> tuple[Tensor, Tensor]:
-        terms, matrix = self._derivative(ERROR, operands, operands.zeros(self.function.dof))
+        terms, matrix = self._derivative(ERROR, operands)
         return terms[SCALE] * terms[ERROR], terms[SCALE][..., None] * matrix
 
     def _in_parts(self, compute: Callable[[Operands], Sequence[Tensor]], operands: Operands) -> Sequence[Tensor]:
@@ -146,29 +165,51 @@ class EagerKernel:
         return both[..., :dim].contiguous(), both[..., dim:].unflatten(2, (dim, -1)).contiguous()
 
     def gradient(self, operands: Operands) -> Tensor:
-        zero = operands.zeros(self.function.dof)
-        return self._with_differences(lambda o: self._derivative(COST, o, zero)[1][:, :, 0], operands)
+        return self._with_differences(lambda o: self._derivative(COST, o)[1][:, :, 0], operands)
 
     def hessian(self, operands: Operands) -> Tensor:
+        if self.opaque or not self.twice:
+            return self._hessian_by_differences(operands, None)
         return self._hessian(COST, operands, operands.zeros(1) + 1)
 
     def error_hessian(self, operands: Operands, multipliers: Tensor) -> Tensor:
+        if self.opaque or not self.twice:
+            return self._hessian_by_differences(operands, multipliers)
         return self._hessian(ERROR, operands, multipliers)
 
+    @torch.enable_grad()
     def _hessian(self, term: int, operands: Operands, multipliers: Tensor) -> Tensor:
         """Of the sum of a term's entries, times the (batch, count, entries) multipliers."""
-        delta = operands.zeros(self.function.dof)
-        if self.opaque or not self.twice:
-            with torch.no_grad():
-                result = central_differences(
-                    lambda h: (multipliers[..., None] * self._derivative(term, operands, h)[1]).sum(2), delta + 1
-                )
-        else:
-            with torch.enable_grad():
-                entries = self.terms(2, delta.requires_grad_(), operands)[term].reshape(multipliers.shape)
-                gradient = jacobian((multipliers * entries).sum(2, True), delta, graph=True, twice=False)[:, :, 0]
-                result = jacobian(gradient, delta, graph=False, twice=False)
-        return (result + result.mT) / 2
+        delta = operands.zeros(self.function.dof).requires_grad_()
+        entries = self.terms(2, delta, operands)[term].reshape(multipliers.shape)
+        gradient = jacobian((multipliers * entries).sum(2, True), delta, graph=True, twice=False)[:, :, 0]
+        return _symmetric(jacobian(gradient, delta, graph=False, twice=False))
+
+    @torch.enable_grad()
+    def _hessian_by_differences(self, operands: Operands, multipliers: Tensor | None) -> Tensor:
+        """Of the errors times the multipliers or, without those, of the cost. Differences give only the errors'
+        curvature. In the part that J itself gives, their error would be magnified by J's condition number squared."""
+        terms = self.terms(1, delta := operands.zeros(self.function.dof).requires_grad_(), operands)
+        forces = self._forces(terms, operands) if multipliers is None else multipliers
+        matrix, slopes = (jacobian(y, delta, graph=False, twice=self.twice).double() for y in (terms[ERROR], forces))
+        held, units = forces.detach(), torch.where((norms := matrix.norm(dim=2)) > 0, norms, 1)
+
+        @torch.enable_grad()
+        def gradients(step: Tensor) -> Tensor:
+            """Of the errors times the held forces, and of the cost, in like units. The first may change by mere
+            round-off, and so could not choose a step."""
+            terms = self.terms(1, delta := step.clone().requires_grad_(), operands)
+            both = torch.stack([(held * terms[ERROR]).sum(2), terms[COST]], dim=2)
+            return (jacobian(both, delta, graph=False, twice=False) / units[:, :, None]).flatten(2)
+
+        # A small unknown is resolved no better than the residuals that it shares with large ones (Skeel's bound).
+        own, unsigned = self._sizes(operands), matrix.abs()
+        shared = (unsigned.mT @ (unsigned @ own.double()[..., None]))[..., 0] / units.square()
+        with torch.no_grad():
+            curvature = central_differences(gradients, step_scale(own.maximum(shared.to(own))))[
+                :, :, : self.function.dof
+            ]
+        return _symmetric(matrix.mT @ slopes + units[..., None] * curvature)
 
     def disconnected_inputs(self, operands: Operands, count: int | None = None) -> list[int]:
         """Of the first `count` inputs, or of all, the real ones from which autograd finds no way to the cost."""
@@ -180,9 +221,6 @@ class EagerKernel:
                 return list(inputs)
             found = torch.autograd.grad(cost.sum(), list(inputs.values()), allow_unused=True, retain_graph=True)
         return [i for i, gradient in zip(inputs, found) if gradient is None]
-
-    def ignored(self, operands: Operands, dofs: Sequence[int]) -> list[int]:
-        return self.disconnected_inputs(operands, len(dofs))
 
     def lost_derivative(self, operands: Operands) -> str | None:
         """How the first instance drops a derivative in its unknowns, if it does."""

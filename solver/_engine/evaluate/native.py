@@ -149,7 +149,7 @@ class NativeKernel:
             self.trace.derived["affine"] = _is_affine(self.trace)
         return self.trace.derived["affine"]
 
-    def ignored(self, operands: Operands, dofs: Sequence[int]) -> list[int]:
+    def ignored(self, dofs: Sequence[int]) -> list[int]:
         zero = np.split(self.program("linearize").is_zero(1).all(0), np.cumsum(dofs)[:-1])
         return [i for i, columns in enumerate(zero) if columns.all()]
 

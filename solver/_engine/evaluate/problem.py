@@ -189,10 +189,14 @@ class Problem:
         costs = [c.sum(1) for c, group in zip(self.evaluate(COST, values), self.plan.groups) if group.relation is None]
         return sum(costs, values[0].new_zeros(self.batch))
 
-    def ignored_inputs(self, g: int, values: Values, dofs: Sequence[int]) -> list[int]:
+    def ignored_inputs(self, g: int, values: Values) -> list[int]:
         """The unknowns of a group that its residual's derivative does not depend on, whatever their values."""
-        kernel, operands, _ = list(self.each(values))[g]
-        return [] if self.plan.groups[g].function.own_jacobians else kernel.ignored(operands, dofs)
+        (kernel, operands, _), function = list(self.each(values))[g], self.plan.groups[g].function
+        if function.own_jacobians:
+            return []
+        if isinstance(kernel, NativeKernel):
+            return kernel.ignored(function.dofs)
+        return kernel.disconnected_inputs(operands, len(function.dofs))
 
     def lost_derivative(self, g: int, values: Values) -> str | None:
         """How a group's residual drops a derivative that autograd is trusted with. No program has such an operation."""

@@ -75,6 +75,8 @@ def cost_function(members: Members, cache: dict[Any, Any]) -> tuple[Residual, Re
         None if members.builtin else residual.part(),
         functools.partial(_warn, f"Cost {members.costs[0]._name!r}"),
         {} if members.builtin else _last_guards(members),
+        tuple(residual.dofs),
+        members.relation is not None,
     )
     entry["made"] = residual, function
     return residual, function

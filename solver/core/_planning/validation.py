@@ -65,7 +65,7 @@ def validate(layout: Layout, problem: Problem, values: Values) -> None:
                 stacklevel=caller(),
             )
         with torch.no_grad():
-            ignored = problem.ignored_inputs(g, values, residual.dofs)
+            ignored = problem.ignored_inputs(g, values)
         for slot in ignored:
             warnings.warn(
                 f"The Jacobian of cost {cost.name!r} for variable {members.slots[0][slot].name!r} is always zero. If "
