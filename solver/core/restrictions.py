@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,6 +12,7 @@ import torch
 from torch import Tensor
 
 from solver._engine import Bounds, ordinary
+from solver._messages import caller
 from solver.geometry import Variable, Vector
 from solver.geometry._parameter_view import follow_parameters
 
@@ -75,12 +77,22 @@ class Restrictions(Fixing):
             if type(bound) is Numbers:
                 bound.to(self.device, self.dtype)
             tensor = ordinary(bound.tensor).to(self.device, self.dtype)
+            given, by_row = tuple(tensor.shape), tensor.ndim == 2 < variable.ndim and len(tensor) > 1
+            remedy = (
+                f" For a bound for each batch element, give it the shape {(given[0], 1, given[1])}." if by_row else ""
+            )
             try:
                 tensor = tensor.expand(len(tensor) if tensor.ndim == variable.ndim else 1, *shape)
             except RuntimeError:
-                raise ValueError(
-                    f"A bound of shape {tuple(tensor.shape)} does not fit {variable.name!r}, of shape {('B', *shape)}."
-                ) from None
+                message = f"A bound of shape {given} does not fit {variable.name!r}, of shape {('B', *shape)}."
+                raise ValueError(message + remedy) from None
+            if by_row and any(bound is named for named in self._named_bounds.get(variable, ())):
+                warnings.warn(
+                    f"The rows of the bound {bound.name!r} go to the elements of {variable.name!r}, although a "
+                    f"variable's axis 0 is otherwise the batch. If that is meant, give it the shape {(1, *given)}."
+                    + remedy,
+                    stacklevel=caller(),
+                )
             both.append(tensor if isinstance(variable, Array) else tensor[:, None])
         return both
 

@@ -314,3 +314,19 @@ def test_a_start_where_the_constraint_is_nearly_flat(relation, dtype):
     torch.testing.assert_close(values["x"], expected, rtol=0, atol=2e-3)
     torch.testing.assert_close(*gradients, rtol=1e-2, atol=0)
     assert info.multipliers["circle"].flatten().tolist() == pytest.approx([(5**0.5 - 1) / 2] * 12, rel=1e-3)
+
+
+def test_a_named_bound_on_an_array_is_not_read_along_the_wrong_axis_in_silence():
+    limits = tensor([[1.0], [2.0], [3.0]])
+
+    def solved(length, limit):
+        x, objective = th.Array(th.Vector, torch.zeros(3, length, 1, dtype=F64), name="x"), th.Objective(F64)
+        objective.add(th.Difference(x, th.Vector(tensor=tensor([[9.0]])), th.ScaleCostWeight(1.0)))
+        objective.set_bounds(x, upper=th.Variable(torch.ones_like(limit[:1]), "limit"))
+        return th.TheseusLayer(th.LevenbergMarquardt(objective))({"limit": limit})[0]["x"]
+
+    with pytest.warns(UserWarning, match=r"'limit' go to the elements of 'x'.*\(1, 3, 1\).*\(3, 1, 1\)"):
+        solved(3, limits)
+    with pytest.raises(ValueError, match=r"each batch element, give it the shape \(3, 1, 1\)"):
+        solved(4, limits)
+    assert torch.equal(solved(3, limits[:, None]), limits[:, None].expand(3, 3, 1))
