@@ -343,3 +343,40 @@ def test_a_shallow_cost_on_a_curved_constraint():
     objective = vector_problem(lambda x, y: x - y, [[1.0, 0.0]], 2, data={"y": 0.03 * nearest})
     constrain(objective, lambda x: x.square().sum(1, True) - 1, 1)
     torch.testing.assert_close(solve(objective, iterations=30)[0]["x"], nearest, rtol=0, atol=1e-6)
+
+
+def test_a_hanging_chain_equals_slsqp():
+    """No cost resists a sideways move, so only the links' tension gives that any curvature."""
+    links, batch = 20, 6
+    along = torch.linspace(0, 1, links + 1, dtype=F64)
+    start = torch.stack([1.4 * along, -0.3 * (torch.pi * along).sin()], dim=1)
+    pulls = 0.1 * torch.randn(batch, links + 1, 1, dtype=F64) - 2
+    lengths = 0.1 + 0.01 * torch.randn(batch, links, 1, dtype=F64)
+
+    def height(x, pull):
+        return x[0].tensor[:, 1:] - pull[0].tensor
+
+    def stretch(x, length):
+        return (x[0].tensor - x[1].tensor).norm(dim=1, keepdim=True) - length[0].tensor
+
+    x, objective = th.Array(th.Vector, start.repeat(batch, 1, 1)), th.Objective(F64)
+    objective.add(th.AutoDiffCostFunction([x], height, 1, aux_vars=[th.Array(th.Variable, pulls)]))
+    objective.add_constraint(
+        th.AutoDiffCostFunction([x[:-1], x[1:]], stretch, 1, aux_vars=[th.Array(th.Variable, lengths)])
+    )
+    objective.fix(x[[0, links]])
+    info = solve(objective, iterations=200)[1]
+    assert all(info.status == Status.CONVERGED)
+
+    def whole(inner):
+        return np.vstack([start[0], inner.reshape(-1, 2), start[-1]])
+
+    for cost, pull, length in zip(info.last_err, pulls[..., 0].numpy(), lengths[..., 0].numpy()):
+        expected = scipy.optimize.minimize(
+            lambda z, pull=pull: np.square(whole(z)[:, 1] - pull).sum() / 2,
+            start[1:-1].flatten(),
+            method="SLSQP",
+            constraints={"type": "eq", "fun": lambda z, own=length: np.hypot(*np.diff(whole(z), axis=0).T) - own},
+            options={"maxiter": 500, "ftol": 1e-10},
+        )
+        assert cost.item() == pytest.approx(expected.fun, rel=1e-7)

@@ -25,8 +25,8 @@ _RAISE, _LOWER, _FIRST_DAMPING = 10.0, 0.1, 1e-3
 _EXHAUSTED = 1e8  # A damping that leaves nothing of a step.
 _BLOCKED = 0.03  # A shorter step calls for restoration,
 _RESTORED = 0.1  # which ends at this share of the violation.
-# The multipliers are unknown then, and with them the constraints' curvature. This much damping stands in for it.
-_AFTER_RESTORATION = 0.1
+# The metric itself. After restoration it stands in for the constraints' curvature, whose multipliers are unknown.
+_HEAVY_DAMPING = 1.0
 # JᵀJ leaves a shallow maximum only slowly, and a Hessian that is just mended does so at once. So the mending grows
 # while it fails, and shrinks while it works. Beyond the most, JᵀJ is the better model.
 FIRST_MENDING, _MENDING_FACTOR, _LEAST_MENDING, _MOST_MENDING = 0.01, 3.0, 1e-4, 0.5
@@ -75,7 +75,9 @@ def next_controls(
     shorter = torch.where(expected.defined, reach / 2, reach / 4)
 
     too_soft = outcome.stalled & ~restoring & (floor < HIGHEST_FLOOR) & (outcome.curvature.exact | (used <= damping))
-    stuck = (length < _BLOCKED) | ~outcome.consistent
+    # A step that raises the cost serves to meet the constraints. More damping would only inflate the multipliers.
+    futile = (length <= _SHORT) & (expected.decrease < 0) & (used >= _HEAVY_DAMPING)
+    stuck = (length < _BLOCKED) | futile | ~outcome.consistent
     blocked = stuck & ~(restoring | feasible | retried | too_soft)
     restored = restoring & (feasible | (violation <= goal))
 
@@ -90,7 +92,7 @@ def next_controls(
     smaller = torch.where(used == mending, mending / _MENDING_FACTOR, mending)
     mending = torch.where(outcome.curvature.exact, smaller, mending * _MENDING_FACTOR)
     return Controls(
-        torch.where(blocked, _FIRST_DAMPING, torch.where(restored, _AFTER_RESTORATION, damping)),
+        torch.where(blocked, _FIRST_DAMPING, torch.where(restored, _HEAVY_DAMPING, damping)),
         mending.clamp(_LEAST_MENDING, _MOST_MENDING),
         torch.where(retried, shorter, torch.where(blocked, 1, (2 * reach).clamp(max=1))),
         torch.where(blocked, _RESTORED * violation, torch.where(restored, 0, goal)),
