@@ -5,6 +5,7 @@ from .factor import Factor, Factoriser, random_rhs
 from .gauge import factor_with_gauge, resolves, symmetries
 from .matrix import BlockHessian, BlockJacobian
 from .normal_equations import Cotangents, NormalEquations, Source
+from .ordering import components
 from .pattern import Pattern
 from .per_element import PatternPerElement, pack, spread
 from .precision import PIVOTS
@@ -32,6 +33,7 @@ __all__ = [
     "block_cholesky",
     "cholmod",
     "choose",
+    "components",
     "conjugate_gradient",
     "dense_cholesky",
     "dense_lu",

@@ -29,6 +29,12 @@ def block_graph(pattern: Pattern) -> sp.csr_matrix:
     return (upper + upper.T).tocsr()
 
 
+def components(pattern: Pattern, joins: np.ndarray) -> np.ndarray:
+    """The number of each block's connected component. A block outside the mask `joins` is one of its own."""
+    mask = sp.diags(joins.astype(np.int8), dtype=np.int8)
+    return connected_components(mask @ block_graph(pattern) @ mask, directed=False)[1]
+
+
 def fill_reducing_order(graph: sp.csr_matrix, flops: Callable[[np.ndarray], float] | None = None) -> np.ndarray:
     """The blocks in elimination order. `flops(order)` is the cost of factoring, which lets a second method compete."""
     # Minimum degree is quadratic in the degree of a hub, so hubs are dealt with first. Landmarks go before the

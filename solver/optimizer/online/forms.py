@@ -77,7 +77,7 @@ class Form:
         return [(self.kinds[start], slice(start, end)) for start, end in itertools.pairwise(ends)]
 
     @staticmethod
-    def of(members: Members, large: list[bool]) -> Form:
+    def of(members: Members, large: list[bool], name: str) -> Form:
         slots, unknowns = members.slots[0], len(members.slots[0]) - len(large)
         cost = rebuild(members.costs[0], {id(v): v for v in slots}, fresh=True)
         if members.builtin:
@@ -90,7 +90,7 @@ class Form:
                 residual, function = layout.groups[0].residual, layout.groups[0].function
         inputs, kinds = [prototype(v) for v in slots], [kind_of(v).key for v in slots[:unknowns]]
         template = rebuild(cost, {id(v): new for v, new in zip(slots, inputs)})
-        return Form(cost.name, template, inputs, kinds, large, residual, function, Watch(cost.name), members.held)
+        return Form(name, template, inputs, kinds, large, residual, function, Watch(name), members.held)
 
     def check(self, kernel: Kernel) -> None:
         """Refuses a function that reads names, and keeps the kernel of a built-in one."""

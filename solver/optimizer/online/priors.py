@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Hashable, Iterable, Sequence
 from typing import Any, NamedTuple
 
@@ -11,6 +12,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from solver import _engine as engine
+from solver import _sparse as sparse
 from solver.core import Array, LinearPrior
 from solver.core._marginalization import in_bands
 from solver.core._planning.grouping import group
@@ -24,6 +26,7 @@ from .forms import Form, array_of
 from .window import Key, Pool, Rows, Table, Window, rows_at
 
 _ROLES_AT = 3  # Among the data of a prior's table: its matrix, offset, point, roles and weight.
+_SHARED = 48  # Coordinates. Independent scenes share a prior up to about this size, which takes no longer to make.
 
 
 def _padded(count: int) -> int:
@@ -98,7 +101,7 @@ class Priors:
             prior = LinearPrior(variables, Array(Variable, bands[..., :-1]), Array(Variable, bands[..., -1]), "prior")
             prior._reference, prior._inferred = end, True
             (members,) = group([(prior, None)], ())
-            self._forms[shape] = members.key, Form.of(members, [False] * 5)
+            self._forms[shape] = members.key, Form.of(members, [False] * 5, "prior")
         (key, form), count = self._forms[shape], bands.shape[1]
         point = torch.cat([run.points.flatten(1) for run in runs], dim=1)
         shared = [x[:, None].expand(-1, count, -1) for x in (point, roles, bands.new_ones(1, 1))]
@@ -108,27 +111,44 @@ class Priors:
     def marginalized(
         self, window: Window, problem: engine.Problem, clique: engine.Clique, leaving: np.ndarray
     ) -> Window:
-        """With a prior in place of the clique, and without the `leaving` blocks. `problem` is the window's."""
-        rest, blocks, starts = window.without(leaving, clique.instances), clique.blocks[clique.stays], window.starts
-        if not len(blocks):
-            return rest
-        parts = zip(window.pools, np.split(blocks, blocks.searchsorted(starts[1:-1])), starts)
-        rows = {kind: (part - start).tolist() for kind, part, start in parts if len(part)}
-        like = window.values[0]
-        matrix, offset = clique.eliminated(like.dtype, _vanishing(like))
-        return rest.with_table(
-            *self.table(window, rows, matrix, offset, _next_to_leave(window, problem, rows, leaving, clique))
-        )
+        """With priors in place of the clique, and without the `leaving` blocks. `problem` is the window's."""
+        rest, starts, like = window.without(leaving, clique.instances), window.starts, window.values[0]
+        for scene in (scenes := _scenes(window, problem.plan.pattern, clique)):
+            part = clique if len(scenes) == 1 else engine.Clique.at(problem, window.values, leaving & scene)
+            if len(blocks := part.blocks[part.stays]):
+                by_pool = zip(window.pools, np.split(blocks, blocks.searchsorted(starts[1:-1])), starts)
+                rows = {kind: (own - start).tolist() for kind, own, start in by_pool if len(own)}
+                reference = _next_to_leave(window, problem, rows, scene & ~leaving, part)
+                rest = rest.with_table(
+                    *self.table(window, rows, *part.eliminated(like.dtype, _vanishing(like)), reference)
+                )
+        return rest
+
+
+def _scenes(window: Window, pattern: sparse.Pattern, clique: engine.Clique) -> list[np.ndarray]:
+    """A mask over the blocks for each prior. One over independent scenes, such as a tracker's targets, would be dense,
+    and tie them together for good. What is kept for good belongs to every scene, and joins none."""
+    staying = clique.blocks[clique.stays]
+    if pattern.block_sizes[staying].sum() <= _SHARED:
+        return [np.ones(len(pattern.block_sizes), bool)]
+    kept = np.array(window.column(lambda pool: pool.times)) == math.inf
+    labels = sparse.components(pattern, ~kept)
+    sizes = np.bincount(labels[staying], pattern.block_sizes[staying] * ~kept[staying], labels.max() + 1)
+    # With the largest first, no scene that fills a prior takes in another.
+    order, priors = np.argsort(-sizes, kind="stable"), np.empty_like(sizes)
+    priors[order] = (sizes[order].cumsum() - sizes[order]) // _SHARED
+    return [(priors[labels] == prior) | kept for prior in np.unique(priors[labels[clique.blocks[~clique.stays]]])]
 
 
 def _next_to_leave(
-    window: Window, problem: engine.Problem, rows: Rows, leaving: np.ndarray, clique: engine.Clique
+    window: Window, problem: engine.Problem, rows: Rows, stays: np.ndarray, clique: engine.Clique
 ) -> Reference | None:
-    """The next pose to leave, which has settled the most and is no calibration. It need not be in the prior, and often
-    only the costs that stay tie it to the landmarks. So the covariance is the whole window's."""
+    """The next pose to leave among the blocks that `stays` marks. It has settled the most, and is no calibration. It
+    need not be in the prior, and often only the costs that stay tie it to the landmarks. So the covariance is the
+    whole window's."""
     candidates = []
     for (kind, pool), start in zip(window.pools.items(), window.starts):
-        staying = np.flatnonzero(~leaving[start : start + len(pool.serials)])[::-1].tolist()
+        staying = np.flatnonzero(stays[start : start + len(pool.serials)])[::-1].tolist()
         if staying:
             candidates.append((kind, min(staying, key=pool.times.__getitem__)))
     candidates.sort(key=lambda pose: window.pools[pose[0]].times[pose[1]])

@@ -345,9 +345,7 @@ class Smoother(Opaque):
         twin.__setstate__(copy.deepcopy(self.__getstate__(), memo))
         for variable, new in copies.items():
             new.name = variable.name
-            twin._roster.find(new)
-            if variable in self._roster.estimates:
-                twin._roster.estimates.add(new)
+        twin._roster.follow(self._roster, copies)
         return twin
 
     def __getstate__(self) -> dict[str, Any]:

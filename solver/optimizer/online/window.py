@@ -150,7 +150,7 @@ class Window(NamedTuple):
             if (old := tables.get(key)) is not None:
                 tables[key] = old.plus(touched, names, data)
             else:
-                form = past.tables[key].form if key in past.tables else Form.of(members, large)
+                form = past.tables[key].form if key in past.tables else Form.of(members, large, names[0])
                 copies = map(Snapshot.rows, snapshots, maps)
                 held = [next(copies) if big else joined(x) for x, big in zip(data, large)]
                 tables[key] = Table(form, touched, names, tuple(held))

@@ -1,0 +1,85 @@
+"""A smoother with a lag stays small, however many scenes it holds and however often it is copied."""
+
+import copy
+import gc
+import pickle
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+import solver as th
+from tests.online.test_smoother import F64, TIGHT, draw, fed
+
+
+def offset_fix(unknowns, data):
+    return unknowns[0].tensor + unknowns[1].tensor - data[0].tensor
+
+
+def tracks(measured):
+    """The last states of (B, T, K, 2, 2) independent walks, which one sensor with an unknown offset sees."""
+    weight, offset, last = th.ScaleCostWeight(2.0), th.Point2(dtype=F64, name="offset"), None
+    for step, seen in (pair.unbind(2) for pair in measured.unbind(1)):
+        x, step = th.Array(th.Point2, torch.zeros_like(step)), th.Array(th.Point2, step)
+        fix = th.AutoDiffCostFunction([x, offset], offset_fix, 2, aux_vars=[th.Array(th.Variable, seen)])
+        yield x, [fix, th.Difference(x, step, weight) if last is None else th.Between(last, x, step, weight)], offset
+        last = x
+
+
+def tracked(measured, lag):
+    smoother = th.Smoother(lag, F64, relinearize_every=1)
+    for _, costs, offset in (updates := list(tracks(measured))):
+        assert smoother.update(costs, keep=offset).all()
+    x = updates[-1][0]
+    return smoother, (smoother.estimate(x).tensor, smoother.covariance(x[0], x[-1]), smoother.covariance(offset))
+
+
+def test_independent_targets_equal_the_whole_problem():
+    measured = draw(2, 8, 70, 2, 2).requires_grad_()
+    results = [tracked(measured, lag)[1] for lag in (1, None)]
+    assert_close(*results, **TIGHT)
+    assert_close(*[torch.autograd.grad(sum(x.sin().sum() for x in parts), measured) for parts in results], **TIGHT)
+
+
+@torch.no_grad()
+def test_independent_targets_take_room_in_proportion():
+    few, many = (len(pickle.dumps(tracked(draw(1, 8, count, 2, 2), 1)[0])) for count in (100, 400))
+    assert many < 4.5 * few
+
+
+@torch.no_grad()
+def test_independent_robots_equal_the_whole_problem_to_second_order():
+    def run(lag):
+        smoother, weight = th.Smoother(lag, F64, relinearize_every=1), th.ScaleCostWeight(1.0)
+        poses = [th.Array(th.SE2, start.tensor[None])]
+        fed(smoother, [[th.Difference(poses[0], poses[0].copy(), weight)]])
+        for steps in links:
+            poses.append(th.Array(th.SE2, poses[0].tensor))
+            fed(smoother, [[th.Between(x, poses[-1], z, weight) for x, z in zip(poses[-3:-1], steps)]])
+        return smoother.estimate(poses[-1]).tensor
+
+    start = th.SE2.exp_map(10 * draw(40, 3))
+    links = [[th.Array(th.SE2, th.SE2.exp_map(1e-3 * draw(40, 3)).tensor[None]) for _ in range(2)] for _ in range(12)]
+    assert_close(run(2), run(None), rtol=0, atol=1e-6)
+
+
+@pytest.mark.parametrize("arrays", [False, True])
+@torch.no_grad()
+def test_going_on_with_a_copy_at_each_step(arrays):
+    def new():
+        return th.Array(th.Point2, draw(1, 2, 2))[1] if arrays else th.Point2(draw(1, 2))
+
+    smoother, step, weight, sizes = th.Smoother(2, F64), th.Point2(draw(1, 2)), th.ScaleCostWeight(1.0), []
+    first = last = new()
+    smoother.update(th.Difference(first, step, weight))
+    for _ in range(3):
+        for _ in range(18):
+            smoother = copy.deepcopy(smoother)
+            smoother.update(th.Between(last, x := new(), step, weight))
+            last = smoother.estimate(x).detach()
+        gc.collect()
+        sizes.append(len(pickle.dumps(smoother)))
+    assert sizes[2] < sizes[0] + 100
+    assert_close(last.tensor.flatten(), 55 * step.tensor[0])
+    with pytest.raises(ValueError, match="has left the smoother"):
+        smoother.update(th.Difference(first, step, weight))
