@@ -24,9 +24,11 @@ from ._text import format_rows, read_lines, require
 _FORMATS = ("tum", "kitti")
 _ROWS = {8: "a TUM pose (time x y z qx qy qz qw)", 12: "a KITTI pose (a 3 x 4 matrix, row by row)"}
 _SLACK = 0.02  # By which a rotation that was printed with two decimals can miss being one.
-# A w and then an x under one prefix, as in "w x", "rw(1) rx(1)" or EuRoC's "q_RS_w [], q_RS_x []"; "q0 q1" or "qr qi",
-# whose first is the scalar by convention; or "wxyz".
-_SCALAR_FIRST = re.compile(rb"(?<![\w.])(?:([\w.]*)w[\W\d]+\1x|(q_?)(?:0\W+\2[1]|r\W+\2i)|\w*wxyz)\b", re.IGNORECASE)
+# A w, an x and a y under one prefix, as in "rw(1) rx(1) ry(1)" or EuRoC's "q_RS_w [], q_RS_x [], q_RS_y []"; "q0 q1" or
+# "qr qi", whose first is the scalar by convention; or "wxyz".
+_SCALAR_FIRST = re.compile(
+    rb"(?<![\w.])(?:([\w.]*)w[\W\d]+\1x[\W\d]+\1y|(q_?)(?:0\W+\2[1]|r\W+\2i)|\w*wxyz)\b", re.IGNORECASE
+)
 _TUM_COLUMNS = re.compile(rb"^\W*timestamp\W+tx\W+ty\W+tz\W+qx\W+qy\W+qz\W+qw\W*$", re.IGNORECASE)
 
 
@@ -81,7 +83,7 @@ def read_trajectory(path: PathLike, *, max_bytes: int = MAX_BYTES) -> tuple[Arra
 
 def write_trajectory(
     path: PathLike,
-    poses: Variable | Tensor | np.ndarray | Sequence[Variable] | PoseGraph,
+    poses: Variable | Tensor | np.ndarray | Sequence[Variable | Tensor | np.ndarray] | PoseGraph,
     times: Tensor | np.ndarray | Sequence[float] | None = None,
     *,
     format: str | None = None,
@@ -90,7 +92,8 @@ def write_trajectory(
 
     By default a name ending in .tum or .kitti decides, and otherwise it is "tum" if there are times.
     `poses` is an array or a sequence of SE2 or SE3 with a batch of one, their (N, 4) or (N, 3, 4) tensor, (N, 4, 4)
-    matrices, or a `PoseGraph`. Planar poses lie at z = 0. Without `times`, those of a TUM file count the poses.
+    matrices, a list of the rows of those, or a `PoseGraph`. Planar poses lie at z = 0.
+    Without `times`, those of a TUM file count the poses.
     """
     if format is None:
         named = [suffix[1:] for suffix in map(str.lower, Path(path).suffixes) if suffix[1:] in _FORMATS]
@@ -109,7 +112,9 @@ def write_trajectory(
 
 
 def _stamps(times: Any) -> np.ndarray:
-    given = times.detach().cpu() if isinstance(times, Tensor) else torch.from_numpy(np.array(times))
+    if not isinstance(times, Tensor) and (times := np.array(times)).dtype.kind not in "biuf":
+        raise ValueError(f"times must be numbers of seconds, not {times.dtype}; convert dates to Unix times.")
+    given = torch.as_tensor(times).detach().cpu()
     if given.dtype is torch.float32 and given.numel():
         resolution = given.abs().max() * torch.finfo(given.dtype).eps
         steps = given.flatten().sort().values.diff()
@@ -126,6 +131,10 @@ def _stacked(poses: Any) -> Tensor:
     if isinstance(poses, PoseGraph):
         return to_group(poses.poses)
     parts = [poses] if isinstance(poses, Variable) else list(poses)
+    if parts and all(isinstance(part, (Tensor, np.ndarray)) for part in parts):
+        if len(shapes := {tuple(part.shape) for part in parts}) > 1:
+            raise ValueError(f"A trajectory's poses all have one shape, but these have {sorted(shapes)}.")
+        return torch.stack([_stacked(part) for part in parts])
     for part in parts:
         kind = part.kind if isinstance(part, Array) else type(part)
         if not issubclass(kind, (SE2, SE3)):

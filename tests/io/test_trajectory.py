@@ -78,6 +78,8 @@ def test_bad_arguments_write_nothing(tmp_path):
         (POSE, {}, "Pose 1 holds no rotation"),
         (torch.stack([POSE, 2 * POSE]), {}, "Pose 1 holds no rotation"),
         ([th.SE2(), th.SE3()], {}, "mixed"),
+        ([POSE, POSE[:2]], {}, "one shape"),
+        (POSE[None], {"times": np.array(["2014-06-24"], "datetime64[ns]")}, "numbers of seconds"),
         (POSE.expand(2, 3, 4).numpy(), {"times": torch.tensor([1.4e9, 1.4e9 + 1])}, "float32 cannot tell"),
         (POSE[None], {"format": "euroc"}, "'tum' or 'kitti'"),
     ]:
@@ -111,3 +113,9 @@ def test_homogeneous_matrices_are_written(tmp_path):
     assert_close(th.io.read_trajectory(tmp_path / "poses")[0].tensor[0, 0], POSE)
     with pytest.raises(ValueError, match="last row of pose 0 .* transposed"):
         th.io.write_trajectory(tmp_path / "poses", matrices.mT)
+
+
+def test_a_list_of_matrices_and_a_comment_on_the_image_size(tmp_path):
+    th.io.write_trajectory(path := tmp_path / "poses.tum", [POSE, POSE.numpy()])
+    path.write_text("# image size w x h = 640 x 480\n" + path.read_text())
+    torch.testing.assert_close(th.io.read_trajectory(path)[0].tensor, POSE.expand(1, 2, 3, 4))
