@@ -198,3 +198,17 @@ def test_the_shoulder_of_a_robust_loss_is_no_round_off():
     readings = 300 + samples[falls].float()
     fit = th.curve_fit(lambda t, x: x + 0 * t, [0, 1, 2], readings, [300], loss="cauchy", max_iterations=500)
     assert (fit.x - 300 - grid[lowest[falls]]).abs().max() < 0.05
+
+
+@pytest.mark.parametrize("weight", [1e6, 1e8, 1e10])
+def test_a_stiff_residuals_curvature_does_not_pass_a_maximum_for_a_minimum(weight):
+    """On the unit circle, the only point that is locally nearest to (2, 0) is (1, 0), at a cost of a half."""
+
+    def error(x):
+        return torch.cat([weight * (x.square().sum(1, keepdim=True) - 1), x[:, :1] - 2, x[:, 1:]], dim=1)
+
+    torch.manual_seed(0)
+    objective = vector_problem(error, 3 * torch.randn(1000, 2).double(), 3)
+    info = th.LevenbergMarquardt(objective, max_iterations=150).optimize()
+    confirmed = torch.from_numpy(info.reason == "the exact Hessian shows a minimum")
+    assert not (confirmed & (info.last_err > 0.5 + 1e-6)).any()

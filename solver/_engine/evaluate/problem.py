@@ -257,13 +257,14 @@ class Problem:
         return BlockHessian(self.plan.pattern, tuple(parts))
 
     @torch.no_grad()
-    def curvature_of(self, values: Values, changes: Sequence[Tensor]) -> list[Tensor]:
-        """What the blocks of the `hessian` would gain if the residuals of `linearize` had these changes."""
-        parts, each = [], self.to_second_order(values).each(values)
-        for group, change, (kernel, operands, finished) in zip(self.plan.groups, changes, each):
+    def with_changed_residuals(self, hessian: BlockHessian, values: Values, changes: Sequence[Tensor]) -> BlockHessian:
+        """The `hessian` as it would be if the residuals of `linearize` had these changes."""
+        blocks, each = [], self.to_second_order(values).each(values)
+        for group, block, change, (kernel, operands, finished) in zip(self.plan.groups, hessian.blocks, changes, each):
             multipliers = (group.presence.packed(change) if group.presence else change) * kernel.value(SCALE, operands)
-            parts.append(finished(kernel.error_hessian(operands, multipliers)).double())
-        return parts
+            # A residual that a loss ignores may have no finite curvature.
+            blocks.append(block + finished(kernel.error_hessian(operands, multipliers)).double().nan_to_num(0, 0, 0))
+        return BlockHessian(self.plan.pattern, blocks)
 
     def retract(self, values: Values, step: Tensor) -> Values:
         moved = []

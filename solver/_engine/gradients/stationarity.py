@@ -87,7 +87,5 @@ class Stationarity:
         chosen = chosen[:, None] & (dot(model.descent, step, 0.5) <= slight)
         if not chosen.any():
             return self._hessian
-        added = problem.curvature_of(model.values, model.jacobian.matvec(select(chosen, step, 0)))
-        # A residual that a loss ignores may have no finite curvature.
-        blocks = [h + x.nan_to_num(0, 0, 0) for h, x in zip(self._hessian.blocks, added)]
-        return sparse.BlockHessian(problem.plan.pattern, blocks)
+        changes = model.jacobian.matvec(select(chosen, step, 0))
+        return problem.with_changed_residuals(self._hessian, model.values, changes)

@@ -49,11 +49,13 @@ def _confirmed(summary: Summary, stalled: np.ndarray, solver: sparse.Solver, tol
     model, cost = Model.at(problem, values), problem.cost_column(values).abs()
     hessian, descent = problem.hessian(values), model.descent.double()
     idle = (model.diagonal == 0) & (hessian.diagonal() == 0)  # The cost does not depend on these.
-    factor = solver.precise.factor_hessian(
-        hessian, idle if model.active is None else idle | model.active, gauge_fixed=True
-    )
+    held = idle if model.active is None else idle | model.active
+    first = solver.precise.factor_hessian(hessian, held, gauge_fixed=True).solve(descent)
+    # A stiff residual that is slightly off gives a large false curvature. So the residuals are those after that step.
+    hessian = problem.with_changed_residuals(hessian, values, model.jacobian.matvec(first.to(cost.dtype)))
+    factor = solver.precise.factor_hessian(hessian, held, gauge_fixed=True)
     step, residuals = factor.solve(descent), problem.plan.residuals_by_element(cost)
-    decrement = (descent * step).sum(1, keepdim=True) / 2
+    decrement = dot(descent, step, 0.5).maximum(dot(descent, first, 0.5))
     # The step changes the residuals by √(2·decrement). With this share of that as their noise, the cost's `resolution`
     # is about the decrement.
     share = (decrement / 2).sqrt() / (decrement.sqrt() + ROUNDING * (cost / residuals).sqrt())
