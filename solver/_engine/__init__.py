@@ -9,7 +9,7 @@ from .constraints.rows import spread
 from .constraints.sqp import Sqp
 from .context import apart_from_hooks, ordinary, solving
 from .covariance import covariance_blocks, samples
-from .evaluate.derivatives import central_differences, step_scale
+from .evaluate.differences import central_differences, step_scale
 from .evaluate.eager import EagerKernel
 from .evaluate.kernels import Kernel, eager_jacobian
 from .evaluate.mapping import by_cost

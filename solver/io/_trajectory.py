@@ -24,11 +24,9 @@ from ._text import format_rows, read_lines, require
 _FORMATS = ("tum", "kitti")
 _ROWS = {8: "a TUM pose (time x y z qx qy qz qw)", 12: "a KITTI pose (a 3 x 4 matrix, row by row)"}
 _SLACK = 0.02  # By which a rotation that was printed with two decimals can miss being one.
-# A w, an x and a y under one prefix, as in "rw(1) rx(1) ry(1)" or EuRoC's "q_RS_w [], q_RS_x [], q_RS_y []"; "q0 q1" or
-# "qr qi", whose first is the scalar by convention; or "wxyz".
-_SCALAR_FIRST = re.compile(
-    rb"(?<![\w.])(?:([\w.]*)w[\W\d]+\1x[\W\d]+\1y|(q_?)(?:0\W+\2[1]|r\W+\2i)|\w*wxyz)\b", re.IGNORECASE
-)
+# A w and then an x under one prefix, as in "w x", "rw(1) rx(1)" or EuRoC's "q_RS_w [], q_RS_x []"; "q0 q1" or "qr qi",
+# whose first is the scalar by convention; or "wxyz".
+_SCALAR_FIRST = re.compile(rb"(?<![\w.])(?:([\w.]*)w[\W\d]+\1x|(q_?)(?:0\W+\2[1]|r\W+\2i)|\w*wxyz)\b", re.IGNORECASE)
 _TUM_COLUMNS = re.compile(rb"^\W*timestamp\W+tx\W+ty\W+tz\W+qx\W+qy\W+qz\W+qw\W*$", re.IGNORECASE)
 
 
@@ -134,7 +132,7 @@ def _stacked(poses: Any) -> Tensor:
     if parts and all(isinstance(part, (Tensor, np.ndarray)) for part in parts):
         if len(shapes := {tuple(part.shape) for part in parts}) > 1:
             raise ValueError(f"A trajectory's poses all have one shape, but these have {sorted(shapes)}.")
-        return torch.stack([_stacked(part) for part in parts])
+        return torch.stack([_stacked(part).squeeze(0) for part in parts])
     for part in parts:
         kind = part.kind if isinstance(part, Array) else type(part)
         if not issubclass(kind, (SE2, SE3)):

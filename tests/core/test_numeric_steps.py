@@ -129,3 +129,36 @@ def test_an_implicit_gradient_by_differences_does_not_depend_on_units(dtype, uni
 
     found, expected = slope(way, dtype, unit), slope("torch", F64, 1)
     assert ((found - expected).norm(dim=1) / expected.norm(dim=1)).max() < (1e-2 if dtype is F32 else 1e-5)
+
+
+def test_a_step_grows_only_within_the_functions_domain():
+    def model(t, p):
+        if ((p < 0) | (p > 1)).any():
+            raise ValueError("not a fraction")
+        return 1e7 + t * p
+
+    found = cost_of(model, TIMES, torch.tensor([[0.4]], dtype=F64), "numeric").jacobians()[0][0]
+    torch.testing.assert_close(found.flatten(), TIMES, rtol=0, atol=1e-6)
+
+
+@pytest.mark.parametrize("baseline", [6e4, 1e5, 5e6])
+def test_a_large_baseline_does_not_take_the_hessians_steps_across_kinks(baseline):
+    def stick(p):
+        return p[:, :1] * (TIMES - p[:, 1:2]).relu() + p[:, 2:]
+
+    class Stick(th.AutoDiffCostFunction):
+        def jacobians(self):
+            p = torch.from_numpy(self.optim_var_at(0).tensor.detach().numpy())
+            beyond = TIMES - p[:, 1:2]
+            return [torch.stack([beyond.relu(), -p[:, :1] * (beyond > 0), torch.ones_like(beyond)], 2)], self.error()
+
+    start = torch.tensor([[1, 1.85, baseline]], dtype=F64)
+    data = stick(start) + 0.02 * torch.randn(30, 13, dtype=F64)
+
+    def slope(kind):
+        p, y, objective = th.Vector(tensor=start, name="p"), data.clone().requires_grad_(), th.Objective(F64)
+        objective.add(kind([p], lambda p, y: stick(p[0].tensor) - y[0].tensor, 13, None, [th.Variable(y)]))
+        found = th.TheseusLayer(th.LevenbergMarquardt(objective))(None, {"backward_mode": "implicit"})[0]["p"]
+        return torch.autograd.grad(found[:, 1].sum(), y)[0]
+
+    torch.testing.assert_close(slope(Stick), slope(th.AutoDiffCostFunction), rtol=0, atol=1e-6)

@@ -115,7 +115,7 @@ def test_homogeneous_matrices_are_written(tmp_path):
         th.io.write_trajectory(tmp_path / "poses", matrices.mT)
 
 
-def test_a_list_of_matrices_and_a_comment_on_the_image_size(tmp_path):
-    th.io.write_trajectory(path := tmp_path / "poses.tum", [POSE, POSE.numpy()])
-    path.write_text("# image size w x h = 640 x 480\n" + path.read_text())
-    torch.testing.assert_close(th.io.read_trajectory(path)[0].tensor, POSE.expand(1, 2, 3, 4))
+@pytest.mark.parametrize("pose", [POSE, POSE[None]])
+def test_a_list_of_matrices(tmp_path, pose):
+    th.io.write_trajectory(path := tmp_path / "poses.tum", [pose, pose.numpy()])
+    assert_close(th.io.read_trajectory(path)[0].tensor, POSE.expand(1, 2, 3, 4))

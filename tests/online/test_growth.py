@@ -83,3 +83,16 @@ def test_going_on_with_a_copy_at_each_step(arrays):
     assert_close(last.tensor.flatten(), 55 * step.tensor[0])
     with pytest.raises(ValueError, match="has left the smoother"):
         smoother.update(th.Difference(first, step, weight))
+
+
+def test_a_discarded_copy_leaves_nothing_behind():
+    def objects_after(copies):
+        for _ in range(copies):
+            copy.deepcopy(smoother)
+        gc.collect()
+        return len(gc.get_objects())
+
+    smoother, x = th.Smoother(2, F64), th.Array(th.Point2, draw(1, 3, 2))
+    smoother.update(th.Difference(x, th.Point2(dtype=F64), th.ScaleCostWeight(1.0)))
+    held, before = smoother.estimate(x[0]), objects_after(5)
+    assert objects_after(50) - before < 50 and held in smoother

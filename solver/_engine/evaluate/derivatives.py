@@ -1,8 +1,8 @@
-"""Jacobians of independent instances by autograd, and by central differences."""
+"""Jacobians of independent instances by autograd."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any, NoReturn
 
@@ -127,79 +127,3 @@ def twice_differentiable(y: Tensor, x: Tensor) -> bool:
     left, right = (pulled * v).nan_to_num(0, 0, 0), (pushed * u).nan_to_num(0, 0, 0)
     size = left.abs().sum() + right.abs().sum()
     return bool((left.sum() - right.sum()).abs() <= torch.finfo(y.dtype).eps ** 0.5 * size)
-
-
-def step_scale(x: Tensor) -> Tensor:
-    """A scale for differences in x: its own size, with a floor that keeps them above round-off near zero."""
-    return x.detach().abs().clamp(min=torch.finfo(x.dtype).eps ** (1 / 6))
-
-
-_FACTOR, _MOST_STEPS = 8, 32  # Together they reach an argument whose unit is 1e-30 of the first guess.
-_ACCEPTED = 100  # Times the error that a difference has at the best step, which is epsilon to the power 2/3.
-_RESOLVED = 0.1  # With a smaller error a step is within the function's features, and only round-off can raise it.
-_GAIN = 0.5  # A larger step must leave this share of the error at most. At a kink, every step has the same error.
-
-
-def central_differences(function: Callable[[Tensor], Tensor], scale: Tensor, centre: Tensor | None = None) -> Tensor:
-    """The (..., m, d) Jacobian at zero of a function from (..., d) to (..., m), whose value there is `centre`.
-
-    `scale` is a guess of that on which the argument varies. Each instance's steps shrink until they resolve the
-    function, or grow out of its round-off. A difference is one-sided where the function is undefined on the other side.
-    """
-    centre = function(torch.zeros_like(scale)) if centre is None else centre
-    # Powers of two, so that adding a step to a much larger value is exact.
-    steps = (scale * torch.finfo(scale.dtype).eps ** (1 / 3)).log2().round().exp2()
-    columns = []
-    for j in range(scale.shape[-1]):
-
-        def slopes(step: Tensor, j: int = j) -> Tensor:
-            """Forward and backward, (2, ..., m)."""
-            both = torch.stack([(function(side * _unit(steps, j)) - centre) / side for side in (step, -step)])
-            return torch.where(both.isfinite(), both, both.flip(0))
-
-        with torch.no_grad():
-            step, best = _best_step(slopes, steps[..., j : j + 1], centre.isfinite())
-        columns.append((slopes(step) if centre.requires_grad and torch.is_grad_enabled() else best).mean(0))
-    return torch.stack(columns, dim=-1)
-
-
-def _best_step(slopes: Callable[[Tensor], Tensor], first: Tensor, defined: Tensor) -> tuple[Tensor, Tensor]:
-    """The step whose central difference has the least relative error, and its slopes.
-
-    That error shows against the next smaller step, in the first derivative and in the second. The first counts for
-    nothing at a stationary point, and only the second differs where both steps jump over a peak.
-    """
-
-    def size(x: Tensor) -> Tensor:
-        return torch.where(defined, x, 0).abs().amax(-1, keepdim=True)
-
-    def error_of(found: Tensor, finer: Tensor) -> Tensor:
-        slope = size(found).amax(0)
-        bend = size(found[0] - found[1] - _FACTOR * (finer[0] - finer[1])) / slope
-        return size((found - finer).mean(0)) / slope * (size(found.mean(0)) / slope) + bend.square()
-
-    step, found, errors = first, (start := slopes(first)), list[Tensor]()
-    best, accepted = (first, start, torch.ones_like(first)), _ACCEPTED * torch.finfo(first.dtype).eps ** (2 / 3)
-    searching = size(found).amax(0) != 0
-    while searching.any() and len(errors) < _MOST_STEPS:
-        errors.append(error := error_of(found, finer := slopes(step / _FACTOR)))
-        better = searching & (error < best[2].clamp(max=_RESOLVED))
-        _, _, least = best = _where(better, (step, found, error), best)
-        searching = searching & (least > accepted) & (better | (least > _RESOLVED)) & (size(finer).amax(0) != 0)
-        step, found = step / _FACTOR, finer
-    if not errors:
-        return first, start
-
-    # Where no smaller step was better, the error is round-off, as for an offset near zero beside large data.
-    step, found, last, searching = first, start, errors[0], best[0] == first
-    while (searching := searching & (last > accepted)).any():
-        step = torch.where(searching, step * _FACTOR, first)
-        error = error_of(coarser := slopes(step), found)
-        searching = searching & (error < _GAIN * last)
-        best = _where(searching & (error < _RESOLVED), (step, coarser, error), best)
-        found, last = coarser, error
-    return best[0], best[1]
-
-
-def _where(mask: Tensor, new: tuple[Tensor, ...], old: tuple[Tensor, ...]) -> Any:
-    return tuple([torch.where(mask, a, b) for a, b in zip(new, old)])

@@ -15,7 +15,8 @@ from solver._program import LostDerivatives
 from ..context import SafeCaptures, saving_copies
 from ..plan import COST, ERROR, SCALE, Operands, ResidualFunction, with_derivative_of
 from .batch import coupling
-from .derivatives import central_differences, couples_rows, jacobian, step_scale
+from .derivatives import couples_rows, jacobian
+from .differences import central_differences, step_scale
 from .mapping import Mapping, by_cost, by_instance
 from .singular import Watch, ZeroTimesInfinity
 
@@ -206,7 +207,7 @@ class EagerKernel:
         own, unsigned = self._sizes(operands), matrix.abs()
         shared = (unsigned.mT @ (unsigned @ own.double()[..., None]))[..., 0] / units.square()
         with torch.no_grad():
-            curvature = central_differences(gradients, step_scale(own.maximum(shared.to(own))))[
+            curvature = central_differences(gradients, own.clamp(min=1), reach=shared.to(own))[
                 :, :, : self.function.dof
             ]
         return _symmetric(matrix.mT @ slopes + units[..., None] * curvature)

@@ -37,7 +37,8 @@ def validate(layout: Layout, problem: Problem, values: Values) -> None:
             warnings.warn(
                 f"Cost {cost.name!r} uses an operation without a second derivative, such as grid_sample in older "
                 "torch. Its Jacobian takes a pass for each residual, and gradients through it use finite differences, "
-                "which are wrong near kinks. Upgrade torch, or write that step in differentiable operations.",
+                "which are wrong near kinks and cannot be differentiated again correctly. Upgrade torch, or write that "
+                "step in differentiable operations.",
                 stacklevel=caller(),
             )
         if fault := problem.lost_derivative(g, values):

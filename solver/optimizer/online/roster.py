@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Iterable, Sequence
-from weakref import WeakKeyDictionary, WeakSet, WeakValueDictionary, ref
+from weakref import WeakKeyDictionary, WeakSet, WeakValueDictionary
 
 from solver.core.array import Array, Selection, elements_of, length, owner
 from solver.geometry import Variable
@@ -31,16 +31,14 @@ class Record:
 
     Attributes:
         source: Gives the variable from which an element last entered, while that is alive.
-        alias: Likewise its name, if that is an `Alias`.
     """
 
-    __slots__ = ("__weakref__", "alias", "claimed", "is_array", "name", "serials", "source")
+    __slots__ = ("__weakref__", "claimed", "is_array", "name", "serials", "source")
 
     def __init__(self, name: str, is_array: bool, serials: list[int]) -> None:
         self.name, self.is_array, self.serials = name, is_array, serials
         self.claimed = False  # `name` is the very string that some variable holds, and not one from a pickle.
         self.source: Callable[[], Variable | None] = lambda: None
-        self.alias: Callable[[], Alias | None] = lambda: None
 
     def label(self, serial: int) -> str:
         return repr(self.name) + (f"[{self.serials.index(serial)}]" if self.is_array else "")
@@ -58,11 +56,6 @@ class Alias(str):
     """The name of a selection's estimate. It keeps its record alive, so a variable that takes over the name, as by
     `detach` or `flatten`, stands for the same unknowns after the estimate itself has gone."""
 
-    records: tuple[Record, ...] = ()  # In a smoother, and in its copies.
-
-    def hold(self, record: Record) -> None:
-        self.records, record.alias = (*self.records, record), ref(self)
-
     def __reduce__(self) -> tuple[type[str], tuple[str]]:
         return str, (str(self),)
 
@@ -75,6 +68,7 @@ class Roster:
         self._resumed = resumed  # The variables of a stored smoother may be alive without its having seen them.
         self._by_name = WeakValueDictionary({record.name: record for record in resumed})
         self._by_variable: WeakKeyDictionary[Variable, Record] = WeakKeyDictionary()
+        self._by_alias: WeakKeyDictionary[Alias, Record] = WeakKeyDictionary()
         self.estimates: WeakSet[Variable] = WeakSet()
         for record in resumed:
             _reserve_name(record.name)
@@ -93,9 +87,7 @@ class Roster:
             self.find(new)
             if variable in original.estimates:
                 self.estimates.add(new)
-        for record in original.records():
-            if (alias := record.alias()) is not None:
-                alias.hold(self._by_name[record.name])
+        self._by_alias.update({alias: self._by_name[record.name] for alias, record in original._by_alias.items()})
         unseen = {record.name for record in original._resumed}
         self._resumed = [record for record in self._resumed if record.name in unseen]
 
@@ -152,7 +144,7 @@ class Roster:
         self.estimates.add(estimate)
         if of_selection:
             estimate.name = alias = Alias(estimate.name)
-            alias.hold(record)
+            self._by_alias[alias] = record
 
     def is_stale(self, data: Variable) -> bool:
         """Whether an auxiliary variable stands for an unknown, whose estimate it does not hold."""
