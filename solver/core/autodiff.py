@@ -9,7 +9,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from solver._engine import central_differences, step_scale
+from solver._engine import central_differences, reach_in, step_scale
 from solver._messages import member
 from solver.geometry import Variable, Vector
 
@@ -131,7 +131,8 @@ class AutoDiffCostFunction(CostFunction):
             def moved(step: Tensor, i: int = i) -> Tensor:
                 return self._evaluate([*unknowns[:i], unknowns[i].retract(step), *unknowns[i + 1 :]])
 
-            jacobians.append(central_differences(moved, size.expand(batch, -1), error))
+            scale = size.expand(batch, -1)
+            jacobians.append(central_differences(moved, scale, error, reach_in(error, scale)))
         return jacobians, error
 
     def _states_jacobians(self) -> bool:

@@ -162,3 +162,20 @@ def test_a_large_baseline_does_not_take_the_hessians_steps_across_kinks(baseline
         return torch.autograd.grad(found[:, 1].sum(), y)[0]
 
     torch.testing.assert_close(slope(Stick), slope(th.AutoDiffCostFunction), rtol=0, atol=1e-6)
+
+
+@pytest.mark.parametrize(
+    "model",
+    [
+        lambda p: 1.7e9 + p[:, :1] + p[:, 1:] * TIMES,
+        lambda p: (1 + p[:, :1].float() + (1 + p[:, 1:].float()) * TIMES.float()).double(),
+        lambda p: (p[:, :1] + p[:, 1:] * TIMES).round(decimals=6),
+    ],
+    ids=["large", "float32 inside", "printed"],
+)
+def test_a_start_at_zero_is_left_though_the_first_step_changes_nothing(model):
+    truth, objective = torch.tensor([[2, 0.5]], dtype=F64), th.Objective(F64)
+    p, y = th.Vector(2, dtype=F64), model(truth)
+    objective.add(th.AutoDiffCostFunction([p], lambda p, _: model(p[0].tensor) - y, 13, autograd_mode="numeric"))
+    th.LevenbergMarquardt(objective).optimize()
+    torch.testing.assert_close(p.tensor, truth, rtol=0, atol=1e-5)

@@ -21,10 +21,10 @@ class _SineInNumpy(torch.autograd.Function):
 def test_values_and_derivatives(rows, columns):
     A = torch.randn(columns, rows, dtype=torch.float64, requires_grad=True)
     x = (torch.randn(2, 1, columns, dtype=torch.float64) / columns).requires_grad_()
-    found, expected = jacobian((x @ A).sin(), x, graph=True, twice=True), (x @ A).cos()[..., None] * A.T
+    found, expected = jacobian((x @ A).sin(), x, graph=True, by_columns=True), (x @ A).cos()[..., None] * A.T
     torch.testing.assert_close(*((J, *torch.autograd.grad(J.square().sum(), (A, x))) for J in (found, expected)))
 
 
 def test_a_backward_pass_that_cannot_be_mapped():
     x = torch.randn(2, 1, 20, dtype=torch.float64, requires_grad=True)
-    torch.testing.assert_close(jacobian(_SineInNumpy.apply(x), x, graph=False, twice=False), x.cos().diag_embed())
+    torch.testing.assert_close(jacobian(_SineInNumpy.apply(x), x, graph=False, by_columns=False), x.cos().diag_embed())

@@ -34,7 +34,7 @@ class _Seed(torch.autograd.Function):
         raise NotImplementedError(NO_FORWARD_MODE)
 
 
-def _pull_back(y: Tensor, x: Tensor, cotangent: Tensor, graph: bool) -> Tensor:
+def pull_back(y: Tensor, x: Tensor, cotangent: Tensor, graph: bool) -> Tensor:
     if not y.requires_grad:
         return torch.zeros_like(x)
     with torch.enable_grad():
@@ -54,35 +54,35 @@ def _rows(y: Tensor, x: Tensor, graph: bool) -> Tensor:
     size = y.shape[-1]
     together = min(size, _VALUES_IN_A_PASS // max(1, y.numel(), x.numel()))
     if together >= _WORTH_MAPPING and y.requires_grad:
-        slot, units = [y], torch.eye(size, dtype=y.dtype, device=y.device)
+        slot, rows = [y], torch.arange(size, device=y.device)
         with torch.enable_grad():
             seed = _Seed.apply(y, slot)
 
-        def pulled(unit: Tensor) -> Tensor:
-            slot[0] = unit.expand_as(y)
+        def pulled(row: Tensor) -> Tensor:
+            slot[0] = (rows == row).to(y.dtype).expand_as(y)
             return torch.autograd.grad(seed, x, retain_graph=True, create_graph=graph)[0]
 
         with suppress(RuntimeError):  # A custom backward pass may not run under vmap.
-            return torch.cat([torch.vmap(pulled, out_dims=x.ndim - 1)(part) for part in units.split(together)], dim=-2)
-    return torch.stack([_pull_back(y, x, _unit(y, i), graph) for i in range(size)], dim=-2)
+            return torch.cat([torch.vmap(pulled, out_dims=x.ndim - 1)(part) for part in rows.split(together)], dim=-2)
+    return torch.stack([pull_back(y, x, _unit(y, i), graph) for i in range(size)], dim=-2)
 
 
-def jacobian(y: Tensor, x: Tensor, *, graph: bool, twice: bool, inputs: Sequence[Tensor] = ()) -> Tensor:
+def jacobian(y: Tensor, x: Tensor, *, graph: bool, by_columns: bool, inputs: Sequence[Tensor] = ()) -> Tensor:
     """∂y/∂x, (..., m, d), of y (..., m) whose instances each depend on their own row of x (..., d).
 
-    Independence lets one backward pass give one row for all instances. For a wide residual, which must then be
-    `twice` differentiable, a pass gives a column instead: the pull-back is linear in its cotangent, so pulling back
+    Independence lets one backward pass give one row for all instances. For a wide residual, if `by_columns`
+    allows it, a pass gives a column instead: the pull-back is linear in its cotangent, so pulling back
     through it pushes forward. Unlike forward-mode autograd, that is thread-safe. `inputs` are the other tensors
     that y is computed from.
     """
     rows, columns = y.shape[-1], x.shape[-1]
-    if not twice or rows <= 2 * columns:
+    if not by_columns or rows <= 2 * columns:
         return _rows(y, x, graph)
     # The gradient of columns is a third derivative, in which torch takes a norm layer's statistics for constants.
     if graph and any(map(uses_own_statistics, graph_nodes([y.grad_fn], inputs))):
         return _rows(y, x, graph)
     cotangent = torch.zeros_like(y, requires_grad=True)
-    pulled = _pull_back(y, x, cotangent, True)
+    pulled = pull_back(y, x, cotangent, True)
     return (
         _rows(pulled, cotangent, graph).mT + pulled.detach()[..., None, :]
     )  # Zero, or NaN in a column that does not exist.
@@ -95,35 +95,17 @@ def couples_rows(y: Tensor, x: Tensor) -> bool:
     link whose gain is zero here, as a learned one may start, shows by passing on a NaN from the first row.
     """
     scales = torch.exp2(torch.arange(len(y), device=y.device).to(y.dtype) % 31 - 15)[:, None, None]
-    cotangent = _generic(y)
-    plain, scaled = _pull_back(y, x, cotangent, False), _pull_back(y, x, cotangent * scales, False) / scales
+    cotangent = generic(y)
+    plain, scaled = pull_back(y, x, cotangent, False), pull_back(y, x, cotangent * scales, False) / scales
     slack = torch.finfo(y.dtype).eps ** 0.5 * plain.abs().amax((1, 2), keepdim=True) + torch.finfo(y.dtype).tiny ** 0.5
     linked = ((plain - scaled).abs() > slack) & scaled.isfinite()
     if not torch.is_anomaly_enabled():
         cotangent[0] = torch.nan
-        linked[1:] |= (_pull_back(y, x, cotangent, False).isnan() & plain.isfinite())[1:]
+        linked[1:] |= (pull_back(y, x, cotangent, False).isnan() & plain.isfinite())[1:]
     return bool(linked.any())
 
 
-def _generic(like: Tensor) -> Tensor:
+def generic(like: Tensor) -> Tensor:
     """Values between 0.5 and 1.5 that satisfy no simple relation, and leave torch's generators alone."""
     generator = torch.Generator("cpu").manual_seed(like.numel())
     return torch.rand(like.shape, generator=generator, device="cpu").to(like) + 0.5
-
-
-def twice_differentiable(y: Tensor, x: Tensor) -> bool:
-    """Whether autograd can differentiate the backward pass from y to x.
-
-    An operation without a second derivative raises, but a custom Function whose backward leaves torch just drops
-    terms. So does torch's own logcumsumexp, at a cotangent of zero. Pushing forward through the backward pass then
-    disagrees with pulling back.
-    """
-    u, v = _generic(y), _generic(x).flip(-1)
-    try:
-        zero = torch.zeros_like(y, requires_grad=True)
-        pulled, pushed = _pull_back(y, x, u, False), _pull_back(_pull_back(y, x, zero, True), zero, v, False)
-    except RuntimeError:
-        return False
-    left, right = (pulled * v).nan_to_num(0, 0, 0), (pushed * u).nan_to_num(0, 0, 0)
-    size = left.abs().sum() + right.abs().sum()
-    return bool((left.sum() - right.sum()).abs() <= torch.finfo(y.dtype).eps ** 0.5 * size)

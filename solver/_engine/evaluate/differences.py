@@ -28,6 +28,13 @@ def step_scale(x: Tensor) -> Tensor:
     return x.detach().abs().clamp(min=torch.finfo(x.dtype).eps ** (1 / 6))
 
 
+def reach_in(residuals: Tensor, scale: Tensor) -> Tensor:
+    """The `reach` for (..., m) residuals. Large ones, or a part that computes coarsely, may hide a small step, and
+    the argument would seem to have no effect. Where all are zero, as on a slack hinge, it has nothing to gain."""
+    largest = _size(residuals.detach().nan_to_num(0, 0, 0))
+    return torch.where(largest > 0, largest.maximum(scale.clamp(min=1) / step_scale(0 * scale)), 0)
+
+
 def central_differences(
     function: Callable[[Tensor], Tensor], scale: Tensor, centre: Tensor | None = None, reach: Tensor | None = None
 ) -> Tensor:

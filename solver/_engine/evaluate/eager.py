@@ -15,12 +15,14 @@ from solver._program import LostDerivatives
 from ..context import SafeCaptures, saving_copies
 from ..plan import COST, ERROR, SCALE, Operands, ResidualFunction, with_derivative_of
 from .batch import coupling
-from .derivatives import couples_rows, jacobian
+from .derivatives import couples_rows, generic, jacobian
 from .differences import central_differences, step_scale
 from .mapping import Mapping, by_cost, by_instance
+from .second_derivatives import Graph
 from .singular import Watch, ZeroTimesInfinity
 
 _AT_ONCE = 1 << 19  # How many entries of a Jacobian are computed in one part on the CPU.
+_NEARBY = 1e-4  # A relative move that float32 resolves, and that seldom crosses two kinks.
 
 
 def as_leaves(operands: Operands, count: int | None = None) -> Operands:
@@ -42,7 +44,8 @@ class EagerKernel:
     reason: str
     captured: tuple[Tensor, ...] = ()
     inference: bool = False  # The function may capture tensors that were made in inference mode.
-    twice: bool = True  # Autograd can differentiate the backward pass; otherwise differences stand in for that.
+    pushes: bool = True  # Autograd can differentiate the backward pass in its cotangent, and so push forward.
+    twice: bool = True  # It can do so in the inputs too; otherwise differences stand in for that.
     overwrites: bool = False  # The function writes to a tensor that its backward pass needs.
     opaque: bool = False  # The function's own Jacobians may be computed outside torch.
     may_couple: bool = False  # Its structure does not show that the batch elements are independent.
@@ -91,7 +94,7 @@ class EagerKernel:
             delta = operands.zeros(self.function.dof).requires_grad_()
             terms = self.terms(1, delta, operands)
             y, inputs = terms[term].reshape(shape), (*operands.tensors, *self.captured)
-            result = jacobian(y, delta, graph=graph and self.twice, twice=self.twice, inputs=inputs)
+            result = jacobian(y, delta, graph=graph and self.twice, by_columns=self.pushes, inputs=inputs)
             if self.may_couple and couples_rows(terms[ERROR], delta):
                 self.function.warn(coupling("the residual of one has a derivative in the unknowns of another"))
         if not graph:
@@ -183,8 +186,8 @@ class EagerKernel:
         """Of the sum of a term's entries, times the (batch, count, entries) multipliers."""
         delta = operands.zeros(self.function.dof).requires_grad_()
         entries = self.terms(2, delta, operands)[term].reshape(multipliers.shape)
-        gradient = jacobian((multipliers * entries).sum(2, True), delta, graph=True, twice=False)[:, :, 0]
-        return _symmetric(jacobian(gradient, delta, graph=False, twice=False))
+        gradient = jacobian((multipliers * entries).sum(2, True), delta, graph=True, by_columns=False)[:, :, 0]
+        return _symmetric(jacobian(gradient, delta, graph=False, by_columns=False))
 
     @torch.enable_grad()
     def _hessian_by_differences(self, operands: Operands, multipliers: Tensor | None) -> Tensor:
@@ -192,7 +195,9 @@ class EagerKernel:
         curvature. In the part that J itself gives, their error would be magnified by J's condition number squared."""
         terms = self.terms(1, delta := operands.zeros(self.function.dof).requires_grad_(), operands)
         forces = self._forces(terms, operands) if multipliers is None else multipliers
-        matrix, slopes = (jacobian(y, delta, graph=False, twice=self.twice).double() for y in (terms[ERROR], forces))
+        matrix, slopes = (
+            jacobian(y, delta, graph=False, by_columns=self.pushes).double() for y in (terms[ERROR], forces)
+        )
         held, units = forces.detach(), torch.where((norms := matrix.norm(dim=2)) > 0, norms, 1)
 
         @torch.enable_grad()
@@ -201,7 +206,7 @@ class EagerKernel:
             round-off, and so could not choose a step."""
             terms = self.terms(1, delta := step.clone().requires_grad_(), operands)
             both = torch.stack([(held * terms[ERROR]).sum(2), terms[COST]], dim=2)
-            return (jacobian(both, delta, graph=False, twice=False) / units[:, :, None]).flatten(2)
+            return (jacobian(both, delta, graph=False, by_columns=False) / units[:, :, None]).flatten(2)
 
         # A small unknown is resolved no better than the residuals that it shares with large ones (Skeel's bound).
         own, unsigned = self._sizes(operands), matrix.abs()
@@ -211,6 +216,14 @@ class EagerKernel:
                 :, :, : self.function.dof
             ]
         return _symmetric(matrix.mT @ slopes + units[..., None] * curvature)
+
+    def near(self, operands: Operands, steps: int) -> Graph:
+        """Of the error, once the unknowns and the learned data have made so many small steps."""
+        sizes, share = self._sizes(operands), steps * _NEARBY
+        delta, unknowns = share * generic(sizes) * torch.where(sizes > 0, sizes, 1), len(self.function.dofs)
+        data = [x * (1 + share) if x.requires_grad else x for x in operands.tensors[unknowns:]]
+        moved = operands._replace(tensors=(*operands.tensors[:unknowns], *data))
+        return Graph(self.terms(1, delta.requires_grad_(), moved)[ERROR], delta, (*moved.tensors, *self.captured))
 
     def disconnected_inputs(self, operands: Operands, count: int | None = None) -> list[int]:
         """Of the first `count` inputs, or of all, the real ones from which autograd finds no way to the cost."""

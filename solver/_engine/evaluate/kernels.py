@@ -13,12 +13,12 @@ from solver import _torch
 from solver._missing import warn_not_built
 
 from ..context import apart_from_hooks, ordinary, overwrites_saved
-from ..plan import ERROR, Operands, ResidualFunction
+from ..plan import Operands, ResidualFunction
 from . import mapping
 from .batch import is_independent, whole_batch
-from .derivatives import twice_differentiable
 from .eager import EagerKernel, as_leaves
 from .native import NativeKernel
+from .second_derivatives import can_push_forward, hides_dependence
 
 Kernel = NativeKernel | EagerKernel
 
@@ -116,12 +116,12 @@ def _choose(function: ResidualFunction, operands: Operands, native: bool, infere
     # Nor is one with side effects, the only other obstacle, which under vmap can crash the process.
     if run.reads_values or (run.obstacle and not (run.random or run.custom_backward)):
         return _probed(kernel, operands, run)
-    key = (run.key, operands.batch > 1, [x.requires_grad for x in run.captured])
+    key = (run.key, operands.batch > 1, [x.requires_grad for x in (*run.captured, *operands.tensors)])
     known = function.cache.get("eager")
     if known is None or known[0] != key:
         kernel = _probed(replace(kernel, mapping=_fastest_mapping(kernel, operands, run)), operands, run)
-        known = function.cache["eager"] = (key, kernel.mapping, kernel.twice, kernel.overwrites)
-    return replace(kernel, mapping=known[1], twice=known[2], overwrites=known[3])
+        known = function.cache["eager"] = (key, kernel.mapping, kernel.pushes, kernel.twice, kernel.overwrites)
+    return replace(kernel, mapping=known[1], pushes=known[2], twice=known[3], overwrites=known[4])
 
 
 def _with_autograd(function: ResidualFunction, run: program.Observation) -> ResidualFunction:
@@ -140,7 +140,7 @@ def _fastest_mapping(kernel: EagerKernel, operands: Operands, run: program.Obser
     operands = operands.elements(0, 2)
     if not run.custom_backward:
         with suppress(Exception), torch.no_grad():  # A checkpoint fails under vmap only in the backward pass.
-            replace(kernel, mapping=mapping.vectorised, overwrites=True, twice=False).gradient(operands)
+            replace(kernel, mapping=mapping.vectorised, overwrites=True, pushes=False, twice=False).gradient(operands)
             return mapping.vectorised
     return mapping.stacked if is_independent(kernel.function, operands) else mapping.by_instance
 
@@ -155,6 +155,7 @@ def _probed(kernel: EagerKernel, operands: Operands, run: program.Observation | 
         if run is None or run.may_write:
             learned = as_leaves(operands)
             kernel = replace(kernel, overwrites=overwrites_saved(partial(kernel.terms, 1, delta, learned)))
-        twice = twice_differentiable(kernel.terms(1, delta, operands)[ERROR], delta)
+        pushes = can_push_forward(graph := kernel.near(operands, 0))
+        twice = pushes and not hides_dependence(graph, partial(kernel.near, operands))
     numeric = kernel.disconnected_inputs(operands) if kernel.opaque and torch.is_grad_enabled() else []
-    return replace(kernel, twice=twice, numeric_inputs=tuple(numeric))
+    return replace(kernel, pushes=pushes, twice=twice, numeric_inputs=tuple(numeric))

@@ -35,10 +35,11 @@ def validate(layout: Layout, problem: Problem, values: Values) -> None:
         kernel = problem.kernels[g]
         if isinstance(kernel, EagerKernel) and not kernel.twice:
             warnings.warn(
-                f"Cost {cost.name!r} uses an operation without a second derivative, such as grid_sample in older "
-                "torch. Its Jacobian takes a pass for each residual, and gradients through it use finite differences, "
-                "which are wrong near kinks and cannot be differentiated again correctly. Upgrade torch, or write that "
-                "step in differentiable operations.",
+                f"Cost {cost.name!r} uses an operation without a second derivative, such as a custom Function whose "
+                "backward pass is not computed in torch from its saved inputs. "
+                + ("" if kernel.pushes else "Its Jacobian takes a pass for each residual. ")
+                + "Gradients through it use finite differences, which are wrong near kinks and to second order. Write "
+                "that step in differentiable operations, or upgrade torch if the operation is torch's own.",
                 stacklevel=caller(),
             )
         if fault := problem.lost_derivative(g, values):
