@@ -179,3 +179,12 @@ def test_a_start_at_zero_is_left_though_the_first_step_changes_nothing(model):
     objective.add(th.AutoDiffCostFunction([p], lambda p, _: model(p[0].tensor) - y, 13, autograd_mode="numeric"))
     th.LevenbergMarquardt(objective).optimize()
     torch.testing.assert_close(p.tensor, truth, rtol=0, atol=1e-5)
+
+
+@pytest.mark.parametrize(("dtype", "band", "beside"), [(F64, 1e-4, 1), (F64, 0.01, 1e4), (F32, 0.5, 1e3)])
+def test_a_dead_zone_has_no_slope(dtype, band, beside):
+    def model(t, p):
+        return torch.nn.functional.softshrink(p, band) + t
+
+    cost = cost_of(model, torch.tensor([0, beside], dtype=dtype), torch.zeros(1, 1, dtype=dtype), "numeric")
+    assert not cost.jacobians()[0][0].any()

@@ -51,6 +51,7 @@ CASES = {
     "in a sum": (plain, lambda c, g, x, a: (g * (c.y + 0 * x) * a, g * (c.y + 0 * x) * x), True),
     "data alone": (torch.mul, lambda c, g, x, a: (g * c.a, g * x), True),
     "recomputed": (plain, lambda c, g, x, a: (g * plain(x, a) * a, g * plain(x, a) * x), False),
+    "shape alone": (torch.mul, lambda c, g, x, a: ((g * a).expand_as(c.y), (g * x).type_as(c.y)), False),
     "mask": (hinge, of_hinge, False),
 }
 
@@ -78,3 +79,43 @@ def test_gradients_equal_plain_torchs(case, mode):
     torch.testing.assert_close(found, slopes(forward), rtol=1e-6, atol=1e-8)
     if case != "data alone":  # Its first solve learns no data, and only that one warns.
         assert any("without a second derivative" in str(w.message) for w in caught) == by_differences
+
+
+def test_a_random_mask_is_a_constant():
+    class Dropout(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            ctx.mask = (torch.rand_like(x) > 0.5).to(x)
+            return x * ctx.mask
+
+        @staticmethod
+        def backward(ctx, g):
+            return g * ctx.mask
+
+    objective = th.Objective(F64)
+    objective.add(
+        th.AutoDiffCostFunction([th.Vector(1, dtype=F64)], lambda x, _: Dropout.apply(x[0].tensor.expand(-1, 40)), 40)
+    )
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        th.LevenbergMarquardt(objective).optimize()
+
+
+@pytest.mark.parametrize("mode", ["implicit", "unroll"])
+@pytest.mark.parametrize("model", [plain, torch.mul])
+def test_an_error_in_torch_with_a_jacobian_from_numpy(model, mode):
+    class Own(th.AutoDiffCostFunction):
+        def jacobians(self):
+            x, a = (through_numpy(v.tensor) for v in (self.optim_var_at(0), self.aux_var_at(0)))
+            return [(a * plain(x, a) if model is plain else a)[..., None]], self.error()
+
+    data, target = torch.rand(2, 6, dtype=F64), torch.rand(2, 6, dtype=F64) + 1
+
+    def slopes(kind):
+        x, objective = th.Vector(1, dtype=F64), th.Objective(F64)
+        given = [th.Variable(a := data.clone().requires_grad_()), th.Variable(target)]
+        objective.add(kind([x], lambda x, d: model(x[0].tensor, d[0].tensor) - d[1].tensor, 6, None, given))
+        th.GaussNewton(objective, rel_err_tolerance=1e-14).optimize(backward_mode=mode)
+        return torch.autograd.grad(x.tensor.sum(), a)[0]
+
+    torch.testing.assert_close(slopes(Own), slopes(th.AutoDiffCostFunction), rtol=1e-6, atol=1e-8)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -29,10 +30,10 @@ def step_scale(x: Tensor) -> Tensor:
 
 
 def reach_in(residuals: Tensor, scale: Tensor) -> Tensor:
-    """The `reach` for (..., m) residuals. Large ones, or a part that computes coarsely, may hide a small step, and
-    the argument would seem to have no effect. Where all are zero, as on a slack hinge, it has nothing to gain."""
-    largest = _size(residuals.detach().nan_to_num(0, 0, 0))
-    return torch.where(largest > 0, largest.maximum(scale.clamp(min=1) / step_scale(0 * scale)), 0)
+    """The `reach` for (..., m) residuals. Large ones, or a part that computes coarsely, can hide the step of an
+    argument near zero. A longer reach would take a dead zone for that."""
+    hidden = _ACCEPTED * torch.finfo(scale.dtype).eps ** (2 / 3) * _size(residuals.detach().nan_to_num(0, 0, 0))
+    return hidden.maximum(scale.clamp(min=1))
 
 
 def central_differences(
@@ -96,10 +97,12 @@ def _best_step(slopes: Callable[[Tensor], Tensor], first: Tensor, last: Tensor) 
     while (searching := searching & promising & (best.error > accepted)).any():
         step = torch.where(searching, tried.step * _FACTOR, first)
         try:
-            coarser = slopes(step)
+            with np.errstate(all="ignore"):
+                coarser = slopes(step)
         except Exception:  # The function's domain ends here.
             break
         new = _Difference(step, coarser, _error(coarser, tried.slopes))
         best = best.replaced(searching & (new.error < best.error.clamp(max=_RESOLVED)), new)
-        promising, tried = (new.error < _GAIN * tried.error) | ((best.error > _RESOLVED) & (step < last)), new
+        gained = new.error < _GAIN * tried.error.nan_to_num(torch.inf)
+        promising, tried = gained | ((best.error > _RESOLVED) & (step < last)), new
     return best

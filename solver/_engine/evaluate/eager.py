@@ -85,7 +85,7 @@ class EagerKernel:
         return values[:, :, 0] if term == COST else values
 
     def _derivative(self, term: int, operands: Operands) -> tuple[list[Tensor], Tensor]:
-        """The terms, and the Jacobian of the error or of the cost."""
+        """The terms, and the Jacobian of the error or, if it is `twice` differentiable, of the cost."""
         shape = (operands.batch, operands.count, -1)
         graph = torch.is_grad_enabled() and (
             any(x.requires_grad for x in operands.tensors) or self.value(term, operands).requires_grad
@@ -101,7 +101,6 @@ class EagerKernel:
             return [y.detach() for y in terms], result
         if not self.twice:
             rough = central_differences(lambda h: self.terms(1, h, operands)[ERROR], self._sizes(operands).clamp(min=1))
-            rough = rough if term == ERROR else self._forces(terms, operands)[:, :, None] @ rough
             result = with_derivative_of(result, rough)
         return terms, result
 
@@ -169,7 +168,13 @@ class EagerKernel:
         return both[..., :dim].contiguous(), both[..., dim:].unflatten(2, (dim, -1)).contiguous()
 
     def gradient(self, operands: Operands) -> Tensor:
-        return self._with_differences(lambda o: self._derivative(COST, o)[1][:, :, 0], operands)
+        def compute(operands: Operands) -> Tensor:
+            if self.twice:
+                return self._derivative(COST, operands)[1][:, :, 0]
+            terms, matrix = self._derivative(ERROR, operands)
+            return (self._forces(terms, operands)[..., None] * matrix).sum(2)
+
+        return self._with_differences(compute, operands)
 
     def hessian(self, operands: Operands) -> Tensor:
         if self.opaque or not self.twice:
@@ -219,21 +224,25 @@ class EagerKernel:
 
     def near(self, operands: Operands, steps: int) -> Graph:
         """Of the error, once the unknowns and the learned data have made so many small steps."""
-        sizes, share = self._sizes(operands), steps * _NEARBY
-        delta, unknowns = share * generic(sizes) * torch.where(sizes > 0, sizes, 1), len(self.function.dofs)
-        data = [x * (1 + share) if x.requires_grad else x for x in operands.tensors[unknowns:]]
+
+        def move(x: Tensor) -> Tensor:
+            return steps * _NEARBY * generic(x) * x.detach().abs().clamp(min=1)
+
+        delta, unknowns = move(self._sizes(operands)), len(self.function.dofs)
+        data = [x + move(x) if x.requires_grad else x for x in operands.tensors[unknowns:]]
         moved = operands._replace(tensors=(*operands.tensors[:unknowns], *data))
         return Graph(self.terms(1, delta.requires_grad_(), moved)[ERROR], delta, (*moved.tensors, *self.captured))
 
-    def disconnected_inputs(self, operands: Operands, count: int | None = None) -> list[int]:
-        """Of the first `count` inputs, or of all, the real ones from which autograd finds no way to the cost."""
+    def disconnected_inputs(self, operands: Operands, count: int | None = None, *, slope: bool = False) -> list[int]:
+        """Of the first `count` inputs, or of all, the real ones from which autograd finds no way to the cost or, given
+        `slope`, to the Jacobian."""
         with torch.enable_grad():
             operands = as_leaves(self.sample(operands), count)
             inputs = {i: x for i, x in enumerate(operands.tensors) if x.requires_grad and not x.is_complex()}
-            cost = self.value(COST, operands)
-            if not cost.requires_grad:
+            y = self._derivative(ERROR, operands)[1] if slope else self.value(COST, operands)
+            if not y.requires_grad:
                 return list(inputs)
-            found = torch.autograd.grad(cost.sum(), list(inputs.values()), allow_unused=True, retain_graph=True)
+            found = torch.autograd.grad(y.sum(), list(inputs.values()), allow_unused=True, retain_graph=True)
         return [i for i, gradient in zip(inputs, found) if gradient is None]
 
     def lost_derivative(self, operands: Operands) -> str | None:

@@ -140,7 +140,7 @@ def _fastest_mapping(kernel: EagerKernel, operands: Operands, run: program.Obser
     operands = operands.elements(0, 2)
     if not run.custom_backward:
         with suppress(Exception), torch.no_grad():  # A checkpoint fails under vmap only in the backward pass.
-            replace(kernel, mapping=mapping.vectorised, overwrites=True, pushes=False, twice=False).gradient(operands)
+            replace(kernel, mapping=mapping.vectorised, overwrites=True, pushes=False).gradient(operands)
             return mapping.vectorised
     return mapping.stacked if is_independent(kernel.function, operands) else mapping.by_instance
 
@@ -157,5 +157,9 @@ def _probed(kernel: EagerKernel, operands: Operands, run: program.Observation | 
             kernel = replace(kernel, overwrites=overwrites_saved(partial(kernel.terms, 1, delta, learned)))
         pushes = can_push_forward(graph := kernel.near(operands, 0))
         twice = pushes and not hides_dependence(graph, partial(kernel.near, operands))
-    numeric = kernel.disconnected_inputs(operands) if kernel.opaque and torch.is_grad_enabled() else []
+    numeric = []
+    if kernel.opaque and torch.is_grad_enabled():
+        numeric = kernel.disconnected_inputs(operands)
+        # An error in torch may have a Jacobian from outside it.
+        twice &= {*kernel.disconnected_inputs(operands, len(kernel.function.dofs), slope=True)} <= {*numeric}
     return replace(kernel, pushes=pushes, twice=twice, numeric_inputs=tuple(numeric))

@@ -10,9 +10,13 @@ from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 from torch.overrides import TorchFunctionMode
 
+from solver import _torch
 from solver._program import graph_nodes, leaves, map_tensors
 
 from .derivatives import generic, pull_back
+from .singular import unwrapped
+
+_READ_NO_VALUES = (Tensor.to, Tensor.type_as, Tensor.expand_as, Tensor.view_as, Tensor.reshape_as)  # Of another tensor.
 
 
 class Graph(NamedTuple):
@@ -45,16 +49,20 @@ def hides_dependence(graph: Graph, nearby: Callable[[int], Graph]) -> bool:
     Jacobian that its forward pass has saved. Autograd's second derivatives then lack terms.
 
     `nearby(k)` is the graph after k small steps. A mask or a slope from a table is rightly a constant, and changes in
-    at most one of two steps.
+    at most one of two steps. So is a random value, which changes without a step.
     """
-    if not (first := _constants_in_backward(graph)):
+    if not (_torch.CAN_UNWRAP and (first := _constants_in_backward(graph))):
         return False
     try:
-        later = [_constants_in_backward(nearby(k)) for k in (1, 2)]
+        later = [_constants_in_backward(nearby(k)) for k in range(3)]
     except Exception:  # The function's domain ends here, which tells nothing.
         return False
-    alike = [(a, b, c) for a, b, c in zip(first, *later) if a.shape == b.shape == c.shape]
-    return any((((a - b).abs() > 0) & ((b - c).abs() > 0)).any() for a, b, c in alike)
+    alike = [values for values in zip(first, *later) if len({x.shape for x in values}) == 1]
+    return any((_differ(b, c) & _differ(c, d)).any() and not _differ(a, b).any() for a, b, c, d in alike)
+
+
+def _differ(a: Tensor, b: Tensor) -> Tensor:
+    return (a - b).abs() > 0  # NaN does not.
 
 
 class _Constants(TorchFunctionMode):
@@ -66,13 +74,13 @@ class _Constants(TorchFunctionMode):
 
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
-        if any(x.requires_grad for x in leaves((result,))):
+        if func not in _READ_NO_VALUES and any(unwrapped(x).requires_grad for x in leaves((result,))):
             self.found += [torch.tensor(x, dtype=torch.float64) for x in args if isinstance(x, float)]
             map_tensors(self._note, (args, kwargs))
         return result
 
     def _note(self, x: Tensor) -> Tensor:
-        if not x.requires_grad and (x.is_floating_point() or x.is_complex()):
+        if not (x := unwrapped(x)).requires_grad and (x.is_floating_point() or x.is_complex()):
             self.found.append((x if x.layout is torch.strided else x.to_sparse().coalesce().values()).clone())
         return x
 

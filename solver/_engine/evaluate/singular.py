@@ -151,7 +151,7 @@ _ARCS = {"asin", "acos", "acosh", "arcsin", "arccos", "arccosh"}
 _GROWING = {"exp", "expm1", "exp2", "sinh", "cosh", "__rpow__"}
 
 
-def _plain(tensor: Tensor) -> Tensor:
+def unwrapped(tensor: Tensor) -> Tensor:
     """All the instances' values, of a tensor under vmap."""
     while _torch.is_func_wrapper(tensor):
         tensor = _torch.unwrap_func(tensor)
@@ -172,12 +172,12 @@ class Watch(TorchFunctionMode):
         result = func(*args, **(kwargs or {}))
         if torch.compiler.is_dynamo_compiling() or (name := name_of_call(func)) not in _CALLS:
             return result
-        if isinstance(result, Tensor) and (y := _plain(result)).requires_grad and y.is_floating_point():
+        if isinstance(result, Tensor) and (y := unwrapped(result)).requires_grad and y.is_floating_point():
             y = y.detach()
             if name in _ARCS:
-                y = _plain(args[0] if args else kwargs["input"]).detach().abs() - 1
+                y = unwrapped(args[0] if args else kwargs["input"]).detach().abs() - 1
             if name in _XLOGY and len(args) > 1 and isinstance(args[1], Tensor):
-                y = _plain(args[1]).detach().log()
+                y = unwrapped(args[1]).detach().log()
             if name in _ARCS or (name in _ROOTS and not (len(args) > 1 and type(args[1]) is int)):
                 y = y + 1 / y
             # A second derivative multiplies two slopes, and so overflows long before the value does.
@@ -194,13 +194,13 @@ class ZeroTimesInfinity(TorchFunctionMode):
         if kwargs:
             return func(*args, **kwargs)
         if name in _MATRIX_PRODUCTS:  # A row of zeros in the data holds a result still.
-            reach = func(*[torch.ones_like(x) if _plain(x).requires_grad else (x != 0).to(x.dtype) for x in args])
+            reach = func(*[torch.ones_like(x) if unwrapped(x).requires_grad else (x != 0).to(x.dtype) for x in args])
             return torch.where(reach != 0, result := func(*args), result.detach())
         if name not in _CALLS:
             return func(*args)
         tensors = [x for x in args if isinstance(x, Tensor)]
         real = all(isinstance(x, (int, float)) or (isinstance(x, Tensor) and not x.is_complex()) for x in args)
-        if not (real and torch.is_grad_enabled() and any(_plain(x).requires_grad for x in tensors)):
+        if not (real and torch.is_grad_enabled() and any(unwrapped(x).requires_grad for x in tensors)):
             return func(*args)
         if name.startswith("__i") or func.__name__ != name:
             return args[0].copy_(_CALLS[name](args[0].clone(), *[x.clone() if x is args[0] else x for x in args[1:]]))

@@ -33,7 +33,7 @@ def validate(layout: Layout, problem: Problem, values: Values) -> None:
         group.validated = True
         cost, residual = members.costs[0], group.residual
         kernel = problem.kernels[g]
-        if isinstance(kernel, EagerKernel) and not kernel.twice:
+        if isinstance(kernel, EagerKernel) and not (kernel.twice or kernel.opaque):
             warnings.warn(
                 f"Cost {cost.name!r} uses an operation without a second derivative, such as a custom Function whose "
                 "backward pass is not computed in torch from its saved inputs. "
