@@ -5,7 +5,7 @@ from .factor import Factor, Factoriser, random_rhs
 from .gauge import factor_with_gauge, resolves, symmetries
 from .matrix import BlockHessian, BlockJacobian
 from .normal_equations import Cotangents, NormalEquations, Source
-from .ordering import components
+from .ordering import block_graph, components
 from .pattern import Pattern
 from .per_element import PatternPerElement, pack, spread
 from .precision import PIVOTS
@@ -31,6 +31,7 @@ __all__ = [
     "Source",
     "analysis_to_bind",
     "block_cholesky",
+    "block_graph",
     "cholmod",
     "choose",
     "components",

@@ -29,10 +29,20 @@ def block_graph(pattern: Pattern) -> sp.csr_matrix:
     return (upper + upper.T).tocsr()
 
 
-def components(pattern: Pattern, joins: np.ndarray) -> np.ndarray:
-    """The number of each block's connected component. A block outside the mask `joins` is one of its own."""
-    mask = sp.diags(joins.astype(np.int8), dtype=np.int8)
-    return connected_components(mask @ block_graph(pattern) @ mask, directed=False)[1]
+def components(count: int, pairs: np.ndarray) -> np.ndarray:
+    """The first vertex of each vertex's connected component.
+
+    By hooking and pointer jumping, since on a small graph SciPy takes longer to check its argument than this takes.
+    """
+    first = np.arange(count)
+    a, b = pairs.T
+    while (apart := a != b).any():
+        a, b = a[apart], b[apart]
+        np.minimum.at(first, np.maximum(a, b), np.minimum(a, b))
+        for _ in range(count.bit_length()):
+            first = first[first]
+        a, b = first[a], first[b]
+    return first
 
 
 def fill_reducing_order(graph: sp.csr_matrix, flops: Callable[[np.ndarray], float] | None = None) -> np.ndarray:

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from solver._messages import counted
+from solver._sparse import components
 from solver.core import Array, Objective, ScaleCostWeight
 from solver.embodied.cameras import MODELS, CameraReprojection
 from solver.geometry import SE3, Point2, Point3, Variable, Vector
@@ -20,7 +21,6 @@ from ._building import Builder, Device, Solution, on_cpu, solved
 from ._poses import from_group, to_group
 from ._rigs import IDENTITY, Rigging, Rigs, frame_poses, image_poses, mounts
 from ._source import warn
-from ._starts import components
 
 HELD = ("nothing", "principal-point", "intrinsics")
 

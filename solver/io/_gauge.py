@@ -8,12 +8,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from solver._sparse import components
 from solver.core import Objective
 from solver.lie import se2, se3
 
 from ._factors import KINDS
 from ._poses import to_group
-from ._starts import components, parts, rigid_fit
+from ._starts import parts, rigid_fit
 
 if TYPE_CHECKING:
     from ._pose_graph import PoseGraph

@@ -9,25 +9,9 @@ import torch
 from scipy.sparse import csgraph, csr_matrix
 from torch import Tensor
 
-from solver._sparse import BlockJacobian, Pattern, choose
+from solver._sparse import BlockJacobian, Pattern, choose, components
 from solver._sparse.precision import PIVOTS
 from solver.lie import se2, se3, so3
-
-
-def components(count: int, pairs: np.ndarray) -> np.ndarray:
-    """The first vertex of each vertex's connected component.
-
-    By hooking and pointer jumping, since on a small graph SciPy takes longer to check its argument than this takes.
-    """
-    first = np.arange(count)
-    a, b = pairs.T
-    while (apart := a != b).any():
-        a, b = a[apart], b[apart]
-        np.minimum.at(first, np.maximum(a, b), np.minimum(a, b))
-        for _ in range(count.bit_length()):
-            first = first[first]
-        a, b = first[a], first[b]
-    return first
 
 
 def anchored(held: np.ndarray, pairs: np.ndarray) -> np.ndarray:

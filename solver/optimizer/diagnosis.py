@@ -10,7 +10,7 @@ from torch import Tensor
 
 from solver._engine import COST, Model, Problem, Summary, Termination, Values
 from solver._messages import counted
-from solver._sparse import Solver
+from solver._sparse import Solver, components
 from solver.core._planning.layout import Layout
 from solver.core.array import Array, owner
 
@@ -85,14 +85,11 @@ def why_singular(layout: Layout, model: Model, element: int, singular: Tensor, d
 
 def _floats(layout: Layout, element: int, column: int, free: Tensor) -> bool:
     """Whether the connected part of the problem around a column has no prior and nothing held."""
-    from scipy.sparse import coo_matrix, csgraph
-
     sizes, groups = layout.plan.pattern.block_sizes, layout.graph(element)
     block_of = np.repeat(np.arange(len(sizes)), sizes)
     first = np.concatenate([np.repeat(blocks[:, 0], blocks.shape[1]) for blocks in groups])
     second = np.concatenate([blocks.ravel() for blocks in groups])
-    graph = coo_matrix((np.ones(len(first)), (first, second)), shape=(len(sizes),) * 2)
-    component = csgraph.connected_components(graph, directed=False)[1]
+    component = components(len(sizes), np.column_stack([first, second]))
     anchors = np.concatenate([block_of[~free.cpu().numpy()], *(b[:, 0] for b in groups if b.shape[1] == 1)])
     return component[block_of[column]] not in component[anchors]
 

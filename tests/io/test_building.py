@@ -6,7 +6,7 @@ import torch
 from scipy.sparse import coo_matrix, csgraph
 
 import solver as th
-from solver.io._starts import components
+from solver._sparse import components
 from tests.io.samples import SAMPLES, assert_same, colmap_texts, graph_text, load
 
 

@@ -17,7 +17,7 @@ def offset_fix(unknowns, data):
 
 
 def tracks(measured):
-    """The last states of (B, T, K, 2, 2) independent walks, which one sensor with an unknown offset sees."""
+    """The updates of independent walks, measured as (B, T, K, 2, 2) by one sensor with an unknown offset."""
     weight, offset, last = th.ScaleCostWeight(2.0), th.Point2(dtype=F64, name="offset"), None
     for step, seen in (pair.unbind(2) for pair in measured.unbind(1)):
         x, step = th.Array(th.Point2, torch.zeros_like(step)), th.Array(th.Point2, step)

@@ -12,7 +12,7 @@ from torch import Tensor
 _FACTOR, _MOST_STEPS = 8, 32  # Together they reach an argument whose unit is 1e-30 of the first guess.
 _ACCEPTED = 100  # Times the error that a difference has at the best step, which is epsilon to the power 2/3.
 _RESOLVED = 0.1  # With a smaller error a step is within the function's features, and only round-off can raise it.
-_GAIN = 0.5  # A larger step must leave this share of the error at most. At a kink, every step has the same error.
+_ERROR_LEFT = 0.5  # The share that a larger step may leave at most. At a kink, every step has the same error.
 
 
 class _Difference(NamedTuple):
@@ -103,6 +103,6 @@ def _best_step(slopes: Callable[[Tensor], Tensor], first: Tensor, last: Tensor) 
             break
         new = _Difference(step, coarser, _error(coarser, tried.slopes))
         best = best.replaced(searching & (new.error < best.error.clamp(max=_RESOLVED)), new)
-        gained = new.error < _GAIN * tried.error.nan_to_num(torch.inf)
+        gained = new.error < _ERROR_LEFT * tried.error.nan_to_num(torch.inf)
         promising, tried = gained | ((best.error > _RESOLVED) & (step < last)), new
     return best

@@ -151,15 +151,14 @@ def _probed(kernel: EagerKernel, operands: Operands, run: program.Observation | 
         return kernel
     operands = kernel.sample(operands)
     with torch.enable_grad():
-        delta = operands.zeros(kernel.function.dof).requires_grad_()
         if run is None or run.may_write:
-            learned = as_leaves(operands)
+            delta, learned = operands.zeros(kernel.function.dof).requires_grad_(), as_leaves(operands)
             kernel = replace(kernel, overwrites=overwrites_saved(partial(kernel.terms, 1, delta, learned)))
         pushes = can_push_forward(graph := kernel.near(operands, 0))
         twice = pushes and not hides_dependence(graph, partial(kernel.near, operands))
     numeric = []
     if kernel.opaque and torch.is_grad_enabled():
-        numeric = kernel.disconnected_inputs(operands)
-        # An error in torch may have a Jacobian from outside it.
-        twice &= {*kernel.disconnected_inputs(operands, len(kernel.function.dofs), slope=True)} <= {*numeric}
+        numeric, unknowns = kernel.disconnected_inputs(operands), len(kernel.function.dofs)
+        if in_torch := set(range(unknowns)).difference(numeric):  # The error's Jacobian may still come from outside.
+            twice &= in_torch.isdisjoint(kernel.disconnected_inputs(operands, unknowns, slope=True))
     return replace(kernel, pushes=pushes, twice=twice, numeric_inputs=tuple(numeric))

@@ -47,12 +47,13 @@ def with_minima_confirmed(summary: Summary, solver: sparse.Solver, tolerances: T
 def _confirmed(summary: Summary, stalled: np.ndarray, solver: sparse.Solver, tolerances: Tolerances) -> Summary:
     problem, values, _ = summary.problem.only(stalled, detached(summary.values))
     model, cost = Model.at(problem, values), problem.cost_column(values).abs()
-    hessian, descent = problem.hessian(values), model.descent.double()
+    full = problem.to_second_order(values)
+    hessian, descent = full.hessian(values), model.descent.double()
     idle = (model.diagonal == 0) & (hessian.diagonal() == 0)  # The cost does not depend on these.
     held = idle if model.active is None else idle | model.active
     first = solver.precise.factor_hessian(hessian, held, gauge_fixed=True).solve(descent)
     # A stiff residual that is slightly off gives a large false curvature. So the residuals are those after that step.
-    hessian = problem.with_changed_residuals(hessian, values, model.jacobian.matvec(first.to(cost.dtype)))
+    hessian = full.with_changed_residuals(hessian, values, model.jacobian.matvec(first.to(cost.dtype)))
     factor = solver.precise.factor_hessian(hessian, held, gauge_fixed=True)
     step, residuals = factor.solve(descent), problem.plan.residuals_by_element(cost)
     decrement = dot(descent, step, 0.5).maximum(dot(descent, first, 0.5))

@@ -132,7 +132,8 @@ def _scenes(window: Window, pattern: sparse.Pattern, clique: engine.Clique) -> l
     if pattern.block_sizes[staying].sum() <= _SHARED:
         return [np.ones(len(pattern.block_sizes), bool)]
     kept = np.array(window.column(lambda pool: pool.times)) == math.inf
-    labels = sparse.components(pattern, ~kept)
+    pairs = np.transpose(sparse.block_graph(pattern).nonzero())
+    labels = sparse.components(len(kept), pairs[~kept[pairs].any(1)])
     sizes = np.bincount(labels[staying], pattern.block_sizes[staying] * ~kept[staying], labels.max() + 1)
     # With the largest first, no scene that fills a prior takes in another.
     order, priors = np.argsort(-sizes, kind="stable"), np.empty_like(sizes)
