@@ -33,26 +33,41 @@ struct Block {
 #undef SOLVER_SHUFFLE
   }
 
+  // Runs the instructions of one opcode that follow each other, and gives the last. No range ends in
+  // arithmetic.
+  //
+  // In a sum of products, each one's operand c is the result before it. That is kept in the processor, since
+  // reading back what was just stored would take several times as long as the product.
+  template <Op kOp, class Value>
+  __attribute__((always_inline)) static const Instruction* repeat(const Instruction* at, V* registers,
+                                                                  Value value) {
+    for (;; ++at) {
+      const Instruction* const first = at;
+      for (int strip = 0; strip < kVectors; strip += kStrip) {
+        const auto place = [&](int number) { return registers + ptrdiff_t(number) * kVectors + strip; };
+        V results[kStrip];
+        _Pragma("GCC unroll 16") for (int u = 0; u < kStrip; ++u) results[u] = place(first->c)[u];
+        for (at = first;; ++at) {
+          V *const target = place(at->target), *const a = place(at->a), *const b = place(at->b);
+          _Pragma("GCC unroll 16") for (int u = 0; u < kStrip; ++u) results[u] =
+              value(a[u], b[u], results[u]);
+          _Pragma("GCC unroll 16") for (int u = 0; u < kStrip; ++u) target[u] = results[u];
+          if (arity(kOp) < 3 || at[1].op != kOp || at[1].c != at->target) break;
+        }
+      }
+      if (at[1].op != kOp) return at;
+    }
+  }
+
   static void run(const Code& code, const Workspace<T>& space) {
     V* const registers = reinterpret_cast<V*>(space.registers);
     const Instruction* const end = code.instructions.data() + space.end;
     for (const Instruction* at = code.instructions.data() + space.start; at != end; ++at) {
 #define SOLVER_REGISTER(number) (registers + ptrdiff_t(number) * kVectors)
-#define SOLVER_CASE(name, value)                                                                        \
-  case Op::k##name:                                                                                     \
-    for (;; ++at) {                                                                                     \
-      V* const target = SOLVER_REGISTER(at->target);                                                    \
-      const V *as = SOLVER_REGISTER(at->a), *bs = SOLVER_REGISTER(at->b), *cs = SOLVER_REGISTER(at->c); \
-      for (int strip = 0; strip < kVectors; strip += kStrip) {                                          \
-        V results[kStrip];                                                                              \
-        _Pragma("GCC unroll 16") for (int u = 0; u < kStrip; ++u) {                                     \
-          [[maybe_unused]] const V a = as[strip + u], b = bs[strip + u], c = cs[strip + u];             \
-          results[u] = value;                                                                           \
-        }                                                                                               \
-        _Pragma("GCC unroll 16") for (int u = 0; u < kStrip; ++u) target[strip + u] = results[u];       \
-      }                                                                                                 \
-      if (at[1].op != Op::k##name) break; /* No range ends in arithmetic. */                            \
-    }                                                                                                   \
+#define SOLVER_CASE(name, value)                                                                     \
+  case Op::k##name:                                                                                  \
+    at = repeat<Op::k##name>(at, registers,                                                          \
+                             [](V a, [[maybe_unused]] V b, [[maybe_unused]] V c) { return value; }); \
     break
       switch (at->op) {
         SOLVER_CASE(Add, a + b);

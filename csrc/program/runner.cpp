@@ -72,24 +72,29 @@ class Runner::Slots {
       : runner_(runner),
         job_(job),
         capacity_(capacity),
-        memory_(new char[runner.slot_bytes_ * capacity + 64]) {
+        memory_(new char[runner.slot_bytes_ * capacity + 64]),
+        occupants_(capacity),
+        vacant_(capacity) {
     prefer_huge_pages(memory_.get(), runner.slot_bytes_ * capacity);
     char* base = reinterpret_cast<char*>(round_up(reinterpret_cast<intptr_t>(memory_.get()), 64));
     for (const Array& array : runner.arrays) rows_.push_back({base + array.offset * capacity, false});
     for (size_t i = 0; i < runner.constants.size(); ++i)
       if (job.constants[i].shared) rows_[runner.constants[i]] = job.constants[i];
+    std::iota(vacant_.begin(), vacant_.end(), 0);
   }
 
   int64_t size() const { return static_cast<int64_t>(occupants_.size()); }
-  int64_t vacancies() const { return capacity_ - size(); }
+  int64_t vacancies() const { return static_cast<int64_t>(vacant_.size()); }
 
+  // Puts elements into the first vacant slots.
   void admit(const int64_t* elements, int64_t count) {
     if (count <= 0) return;
-    moves_.clear();
+    moves_.resize(count);
     for (int64_t i = 0; i < count; ++i) {
-      moves_.push_back({elements[i], size()});
-      occupants_.push_back({elements[i], 0});
+      moves_[i] = {elements[i], vacant_[i]};
+      occupants_[vacant_[i]] = {elements[i], 0};
     }
+    vacant_.erase(vacant_.begin(), vacant_.begin() + count);
     for (size_t i = 0; i < runner_.constants.size(); ++i) {
       const int array = runner_.constants[i];
       if (job_.constants[i].shared) continue;
@@ -102,6 +107,22 @@ class Runner::Slots {
       if (capacity_ == 1) rows_[array].data = job_.results[i] + *elements * bytes(array);
       copy_rows(moves_, job_.starts[i], rows_[array].data, bytes(array));
     }
+  }
+
+  // Gives up the slots for which no element was left, by moving the last slots' elements into them.
+  void compact() {
+    if (vacant_.empty()) return;
+    const int64_t kept = size() - vacancies();
+    moves_.clear();
+    for (int64_t slot = kept; slot < size(); ++slot)
+      if (!std::binary_search(vacant_.begin(), vacant_.end(), slot))
+        moves_.push_back({slot, vacant_[moves_.size()]});
+    for (const Field& field : runner_.fields) move(field.before);
+    for (int array : runner_.constants)
+      if (!rows_[array].shared) move(array);
+    for (const auto [from, to] : moves_) occupants_[to] = occupants_[from];
+    occupants_.resize(kept);
+    vacant_.clear();
   }
 
   void step(int threads, std::vector<double>& seconds) {
@@ -135,34 +156,26 @@ class Runner::Slots {
     return bytes(array) == 4 ? *reinterpret_cast<const float*>(row) : *reinterpret_cast<const double*>(row);
   }
 
-  // Hands out the elements that have stopped, and moves the others' next state into the first slots.
+  void move(int array) { copy_rows(moves_, rows_[array], at(array, 0), bytes(array)); }
+
+  // Hands out the elements that have stopped, and makes the others' next state their present one.
   void commit() {
-    int64_t kept = 0, end = size();
-    for (int64_t slot = 0; slot < end; ++slot) ++occupants_[slot].steps;
-    const auto stays = [&](int64_t slot) { return status(slot) == 0 && occupants_[slot].steps < job_.steps; };
-    for (auto* list : {&moves_, &finished_, &discarded_}) list->clear();
-    for (; kept < end; ++kept) {
-      if (stays(kept)) continue;
-      release(kept);
-      while (--end > kept && !stays(end)) release(end);
-      if (end == kept) break;
-      moves_.push_back({end, kept});
+    int64_t end = 0;  // Of the slots that go on.
+    finished_.clear(), discarded_.clear();
+    for (int64_t slot = 0; slot < size(); ++slot) {
+      if (++occupants_[slot].steps < job_.steps && status(slot) == 0) {
+        end = slot + 1;
+        continue;
+      }
+      (status(slot) == runner_.discard_ ? discarded_ : finished_).push_back({slot, occupants_[slot].element});
+      vacant_.push_back(slot);
     }
     for (size_t i = 0; i < runner_.fields.size(); ++i) {
       const auto [before, after] = runner_.fields[i];
       copy_rows(finished_, rows_[after], job_.results[i], bytes(after));
       copy_rows(discarded_, rows_[i ? before : after], job_.results[i], bytes(after));
-      if (before != after) std::memcpy(at(before, 0), at(after, 0), kept * bytes(after));
-      copy_rows(moves_, rows_[after], at(before, 0), bytes(after));
+      if (before != after) std::memcpy(at(before, 0), at(after, 0), end * bytes(after));
     }
-    for (int array : runner_.constants)
-      if (!rows_[array].shared) copy_rows(moves_, rows_[array], at(array, 0), bytes(array));
-    for (const auto [from, to] : moves_) occupants_[to] = occupants_[from];
-    occupants_.resize(kept);
-  }
-
-  void release(int64_t slot) {
-    (status(slot) == runner_.discard_ ? discarded_ : finished_).push_back({slot, occupants_[slot].element});
   }
 
   const Runner& runner_;
@@ -171,6 +184,7 @@ class Runner::Slots {
   std::unique_ptr<char[]> memory_;
   std::vector<Rows> rows_;
   std::vector<Occupant> occupants_;
+  std::vector<int64_t> vacant_;  // Slots, in ascending order.
   std::vector<Move> moves_, finished_, discarded_;
 };
 
@@ -204,6 +218,7 @@ std::vector<double> Runner::run(const Job& job) const {
         const int64_t first = next.fetch_add(slots.vacancies());
         const int64_t end = std::min(job.count, first + slots.vacancies());
         slots.admit(job.elements + std::min(first, end), end - first);
+        slots.compact();
         if (!slots.size()) break;
         slots.step(by_element ? 1 : job.threads, seconds[worker]);
         if (std::this_thread::get_id() != caller || Clock::now() - polled < kPollInterval) continue;
