@@ -13,8 +13,10 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.autograd.function import BackwardCFunction
 from torch.utils.weak import WeakIdKeyDictionary
 
+from solver._program import graph_nodes
 from solver._torch import base_of, in_func_transform, leaf_behind
 
 
@@ -48,7 +50,9 @@ class _Layout(NamedTuple):
         )
 
 
-_seen = WeakIdKeyDictionary()  # For each view, its Parameter, and the layout that this had when the view was made.
+# For each view, its Parameter, and the layout that this had when the view was made. None for a view that a custom
+# Function has made, as one that reverses gradients does: a new view would lack that backward pass.
+_seen = WeakIdKeyDictionary()
 
 
 def is_parameter(tensor: Tensor) -> bool:
@@ -66,13 +70,16 @@ def _viewed(tensor: Tensor) -> tuple[Tensor, _Layout] | None:
     return (parameter, _Layout.of(parameter)) if tensor.untyped_storage() is parameter.untyped_storage() else None
 
 
+def _node(view: Tensor) -> Any:
+    try:
+        return view.grad_fn
+    except RuntimeError:  # After a step, torch refuses a view from `unbind`, or one made without gradients.
+        return None
+
+
 def _is_linked(tensor: Tensor) -> bool:
     """Whether gradients pass on from a view."""
-    try:
-        node = tensor.grad_fn
-    except RuntimeError:  # After a step, torch refuses a view from `unbind`, or one made without gradients.
-        return False
-    return node is not None and any(following is not None for following, _ in node.next_functions)
+    return (node := _node(tensor)) is not None and any(following is not None for following, _ in node.next_functions)
 
 
 class ParameterView(NamedTuple):
@@ -85,9 +92,12 @@ class ParameterView(NamedTuple):
 
     @staticmethod
     def of(tensor: Tensor) -> ParameterView | None:
-        if (seen := _seen.get(tensor) or _viewed(tensor)) is None:
+        if tensor not in _seen and (viewed := _viewed(tensor)):
+            custom = any(isinstance(node, BackwardCFunction) for node in graph_nodes([_node(tensor)]))
+            _seen[tensor] = None if custom else viewed
+        if (seen := _seen.get(tensor)) is None:
             return None
-        parameter, layout = _seen[tensor] = seen
+        parameter, layout = seen
         return ParameterView(parameter, *_Layout.of(tensor).moved(layout, _Layout.of(parameter)))
 
     def tensor(self) -> Tensor:

@@ -235,3 +235,26 @@ def test_a_bound_that_is_set_anew_at_every_step_draws_no_warning():
     for _ in range(3):
         objective.set_bounds(x, w.exp(), None)
         assert torch.autograd.grad(layer(None, {"backward_mode": "implicit"})[0]["x"], w)[0].item() == pytest.approx(1)
+
+
+def test_a_view_never_loses_its_custom_backward_pass_in_silence():
+    class Reversal(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            return x.view_as(x)
+
+        @staticmethod
+        def backward(ctx, g):
+            return -g
+
+    parameter, objective = torch.nn.Parameter(torch.ones(1, 2)), th.Objective()
+    target = th.Vector(tensor=Reversal.apply(parameter), name="target")
+    objective.add(th.Difference(th.Vector(2, name="x"), target, th.ScaleCostWeight(1.0)))
+    layer, optimizer = th.TheseusLayer(th.GaussNewton(objective)), torch.optim.SGD([parameter], 0.1)
+    layer()[0]["x"].sum().backward()
+    assert parameter.grad.tolist() == [[-1, -1]]
+    optimizer.step()
+    with pytest.warns(UserWarning, match="'target' .* gets no more gradients"):
+        assert not layer()[0]["x"].requires_grad
+    solution = layer({"target": Reversal.apply(parameter)})[0]["x"]
+    assert torch.autograd.grad(solution.sum(), parameter)[0].tolist() == [[-1, -1]]
