@@ -9,7 +9,7 @@ from .constraints.rows import spread
 from .constraints.sqp import Sqp
 from .context import apart_from_hooks, ordinary, solving
 from .covariance import covariance_blocks, samples
-from .evaluate.differences import central_differences, reach_in, step_scale
+from .evaluate.differences import central_differences, largest_scale, step_scale
 from .evaluate.eager import EagerKernel
 from .evaluate.kernels import Kernel, eager_jacobian
 from .evaluate.mapping import by_cost
@@ -109,7 +109,7 @@ __all__ = [
     "spread",
     "unsolved",
     "step_scale",
-    "reach_in",
+    "largest_scale",
     "to_device",
     "to_host",
     "with_derivative_of",

@@ -9,7 +9,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from solver._engine import central_differences, reach_in, step_scale
+from solver._engine import central_differences, largest_scale, step_scale
 from solver._messages import member
 from solver.geometry import Variable, Vector
 
@@ -132,7 +132,7 @@ class AutoDiffCostFunction(CostFunction):
                 return self._evaluate([*unknowns[:i], unknowns[i].retract(step), *unknowns[i + 1 :]])
 
             scale = size.expand(batch, -1)
-            jacobians.append(central_differences(moved, scale, error, reach_in(error, scale)))
+            jacobians.append(central_differences(moved, scale, error, largest_scale(error, scale)))
         return jacobians, error
 
     def _states_jacobians(self) -> bool:

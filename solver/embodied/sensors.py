@@ -9,8 +9,8 @@ from torch import Tensor
 
 from solver.core import CostFunction, CostWeight, ScaleCostWeight
 from solver.core.array import specimen
-from solver.geometry import SE2, SE3, UnitVector, Variable, Vector
-from solver.lie import se3
+from solver.geometry import SE2, SE3, SO2, UnitVector, Variable, Vector
+from solver.lie import se3, so2
 
 from ._arguments import Data, Scalar, data, hold, mismatch, per_cost, require_class, require_vector, scalar
 
@@ -109,8 +109,8 @@ class Range(CostFunction):
 class BearingRange(CostFunction):
     """The angle from the measured `bearing` to that of `point` in the frame of `pose`, and then its excess distance.
 
-    For an SE2 the bearing is an angle from the x axis. For an SE3 it is a vector of any length, (B, 3), and its error
-    has two entries, in the tangent basis of `th.UnitVector`; weight them alike.
+    For an SE2 the bearing is an angle from the x axis, or an SO2. For an SE3 it is a vector of any length, (B, 3), and
+    its error has two entries, in the tangent basis of `th.UnitVector`; weight them alike.
     """
 
     pose: Any
@@ -129,10 +129,13 @@ class BearingRange(CostFunction):
     ) -> None:
         super().__init__(weight or ScaleCostWeight(1.0), name)
         require_vector(self, size := _dimension(self, "pose", pose), point=point)
-        seen = (
-            {"bearing": scalar(self, "bearing", per_cost(bearing))} if size == 2 else data(self, bearing=(bearing, 3))
-        )
-        hold(self, {"pose": pose, "point": point}, {**seen, "distance": scalar(self, "distance", per_cost(distance))})
+        seen: Any = bearing
+        if size == 3:
+            seen = data(self, bearing=(bearing, 3))["bearing"]
+        elif not isinstance(specimen(seen), SO2):
+            seen = scalar(self, "bearing", per_cost(bearing))
+        measured = {"bearing": seen, "distance": scalar(self, "distance", per_cost(distance))}
+        hold(self, {"pose": pose, "point": point}, measured)
 
     def dim(self) -> int:
         return specimen(self.point).dof()
@@ -140,7 +143,8 @@ class BearingRange(CostFunction):
     def error(self) -> Tensor:
         seen, bearing = self.pose.transform_to(self.point).tensor, self.bearing.tensor
         if self.dim() == 2:
-            return planar_bearing_range(seen, bearing, self.distance.tensor)
+            angle = so2.log(bearing) if isinstance(self.bearing, SO2) else bearing
+            return planar_bearing_range(seen, angle, self.distance.tensor)
         angle = UnitVector._wrap(bearing / _length(bearing)).local(UnitVector._wrap(seen / _length(seen)))
         return _side_by_side(angle, _length(seen) - self.distance.tensor)
 

@@ -25,8 +25,10 @@ _FORMATS = ("tum", "kitti")
 _ROWS = {8: "a TUM pose (time x y z qx qy qz qw)", 12: "a KITTI pose (a 3 x 4 matrix, row by row)"}
 _SLACK = 0.02  # By which a rotation that was printed with two decimals can miss being one.
 # A w and then an x under one prefix, as in "w x", "rw(1) rx(1)" or EuRoC's "q_RS_w [], q_RS_x []"; "q0 q1" or "qr qi",
-# whose first is the scalar by convention; or "wxyz".
-_SCALAR_FIRST = re.compile(rb"(?<![\w.])(?:([\w.]*)w[\W\d]+\1x|(q_?)(?:0\W+\2[1]|r\W+\2i)|\w*wxyz)\b", re.IGNORECASE)
+# whose first is the scalar by convention; or "wxyz". "w x h" is an image's size.
+_SCALAR_FIRST = re.compile(
+    rb"(?<![\w.])(?:([\w.]*)w[\W\d]+\1x(?!\W+\1h\b)|(q_?)(?:0\W+\2[1]|r\W+\2i)|\w*wxyz)\b", re.IGNORECASE
+)
 _TUM_COLUMNS = re.compile(rb"^\W*timestamp\W+tx\W+ty\W+tz\W+qx\W+qy\W+qz\W+qw\W*$", re.IGNORECASE)
 
 

@@ -325,3 +325,13 @@ def test_an_array_of_one_stands_for_its_element_in_a_preintegration():
     pose, velocity = motion.predict(poses[1], th.Array(th.Vector, velocities)[1], biases[1], gravity=[0.0] * 3)
     assert_close(velocity.tensor, velocities[:, 1])
     assert_close(pose.tensor[..., 3], poses.tensor[:, 1, :, 3] + velocities[:, 1])
+
+
+@pytest.mark.parametrize("native", [True, False])
+def test_a_planar_bearing_may_be_a_rotation(native):
+    angles, distances = torch.tensor([[[0.3], [-2.0], [3.1]]]), torch.tensor([[[1.0], [2.0], [3.0]]])
+    pose, points, objective = th.SE2(), th.Array(th.Point2, torch.ones(1, 3, 2)), th.Objective(native=native)
+    objective.add(th.eb.BearingRange(pose, points, th.Array(th.SO2, th.SO2(angles[0]).tensor[None]), distances))
+    objective.fix(pose)
+    th.LevenbergMarquardt(objective, max_iterations=50).optimize()
+    assert_close(points.tensor, distances * torch.cat([angles.cos(), angles.sin()], 2))

@@ -77,8 +77,7 @@ def test_gradients_equal_plain_torchs(case, mode):
         warnings.simplefilter("always")
         found = slopes(function(forward, backward))
     torch.testing.assert_close(found, slopes(forward), rtol=1e-6, atol=1e-8)
-    if case != "data alone":  # Its first solve learns no data, and only that one warns.
-        assert any("without a second derivative" in str(w.message) for w in caught) == by_differences
+    assert sum("without a second derivative" in str(w.message) for w in caught) == by_differences
 
 
 def test_a_random_mask_is_a_constant():

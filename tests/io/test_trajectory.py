@@ -16,7 +16,12 @@ KITTI = "0 -1.0e+00 0 1 1 0 0 2 0 0 1 3\n"
 
 @pytest.mark.parametrize(
     ("text", "time"),
-    [(TUM, [1403715273.262143]), ("# from EuRoC (qw qx qy qz)\n" + TUM, [1403715273.262143]), (KITTI, None)],
+    [
+        (TUM, [1403715273.262143]),
+        ("# from EuRoC (qw qx qy qz)\n" + TUM, [1403715273.262143]),
+        ("# image size w x h: 640 x 480\n1 1 2 3 0 0 0.7071 0.7071\n", [1]),
+        (KITTI, None),
+    ],
 )
 def test_reading_and_writing_follow_the_formats(tmp_path, text, time):
     (path := tmp_path / "poses.txt").write_text(text)

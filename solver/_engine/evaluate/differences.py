@@ -29,27 +29,27 @@ def step_scale(x: Tensor) -> Tensor:
     return x.detach().abs().clamp(min=torch.finfo(x.dtype).eps ** (1 / 6))
 
 
-def reach_in(residuals: Tensor, scale: Tensor) -> Tensor:
-    """The `reach` for (..., m) residuals. Large ones, or a part that computes coarsely, can hide the step of an
-    argument near zero. A longer reach would take a dead zone for that."""
+def largest_scale(residuals: Tensor, scale: Tensor) -> Tensor:
+    """The `largest` scale for (..., m) residuals. Large ones, or a part that computes coarsely, can hide the step of
+    an argument near zero. A larger scale would take a dead zone for that."""
     hidden = _ACCEPTED * torch.finfo(scale.dtype).eps ** (2 / 3) * _size(residuals.detach().nan_to_num(0, 0, 0))
     return hidden.maximum(scale.clamp(min=1))
 
 
 def central_differences(
-    function: Callable[[Tensor], Tensor], scale: Tensor, centre: Tensor | None = None, reach: Tensor | None = None
+    function: Callable[[Tensor], Tensor], scale: Tensor, centre: Tensor | None = None, largest: Tensor | None = None
 ) -> Tensor:
     """The (..., m, d) Jacobian at zero of a function from (..., d) to (..., m), whose value there is `centre`.
 
     `scale` is a guess of that on which the argument varies. Each instance's steps shrink until they resolve the
-    function, or grow out of its round-off, which may hide all change on any scale below `reach`. A difference is
+    function, or grow out of its round-off, which may hide all change on any scale below `largest`. A difference is
     one-sided where the function is undefined on the other side.
     """
     centre = function(torch.zeros_like(scale)) if centre is None else centre
     # Powers of two, so that adding a step to a much larger value is exact.
     firsts, lasts = (
         (x * torch.finfo(scale.dtype).eps ** (1 / 3)).log2().round().exp2()
-        for x in (scale, scale if reach is None else reach)
+        for x in (scale, scale if largest is None else largest)
     )
     units, columns = torch.eye(scale.shape[-1], dtype=scale.dtype, device=scale.device), []
     for unit, first, last in zip(units, firsts.split(1, dim=-1), lasts.split(1, dim=-1)):

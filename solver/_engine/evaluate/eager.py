@@ -217,10 +217,8 @@ class EagerKernel:
         own, unsigned = self._sizes(operands), matrix.abs()
         shared = (unsigned.mT @ (unsigned @ own.double()[..., None]))[..., 0] / units.square()
         with torch.no_grad():
-            curvature = central_differences(gradients, own.clamp(min=1), reach=shared.to(own))[
-                :, :, : self.function.dof
-            ]
-        return _symmetric(matrix.mT @ slopes + units[..., None] * curvature)
+            curvature = central_differences(gradients, own.clamp(min=1), largest=shared.to(own))
+        return _symmetric(matrix.mT @ slopes + units[..., None] * curvature[:, :, : self.function.dof])
 
     def near(self, operands: Operands, steps: int) -> Graph:
         """Of the error, once the unknowns and the learned data have made so many small steps."""

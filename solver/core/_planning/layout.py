@@ -37,6 +37,7 @@ class Group:
     residual: Residual
     function: ResidualFunction
     validated: bool = False  # It has been checked for common mistakes.
+    by_differences: bool = False  # A warning has said that differences stand in for its second derivatives.
 
 
 @dataclass(eq=False)

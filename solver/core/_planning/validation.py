@@ -1,5 +1,5 @@
 """Finds the mistakes that would otherwise give a wrong answer in silence: in a cost at its first evaluation, and in the
-unknowns' values at each."""
+unknowns' values and the costs' second derivatives at each."""
 
 from __future__ import annotations
 
@@ -26,22 +26,22 @@ def validate(layout: Layout, problem: Problem, values: Values) -> None:
         if manifolds.retraction is not None and not manifolds.reported and layout.groups:
             manifolds.reported = _warn_if_off_manifold(manifolds.maps.prototype, pool, x)
     for g, group in enumerate(layout.groups):
-        members = group.members
-        if members.builtin or group.validated:
-            continue
-        _check_outside_reads(layout, problem, values, g)
-        group.validated = True
-        cost, residual = members.costs[0], group.residual
-        kernel = problem.kernels[g]
-        if isinstance(kernel, EagerKernel) and not (kernel.twice or kernel.opaque):
+        members, kernel = group.members, problem.kernels[g]
+        if isinstance(kernel, EagerKernel) and not (kernel.twice or kernel.opaque or group.by_differences):
+            group.by_differences = True
             warnings.warn(
-                f"Cost {cost.name!r} uses an operation without a second derivative, such as a custom Function whose "
-                "backward pass is not computed in torch from its saved inputs. "
+                f"Cost {members.costs[0].name!r} uses an operation without a second derivative, such as a custom "
+                "Function whose backward pass is not computed in torch from its saved inputs. "
                 + ("" if kernel.pushes else "Its Jacobian takes a pass for each residual. ")
                 + "Gradients through it use finite differences, which are wrong near kinks and to second order. Write "
                 "that step in differentiable operations, or upgrade torch if the operation is torch's own.",
                 stacklevel=caller(),
             )
+        if members.builtin or group.validated:
+            continue
+        _check_outside_reads(layout, problem, values, g)
+        group.validated = True
+        cost, residual = members.costs[0], group.residual
         if fault := problem.lost_derivative(g, values):
             warnings.warn(
                 f"The Jacobian of cost {cost.name!r} is wrong: it {fault}. Or use autograd_mode='numeric'.",
