@@ -36,8 +36,12 @@ class Stationarity:
         return self.problem.gradient(self.values if step is None else self.problem.retract(self.values, step))
 
     @functools.cached_property
+    def _second_order(self) -> Problem:
+        return self.problem.to_second_order(detached(self.values))
+
+    @functools.cached_property
     def _hessian(self) -> sparse.BlockHessian:
-        return self.problem.hessian(detached(self.values))
+        return self._second_order.hessian(detached(self.values))
 
     @functools.cached_property
     def _model(self) -> Model:
@@ -88,4 +92,4 @@ class Stationarity:
         if not chosen.any():
             return self._hessian
         changes = model.jacobian.matvec(select(chosen, step, 0))
-        return problem.with_changed_residuals(self._hessian, model.values, changes)
+        return self._second_order.with_changed_residuals(self._hessian, model.values, changes)
