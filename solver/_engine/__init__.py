@@ -18,7 +18,7 @@ from .evaluate.presence import Presence
 from .evaluate.problem import Problem
 from .gradients.dlm import dlm
 from .host import to_device, to_host
-from .marginal import Clique, damped_covariance
+from .marginal import Clique, damped_covariance, touching
 from .minimize.active_set import slope_at_solution
 from .minimize.dogleg import Dogleg
 from .minimize.levenberg_marquardt import INITIAL_DAMPING, LevenbergMarquardt
@@ -95,6 +95,7 @@ __all__ = [
     "central_differences",
     "covariance_blocks",
     "damped_covariance",
+    "touching",
     "detached",
     "dlm",
     "eager_jacobian",

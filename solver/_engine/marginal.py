@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -44,6 +45,11 @@ def damped_covariance(
     return inverse[:, rows], inverse[:, columns]
 
 
+def touching(pattern: sparse.Pattern, blocks: np.ndarray) -> list[np.ndarray]:
+    """For each group, a mask over its costs: those that touch a block in the mask."""
+    return [blocks[group].any(1) for group in pattern.groups]
+
+
 class Clique(NamedTuple):
     """The linearised costs that touch the leaving blocks of a pattern."""
 
@@ -55,11 +61,12 @@ class Clique(NamedTuple):
     fixed: Tensor  # bool (B, N): the coordinates that are not eliminated, since they stay or are held still.
 
     @staticmethod
-    def at(problem: Problem, values: Values, leaving: np.ndarray) -> Clique:
-        """`leaving` is a mask over the pattern's blocks, of which some cost touches at least one."""
+    def at(problem: Problem, values: Values, leaving: np.ndarray, taken: Sequence[np.ndarray] | None = None) -> Clique:
+        """`leaving` is a mask over the pattern's blocks, of which some cost touches at least one. `taken` has a mask
+        over each group's costs: those that are `touching`, and any others that are to be replaced too."""
         whole, device = problem.plan.pattern, values[0].device
-        touching = {g: np.flatnonzero(leaving[blocks].any(1)) for g, blocks in enumerate(whole.groups)}
-        instances, rows = {g: chosen for g, chosen in touching.items() if len(chosen)}, []
+        masks = touching(whole, leaving) if taken is None else taken
+        instances, rows = {g: np.flatnonzero(mask) for g, mask in enumerate(masks) if mask.any()}, []
         for g, (kernel, operands, finished) in enumerate(problem.each(values)):
             if g in instances:
                 chosen = torch.from_numpy(instances[g]).to(device)

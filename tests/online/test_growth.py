@@ -96,3 +96,24 @@ def test_a_discarded_copy_leaves_nothing_behind():
     smoother.update(th.Difference(x, th.Point2(dtype=F64), th.ScaleCostWeight(1.0)))
     held, before = smoother.estimate(x[0]), objects_after(5)
     assert objects_after(50) - before < 50 and held in smoother
+
+
+@pytest.mark.parametrize("count", [1, 40], ids=["one scene", "many scenes"])
+def test_priors_on_a_calibration_alone_are_merged(count):
+    """Each point is seen once directly, and once with an offset. So the offset is the mean difference."""
+    seen, sizes, last = draw(2, 60, 2, count, 2).requires_grad_(), [], None
+    smoother, offset, weight = th.Smoother(1, F64), th.Point2(dtype=F64), th.ScaleCostWeight(1.0)
+    for t, (direct, shifted) in enumerate(pair.unbind(1) for pair in seen.unbind(1)):
+        x, data = th.Array(th.Point2, torch.zeros_like(direct)), [th.Array(th.Variable, shifted)]
+        costs = [th.Difference(x, th.Array(th.Point2, direct), weight)]
+        costs.append(th.AutoDiffCostFunction([x, offset], offset_fix, 2, aux_vars=data))
+        if count > 1 and t % 5:  # Links of no consequence make tracks, which end after a few updates.
+            costs.append(th.Between(last, x, th.Point2(dtype=F64), th.ScaleCostWeight(1e-9)))
+        assert smoother.update(costs, keep=offset).all()
+        last = x
+        sizes.append(sum(len(table.names) for table in smoother._state.window.tables.values()))
+    found, expected = smoother.estimate(offset).tensor, (seen[:, :, 1] - seen[:, :, 0]).mean((1, 2))
+    assert_close(found, expected, **TIGHT)
+    assert_close(*[torch.autograd.grad(x.sin().sum(), seen)[0] for x in (found, expected)], **TIGHT)
+    assert_close(smoother.covariance(offset), 2 / (60 * count) * torch.eye(2, dtype=F64).expand(2, 2, 2), **TIGHT)
+    assert max(sizes[-20:]) <= max(sizes[:20])

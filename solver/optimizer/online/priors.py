@@ -109,26 +109,58 @@ class Priors:
         return Key((key,)), Table(form, np.array(serials)[None].repeat(count, 0), ["prior"] * count, data)
 
     def marginalized(
-        self, window: Window, problem: engine.Problem, clique: engine.Clique, leaving: np.ndarray
+        self,
+        window: Window,
+        problem: engine.Problem,
+        cliques: Sequence[tuple[np.ndarray, engine.Clique]],
+        leaving: np.ndarray,
     ) -> Window:
-        """With priors in place of the clique, and without the `leaving` blocks. `problem` is the window's."""
-        rest, starts, like = window.without(leaving, clique.instances), window.starts, window.values[0]
-        for scene in (scenes := _scenes(window, problem.plan.pattern, clique)):
-            part = clique if len(scenes) == 1 else engine.Clique.at(problem, window.values, leaving & scene)
-            if len(blocks := part.blocks[part.stays]):
+        """Without the `leaving` blocks, and with priors in place of their `cliques_of`. `problem` is the window's."""
+        replaced: dict[int, np.ndarray] = {}
+        for _, clique in cliques:
+            replaced |= {g: np.append(own, replaced.get(g, own[:0])) for g, own in clique.instances.items()}
+        rest, starts, like = window.without(leaving, replaced), window.starts, window.values[0]
+        for scene, clique in cliques:
+            if len(blocks := clique.blocks[clique.stays]):
                 by_pool = zip(window.pools, np.split(blocks, blocks.searchsorted(starts[1:-1])), starts)
                 rows = {kind: (own - start).tolist() for kind, own, start in by_pool if len(own)}
-                reference = _next_to_leave(window, problem, rows, scene & ~leaving, part)
+                reference = _next_to_leave(window, problem, rows, scene & ~leaving, clique)
                 rest = rest.with_table(
-                    *self.table(window, rows, *part.eliminated(like.dtype, _vanishing(like)), reference)
+                    *self.table(window, rows, *clique.eliminated(like.dtype, _vanishing(like)), reference)
                 )
         return rest
 
 
-def _scenes(window: Window, pattern: sparse.Pattern, clique: engine.Clique) -> list[np.ndarray]:
+def cliques_of(window: Window, problem: engine.Problem, leaving: np.ndarray) -> list[tuple[np.ndarray, engine.Clique]]:
+    """Each scene, and the costs that its prior replaces. Those include the earlier priors on no other unknowns than its
+    own. One on a calibration alone touches nothing that leaves, and would otherwise stay for good beside the next."""
+    pattern, cliques = problem.plan.pattern, []
+    spare = [_is_prior(t.form) & ~mask for t, mask in zip(window.tables.values(), engine.touching(pattern, leaving))]
+    for scene in _scenes(window, pattern, leaving):
+        outside = engine.touching(pattern, ~_neighbourhood(pattern, leaving & scene))
+        taken = [own | (a & ~b) for own, a, b in zip(engine.touching(pattern, leaving & scene), spare, outside)]
+        spare = [a & ~b for a, b in zip(spare, taken)]
+        cliques.append((scene, engine.Clique.at(problem, window.values, leaving & scene, taken)))
+    return cliques
+
+
+def _is_prior(form: Form) -> bool:
+    """Whether marginalising has made these costs."""
+    return isinstance(form.template, LinearPrior) and form.template._inferred
+
+
+def _neighbourhood(pattern: sparse.Pattern, blocks: np.ndarray) -> np.ndarray:
+    """A mask of all that is touched by the costs that touch a block in the mask."""
+    near = np.zeros_like(blocks)
+    for touched, costs in zip(pattern.groups, engine.touching(pattern, blocks)):
+        near[touched[costs]] = True
+    return near
+
+
+def _scenes(window: Window, pattern: sparse.Pattern, leaving: np.ndarray) -> list[np.ndarray]:
     """A mask over the blocks for each prior. One over independent scenes, such as a tracker's targets, would be dense,
     and tie them together for good. What is kept for good belongs to every scene, and joins none."""
-    staying = clique.blocks[clique.stays]
+    staying = (near := _neighbourhood(pattern, leaving)) & ~leaving
     if pattern.block_sizes[staying].sum() <= _SHARED:
         return [np.ones(len(pattern.block_sizes), bool)]
     kept = np.array(window.column(lambda pool: pool.times)) == math.inf
@@ -138,7 +170,7 @@ def _scenes(window: Window, pattern: sparse.Pattern, clique: engine.Clique) -> l
     # With the largest first, no scene that fills a prior takes in another.
     order, priors = np.argsort(-sizes, kind="stable"), np.empty_like(sizes)
     priors[order] = (sizes[order].cumsum() - sizes[order]) // _SHARED
-    return [(priors[labels] == prior) | kept for prior in np.unique(priors[labels[clique.blocks[~clique.stays]]])]
+    return [(priors[labels] == prior) | kept for prior in np.unique(priors[labels[near & leaving]])]
 
 
 def _next_to_leave(
@@ -159,7 +191,7 @@ def _next_to_leave(
     covariances = engine.damped_covariance(problem, window.values, np.concatenate(parts[:-1]), parts[-1])
     earlier = []
     for g, (form, serials, _, data) in enumerate(window.tables.values()):
-        if g in clique.instances and isinstance(form.template, LinearPrior) and form.template._inferred:
+        if g in clique.instances and _is_prior(form):
             bands = {tuple(serials[k].tolist()): k for k in clique.instances[g]}  # Those of one prior are alike.
             earlier += [(list(unknowns), data[_ROLES_AT][:, k]) for unknowns, k in bands.items()]
     return Reference(*pose, *covariances, earlier)

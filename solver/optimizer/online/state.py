@@ -16,7 +16,7 @@ from solver._messages import caller
 from solver._torch import in_backward
 
 from .past import Past
-from .priors import Priors
+from .priors import Priors, cliques_of
 from .window import EMPTY, Pool, Rows, Window
 
 # Unknowns that have left stay in the solve until they are this share of it, and are then marginalised together. That
@@ -121,10 +121,10 @@ class Updater:
             )
         settled = np.count_nonzero(converged) == len(converged)
         if (leaving := _leaving(window, horizon)) is not None:
-            clique = engine.Clique.at(problem, solution.values, leaving)
-            if clique.undefined():  # The last step of a solve is not linearised.
+            cliques = cliques_of(window, problem, leaving)
+            if any(clique.undefined() for _, clique in cliques):  # The last step of a solve is not linearised.
                 raise NotFinite(window, solution.summary)
-            window = self._priors.marginalized(window, problem, clique, leaving)
+            window = self._priors.marginalized(window, problem, cliques, leaving)
         elif summarises and window.size > _FEW and settled:
             window, past = EMPTY, Past.of(window, problem, solver)
         return State(window, past, horizon, torch.is_grad_enabled(), bool(settled)), converged
