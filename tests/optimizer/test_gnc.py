@@ -152,3 +152,23 @@ def test_an_error_in_the_last_solve_leaves_the_start():
     with pytest.raises(ValueError, match="backward mode"):
         th.GraduatedNonConvexity(th.LevenbergMarquardt(objective)).optimize(backward_mode="implict")
     assert x.tensor.item() == 1
+
+
+@pytest.mark.parametrize("array", [True, False])
+def test_a_fixed_scale_is_followed_after_the_rest_has_turned(array):
+    """The solution keeps the scale of its start, and the translation that takes the inliers' mean to its image."""
+    source, scale = torch.randn(1, 12, 3).double(), torch.tensor(0.3, dtype=torch.float64, requires_grad=True)
+    turn, units = th.SO3.exp_map(torch.tensor([[0, 0, 2.5]]).double()), torch.eye(7, dtype=torch.float64)
+    target, start = math.exp(0.3) * turn.rotate(source), th.Sim3.exp_map(scale * units[6:])
+    target[:, :3] = math.exp(0.3) * source[:, :3]  # Outliers that agree with the start.
+    pose, objective = th.Array(th.Sim3, start.tensor[None]) if array else start, th.Objective(torch.float64)
+    data = [th.Array(th.Point3, points) for points in (source, target)]
+    cost = th.AutoDiffCostFunction([pose], lambda x, d: x[0].transform_from(d[0]).tensor - d[1].tensor, 3, None, data)
+    objective.add(th.GNCRobustCostFunction(cost, th.GemanMcClureLoss, -12.0, 1.0))
+    objective.fix(pose, [6])
+    assert th.GraduatedNonConvexity(th.LevenbergMarquardt(objective)).optimize(backward_mode="implicit").annealed
+    found = th.Sim3(tensor=pose.tensor[0]) if array else pose
+    slopes = [
+        torch.autograd.grad(x, scale, retain_graph=True)[0] for x in (found.log_map()[0, 6], found.to_matrix()[0, 0, 3])
+    ]
+    assert [x.item() for x in slopes] == pytest.approx([1, -target[0, 3:, 0].mean().item()], abs=1e-4)

@@ -8,9 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from solver._engine import with_derivative_of
+from solver._program import select
 from solver.core import GemanMcClureLoss, GNCRobustCostFunction
 from solver.core import _access as access
-from solver.core.array import Array, owner, present
+from solver.core.array import Array, owner, present, specimen
 from solver.core.complex_errors import width_of
 from solver.geometry import Variable
 
@@ -154,8 +156,19 @@ class GraduatedNonConvexity(Optimizer):
             if fixed.all():  # It may be a Parameter, which the variable must go on following.
                 variable.tensor = start
             elif start.requires_grad:
-                rows = torch.from_numpy(fixed.any(2)).to(start).view(len(fixed), -1, *[1] * (start.ndim - 2))
-                variable.tensor = variable.tensor.detach() + rows * (start - start.detach())
+                variable.tensor = _following(variable, start, torch.from_numpy(fixed).to(start.device))
+
+
+def _following(variable: Variable, start: Tensor, fixed: Tensor) -> Tensor:
+    """The variable's value, whose elements with a fixed coordinate are differentiated as moving with their start."""
+    element: Any = specimen(variable)
+    now, start = (x if isinstance(variable, Array) else x[:, None] for x in (variable.tensor.detach(), start))
+    start, fixed = start.expand_as(now), fixed.expand(len(now), -1, -1)
+    if (partly := fixed.any(2) & ~fixed.all(2)).any():
+        offset = element._like(start.detach()[partly]).local(element._like(now[partly]))
+        carried = element._like(start[partly]).retract(offset).tensor
+        now = now.index_put((partly,), with_derivative_of(now[partly], carried))
+    return select(fixed.all(2), start, now).view_as(variable.tensor)
 
 
 def _restore(values: dict[Variable, Tensor], elements: Tensor | None = None) -> None:
