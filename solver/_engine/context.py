@@ -2,19 +2,21 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from types import TracebackType
-from typing import Any
+from typing import Any, TypeVar, cast
 
 import torch
 from torch.overrides import TorchFunctionMode
 
-from solver._program import map_tensors
+from solver._program import leaves, map_tensors
 from solver._torch import restore_thread_state, thread_state, version_of
 
 from . import matmul_precision
 
+F = TypeVar("F", bound=Callable[..., Any])
 _INFERENCE_CODE = (torch.inference_mode.__enter__.__code__, torch.inference_mode.__exit__.__code__)
 
 
@@ -72,14 +74,56 @@ def saving_copies() -> AbstractContextManager[None]:
     return torch.autograd.graph.saved_tensors_hooks(lambda tensor: tensor.detach().clone(), lambda copy: copy)
 
 
+def _has_hooks() -> bool:
+    """Whether a caller has hooks on saved tensors. Otherwise we set none, since they would make torch.func refuse."""
+    try:
+        with torch.autograd.graph.disable_saved_tensors_hooks("there are hooks"):
+            return False
+    except RuntimeError:
+        return True
+
+
 def apart_from_hooks() -> AbstractContextManager[None]:
     """Hides what autograd saves from a caller's hooks. A checkpoint counts those tensors, and any hook turns off
     torch's check for overwritten ones."""
-    try:
-        with torch.autograd.graph.disable_saved_tensors_hooks("there are hooks"):
-            return nullcontext()  # Hooks of our own would make torch.func refuse.
-    except RuntimeError:
-        return saving_copies()
+    return saving_copies() if _has_hooks() else nullcontext()
+
+
+class _Save(torch.autograd.Function):
+    """A node that saves a tensor through the present hooks, and is never run."""
+
+    @staticmethod
+    def forward(ctx: Any, anchor: torch.Tensor, tensor: torch.Tensor) -> torch.Tensor:
+        ctx.save_for_backward(tensor)
+        return anchor.new_empty(0)
+
+
+def deferring_hooks(function: F) -> F:
+    """For a function that runs backward passes of its own. What it saves reaches a caller's hooks only once it has
+    returned, or a checkpoint would repeat the caller's whole function for each of those passes."""
+
+    def unpack(box: list[Any]) -> torch.Tensor:
+        return box[0] if box[0].grad_fn is None else box[0].grad_fn.saved_tensors[0]
+
+    @functools.wraps(function)
+    def run(*arguments: Any) -> Any:
+        if not _has_hooks():
+            return function(*arguments)
+        boxes: list[list[Any]] = []  # Each holds a detached tensor, and later the result of saving that.
+
+        def pack(tensor: torch.Tensor) -> list[Any]:
+            boxes.append([tensor.detach()])
+            return boxes[-1]
+
+        with torch.autograd.graph.saved_tensors_hooks(pack, unpack):
+            results = function(*arguments)
+        if torch.is_grad_enabled() and any(x.requires_grad for x in leaves((results,))):
+            for box in boxes:
+                box[0] = _Save.apply(torch.empty(0, requires_grad=True), box[0])
+        boxes.clear()  # The graph may keep `pack`.
+        return results
+
+    return cast(F, run)
 
 
 def overwrites_saved(function: Callable[[], object]) -> bool:

@@ -183,7 +183,7 @@ class _CallObserver(Findings):
         written = tensors_in((args[:1] if in_place else kwargs.get("out"),))
         if any(_memory(x) in self._foreign for x in written):
             self.obstruct(f"it writes to a captured tensor ({name})")
-        if name.startswith(_RANDOM) or ("dropout" in name and kwargs.get("training", any(x is True for x in args))):
+        if _draws(name, args, kwargs):
             self.obstruct(f"it draws random numbers ({name})", "random")
         if live:
             self._live.update(map(_memory, made + written))
@@ -200,6 +200,13 @@ class _CallObserver(Findings):
         flags: dict[str, Any] = {flag: True for flag in self.flags if flag}
         flags["differentiated"] = frozenset(self.differentiated)
         return Observation(outputs, captured, tuple(self._calls), self.obstacle, **flags)
+
+
+def _draws(name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
+    """Whether a call draws random numbers."""
+    if "dropout" in name:
+        return bool(kwargs.get("training", any(x is True for x in args)) and kwargs.get("p", True))
+    return name.startswith(_RANDOM) and name != "normalize"
 
 
 def _reads_values(name: str, args: Sequence[Any], live: list[Tensor], made: list[Tensor]) -> bool:

@@ -84,19 +84,27 @@ class _Traits(NamedTuple):
     reads_only_shape: bool = False
     shape_from_values: bool = False
     alien: bool = False
+    switches: tuple[tuple[int, str, Any], ...] = ()  # With their defaults. Any that is zero turns randomness off.
+
+    def draws(self, args: Any, kwargs: dict[str, Any]) -> bool:
+        """Whether this call of a `random` operation draws any numbers."""
+        values = [args[i] if i < len(args) else kwargs.get(name, default) for i, name, default in self.switches]
+        return not any(isinstance(x, (int, float)) and x == 0 for x in values)
 
 
 _TRAITS: dict[Any, _Traits] = {}
+_SWITCHES = ("p", "dropout", "dropout_p", "train", "training")
 
 
 def _traits(op: Any) -> _Traits:
     if op.namespace != "aten":
         return _Traits(op.name(), alien=op.namespace != "profiler")
     name = op.overloadpacket.__name__
-    arguments = enumerate(_torch.schema_of(op).arguments)
+    arguments = list(enumerate(_torch.schema_of(op).arguments))
     writes = tuple((i, arg.name) for i, arg in arguments if arg.alias_info is not None and arg.alias_info.is_write)
     random, dynamic = torch.Tag.nondeterministic_seeded in op.tags, torch.Tag.dynamic_output_shape in op.tags
-    traits = _TRAITS[op] = _Traits(name, writes, random, reads_only_shape(name), dynamic)
+    switches = tuple((i, arg.name, arg.default_value) for i, arg in arguments if arg.name in _SWITCHES)
+    traits = _TRAITS[op] = _Traits(name, writes, random, reads_only_shape(name), dynamic, switches=switches)
     return traits
 
 
@@ -191,7 +199,7 @@ class _Recorder(Findings, _torch.DispatchMode):
         encoded = tuple([encode(arg, slot_of) for arg in args])
         named = tuple([(name, encode(arg, slot_of)) for name, arg in kwargs.items()]) if kwargs else ()
         live = not traits.reads_only_shape and not self._live.isdisjoint([memories[slot] for slot in operands])
-        if traits.random:
+        if traits.random and traits.draws(args, kwargs):
             self.obstruct(f"it draws random numbers ({traits.name})", "random")
         if traits.alien:
             self.obstruct(f"it calls {traits.name}, which is not one of torch's basic operations")

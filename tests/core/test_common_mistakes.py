@@ -1,5 +1,7 @@
 """What newcomers write first either works, or gets a message with the remedy."""
 
+import contextlib
+
 import numpy as np
 import pytest
 import torch
@@ -54,3 +56,18 @@ def test_a_start_off_the_manifold_is_reported_once(group):
     with pytest.warns(UserWarning, match=f"'bad' is not a valid {group.__name__}") as caught:
         layer(start), layer(start)
     assert len(caught) == 1
+
+
+@pytest.mark.parametrize("dropout", [0.0, 0.1])
+@pytest.mark.filterwarnings("error:.*random numbers")
+def test_a_residual_warns_once_it_draws_random_numbers(native, dropout):
+    def residual(x, _):
+        return block(torch.nn.functional.normalize(x[0].tensor)[:, None])[:, 0]
+
+    block = torch.nn.TransformerEncoderLayer(4, 1, 4, dropout, batch_first=True).eval()
+    objective = th.Objective(native=native)
+    objective.add(th.AutoDiffCostFunction([th.Vector(tensor=torch.rand(1, 4))], residual, 4, name="net"))
+    objective.error()
+    block.train()
+    with pytest.warns(UserWarning, match="'net' draws random numbers") if dropout else contextlib.nullcontext():
+        objective.error()

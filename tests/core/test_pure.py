@@ -1,5 +1,6 @@
 """A residual that is declared pure does not run in a warm solve, and is never stale."""
 
+import collections
 import pickle
 import types
 
@@ -247,3 +248,11 @@ def test_a_stored_cost_keeps_its_promise_and_one_without_the_attribute_makes_non
     del cost.pure
     opened = pickle.loads(pickle.dumps(cost))
     assert not opened.pure and objective_of(opened).error().item() == -1
+
+
+def test_appending_to_a_deque_is_seen():
+    recent = collections.deque([first := tensor([1.0])], maxlen=3)
+    solve = counted(lambda x: x - (recent[-1] - first), [[1.0]], 1)
+    assert solve()[0].item() == 0
+    recent.append(tensor([5.0]))
+    assert solve()[0].item() == 4

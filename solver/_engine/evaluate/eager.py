@@ -12,7 +12,7 @@ from torch import Tensor
 from solver import _torch
 from solver._program import LostDerivatives
 
-from ..context import SafeCaptures, saving_copies
+from ..context import SafeCaptures, deferring_hooks, saving_copies
 from ..plan import COST, ERROR, SCALE, Operands, ResidualFunction, with_derivative_of
 from .batch import coupling
 from .derivatives import couples_rows, generic, jacobian
@@ -48,6 +48,7 @@ class EagerKernel:
     twice: bool = True  # It can do so in the inputs too; otherwise differences stand in for that.
     overwrites: bool = False  # The function writes to a tensor that its backward pass needs.
     opaque: bool = False  # The function's own Jacobians may be computed outside torch.
+    random: bool = False  # The function draws random numbers.
     may_couple: bool = False  # Its structure does not show that the batch elements are independent.
     expands: bool = False  # The function needs its shared inputs expanded to the whole batch.
     numeric_inputs: tuple[int, ...] = ()  # Inputs that autograd cannot follow, differentiated by central differences.
@@ -75,6 +76,7 @@ class EagerKernel:
         terms = mapped(watch := Watch())
         return mapped(ZeroTimesInfinity()) if watch.met_singularity() else terms
 
+    @deferring_hooks
     def value(self, term: int, operands: Operands) -> Tensor:
         def compute(operands: Operands) -> Tensor:
             return self.terms(0, operands.zeros(self.function.dof), operands)[term]
@@ -158,6 +160,7 @@ class EagerKernel:
         """Enough of the batch to learn how the function behaves."""
         return operands if self.mapping in (by_cost, by_instance) else operands.elements(0, 2)
 
+    @deferring_hooks
     def linearize(self, operands: Operands) -> tuple[Tensor, ...]:
         if not self.numeric_inputs:
             return tuple(part.contiguous() for part in self._in_parts(self._linearize, operands))
@@ -167,6 +170,7 @@ class EagerKernel:
         dim = self.function.dim
         return both[..., :dim].contiguous(), both[..., dim:].unflatten(2, (dim, -1)).contiguous()
 
+    @deferring_hooks
     def gradient(self, operands: Operands) -> Tensor:
         def compute(operands: Operands) -> Tensor:
             if self.twice:
@@ -176,11 +180,13 @@ class EagerKernel:
 
         return self._with_differences(compute, operands)
 
+    @deferring_hooks
     def hessian(self, operands: Operands) -> Tensor:
         if self.opaque or not self.twice:
             return self._hessian_by_differences(operands, None)
         return self._hessian(COST, operands, operands.zeros(1) + 1)
 
+    @deferring_hooks
     def error_hessian(self, operands: Operands, multipliers: Tensor) -> Tensor:
         if self.opaque or not self.twice:
             return self._hessian_by_differences(operands, multipliers)

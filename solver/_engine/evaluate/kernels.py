@@ -94,7 +94,8 @@ def _choose(function: ResidualFunction, operands: Operands, native: bool, infere
         opaque, captured = function.own_jacobians and (run is None or run.reads_values), run.captured if run else ()
         inference = inference or any(c.is_inference() for c in captured)
         kernel = EagerKernel(function, mapping.by_cost, reason, captured, inference, opaque=opaque)
-        return _probed(replace(kernel, may_couple=whole is not None, expands=expands), operands, run)
+        kernel = replace(kernel, random=bool(run and run.random), may_couple=whole is not None, expands=expands)
+        return _probed(kernel, operands, run)
 
     if not isinstance(run, program.Recording):
         reason = f"torch {torch.__version__} cannot be traced" if native else "residual programs are switched off"
@@ -111,7 +112,9 @@ def _choose(function: ResidualFunction, operands: Operands, native: bool, infere
 
     inference = inference or any(c.is_inference() for c in run.captured)
     opaque = function.own_jacobians and run.reads_values
-    kernel = EagerKernel(function, mapping.by_instance, reason, run.captured, inference, opaque=opaque)
+    kernel = EagerKernel(
+        function, mapping.by_instance, reason, run.captured, inference, opaque=opaque, random=run.random
+    )
     # What a function that reads values does for one instance says nothing about the next, so it is never mapped.
     # Nor is one with side effects, the only other obstacle, which under vmap can crash the process.
     if run.reads_values or (run.obstacle and not (run.random or run.custom_backward)):

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import functools
 import types
-from collections import ChainMap
+from collections import ChainMap, deque
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
@@ -89,7 +89,7 @@ def _referents(holder: Any) -> Mapping[Any, Any]:
     kind = type(holder)  # `isinstance` and `getattr` would run the code of a proxy or a lazy import.
     if issubclass(kind, dict):
         return holder
-    if issubclass(kind, (list, tuple)):
+    if issubclass(kind, (list, tuple, deque)):
         return {(i, len(holder)): item for i, item in enumerate(holder)}  # Appending changes what holder[-1] is.
     if kind in _WRAPPERS:
         return {name: getattr(holder, name) for name in _WRAPPERS[kind]}

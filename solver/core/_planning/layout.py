@@ -7,7 +7,7 @@ import functools
 import itertools
 import operator
 from collections.abc import Callable, Container, Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -37,7 +37,7 @@ class Group:
     residual: Residual
     function: ResidualFunction
     validated: bool = False  # It has been checked for common mistakes.
-    by_differences: bool = False  # A warning has said that differences stand in for its second derivatives.
+    warned: set[str] = field(default_factory=set)  # Of the faults that can appear at any call.
 
 
 @dataclass(eq=False)

@@ -1,9 +1,10 @@
 """Finds the mistakes that would otherwise give a wrong answer in silence: in a cost at its first evaluation, and in the
-unknowns' values and the costs' second derivatives at each."""
+unknowns' values and the eager kernels at each."""
 
 from __future__ import annotations
 
 import warnings
+from collections.abc import Iterator
 from contextlib import suppress
 
 import torch
@@ -27,24 +28,18 @@ def validate(layout: Layout, problem: Problem, values: Values) -> None:
             manifolds.reported = _warn_if_off_manifold(manifolds.maps.prototype, pool, x)
     for g, group in enumerate(layout.groups):
         members, kernel = group.members, problem.kernels[g]
-        if isinstance(kernel, EagerKernel) and not (kernel.twice or kernel.opaque or group.by_differences):
-            group.by_differences = True
-            warnings.warn(
-                f"Cost {members.costs[0].name!r} uses an operation without a second derivative, such as a custom "
-                "Function whose backward pass is not computed in torch from its saved inputs. "
-                + ("" if kernel.pushes else "Its Jacobian takes a pass for each residual. ")
-                + "Gradients through it use finite differences, which are wrong near kinks and to second order. Write "
-                "that step in differentiable operations, or upgrade torch if the operation is torch's own.",
-                stacklevel=caller(),
-            )
+        for fault in _faults(kernel) if isinstance(kernel, EagerKernel) else ():
+            if fault not in group.warned:
+                group.warned.add(fault)
+                warnings.warn(f"Cost {members.costs[0].name!r} {fault}", stacklevel=caller())
         if members.builtin or group.validated:
             continue
         _check_outside_reads(layout, problem, values, g)
         group.validated = True
         cost, residual = members.costs[0], group.residual
-        if fault := problem.lost_derivative(g, values):
+        if lost := problem.lost_derivative(g, values):
             warnings.warn(
-                f"The Jacobian of cost {cost.name!r} is wrong: it {fault}. Or use autograd_mode='numeric'.",
+                f"The Jacobian of cost {cost.name!r} is wrong: it {lost}. Or use autograd_mode='numeric'.",
                 stacklevel=caller(),
             )
         if not residual.states_jacobians and _reweights(cost._innermost()):
@@ -75,6 +70,24 @@ def validate(layout: Layout, problem: Problem, values: Values) -> None:
                 "jacobians(); if it does not use the variable, remove that from the cost. DCEM needs no Jacobian.",
                 stacklevel=caller(),
             )
+
+
+def _faults(kernel: EagerKernel) -> Iterator[str]:
+    """Those that can appear at any call, as when a module is put in training mode, or other data is learned."""
+    if kernel.random:
+        yield (
+            "draws random numbers, so each evaluation sees another function, and the solve cannot find a "
+            "minimum. A seed does not help, since like costs are evaluated together. Call .eval() on a module with "
+            "dropout, or draw the numbers outside and pass them as an auxiliary variable."
+        )
+    if not (kernel.twice or kernel.opaque):
+        yield (
+            "uses an operation without a second derivative, such as a custom Function whose backward pass is not "
+            "computed in torch from its saved inputs. "
+            + ("" if kernel.pushes else "Its Jacobian takes a pass for each residual. ")
+            + "Gradients through it use finite differences, which are wrong near kinks and to second order. Write "
+            "that step in differentiable operations, or upgrade torch if the operation is torch's own."
+        )
 
 
 def _overrides_an_error(cost: CostFunction) -> bool:
