@@ -18,6 +18,7 @@ from solver.geometry import Variable
 from solver.geometry._parameter_view import ParameterView, is_parameter
 
 from ._planning.layout import Layout
+from .array import elements_of, owner
 from .objective import Inputs, Objective
 
 
@@ -58,6 +59,11 @@ def fixed(objective: Objective) -> Mapping[Variable, np.ndarray]:
     return {} if objective._fixed is None else objective._fixed.masks
 
 
+def marginalized(objective: Objective, variable: Variable) -> list[int]:
+    """The elements of an array or selection that have been marginalised, and stay in it as constants."""
+    return sorted(objective._marginalized.get(owner(variable), set()).intersection(elements_of(variable)))
+
+
 def indices(objective: Objective) -> Mapping[str, Variable]:
     """Each `Index` by which its costs or `fix` select, by name."""
     return objective._indices()
@@ -80,6 +86,11 @@ def error_metric_fn(objective: Objective) -> Callable[[Tensor], Tensor] | None:
 def is_warm_start(objective: Objective, variable: Variable) -> bool:
     """Whether the variable holds what an earlier solve left in it, still in that solve's graph."""
     return objective._stale_graphs.holds_solution(variable)
+
+
+def has_cut_solution(objective: Objective) -> bool:
+    """Whether some unknown holds what a solve left in it, and a backward pass has since freed that solve's graph."""
+    return objective._stale_graphs.has_cut_solution()
 
 
 def convert(objective: Objective, fn: Callable[[Tensor], Tensor]) -> None:

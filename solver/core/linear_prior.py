@@ -88,7 +88,7 @@ class LinearPrior(CostFunction):
         """For each of `optim_vars`, a variable of its class that holds the value at which δ is zero."""
         elements = [specimen(v) for v in self._variables(True)]
         parts = self._point.tensor.split([x.numel() for x in elements], dim=1)
-        return [x._result(part.reshape(-1, *x.shape[1:])) for x, part in zip(elements, parts)]
+        return [x._result(part.reshape(-1, *x.shape[1:]).clone()) for x, part in zip(elements, parts)]
 
     def dim(self) -> int:
         return self._dim

@@ -53,11 +53,12 @@ class StaleGraphs:
     def __init__(self) -> None:
         self._entries: list[_Entry] = []
         self._detached_data: dict[Variable, Tensor] = {}
+        self._detached_solution: dict[Variable, Tensor] = {}
         self._has_told = False
 
     def note(self, outputs: Iterable[Tensor], unknowns: Iterable[Variable], data: Iterable[Variable]) -> None:
         """Records what a solve has stored in `unknowns`, and the `data` that it differentiated."""
-        lifetime = _GraphLifetime(outputs)
+        lifetime, self._detached_solution = _GraphLifetime(outputs), {}
         earlier = {other: None for entry in self._entries for other in entry.lifetimes if other.matters}
         for lifetimes, variables, is_data in (([lifetime, *earlier], unknowns, False), ([lifetime], data, True)):
             if held := {v: v.tensor for v in variables if v.tensor.requires_grad and not v.tensor.is_leaf}:
@@ -82,8 +83,12 @@ class StaleGraphs:
         # A view of a Parameter, as when a weight gains its batch axis, has no graph to free, and goes on following it.
         view = ParameterView.of(variable.tensor)
         variable.tensor = variable.tensor.detach() if view is None else view.tensor()
-        if is_data and view is None:
-            self._detached_data[variable] = variable.tensor
+        if view is None:
+            (self._detached_data if is_data else self._detached_solution)[variable] = variable.tensor
+
+    def has_cut_solution(self) -> bool:
+        """Whether some variable holds a result that has lost its graph."""
+        return any(variable.tensor is tensor for variable, tensor in self._detached_solution.items())
 
     def take_outdated(self, held: Callable[[], list[Variable]]) -> list[Variable]:
         """Of the `held` variables, the data that had been detached and not given again at the last `release`.

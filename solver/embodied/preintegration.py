@@ -62,9 +62,14 @@ class Preintegration:
         # One sample moves the position and the velocity alike, which round-off may hide from the factorisation.
         floor = 16 * torch.finfo(root.dtype).eps * self.covariance.diagonal(dim1=-2, dim2=-1)
         if (failed := (failed > 0) | (root.diagonal(dim1=-2, dim2=-1).square() <= floor).any(-1)).any():
+            if self.duration[tuple(place := failed.nonzero()[0].tolist())] == 0:
+                raise ValueError(
+                    f"Preintegration {place} lasts no time, so its covariance is zero. If its sequence has ended, let "
+                    "it go on with any samples, and leave the later estimates out of the loss."
+                )
             raise ValueError(
-                f"The covariance of preintegration {failed.nonzero()[0].tolist()} is singular, as that of fewer than "
-                "two samples, or of no noise, is. Give more samples, or an integration_noise above zero."
+                f"The covariance of preintegration {place} is singular, as that of fewer than two samples, or of no "
+                "noise, is. Give more samples, or an integration_noise above zero."
             )
         identity = torch.eye(9, dtype=root.dtype, device=root.device)
         return MatrixCostWeight(per_cost(torch.linalg.solve_triangular(root, identity, upper=False), 2))
@@ -76,8 +81,9 @@ class Preintegration:
         require_class(self, SE3, pose=pose)
         require_vector(self, 3, velocity=velocity)
         if self.duration.ndim == 2:
-            pose, velocity = _single(pose), _single(velocity)
-        if any(isinstance(v, Array) != (self.duration.ndim == 3) for v in (pose, velocity)):
+            pose, velocity, bias, gravity = map(_single, (pose, velocity, bias, gravity))
+        given = (pose, velocity) if self.duration.ndim == 3 else (pose, velocity, bias, gravity)
+        if any(isinstance(v, Array) != (self.duration.ndim == 3) for v in given):
             raise ValueError("predict takes arrays for a preintegration of K intervals, and variables for that of one.")
         if {pose.dtype, velocity.dtype} != {self.duration.dtype}:
             raise ValueError(
@@ -90,6 +96,8 @@ class Preintegration:
         if isinstance(pose, Array) and down.ndim == 2:  # (B, 3), as an `InertialMotion` takes it.
             down = down.unsqueeze(1)
         now = self.bias if bias is None else _by_interval(bias, self.bias.shape[:-1])
+        if now.shape[-1:] != (6,):
+            raise mismatch(self, "bias", "the accelerometer's and the gyroscope's, of dof 6", bias)
         found = predicted(self.packed(), pose.tensor, velocity.tensor, now, down)
         end, speed = (
             Array(v.kind, x) if isinstance(v, Array) else v._result(x) for v, x in zip((pose, velocity), found)
@@ -137,6 +145,8 @@ def preintegrate(
         raise ValueError(f"The inertial samples are {samples.dtype}. Convert them to floats, in rad/s and m/s².")
     step = _fitted("dt", dt, shapes[0][:-1], samples).unsqueeze(-1)
     used = _fitted("bias", 0.0 if bias is None else _by_interval(bias, leading), (*leading, 6), samples)
+    if not used.isfinite().all():
+        raise ValueError("bias is not finite; give the last estimate, or None for zero.")
     noises = {"accelerometer": accelerometer_noise, "gyroscope": gyroscope_noise, "integration": integration_noise}
     densities = [_fitted(f"{name}_noise", value, shapes[0], samples) for name, value in noises.items()]
     for name, density in zip(noises, densities):

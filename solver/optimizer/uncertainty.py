@@ -114,6 +114,16 @@ def covariance(
         at = partial(_Posterior.at, solver=precise, ignore_bounds=ignore_bounds)
         ok = (posterior := at(problem, values)).factor.ok
         blocks = posterior.only(ok, at).blocks(rows, columns)
+    if blocks.requires_grad and access.has_cut_solution(objective):
+        blocks.register_hook(_warn_of_cut_solution)
+    for variable in dict.fromkeys(variables):
+        if gone := access.marginalized(objective, variable):
+            warnings.warn(
+                f"{variable.name!r}[{gone[0]}] has been marginalised, and stays in its array as a constant, so its "
+                "covariance is given as zero. Ask for it before marginalising, or select the other elements.",
+                RuntimeWarning,
+                stacklevel=caller(),
+            )
     if posterior.conditioned:
         _warn_of_inequalities(layout, posterior.conditioned.pressed)
     if problem.bounded and (active := posterior.model.active) is not None:
@@ -166,6 +176,15 @@ def where_regular(result: Tensor, ok: Tensor, noun: str, why: Callable[[], str])
     message = f"The {noun} is NaN for {int((~ok).sum())} of {len(ok)} batch elements. "
     warnings.warn(message + why(), RuntimeWarning, stacklevel=caller())
     return select(ok, result, torch.nan)
+
+
+def _warn_of_cut_solution(_: Tensor) -> None:
+    warnings.warn(
+        "This covariance was asked for after a backward pass had freed the solve's graph, so its gradient takes the "
+        "solution for a constant. Ask for it before that pass, or pass retain_graph=True.",
+        RuntimeWarning,
+        stacklevel=caller(),
+    )
 
 
 def _warn_of_inequalities(layout: Layout, pressed: Tensor) -> None:

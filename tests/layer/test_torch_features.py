@@ -76,6 +76,52 @@ def test_checkpoint_that_would_solve_another_problem_is_refused(case, reentrant)
         gradient(REFUSED[case], reentrant)
 
 
+@pytest.mark.parametrize("size", [3, 8])
+@pytest.mark.parametrize("mode", ["unroll", "implicit", "truncated"])
+def test_checkpoint_repeats_an_eager_solve_only_in_the_backward_pass(mode, size):
+    def residual(x, a):
+        return torch.cat([a[0].tensor * x[0].tensor + (x[0].tensor @ matrix).tanh() - 1, x[0].tensor], 1)
+
+    def function(a):
+        runs.append(1)
+        for data in (a, 3 * a):
+            layer({"x": 0 * a.detach(), "a": data}, {"backward_mode": mode, "backward_num_iterations": 2})
+        return objective.error_metric().sum() + layer.optimizer.covariance("x").sum()
+
+    a, matrix = (torch.randn(n, size, dtype=ONE.dtype, requires_grad=True) for n in (2, size))
+    objective, x, runs = th.Objective(ONE.dtype, native=False), th.Vector(size, name="x", dtype=ONE.dtype), []
+    objective.add(th.AutoDiffCostFunction([x], residual, 2 * size, None, [th.Variable(a.detach(), "a")]))
+    layer = th.TheseusLayer(th.LevenbergMarquardt(objective, max_iterations=4))
+    found = checkpoint(function, a, use_reentrant=False)
+    assert len(runs) == 1
+    found = found, *torch.autograd.grad(found, (a, matrix))
+    assert len(runs) == 2
+    torch.testing.assert_close(found, (expected := function(a), *torch.autograd.grad(expected, (a, matrix))))
+
+
+def test_hooks_still_get_what_an_eager_residual_saves():
+    def residual(x, _):
+        return (x[0].tensor * torch.ones(1, 37, dtype=ONE.dtype) * a).tanh().sum(1, keepdim=True) - 9
+
+    a, objective, shapes = ONE.clone().requires_grad_(), th.Objective(ONE.dtype, native=False), []
+    objective.add(th.AutoDiffCostFunction([th.Vector(tensor=0 * ONE)], residual, 1))
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: shapes.append(x.shape) or x.detach(), lambda x: x):
+        th.GaussNewton(objective).optimize()
+    assert any(37 in shape for shape in shapes)
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_covariance_warns_if_its_gradient_would_lack_the_solutions():
+    a, x, objective = ONE.clone().requires_grad_(), th.Vector(tensor=ONE, name="x"), th.Objective(ONE.dtype)
+    objective.add(th.AutoDiffCostFunction([x], lambda x, _: a * x[0].tensor ** 2 - 3, 1))
+    solution = through_layer(layer := th.TheseusLayer(th.GaussNewton(objective)), {})
+    layer.optimizer.covariance("x").backward(retain_graph=True)
+    solution.backward()
+    late = layer.optimizer.covariance("x")
+    with pytest.warns(RuntimeWarning, match="takes the solution for a constant"):
+        late.backward()
+
+
 @pytest.mark.parametrize("mode", ["unroll", "implicit", "dlm"])
 @pytest.mark.filterwarnings("ignore:backward_mode='dlm'")
 def test_transforms_are_refused_with_advice_that_works(native, mode):

@@ -401,3 +401,25 @@ def test_a_prior_holds_a_stiff_direction_and_a_soft_one():
     matrix, offset = prior.matrix.tensor[0], prior.offset.tensor[0]
     assert matrix.sum(1).norm().item() == pytest.approx(0.5, rel=1e-6)
     assert_close(torch.linalg.solve(matrix, -offset), torch.full((2,), 3.0, dtype=F64), rtol=1e-6, atol=0)
+
+
+def chain_without_its_first():
+    x, one = th.Array(th.Vector, torch.zeros(1, 3, 1, dtype=F64), "x"), th.Vector(tensor=torch.ones(1, 1, dtype=F64))
+    weight = th.ScaleCostWeight(1.0)
+    objective = objective_of([th.Difference(x[0], one, weight), th.Between(x[:-1], x[1:], one, weight)])
+    return x, objective.marginalize(x[0]), th.GaussNewton(objective)
+
+
+def test_writing_to_the_linearization_point_leaves_the_prior_alone():
+    x, prior, optimizer = chain_without_its_first()
+    prior.linearization_point[0].tensor += 5
+    optimizer.optimize()
+    assert x.tensor[0, 1:, 0].tolist() == pytest.approx([2, 3])
+
+
+@pytest.mark.filterwarnings("error")
+def test_the_covariance_of_an_element_that_has_gone_warns():
+    x, _, optimizer = chain_without_its_first()
+    assert optimizer.covariance(x[1:]).flatten().tolist() == pytest.approx([2, 3])
+    with pytest.warns(RuntimeWarning, match=r"'x'\[0\] has been marginalised"):
+        optimizer.covariance(x[2], x)

@@ -28,18 +28,23 @@ def _version(tensor: Tensor) -> object:
 
 
 def same_values(a: Tensor, b: Tensor) -> bool:
-    alike = (a.shape, a.dtype) == (b.shape, b.dtype)
-    return alike and (torch.equal(a, b) or torch.allclose(a, b, 0, 0, equal_nan=True))
+    if (a.shape, a.dtype, a.layout) != (b.shape, b.dtype, b.layout):
+        return False
+    if a.layout is not torch.strided:
+        a, b = (x.detach().to_sparse().coalesce() for x in (a, b))
+        return same_values(a.indices(), b.indices()) and same_values(a.values(), b.values())
+    return torch.equal(a, b) or torch.allclose(a, b, 0, 0, equal_nan=True)
 
 
 class _Seen(NamedTuple):
     tensor: Tensor
     version: object
-    copy: Tensor | None  # Of a small tensor, since a write through NumPy leaves the version as it was.
+    copy: Tensor | None  # Of a small or sparse tensor, since a write through NumPy leaves the version as it was.
 
     @staticmethod
     def of(tensor: Tensor) -> _Seen:
-        return _Seen(tensor, _version(tensor), None if tensor.numel() > LARGE else tensor.detach().clone())
+        is_large = tensor.layout is torch.strided and tensor.numel() > LARGE
+        return _Seen(tensor, _version(tensor), None if is_large else tensor.detach().clone())
 
     def still(self, tensor: Tensor) -> bool:
         if is_parameter(tensor) and is_parameter(self.tensor):
@@ -112,14 +117,15 @@ class Watch:
             self._seen = [_Seen.of(tensor) for tensor in reads.captured]
         elif len(reads.captured) != len(self._seen) or not all(map(_Seen.still, self._seen, reads.captured)):
             self._refuse("a tensor")
-        elif reads.constants != first.constants and all(map(torch.equal, reads.steering, first.steering)):
+        elif reads.constants != first.constants and all(map(same_values, reads.steering, first.steering)):
             self._refuse("a number, a flag or an array")
         self._first, self._rerun, self._seen = reads, rerun, [seen.renewed() for seen in self._seen]
 
     def _refuse(self, what: str) -> NoReturn:
         raise ValueError(
             f"Cost {self._name!r} reads {what} from outside that has changed since the cost entered, which would "
-            f"change the past. {_REMEDY}. Only a parameter, which requires a gradient, may change."
+            f"change the past. {_REMEDY}. Only a parameter, which requires a gradient, may change. Call .eval() on a "
+            "module before its first cost, since in training mode it may update its buffers."
         )
 
     def _check_unknowns(self, kernel: Kernel, sources: Iterable[Variable], again: Callable[[], Kernel]) -> None:

@@ -39,6 +39,11 @@ V = TypeVar("V", bound=Variable)
 Variables = Variable | str | Iterable[Variable | str]
 
 _LAGS_IN_FLOAT32 = 2**20  # At a time of so many lags, float32 rounds by a sixteenth of a lag.
+_STEPS_ADDED = 256  # A time in float64 may be the sum of steps, of which so many within a lag may have been rounded.
+
+
+def _is_float32(time: object) -> bool:
+    return str(getattr(time, "dtype", "")).endswith("float32")
 
 
 class _Warm(engine.LevenbergMarquardt):
@@ -118,9 +123,9 @@ class Smoother(Opaque):
                 "twice. Update the smoother outside the checkpointed function or the hook, or make it inside."
             )
         advances = bool(costs) or time is not None
-        now = self._now(time) if advances else self.time or 0.0
+        now, before = self._now(time) if advances else self.time or 0.0, self._state
+        horizon = self._horizon(now, _is_float32(time)) if advances else before.horizon
         inference, entered = torch.is_inference_mode_enabled(), list[tuple[Record, list[int]]]()
-        before = self._state
         differentiable = torch.is_grad_enabled() or (not costs and before.differentiable)
         try:
             with engine.solving(given.device), torch.set_grad_enabled(differentiable):
@@ -128,7 +133,7 @@ class Smoother(Opaque):
                     self._state = before.detached()
                 window, wanted = self._joined(given, now, entered)
                 window = self._dated(self._dated(window, renew, now), keep, math.inf)
-                state, converged = self._advanced(window, wanted, given, now, inference)
+                state, converged = self._advanced(window, wanted, given, horizon, inference)
         except BaseException:
             self._state = before
             for record, rows in entered:
@@ -148,16 +153,17 @@ class Smoother(Opaque):
             return 0.0 if self.time is None else self.time + 1
         if not math.isfinite(now := number("time", time)) or (self.time is not None and now < self.time):
             raise ValueError(f"time must be finite and must not go back, but is {now} after {self.time}.")
-        if str(getattr(time, "dtype", "")).endswith("float32") and self.lag and abs(now) > _LAGS_IN_FLOAT32 * self.lag:
+        if _is_float32(time) and self.lag and abs(now) > _LAGS_IN_FLOAT32 * self.lag:
             raise ValueError(f"A time of {now} needs more than 32 bits to resolve lag={self.lag}; keep it in float64.")
         return now
 
-    def _horizon(self, now: float | None) -> float:
+    def _horizon(self, now: float | None, in_float32: bool = False) -> float:
         """The unknowns whose time is before this have left."""
         if self.lag is None or now is None:
             return -math.inf
         # Round-off must not evict a variable that is just as old as the lag: 0.4 - 0.3 is above 0.1.
-        return now - float(self.lag) - 2 * math.ulp(abs(now) + float(self.lag))
+        round_off = torch.finfo(torch.float32).eps if in_float32 else _STEPS_ADDED * math.ulp(1.0)
+        return now - float(self.lag) - round_off * (abs(now) + float(self.lag))
 
     def _joined(
         self, given: Registry, now: float, entered: list[tuple[Record, list[int]]]
@@ -205,7 +211,10 @@ class Smoother(Opaque):
                 if serial == UNSEEN:
                     cause = "is not in the smoother; first give it a cost on that variable"
                 elif any(serial in pool.serials for pool in others):
-                    cause = "has the name of a variable of another class or size; rename it"
+                    cause = (
+                        "has the name of a variable of another class, size or attributes, among which a tensor "
+                        "equals only itself; rename it or, if it is that variable, use its estimate, asked for by name"
+                    )
                 else:
                     cause = self._has_left()
                 element = f"[{k}]" if isinstance(variable, Array) else ""
@@ -222,12 +231,12 @@ class Smoother(Opaque):
         return window
 
     def _advanced(
-        self, window: Window, wanted: Rows | None, given: Registry, now: float | None, inference: bool
+        self, window: Window, wanted: Rows | None, given: Registry, horizon: float, inference: bool
     ) -> tuple[State, np.ndarray]:
         options = _options(self.dtype, float(self.rel_err_tolerance), int(self.max_iterations))
         try:
             return self._updater.advance(
-                self._state, window, wanted, self._horizon(now), options, self.relinearize_every, inference
+                self._state, window, wanted, horizon, options, self.relinearize_every, inference
             )
         except NotFinite as failure:
             raise ValueError(why_refused(given, *failure.args)) from None
@@ -238,7 +247,7 @@ class Smoother(Opaque):
         state, inference = self._state, torch.is_inference_mode_enabled()
         if (past := state.past) is not None and state.window.tables:
             with engine.solving(state.pools[0].values.device), torch.set_grad_enabled(state.differentiable):
-                state, converged = self._advanced(state.window, None, Registry(self.dtype), self.time, inference)
+                state, converged = self._advanced(state.window, None, Registry(self.dtype), state.horizon, inference)
             # A parameter may yet change after `detach`, so the solve that it asked for is still due.
             self._state = state.detached() if past.is_due else state
             if not converged.all():
@@ -356,7 +365,7 @@ class Smoother(Opaque):
         derived = "_roster", "_state", "_updater"
         state = {name: value for name, value in vars(self).items() if name not in derived}
         state["records"] = [(record.name, record.is_array, list(record.serials)) for record in records]
-        state["numbered"] = dict(self._roster.numbered)
+        state["numbered"], state["horizon"] = dict(self._roster.numbered), self._state.horizon
         state["pools"] = [
             (arrays[kind], pool.serials, pool.times, [record.name for record in pool.records])
             for kind, pool in window.pools.items()
@@ -365,7 +374,7 @@ class Smoother(Opaque):
         return state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        parts = "records", "numbered", "pools", "tables"
+        parts = "records", "numbered", "horizon", "pools", "tables"
         vars(self).update({name: value for name, value in state.items() if name not in parts})
         records = {name: Record(name, is_array, list(x)) for name, is_array, x in state["records"]}
         self._roster = Roster(list(records.values()), state.get("numbered", {}))
@@ -376,4 +385,4 @@ class Smoother(Opaque):
         for cost, serials, names in state["tables"]:
             touched = dict(zip(dict.fromkeys(cost._variables(True)), map(list, zip(*serials))))
             window = window.with_costs({cost: len(names)}, touched, EMPTY, names)
-        self._state = State(window, None, self._horizon(self.time))
+        self._state = State(window, None, state.get("horizon", self._horizon(self.time)))
