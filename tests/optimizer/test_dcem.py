@@ -218,3 +218,17 @@ def test_a_mean_on_a_plateau_has_not_converged_while_samples_do_better():
     target = torch.full((50, 3), 2.0, dtype=F64)
     found, _ = solve(layer(lambda v, a: offset(v, a).round()), target)
     assert ((found - target).abs() <= 0.5).all()
+
+
+def test_samples_that_shrink_far_from_the_minimum_have_stalled():
+    x, info = solve(layer(max_iterations=400), TARGET * torch.tensor([[1], [500]]))
+    assert list(info.status) == [Status.CONVERGED, Status.STALLED] and "init_sigma" in info.reason[1]
+    torch.testing.assert_close(x[0], TARGET[0], atol=1e-2, rtol=0)
+
+
+def test_dlm_finds_the_bound_that_the_mean_only_nears():
+    """The solution is max(target, lb)."""
+    target, lb = TARGET.clone().requires_grad_(), torch.zeros(2, 3, dtype=F64, requires_grad=True)
+    x, _ = solve(layer(lb=lb), target, backward_mode="dlm", dlm_epsilon=1e-5)
+    free = (TARGET > 0).double()
+    torch.testing.assert_close(torch.autograd.grad(x.sum(), (target, lb)), (free, 1 - free), atol=1e-4, rtol=0)

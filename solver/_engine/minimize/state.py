@@ -37,6 +37,7 @@ class Termination(enum.IntEnum):
     STALLED = 7
     IMPRECISE = 8  # Never final: the loop repeats the iteration with the precision fallback.
     NO_MULTIPLIERS = 9
+    COLLAPSED = 10
     BAD_START = -1
     BAD_JACOBIAN = -2
     SINGULAR = -3

@@ -14,9 +14,14 @@ from torch import Tensor
 
 from solver import _sparse as sparse
 from solver._engine import (
+    INITIAL_DAMPING,
     REPORTED,
+    Backward,
     BackwardMode,
     Bounds,
+    Learnable,
+    LevenbergMarquardt,
+    MinimizerOptions,
     Problem,
     Solution,
     Stopwatch,
@@ -28,9 +33,11 @@ from solver._engine import (
     dlm,
     ordinary,
     select_values,
+    solve_problem,
     solving,
     to_device,
     to_host,
+    with_derivative_of,
 )
 from solver.core import Objective
 from solver.core import _access as access
@@ -44,6 +51,9 @@ from .info import NonlinearOptimizerInfo
 from .nonlinear_optimizer import NonlinearOptimizer
 
 Coordinates = float | Sequence[float] | Tensor
+_POLISHING_STEPS = 20
+_NARROWEST = 1e-3  # Of `init_sigma`: the samples that check convergence lie on all scales from that to this share.
+_MARGIN = 10  # Tolerances by which one of those must be better. Ordinary searches end a few from the minimum.
 
 
 class DCEM(NonlinearOptimizer):
@@ -57,8 +67,8 @@ class DCEM(NonlinearOptimizer):
     `init_sigma`, `lb` and `ub` broadcast against (B, N), with columns in `ordering`; `optimize` takes `init_sigma` too.
     The start, every sample and the result keep to `lb` and `ub`, and to the objective's bounds and fixed values.
     ν is found to round-off, so `lml_verbose` and `lml_eps` have no effect. The backward modes are unroll and dlm, which
-    needs far tighter tolerances than the default ones. An element converges once the mean's cost has settled, and no
-    sample is better by more than the tolerance.
+    differentiates the minimum that Levenberg-Marquardt finds from the result. An element stops once the mean's cost has
+    settled, and no sample is better by more than the tolerance. If a wider sample is much better, it has stalled.
     """
 
     def __init__(
@@ -135,7 +145,10 @@ class DCEM(NonlinearOptimizer):
                 solver = sparse.Solver(
                     pattern, sigma.dtype, sparse.choose(pattern, len(sigma), sigma.dtype, sigma.device)
                 )
-                values = dlm(summary, search.start, solver.precise, backward.epsilon)
+                nearest = replace(summary, values=_minimum_near(summary, solver))
+                surrogate = dlm(nearest, search.start, solver.precise, backward.epsilon)
+                attached = tuple(map(with_derivative_of, values, surrogate))
+                values = select_values(to_device(summary.failed, sigma), values, attached)
             solution = Solution(values, summary, np.zeros(len(sigma), bool), True)
             return search.finish(solution, f"{self.n_samples} samples", None, None)
 
@@ -223,7 +236,7 @@ class _Search(Call):
         done = np.zeros(len(cost), np.int64)
         summary = Summary(self.problem, values, cost, cost, termination, done, 0, seconds=clock.seconds)
         self.observe(summary)
-        sampler = None
+        sampler, widest = None, sigma.detach()
         while (running := summary.termination == Termination.RUNNING).any() and summary.iteration < max_iterations:
             # Failed elements repeat a sound one, since their NaN would reach the gradients of shared parameters.
             if sampler is None:
@@ -237,6 +250,10 @@ class _Search(Call):
             moved = to_device(accepted, sigma)
             values, sigma = select_values(moved, candidate, values), torch.where(moved[:, None], spread, sigma / 2)
             reasons = _termination(tolerances, summary.cost, cost, least.cpu().numpy())
+            if (settled := accepted & (reasons > Termination.SMALL_COST)).any():
+                wider = sampler.least_around(_flat(values), widest * noise[..., self.order]).cpu().numpy()
+                stalled = cost - wider > _MARGIN * np.maximum(tolerances.absolute, tolerances.relative * np.abs(cost))
+                reasons = np.where(settled & stalled, Termination.COLLAPSED, reasons)
             summary = replace(
                 summary,
                 values=select_values(to_device(summary.failed, sigma), detached(summary.values), values),
@@ -252,6 +269,15 @@ class _Search(Call):
                 summary = replace(summary, problem=bounded, values=inside, cost=self.measure(bounded, inside))
             clock.book("callbacks")
         return replace(summary, termination=np.where(running, Termination.ITERATION_LIMIT, summary.termination))
+
+
+@torch.no_grad()
+def _minimum_near(summary: Summary, solver: sparse.Solver) -> Values:
+    """Where "dlm" is taken. It divides any slope that is left by its ε, and a mean of samples is never on a bound."""
+    epsilon = torch.finfo(solver.dtype).eps
+    options = MinimizerOptions(LevenbergMarquardt(epsilon), Tolerances(0.0, epsilon, True), _POLISHING_STEPS)
+    learnable = Learnable(damping=INITIAL_DAMPING)
+    return solve_problem(summary.problem, summary.values, options, learnable, solver, Backward(), None).values
 
 
 def _termination(tolerances: Tolerances, before: np.ndarray, after: np.ndarray, least: np.ndarray) -> np.ndarray:
@@ -306,6 +332,12 @@ class _Sampler:
         weights = weights / weights.sum(0)
         centre = self.allowed((weights * samples).sum(0), mean)
         return centre, _root((weights * (samples - centre).square()).sum(0)), enough, scores.detach().amin(0)
+
+    @torch.no_grad()
+    def least_around(self, mean: Tensor, offsets: Tensor) -> Tensor:
+        """(B,): the least score at (S, B, N) offsets from the mean, each of which is made shorter than the last."""
+        shares = torch.logspace(0, math.log10(_NARROWEST), len(offsets)).to(offsets)[:, None, None]
+        return self.score(self.allowed(mean + shares * offsets, mean)).nan_to_num(math.inf, math.inf, math.inf).amin(0)
 
     def weights(self, scores: Tensor, counted: Tensor) -> Tensor:
         """(S, B): each sample's share in the elite, which is zero where it is not `counted`."""

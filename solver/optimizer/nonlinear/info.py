@@ -53,6 +53,11 @@ _MEANINGS = {
         "the multipliers grow without limit, since an active constraint has no slope here, and the point may not be a "
         "minimum. That happens at the apex of a squared cone; write the constraint with a norm, or as linear pieces",
     ),
+    Termination.COLLAPSED: (
+        NonlinearOptimizerStatus.STALLED,
+        "the samples have shrunk to a point, though wider ones find a lower cost; raise init_sigma or n_elite, or "
+        "solve again from here",
+    ),
     Termination.BAD_START: (NonlinearOptimizerStatus.FAIL, "the cost is not finite at the starting values"),
     Termination.BAD_JACOBIAN: (NonlinearOptimizerStatus.FAIL, "a Jacobian is not finite"),
     Termination.SINGULAR: (NonlinearOptimizerStatus.FAIL, "the linear system is singular"),
