@@ -66,6 +66,7 @@ class Solution:
     reaches_start: bool  # Gradients reach every element's starting values.
     wanted: bool = True  # Something that it depends on may require a gradient.
     differentiable: np.ndarray | None = None  # Under constraints, the elements whose gradient is a true derivative.
+    strayed: bool = False  # The gradient is that of repeated steps, which ended elsewhere. See `replay`.
 
 
 def solve_problem(
@@ -98,7 +99,7 @@ def solve_problem(
     began, values, approximate = time.perf_counter(), summary.values, np.zeros(problem.batch, bool)
     if not graph:
         return Solution(values, summary, approximate, unrolled, False)
-    differentiable, failures = None, np.count_nonzero(summary.failed)
+    differentiable, strayed, failures = None, False, np.count_nonzero(summary.failed)
     if failures == problem.batch:
         values = detached(values)
     elif mode is BackwardMode.IMPLICIT:
@@ -110,12 +111,13 @@ def solve_problem(
     elif constrained:
         values = without_failures(summary, values)
     elif log is not None and (not unrolled or summary.met_undefined or failures):
-        values = replay(summary, options, learnable, solver.precise if summary.fell_back else solver, start, log)
+        solver = solver.precise if summary.fell_back else solver
+        values, strayed = replay(summary, options, learnable, solver, start, log)
     if mode is not BackwardMode.FIRST_ORDER and not any(x.requires_grad for x in values):
         others = leaves((start, learnable)) if backward.mode is BackwardMode.UNROLL else []
         values = _with_zero_gradient(problem, values, *others)
     summary.seconds["preparing gradients"] = time.perf_counter() - began
-    return Solution(values, summary, approximate, not log.cut.any() if log else unrolled, True, differentiable)
+    return Solution(values, summary, approximate, not log.cut.any() if log else unrolled, True, differentiable, strayed)
 
 
 def unsolved(problem: Problem, start: Values, *learned: Tensor) -> Solution:

@@ -73,6 +73,11 @@ def has_bounds(objective: Objective) -> bool:
     return bool(objective._bounds)
 
 
+def has_inequalities(objective: Objective) -> bool:
+    """Bounds count as such."""
+    return bool(objective._bounds) or any(relation != "==" for _, relation in objective.constraints.values())
+
+
 def is_restricted(objective: Objective) -> bool:
     """Whether it has fixed values, bounds or constraints."""
     return bool(objective._fixings or objective._bounds or objective.constraints)

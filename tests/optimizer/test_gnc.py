@@ -172,3 +172,14 @@ def test_a_fixed_scale_is_followed_after_the_rest_has_turned(array):
         torch.autograd.grad(x, scale, retain_graph=True)[0] for x in (found.log_map()[0, 6], found.to_matrix()[0, 0, 3])
     ]
     assert [x.item() for x in slopes] == pytest.approx([1, -target[0, 3:, 0].mean().item()], abs=1e-4)
+
+
+def test_a_feasible_route_beats_a_cheaper_infeasible_one():
+    """x³ ≥ 3x + 3 holds from 2.1038 on, and its violation has a local minimum at −1, where most points are."""
+    points = torch.tensor([-0.91, -0.97, -0.97, -0.99, 0.61, 0.65, 0.63]).double()[None, :, None]
+    x, gnc = location(points, torch.tensor([[0.357]]))
+    gnc.objective.add_constraint(
+        th.AutoDiffCostFunction([x], lambda x, _: 3 + 3 * x[0].tensor - x[0].tensor ** 3, 1), "<="
+    )
+    info = th.GraduatedNonConvexity(th.LevenbergMarquardt(gnc.objective)).optimize()
+    assert info.status[0].name == "CONVERGED" and x.tensor.item() == pytest.approx(2.1038034)

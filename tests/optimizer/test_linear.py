@@ -4,6 +4,7 @@ import importlib.util
 
 import numpy as np
 import pytest
+import scipy.optimize
 import scipy.sparse
 import torch
 from hypothesis import given
@@ -233,3 +234,31 @@ def test_a_linear_optimizer_gives_covariances():
     x, objective = th.Vector(2, name="x"), th.Objective()
     objective.add(th.Difference(x, th.Vector(2), th.DiagonalCostWeight([[2.0, 4.0]])))
     torch.testing.assert_close(th.LinearOptimizer(objective).covariance(x)[0], torch.tensor([1 / 4, 1 / 16]).diag())
+
+
+def test_the_linear_optimizer_iterates_until_its_inequalities_have_settled():
+    """The first feasible point of this long control problem is not its optimum."""
+    steps, dt, objective = 300, 1 / 30, th.Objective(torch.float64)
+    x, u = (th.Array(th.Vector, torch.zeros(1, *shape, dtype=torch.float64)) for shape in ((steps + 1, 2), (steps, 1)))
+    objective.add(th.Difference(x, th.Vector(tensor=torch.tensor([[5.0, 0]]).double()), th.ScaleCostWeight(1.0)))
+    objective.add(th.Difference(u, th.Vector(1, dtype=torch.float64), th.ScaleCostWeight(0.1)))
+    objective.fix(x[0])
+
+    def dynamics(v, _):
+        return v[0].tensor + dt * torch.cat([v[0].tensor[:, 1:], v[1].tensor], 1) - v[2].tensor
+
+    objective.add_constraint(th.AutoDiffCostFunction([x[:-1], u, x[1:]], dynamics, 2), "==")
+    objective.add_constraint(th.AutoDiffCostFunction([x], lambda v, _: v[0].tensor[:, 1:] - 1, 1), "<=")
+    limits = th.AutoDiffCostFunction([u], lambda v, _: torch.cat([v[0].tensor - 1, -1 - v[0].tensor], 1), 2)
+    objective.add_constraint(limits, "<=")
+    assert th.LinearOptimizer(objective).optimize().status[0].name == "CONVERGED"
+
+    # SciPy's NNLS solves the dual of the problem in the controls alone.
+    speed = dt * np.tri(steps)
+    place, unit = dt * np.tri(steps, k=-1) @ speed, np.eye(steps)
+    root = np.linalg.cholesky(place.T @ place + speed.T @ speed + 0.01 * unit)
+    free, rows = np.linalg.solve(root, 5 * place.sum(0)), np.linalg.solve(root, np.vstack([speed, unit, -unit]).T)
+    system = np.vstack([-rows, rows.T @ free - 1])
+    residual = system @ scipy.optimize.nnls(system, goal := np.eye(steps + 1)[-1])[0] - goal
+    expected = np.linalg.solve(root.T, free - residual[:-1] / residual[-1])
+    np.testing.assert_allclose(u.tensor.flatten(), expected, rtol=0, atol=1e-6)

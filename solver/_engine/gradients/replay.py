@@ -10,14 +10,17 @@ import torch
 from torch import Tensor
 
 from solver import _sparse as sparse
-from solver._program import map_leaves, select
+from solver._program import join, largest, map_leaves, select
 
 from ..evaluate.problem import Problem
 from ..host import to_device
 from ..minimize.loop import Stopwatch
 from ..minimize.state import Learnable, MinimizerOptions, Outcome, State, Summary
 from ..minimize.step import propose
+from ..minimize.trial import ROUNDING
 from ..plan import Values, detached, select_values, with_derivative_of
+
+_SLIGHT = 1e-3
 
 
 class _Entry(NamedTuple):
@@ -73,8 +76,9 @@ class Log:
 
 def replay(
     summary: Summary, options: MinimizerOptions, learnable: Learnable, solver: sparse.Solver, start: Values, log: Log
-) -> Values:
-    """The solution, differentiated through the logged steps of the elements that did not fail."""
+) -> tuple[Values, bool]:
+    """The solution, differentiated through the logged steps of the elements that did not fail. Also whether the user's
+    code has made some element end elsewhere this time, as it does if it moves the unknowns, or has a state."""
     kept, like, problem = ~summary.failed, start[0], summary.problem
     values, metric = problem.feasible(start), like.new_zeros(problem.batch, problem.plan.pattern.size)
     if log.cut.any():
@@ -100,5 +104,15 @@ def replay(
         if proposal.step.scale:
             metric = select(to_device((chosen >= 0) & from_best, like), proposal.step.scale.metric, metric)
     surrogate = select_values(to_device(kept, like), values, detached(summary.values))
+    strayed = (options.calls_user or options.keeps_direction) and _differ(surrogate, summary.values, start)
     # A failed element's last good value may itself be NaN, and must not be touched by arithmetic.
-    return select_values(to_device(kept, like), tuple(map(with_derivative_of, summary.values, surrogate)), surrogate)
+    attached = tuple(map(with_derivative_of, summary.values, surrogate))
+    return select_values(to_device(kept, like), attached, surrogate), strayed
+
+
+@torch.no_grad()
+def _differ(found: Values, solution: Values, start: Values) -> bool:
+    """By more than round-off, and than a slight share of the way from the start."""
+    a, b, first = map(join, (found, solution, start))
+    allowed = _SLIGHT * (b - first).abs() + ROUNDING * torch.finfo(b.dtype).eps * b.abs()
+    return bool((largest((a - b).abs()) > largest(allowed)).any())

@@ -34,7 +34,7 @@ class LinearOptimizerStatus(enum.Enum):
 class LinearOptimizer(Optimizer):
     """An optimizer that takes one Gauss-Newton step, which solves a linear problem.
 
-    Under bounds it takes as many steps as it needs to find which of them are active.
+    Under bounds or inequalities it takes as many steps as it needs to find which of them are active.
     """
 
     def __init__(
@@ -63,7 +63,7 @@ class LinearOptimizer(Optimizer):
 
     def _optimize_impl(self, **kwargs: Any) -> OptimizerInfo:
         solved = [NonlinearOptimizerStatus.CONVERGED]
-        if access.has_bounds(self.objective):
+        if access.has_inequalities(self.objective):
             self._step.set_params(rel_err_tolerance=DefaultTolerance(0), max_iterations=_STEPS_UNDER_BOUNDS)
         else:
             self._step.set_params(rel_err_tolerance=0, max_iterations=1)

@@ -18,6 +18,7 @@ from solver.geometry import Variable
 
 from ..optimizer import Optimizer
 from .info import NonlinearOptimizerInfo
+from .info import NonlinearOptimizerStatus as Status
 from .nonlinear_least_squares import NonlinearLeastSquares
 
 _LAST_SOLVE_ONLY = ("backward_", "implicit_", "dlm_", "track_")
@@ -29,7 +30,8 @@ class GNCInfo(NonlinearOptimizerInfo):
 
     Attributes:
         inliers: Cost name to bool: the squared weighted error is within the radius. The shape is (B,), or (B, K) for a
-            cost over arrays, with one more axis for the residuals under `flatten_dims`. An absent cost is no inlier.
+            cost over arrays, with one more axis for the residuals under `flatten_dims`. An absent cost is no inlier,
+            but one whose weight is zero is.
         annealed: (B,) bool. The result is the schedule's; otherwise a direct solve from the start was as good.
     """
 
@@ -43,7 +45,8 @@ class GraduatedNonConvexity(Optimizer):
     Each batch element starts from μ = 2·max(s/c) over its squared weighted errors s and radii c, where the loss is
     nearly quadratic, takes up to `stage_iterations` steps, and divides μ by `factor`. That needs no good start, but it
     also throws one away, and many outliers can then bend the solution for good. So each element is also solved
-    directly at μ = 1, and takes the route that ends at the lower cost.
+    directly at μ = 1, and takes the route that ends at the lower cost,
+    unless that one alone has failed or is infeasible.
 
     The last solve of that route has the optimizer's own settings, and is the one that gradients pass through.
     None reaches the start of a free unknown. Afterwards the control values are 1.
@@ -94,7 +97,9 @@ class GraduatedNonConvexity(Optimizer):
                 _assign(controls, torch.ones(1))
                 gradual = self.optimizer.optimize(**trial)
                 # The margin keeps round-off from choosing between two routes to one minimum.
-                annealed = gradual.last_err < direct.last_err * (1 - 1e-5)
+                lower = gradual.last_err < direct.last_err * (1 - 1e-5)
+                works, worked = (_is_sound(info).to(lower.device) for info in (gradual, direct))
+                annealed = torch.where(works == worked, lower, works)
                 _restore(staged)
                 _restore(starts, ~annealed)
             self._reconnect_fixed(starts)
@@ -169,6 +174,11 @@ def _following(variable: Variable, start: Tensor, fixed: Tensor) -> Tensor:
         carried = element._like(start[partly]).retract(offset).tensor
         now = now.index_put((partly,), with_derivative_of(now[partly], carried))
     return select(fixed.all(2), start, now).view_as(variable.tensor)
+
+
+def _is_sound(info: NonlinearOptimizerInfo) -> Tensor:
+    """bool (B,): the solve has not failed, and has met any constraints."""
+    return torch.from_numpy((info.status != Status.FAIL) & (info.status != Status.INFEASIBLE))
 
 
 def _restore(values: dict[Variable, Tensor], elements: Tensor | None = None) -> None:
