@@ -117,3 +117,20 @@ def test_priors_on_a_calibration_alone_are_merged(count):
     assert_close(*[torch.autograd.grad(x.sin().sum(), seen)[0] for x in (found, expected)], **TIGHT)
     assert_close(smoother.covariance(offset), 2 / (60 * count) * torch.eye(2, dtype=F64).expand(2, 2, 2), **TIGHT)
     assert max(sizes[-20:]) <= max(sizes[:20])
+
+
+@torch.no_grad()
+def test_priors_on_different_calibrations_are_merged_once_that_saves_room():
+    """Each of a rig's sensors has an offset, which is the mean of its differences and of its prior's zero."""
+    seen, sensors, sizes = draw(600, 2, 1, 2), torch.randint(12, (600,)), []
+    smoother, weight = th.Smoother(1, F64), th.ScaleCostWeight(1.0)
+    offsets = th.Array(th.Point2, torch.zeros(1, 12, 2, dtype=F64))
+    smoother.update(th.Difference(offsets, th.Point2(dtype=F64), th.ScaleCostWeight(0.5**0.5)), keep=offsets)
+    for (direct, shifted), sensor in zip(seen, sensors.tolist()):
+        x = th.Point2(dtype=F64)
+        fix = th.AutoDiffCostFunction([x, offsets[sensor]], offset_fix, 2, aux_vars=[th.Variable(shifted)])
+        smoother.update([th.Difference(x, th.Point2(direct), weight), fix])
+        sizes.append(sum(len(table.names) for table in smoother._state.window.tables.values()))
+    sums = torch.zeros(12, 2, dtype=F64).index_add(0, sensors, (seen[:, 1] - seen[:, 0])[:, 0])
+    assert_close(smoother.estimate(offsets).tensor[0], sums / (1 + sensors.bincount()[:, None]), **TIGHT)
+    assert max(sizes[300:]) <= max(sizes[:300]) * 1.1

@@ -27,6 +27,7 @@ from .window import Key, Pool, Rows, Table, Window, rows_at
 
 _ROLES_AT = 3  # Among the data of a prior's table: its matrix, offset, point, roles and weight.
 _SHARED = 48  # Coordinates. Independent scenes share a prior up to about this size, which takes no longer to make.
+_OUTGROWN = 3  # Times a dense prior's entries. Padding alone can more than double those.
 
 
 def _padded(count: int) -> int:
@@ -136,8 +137,10 @@ def cliques_of(window: Window, problem: engine.Problem, leaving: np.ndarray) -> 
     own. One on a calibration alone touches nothing that leaves, and would otherwise stay for good beside the next."""
     pattern, cliques = problem.plan.pattern, []
     spare = [_is_prior(t.form) & ~mask for t, mask in zip(window.tables.values(), engine.touching(pattern, leaving))]
-    for scene in _scenes(window, pattern, leaving):
-        outside = engine.touching(pattern, ~_neighbourhood(pattern, leaving & scene))
+    kept = np.array(window.column(lambda pool: pool.times)) == math.inf
+    for scene in _scenes(pattern, leaving, kept):
+        near = _touched(pattern, engine.touching(pattern, leaving & scene))
+        outside = engine.touching(pattern, ~_widened(window, pattern, near, spare, kept))
         taken = [own | (a & ~b) for own, a, b in zip(engine.touching(pattern, leaving & scene), spare, outside)]
         spare = [a & ~b for a, b in zip(spare, taken)]
         cliques.append((scene, engine.Clique.at(problem, window.values, leaving & scene, taken)))
@@ -149,21 +152,30 @@ def _is_prior(form: Form) -> bool:
     return isinstance(form.template, LinearPrior) and form.template._inferred
 
 
-def _neighbourhood(pattern: sparse.Pattern, blocks: np.ndarray) -> np.ndarray:
-    """A mask of all that is touched by the costs that touch a block in the mask."""
-    near = np.zeros_like(blocks)
-    for touched, costs in zip(pattern.groups, engine.touching(pattern, blocks)):
-        near[touched[costs]] = True
-    return near
+def _touched(pattern: sparse.Pattern, costs: list[np.ndarray]) -> np.ndarray:
+    """A mask of the blocks that some costs touch, given a mask over each group."""
+    touched = np.zeros(len(pattern.block_sizes), bool)
+    for blocks, mask in zip(pattern.groups, costs):
+        touched[blocks[mask]] = True
+    return touched
 
 
-def _scenes(window: Window, pattern: sparse.Pattern, leaving: np.ndarray) -> list[np.ndarray]:
+def _widened(
+    window: Window, pattern: sparse.Pattern, near: np.ndarray, priors: list[np.ndarray], kept: np.ndarray
+) -> np.ndarray:
+    """`near`, with the blocks of the `priors` on `kept` ones alone, if those priors have outgrown one dense prior."""
+    lasting = [a & ~b for a, b in zip(priors, engine.touching(pattern, ~kept))]
+    stored = sum(mask.sum() * t.data[0][0, 0].numel() for t, mask in zip(window.tables.values(), lasting) if mask.any())
+    wider = near | _touched(pattern, lasting)
+    return wider if stored > _OUTGROWN * pattern.block_sizes[wider].sum() ** 2 else near
+
+
+def _scenes(pattern: sparse.Pattern, leaving: np.ndarray, kept: np.ndarray) -> list[np.ndarray]:
     """A mask over the blocks for each prior. One over independent scenes, such as a tracker's targets, would be dense,
     and tie them together for good. What is kept for good belongs to every scene, and joins none."""
-    staying = (near := _neighbourhood(pattern, leaving)) & ~leaving
+    staying = (near := _touched(pattern, engine.touching(pattern, leaving))) & ~leaving
     if pattern.block_sizes[staying].sum() <= _SHARED:
         return [np.ones(len(pattern.block_sizes), bool)]
-    kept = np.array(window.column(lambda pool: pool.times)) == math.inf
     pairs = np.transpose(sparse.block_graph(pattern).nonzero())
     labels = sparse.components(len(kept), pairs[~kept[pairs].any(1)])
     sizes = np.bincount(labels[staying], pattern.block_sizes[staying] * ~kept[staying], labels.max() + 1)
