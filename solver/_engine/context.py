@@ -110,14 +110,17 @@ def deferring_hooks(function: F) -> F:
         if not _has_hooks():
             return function(*arguments)
         boxes: list[list[Any]] = []  # Each holds a detached tensor, and later the result of saving that.
+        graph = torch.is_grad_enabled()
 
         def pack(tensor: torch.Tensor) -> list[Any]:
-            boxes.append([tensor.detach()])
-            return boxes[-1]
+            box = [tensor.detach()]
+            if graph:
+                boxes.append(box)
+            return box
 
         with torch.autograd.graph.saved_tensors_hooks(pack, unpack):
             results = function(*arguments)
-        if torch.is_grad_enabled() and any(x.requires_grad for x in leaves((results,))):
+        if any(x.requires_grad for x in leaves((results,))):
             for box in boxes:
                 box[0] = _Save.apply(torch.empty(0, requires_grad=True), box[0])
         boxes.clear()  # The graph may keep `pack`.

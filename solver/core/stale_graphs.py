@@ -13,7 +13,7 @@ from torch import Tensor
 from solver._messages import NO_BATCHED_BACKWARD, caller, counted
 from solver._torch import backward_retains_graph, in_func_transform, is_batched
 from solver.geometry import Variable
-from solver.geometry._parameter_view import ParameterView
+from solver.geometry._parameter_view import ParameterView, has_custom_backward
 
 from .array import owner
 from .cost_function import CostFunction
@@ -47,6 +47,10 @@ class _Entry(NamedTuple):
     is_data: bool
 
 
+def _still_held(tensors: dict[Variable, Tensor]) -> dict[Variable, Tensor]:
+    return tensors and {variable: tensor for variable, tensor in tensors.items() if variable.tensor is tensor}
+
+
 class StaleGraphs:
     """The tensors that solves have left in an objective's variables, and the graphs on which they depend."""
 
@@ -67,10 +71,12 @@ class StaleGraphs:
     def release(self) -> None:
         """Detaches the recorded tensors whose graph has been freed, and forgets those that were replaced."""
         entries = []
-        if self._detached_data:
-            self._detached_data = {v: tensor for v, tensor in self._detached_data.items() if v.tensor is tensor}
+        self._detached_data, self._detached_solution = (
+            _still_held(self._detached_data),
+            _still_held(self._detached_solution),
+        )
         for entry in self._entries:
-            held = {v: tensor for v, tensor in entry.held.items() if v.tensor is tensor}
+            held = _still_held(entry.held)
             if any(lifetime.freed for lifetime in entry.lifetimes):
                 for variable in held:
                     with suppress(ValueError):  # A view that cannot follow its Parameter may yet be replaced.
@@ -81,14 +87,14 @@ class StaleGraphs:
 
     def _cut(self, variable: Variable, is_data: bool) -> None:
         # A view of a Parameter, as when a weight gains its batch axis, has no graph to free, and goes on following it.
-        view = ParameterView.of(variable.tensor)
+        view = None if has_custom_backward(variable.tensor) else ParameterView.of(variable.tensor)
         variable.tensor = variable.tensor.detach() if view is None else view.tensor()
         if view is None:
             (self._detached_data if is_data else self._detached_solution)[variable] = variable.tensor
 
     def has_cut_solution(self) -> bool:
         """Whether some variable holds a result that has lost its graph."""
-        return any(variable.tensor is tensor for variable, tensor in self._detached_solution.items())
+        return bool(_still_held(self._detached_solution))
 
     def take_outdated(self, held: Callable[[], list[Variable]]) -> list[Variable]:
         """Of the `held` variables, the data that had been detached and not given again at the last `release`.
@@ -108,6 +114,7 @@ class StaleGraphs:
         """The same record, for copies of the variables that are connected to the graph."""
         twin = StaleGraphs()
         twin._detached_data = {twin_of(v): twin_of(v).tensor for v in self._detached_data}
+        twin._detached_solution = {twin_of(v): twin_of(v).tensor for v in self._detached_solution}
         twin._has_told = self._has_told
         for entry in self._entries:
             twin._entries.append(entry._replace(held={twin_of(v): twin_of(v).tensor for v in entry.held}))

@@ -62,7 +62,9 @@ class Preintegration:
         # One sample moves the position and the velocity alike, which round-off may hide from the factorisation.
         floor = 16 * torch.finfo(root.dtype).eps * self.covariance.diagonal(dim1=-2, dim2=-1)
         if (failed := (failed > 0) | (root.diagonal(dim1=-2, dim2=-1).square() <= floor).any(-1)).any():
-            if self.duration[tuple(place := failed.nonzero()[0].tolist())] == 0:
+            if not self.bias[tuple(place := failed.nonzero()[0].tolist())].isfinite().all():
+                raise ValueError(f"The bias of preintegration {place} is not finite; give the last estimate, or None.")
+            if self.duration[tuple(place)] == 0:
                 raise ValueError(
                     f"Preintegration {place} lasts no time, so its covariance is zero. If its sequence has ended, let "
                     "it go on with any samples, and leave the later estimates out of the loss."
@@ -96,7 +98,7 @@ class Preintegration:
         if isinstance(pose, Array) and down.ndim == 2:  # (B, 3), as an `InertialMotion` takes it.
             down = down.unsqueeze(1)
         now = self.bias if bias is None else _by_interval(bias, self.bias.shape[:-1])
-        if now.shape[-1:] != (6,):
+        if isinstance(bias, Variable) and now.shape[-1] != 6:
             raise mismatch(self, "bias", "the accelerometer's and the gyroscope's, of dof 6", bias)
         found = predicted(self.packed(), pose.tensor, velocity.tensor, now, down)
         end, speed = (
@@ -145,8 +147,6 @@ def preintegrate(
         raise ValueError(f"The inertial samples are {samples.dtype}. Convert them to floats, in rad/s and m/s².")
     step = _fitted("dt", dt, shapes[0][:-1], samples).unsqueeze(-1)
     used = _fitted("bias", 0.0 if bias is None else _by_interval(bias, leading), (*leading, 6), samples)
-    if not used.isfinite().all():
-        raise ValueError("bias is not finite; give the last estimate, or None for zero.")
     noises = {"accelerometer": accelerometer_noise, "gyroscope": gyroscope_noise, "integration": integration_noise}
     densities = [_fitted(f"{name}_noise", value, shapes[0], samples) for name, value in noises.items()]
     for name, density in zip(noises, densities):

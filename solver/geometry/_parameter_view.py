@@ -7,6 +7,7 @@ gradients. The view would then keep an old value, or pass on no gradient.
 from __future__ import annotations
 
 import copy
+import warnings
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
@@ -16,6 +17,7 @@ from torch import Tensor, nn
 from torch.autograd.function import BackwardCFunction
 from torch.utils.weak import WeakIdKeyDictionary
 
+from solver._messages import caller
 from solver._program import graph_nodes
 from solver._torch import base_of, in_func_transform, leaf_behind
 
@@ -50,9 +52,8 @@ class _Layout(NamedTuple):
         )
 
 
-# For each view, its Parameter, and the layout that this had when the view was made. None for a view that a custom
-# Function has made, as one that reverses gradients does: a new view would lack that backward pass.
-_seen = WeakIdKeyDictionary()
+_seen = WeakIdKeyDictionary()  # For each view, its Parameter, and the layout that this had when the view was made.
+_custom = WeakIdKeyDictionary()  # For each of those, whether it `has_custom_backward`.
 
 
 def is_parameter(tensor: Tensor) -> bool:
@@ -82,6 +83,11 @@ def _is_linked(tensor: Tensor) -> bool:
     return (node := _node(tensor)) is not None and any(following is not None for following, _ in node.next_functions)
 
 
+def has_custom_backward(view: Tensor) -> bool:
+    """Whether a custom Function, such as a gradient reversal, made this view. A new view would lack its backward."""
+    return _custom.get(view, False)
+
+
 class ParameterView(NamedTuple):
     """How a tensor views a Parameter, or another leaf that requires a gradient, in that one's present memory."""
 
@@ -92,12 +98,11 @@ class ParameterView(NamedTuple):
 
     @staticmethod
     def of(tensor: Tensor) -> ParameterView | None:
-        if tensor not in _seen and (viewed := _viewed(tensor)):
-            custom = any(isinstance(node, BackwardCFunction) for node in graph_nodes([_node(tensor)]))
-            _seen[tensor] = None if custom else viewed
-        if (seen := _seen.get(tensor)) is None:
+        if (seen := _seen.get(tensor) or _viewed(tensor)) is None:
             return None
-        parameter, layout = seen
+        if tensor not in _seen:
+            _custom[tensor] = any(isinstance(node, BackwardCFunction) for node in graph_nodes([_node(tensor)]))
+        parameter, layout = _seen[tensor] = seen
         return ParameterView(parameter, *_Layout.of(tensor).moved(layout, _Layout.of(parameter)))
 
     def tensor(self) -> Tensor:
@@ -132,6 +137,13 @@ def follow_parameters(variables: Iterable[Any], *, joining: bool = False) -> lis
         if (joining or tensor in _seen or _is_linked(tensor)) and (view := ParameterView.of(tensor)):
             followers.append(variable)
             variable.tensor = tensor if view.is_intact(tensor) else view.tensor()
+            if variable.tensor is not tensor and has_custom_backward(tensor):
+                warnings.warn(
+                    f"Variable {variable.name!r} held a custom Function's view of a Parameter, which has changed. "
+                    "It follows the new values, but without that Function's backward pass. Apply the Function again, "
+                    "and pass the result as an input at every call.",
+                    stacklevel=caller(),
+                )
     return followers
 
 

@@ -97,6 +97,7 @@ def test_a_random_mask_is_a_constant():
     )
     with warnings.catch_warnings():
         warnings.simplefilter("error")
+        warnings.filterwarnings("ignore", ".*draws random numbers")
         th.LevenbergMarquardt(objective).optimize()
 
 

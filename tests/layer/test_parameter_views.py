@@ -258,3 +258,9 @@ def test_a_view_never_loses_its_custom_backward_pass_in_silence():
         assert not layer()[0]["x"].requires_grad
     solution = layer({"target": Reversal.apply(parameter)})[0]["x"]
     assert torch.autograd.grad(solution.sum(), parameter)[0].tolist() == [[-1, -1]]
+    optimizer.step()
+    pickle.dumps(copy.deepcopy(layer))
+    layer({"target": Reversal.apply(parameter)})
+    nn.init.constant_(parameter, 5)
+    with pytest.warns(UserWarning, match="without that Function's backward pass"):
+        assert layer()[0]["x"].tolist() == [[5, 5]]

@@ -10,16 +10,17 @@ from torch.testing import assert_close
 import solver as th
 
 CLOCKS = {
-    "float32": (torch.arange(60) * 0.1, 3),
-    "summed": (list(itertools.accumulate([0.1] * 220)), 20),
-    "summed from a Unix time": (list(itertools.accumulate([0.1] * 60, initial=1.7e9)), 20),
+    "float32": (torch.arange(60) * 0.1, 0.1, 3),
+    "whole Unix microseconds": (range(17 * 10**14, 17 * 10**14 + 200, 10), 10, 3),
+    "summed": (list(itertools.accumulate([0.1] * 220)), 0.1, 20),
+    "summed from a Unix time": (list(itertools.accumulate([0.1] * 60, initial=1.7e9)), 0.1, 20),
 }
 
 
 @pytest.mark.parametrize("clock", CLOCKS)
 def test_a_variable_as_old_as_the_lag_stays_and_an_older_one_leaves(clock):
-    times, steps = CLOCKS[clock]
-    smoother, x = th.Smoother(steps * 0.1), []
+    times, step, steps = CLOCKS[clock]
+    smoother, x = th.Smoother(steps * step), []
     for time in times:
         x.append(th.Point2())
         smoother.update(th.Difference(x[-1], th.Point2(), th.ScaleCostWeight(1.0)), time=time)
@@ -50,8 +51,8 @@ def test_bad_inertial_arguments_are_refused_by_name():
     samples = torch.randn(2, 2, 10, 3)
     with pytest.raises(ValueError, match=r"Preintegration \[1\] lasts no time"):
         th.eb.preintegrate(*samples, torch.tensor([[0.01], [0]]), 0.1, 0.1, integration_noise=0.1).weight()
-    with pytest.raises(ValueError, match="bias is not finite"):
-        th.eb.preintegrate(*samples, 0.01, 0.1, 0.1, torch.full((6,), torch.nan))
+    with pytest.raises(ValueError, match=r"bias of preintegration \[0\] is not finite"):
+        th.eb.preintegrate(*samples, 0.01, 0.1, 0.1, torch.full((6,), torch.nan)).weight()
     motion, start = th.eb.preintegrate(*samples, 0.01, 0.1, 0.1), (th.SE3(), th.Vector(3))
     with pytest.raises(ValueError, match="arrays for a preintegration of K intervals"):
         motion.predict(*start, th.Array(th.Vector, torch.zeros(1, 4, 6)))

@@ -183,3 +183,14 @@ def test_a_feasible_route_beats_a_cheaper_infeasible_one():
     )
     info = th.GraduatedNonConvexity(th.LevenbergMarquardt(gnc.objective)).optimize()
     assert info.status[0].name == "CONVERGED" and x.tensor.item() == pytest.approx(2.1038034)
+
+
+@pytest.mark.filterwarnings("ignore:The solve failed")
+def test_a_failed_element_puts_no_nan_into_a_shared_fixed_angle():
+    angle, objective = torch.tensor([[0.3]], requires_grad=True), th.Objective()
+    pose = th.SE2(torch.cat([torch.tensor([[0, 0], [torch.nan, 0]]), angle.expand(2, 1)], 1))
+    cost = th.eb.PositionFix(pose, [1.0, 0.0], lever_arm=[1.0, 0.0])
+    objective.add(th.GNCRobustCostFunction(cost, th.GemanMcClureLoss, 0.0, 1.0))
+    objective.fix(pose, [2])
+    th.GraduatedNonConvexity(th.LevenbergMarquardt(objective)).optimize(backward_mode="implicit")
+    assert torch.autograd.grad(pose.tensor[0, 1], angle)[0].item() == pytest.approx(-math.cos(0.3), rel=1e-5)

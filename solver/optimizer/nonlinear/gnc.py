@@ -169,7 +169,8 @@ def _following(variable: Variable, start: Tensor, fixed: Tensor) -> Tensor:
     element: Any = specimen(variable)
     now, start = (x if isinstance(variable, Array) else x[:, None] for x in (variable.tensor.detach(), start))
     start, fixed = start.expand_as(now), fixed.expand(len(now), -1, -1)
-    if (partly := fixed.any(2) & ~fixed.all(2)).any():
+    finite = (start + now).flatten(2).isfinite().all(2)  # A zero cotangent would not stop a NaN.
+    if (partly := fixed.any(2) & ~fixed.all(2) & finite).any():
         offset = element._like(start.detach()[partly]).local(element._like(now[partly]))
         carried = element._like(start[partly]).retract(offset).tensor
         now = now.index_put((partly,), with_derivative_of(now[partly], carried))

@@ -39,7 +39,8 @@ V = TypeVar("V", bound=Variable)
 Variables = Variable | str | Iterable[Variable | str]
 
 _LAGS_IN_FLOAT32 = 2**20  # At a time of so many lags, float32 rounds by a sixteenth of a lag.
-_STEPS_ADDED = 256  # A time in float64 may be the sum of steps, of which so many within a lag may have been rounded.
+# A time in float64 may be a sum of steps, each of them rounded. So many are allowed for, up to this share of a lag.
+_ROUNDINGS, _SHARE_OF_LAG = 512, 1e-4
 
 
 def _is_float32(time: object) -> bool:
@@ -73,7 +74,7 @@ class Smoother(Opaque):
     update, and the updates between see it as a Gaussian around that solution.
     """
 
-    relinearize_every = 32  # Of a smoother that was stored without it.
+    relinearize_every, _in_float32 = 32, False  # Of a smoother that was stored without them.
 
     def __init__(
         self,
@@ -124,7 +125,7 @@ class Smoother(Opaque):
             )
         advances = bool(costs) or time is not None
         now, before = self._now(time) if advances else self.time or 0.0, self._state
-        horizon = self._horizon(now, _is_float32(time)) if advances else before.horizon
+        horizon = self._horizon(now, in_float32 := _is_float32(time) if advances else self._in_float32)
         inference, entered = torch.is_inference_mode_enabled(), list[tuple[Record, list[int]]]()
         differentiable = torch.is_grad_enabled() or (not costs and before.differentiable)
         try:
@@ -143,7 +144,7 @@ class Smoother(Opaque):
         for record, _ in entered:
             self._roster.remember(record)
         if advances:
-            self.time, self._timed = now, time is not None
+            self.time, self._timed, self._in_float32 = now, time is not None, in_float32
         return torch.from_numpy(converged)
 
     def _now(self, time: float | None) -> float:
@@ -157,13 +158,14 @@ class Smoother(Opaque):
             raise ValueError(f"A time of {now} needs more than 32 bits to resolve lag={self.lag}; keep it in float64.")
         return now
 
-    def _horizon(self, now: float | None, in_float32: bool = False) -> float:
+    def _horizon(self, now: float | None, in_float32: bool) -> float:
         """The unknowns whose time is before this have left."""
         if self.lag is None or now is None:
             return -math.inf
         # Round-off must not evict a variable that is just as old as the lag: 0.4 - 0.3 is above 0.1.
-        round_off = torch.finfo(torch.float32).eps if in_float32 else _STEPS_ADDED * math.ulp(1.0)
-        return now - float(self.lag) - round_off * (abs(now) + float(self.lag))
+        size = abs(now) + (lag := float(self.lag))
+        added = min(_ROUNDINGS * math.ulp(size), _SHARE_OF_LAG * lag)
+        return now - lag - (torch.finfo(torch.float32).eps * size if in_float32 else 2 * math.ulp(size) + added)
 
     def _joined(
         self, given: Registry, now: float, entered: list[tuple[Record, list[int]]]
@@ -365,7 +367,7 @@ class Smoother(Opaque):
         derived = "_roster", "_state", "_updater"
         state = {name: value for name, value in vars(self).items() if name not in derived}
         state["records"] = [(record.name, record.is_array, list(record.serials)) for record in records]
-        state["numbered"], state["horizon"] = dict(self._roster.numbered), self._state.horizon
+        state["numbered"] = dict(self._roster.numbered)
         state["pools"] = [
             (arrays[kind], pool.serials, pool.times, [record.name for record in pool.records])
             for kind, pool in window.pools.items()
@@ -374,7 +376,7 @@ class Smoother(Opaque):
         return state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        parts = "records", "numbered", "horizon", "pools", "tables"
+        parts = "records", "numbered", "pools", "tables"
         vars(self).update({name: value for name, value in state.items() if name not in parts})
         records = {name: Record(name, is_array, list(x)) for name, is_array, x in state["records"]}
         self._roster = Roster(list(records.values()), state.get("numbered", {}))
@@ -385,4 +387,4 @@ class Smoother(Opaque):
         for cost, serials, names in state["tables"]:
             touched = dict(zip(dict.fromkeys(cost._variables(True)), map(list, zip(*serials))))
             window = window.with_costs({cost: len(names)}, touched, EMPTY, names)
-        self._state = State(window, None, state.get("horizon", self._horizon(self.time)))
+        self._state = State(window, None, self._horizon(self.time, self._in_float32))
