@@ -15,7 +15,7 @@ from solver.geometry import Variable
 
 from .array import Array, specimen
 from .function import Function
-from .information import diagonal_root, largest_at_zero, matrix_fault, upper_root
+from .information import diagonal_root, is_vanished, largest_at_zero, matrix_fault, upper_root
 from .number import Numbers, as_scalar, as_variable, refuse_learned
 
 
@@ -137,6 +137,10 @@ class _Information(CostWeight):
         if not isinstance(given, Variable) and (fault := self._fault(information, information.tensor.detach())):
             raise ValueError(f"The information of {self._name!r} {fault}.")
 
+    @abstractmethod
+    def _vanished_rows(self) -> Tensor:
+        """bool (B, m or 1): those of the root that stand for zero."""
+
     def _as_variable(self, root: Tensor) -> Variable:
         return Array(Variable, root) if isinstance(self.information, Array) else Variable(root)
 
@@ -154,6 +158,9 @@ class DiagonalInformationCostWeight(_Information, DiagonalCostWeight):
 
     def _factors(self) -> Tensor:
         return diagonal_root(self.information.tensor)
+
+    def _vanished_rows(self) -> Tensor:
+        return self.information.tensor == 0
 
     def _fault(self, variable: Variable, value: Tensor) -> str:
         return "is negative; clamp it at zero" if variable is self.information and (value < 0).any() else ""
@@ -219,6 +226,9 @@ class InformationCostWeight(_Information, MatrixCostWeight):
 
     def _root(self) -> Tensor:
         return upper_root(self.information.tensor)
+
+    def _vanished_rows(self) -> Tensor:
+        return is_vanished(self._root().diagonal(dim1=1, dim2=2))
 
     def _masked(self, values: Tensor) -> Tensor:
         return _present(self.information.tensor.diagonal(dim1=1, dim2=2), values)

@@ -20,6 +20,11 @@ def _vanishing(like: Tensor) -> float:
     return torch.finfo(like.dtype).tiny ** _VANISHING
 
 
+def is_vanished(root: Tensor) -> Tensor:
+    """Whether an entry of a root's diagonal is s. No other is near it, as its square would underflow."""
+    return root < 2 * _vanishing(root)
+
+
 def largest_at_zero(dtype: torch.dtype) -> float:
     """The largest residual whose product with the root's slope at zero is finite: 1.5e8 in float32."""
     return torch.finfo(dtype).max * torch.finfo(dtype).tiny ** _VANISHING

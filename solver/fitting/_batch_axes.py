@@ -37,7 +37,13 @@ def arrays_among(
 def constants_among(named: Mapping[str, Any], arrays: Sequence[NamedArray]) -> Hashable:
     """A key for the values that are not arrays, which are passed on as they are."""
     others = named.keys() - {name for name, _, _ in arrays}
-    return tuple((name, repr(x) if np.isscalar(x) else id(x)) for name, x in named.items() if name in others)
+    return tuple((name, _constant(x)) for name, x in named.items() if name in others)
+
+
+def _constant(value: Any) -> Hashable:
+    if type(value) in (dict, list, tuple):
+        return id(value), *map(_constant, value.values() if type(value) is dict else value)
+    return repr(value) if np.isscalar(value) else id(value)
 
 
 def cut_along_batch(

@@ -73,7 +73,7 @@ class PoissonCost(AutoDiffCostFunction):
 
 
 Loss = type[RobustLoss] | type[PoissonCost] | None
-_BY_NAME: dict[str, Loss] = {
+BY_NAME: dict[str, Loss] = {
     "linear": None,
     "soft_l1": SoftL1Loss,
     "huber": core.HuberLoss,
@@ -91,9 +91,9 @@ def resolve_loss(loss: Any) -> Loss:
     kind = type(loss) if isinstance(loss, RobustLoss) else loss
     if kind is None or (isinstance(kind, type) and issubclass(kind, RobustLoss)):
         return kind
-    if isinstance(loss, str) and loss in _BY_NAME:
-        return _BY_NAME[loss]
-    raise ValueError(f"loss must be one of {list(_BY_NAME)}, or a subclass of th.RobustLoss, not {loss!r}.")
+    if isinstance(loss, str) and loss in BY_NAME:
+        return BY_NAME[loss]
+    raise ValueError(f"loss must be one of {list(BY_NAME)}, or a subclass of th.RobustLoss, not {loss!r}.")
 
 
 def _parameters(loss: type[RobustLoss]) -> list[float]:

@@ -24,6 +24,11 @@ from ._solve import Solved
 _LISTED = 20  # Parameters in a summary.
 
 
+def _times(rows: Tensor, factor: Tensor) -> Tensor:
+    """The product with a positive factor, whose gradient an entry that is not finite does not spoil."""
+    return torch.where(finite := rows.isfinite(), torch.where(finite, rows, 0) * factor, rows)
+
+
 class Fit:
     """The result of `least_squares`. The leading axes of each field are the batch's, and P counts the unknowns.
 
@@ -55,7 +60,7 @@ class Fit:
                 for name, weight in self.x.named_parameters():
                     weight.copy_(self.weights.get(name, weight))
         self._flat = unknowns.flattened(solved.tensors).detach() if self._count else None
-        self.cost = self._shaped(solved.cost if task.f_scale is None else solved.cost * task.f_scale[:, 0].square())
+        self.cost = self._shaped(solved.cost if task.f_scale is None else _times(solved.cost, task.f_scale[:, 0] ** 2))
         self.success = self._shaped(torch.from_numpy(self._converged).to(solved.cost.device))
         self.iterations = self._shaped(torch.from_numpy(summary.iterations))
         self._termination, self._warned = summary.termination[: self._count], False
@@ -93,8 +98,8 @@ class Fit:
         with torch.set_grad_enabled(any(x.requires_grad for pair in parts for x in pair)):
             residuals, covariance = (x[0] if len(x) == 1 else torch.cat(x) for x in zip(*parts))
             if self._f_scale is not None:
-                residuals = residuals * self._f_scale
-                covariance = covariance if self._scaled else covariance / self._f_scale[:, None].square()
+                residuals = _times(residuals, self._f_scale)
+                covariance = covariance if self._scaled else _times(covariance, self._f_scale[:, None] ** -2)
         self._chunks = []
         return residuals, covariance
 

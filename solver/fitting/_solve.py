@@ -19,8 +19,9 @@ from solver._program import map_leaves
 from solver.core._planning.layout import Layout
 from solver.optimizer.diagnosis import why_failed
 
+from ._losses import BY_NAME
 from ._objective import Fitter, Task, evaluating
-from ._starts import Offsets, best_start, within
+from ._starts import Starts, best_start, within
 from ._uncertainty import Chunk, Uncertainty
 
 _CHUNK = 1 << 24  # Entries of the Jacobians of the problems that are solved together.
@@ -74,7 +75,7 @@ class Solved(NamedTuple):
 
 
 def solve(
-    task: Task, settings: Settings, starts: tuple[int, Offsets] | None, share: Tensor | None, scaled: bool
+    task: Task, settings: Settings, starts: tuple[int, Starts] | None, share: Tensor | None, scaled: bool
 ) -> Solved:
     """Solves the batch in chunks.
 
@@ -100,8 +101,8 @@ def solve(
             arrays = map_leaves(lambda x, rows=rows: within(x, rows).clone(), whole.arrays())
             problem, near, earlier = whole.with_arrays(arrays, len(first[0])), first, None
             if starts:
-                steps = starts[1](rows)[:, :, columns.argsort()]
-                near, earlier = best_start(minimize, problem, first, steps, settings.max_iterations)
+                points = starts[1](rows)[:, :, columns.argsort()]
+                near, earlier = best_start(minimize, problem, first, points, settings.max_iterations)
             solution = fitter.minimize(problem, near, tolerance, settings.max_iterations)
             summary = solution.summary
             if not failure and summary.failed.any():
@@ -118,7 +119,8 @@ def solve(
             chunks.append(
                 Chunk(Uncertainty(problem, found, first, summary.failed, columns, own_fixed, task.loss, samples))
             )
-            if not whole.native:  # Torch evaluates it by calling the function, whose captured state may change.
+            # Torch would call the user's function or loss again, whose captured state may change.
+            if not (whole.native and (task.loss is None or task.loss in BY_NAME.values())):
                 (chunks[-1].linearize if size >= whole.batch else chunks[-1].finish)()
         tensors = _by_variable(fitter, layout, tuple(map(_joined, zip(*values))))
         path = whole.kernels[0].explain()

@@ -18,8 +18,9 @@ from ._unknowns import Unknowns
 _FIRST_ROUND = 10  # Iterations: enough for most starts to show which minimum they are heading for.
 _FINALISTS = 4  # They run to convergence, since costs that are close early on may yet part.
 
-Offsets = Callable[[slice], Tensor]
-"""For a range of the batch, the (range or 1, S, dof) steps from the given start to each of S, the first being zero."""
+Starts = Callable[[slice], Tensor]
+"""For a range of the batch, S starts, (range or 1, S, dof), of which the first is the given one. A group element's
+coordinates are its tangent at that."""
 
 
 def within(rows: Tensor, part: slice) -> Tensor:
@@ -29,8 +30,8 @@ def within(rows: Tensor, part: slice) -> Tensor:
 
 def read_starts(
     starts: Any, unknowns: Unknowns, bounds: tuple[Tensor, Tensor] | None, convert: Converter
-) -> tuple[int, Offsets] | None:
-    """The number of starts and their offsets, or None for a single start."""
+) -> tuple[int, Starts] | None:
+    """The number of starts and their points, or None for a single start."""
     if starts is None:
         return None
     origin = unknowns.origin()
@@ -52,11 +53,11 @@ def read_starts(
         )
     given = given.to(given.dtype.to_complex()) if part.is_complex else given
     points = Argument.cut("", given, given.ndim - 2, unknowns.batch).rows.unflatten(1, (-1, origin.shape[1]))
-    return points.shape[1] + 1, lambda rows: _after_zero(within(points, rows) - within(origin, rows)[:, None])
+    return points.shape[1] + 1, lambda rows: _after(within(origin, rows), within(points, rows))
 
 
-def _spread(count: int, origin: Tensor, bounds: tuple[Tensor, Tensor] | None) -> Offsets:
-    """The offsets of `count` further starts: uniform between finite bounds, and elsewhere normal about the start.
+def _spread(count: int, origin: Tensor, bounds: tuple[Tensor, Tensor] | None) -> Starts:
+    """`count` further starts: uniform between finite bounds, and elsewhere normal about the start.
 
     The points are a fixed Sobol sequence, so a fit can be repeated, and each problem of a batch gets the starts that it
     would get alone.
@@ -67,36 +68,38 @@ def _spread(count: int, origin: Tensor, bounds: tuple[Tensor, Tensor] | None) ->
         x[:, torch.arange(size, device=x.device) % x.shape[1]].to(origin) for x in (torch.special.ndtri(unit), unit)
     )
 
-    def offsets(rows: slice) -> Tensor:
+    def starts(rows: slice) -> Tensor:
         centre = within(origin, rows)[:, None]
-        steps = normal * torch.where(centre == 0, 1, centre.abs())
-        if bounds is not None:
+        points = centre + normal * torch.where(centre == 0, 1, centre.abs())
+        if bounds is not None:  # Those beyond a single bound are mirrored in it, or they would pile up there.
             lower, upper = (within(side.detach(), rows)[:, None] for side in bounds)
-            points = centre + steps  # Those beyond a single bound are mirrored in it, or they would pile up there.
             points = torch.where(
                 points < lower, 2 * lower - points, torch.where(points > upper, 2 * upper - points, points)
             )
-            steps = torch.where((upper - lower).isfinite(), lower + unit * (upper - lower), points) - centre
-        return _after_zero(steps)
+            points = torch.where((upper - lower).isfinite(), lower + unit * (upper - lower), points)
+        return _after(centre[:, 0], points)
 
-    return offsets
+    return starts
 
 
-def _after_zero(steps: Tensor) -> Tensor:
-    return torch.nn.functional.pad(steps, (0, 0, 1, 0))
+def _after(origin: Tensor, points: Tensor) -> Tensor:
+    batch = max(len(origin), len(points))
+    return torch.cat([origin[:, None].expand(batch, -1, -1), points.expand(batch, -1, -1)], dim=1)
 
 
 @torch.no_grad()
 def best_start(
-    minimize: Callable[[Problem, Values, int], Summary], problem: Problem, values: Values, steps: Tensor, limit: int
+    minimize: Callable[[Problem, Values, int], Summary], problem: Problem, values: Values, points: Tensor, limit: int
 ) -> tuple[Values, np.ndarray]:
-    """The best of the minima that the (B or 1, S, N) steps from `values` lead to, and the iterations that it took.
+    """The best of the minima that the (B or 1, S, N) `Starts` lead to, and the iterations that it took.
 
     By successive halving (Jamieson and Talwalkar, 2016): each round keeps the better half, and runs twice as long.
     """
-    batch, count, budget, device = problem.batch, steps.shape[1], _FIRST_ROUND, steps.device
+    batch, count, budget, device = problem.batch, points.shape[1], _FIRST_ROUND, points.device
     owners = torch.arange(batch, device=device).repeat_interleave(count)
-    values = problem.take(owners).retract(tuple(x[owners] for x in values), steps.expand(batch, -1, -1).flatten(0, 1))
+    # By way of zero, since a step from a large start to a small one would round that away.
+    zeros = problem.retract(values, -(points := points.expand(batch, -1, -1))[:, 0])
+    values = problem.take(owners).retract(tuple(x[owners] for x in zeros), points.flatten(0, 1))
     iterations = np.zeros(batch * count, np.int64)
     while count > 1:
         last = count <= _FINALISTS

@@ -120,8 +120,11 @@ def _vanished(at: Linearized, jacobian: sparse.BlockJacobian) -> Tensor:
 
     A curve without a signal has such a rate. Its amplitude and its residuals fall together, so that neither a pivot
     nor the variance shows anything. A solve ends when all terms have vanished beside the round-off of the start's.
+    Where noise is left, the variance does show it, and a size near zero, as on a bound, is not taken for a scale.
     """
     norms, epsilon = jacobian.diagonal().sqrt(), torch.finfo(jacobian.dtype).eps
     sizes = at.magnitudes.maximum(at.starting_magnitudes)
     terms = (norms * at.magnitudes.maximum(epsilon * sizes)).amax(1, keepdim=True)
+    noisy = at.residuals.norm(dim=1, keepdim=True) > epsilon**0.5 * terms
+    sizes = torch.where(noisy, sizes.clamp(min=1), sizes)
     return (at.starting_magnitudes > 0) & (norms * sizes <= _ROUND_OFF * epsilon * terms)

@@ -108,3 +108,21 @@ def test_a_bound_that_an_exact_fit_just_touches_is_a_kink(dtype):
     objective.set_bounds("x", lower=0)
     info = th.TheseusLayer(th.LevenbergMarquardt(objective))()[1]
     assert info.differentiable.tolist() == [True] * 10 + [False] * 10
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize("relation", ["==", "<="])
+@pytest.mark.parametrize("matrix", [True, False])
+def test_a_row_without_information_does_not_bind(native, matrix, relation, dtype):
+    information, goal = (
+        torch.tensor([[1, 0, 1]], dtype=dtype),
+        torch.tensor([[3, 4, 5]], dtype=dtype, requires_grad=True),
+    )
+    weight = th.DiagonalCostWeight.from_information(information)
+    weight = th.MatrixCostWeight.from_information(information.diag_embed()) if matrix else weight
+    x, objective = th.Vector(3, dtype=dtype), th.Objective(dtype, native=native)
+    objective.add(th.Difference(x, th.Vector(tensor=goal), th.ScaleCostWeight(1.0)))
+    objective.add_constraint(th.Difference(x, th.Vector(tensor=torch.ones_like(information)), weight), relation)
+    assert th.LevenbergMarquardt(objective).optimize().status[0].name == "CONVERGED"
+    found = torch.cat([x.tensor, *torch.autograd.grad(x.tensor.sum(), goal)])
+    torch.testing.assert_close(found, torch.tensor([[1, 4, 1], [0, 1, 0]], dtype=dtype))

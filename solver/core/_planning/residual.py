@@ -135,6 +135,10 @@ class Residual:
                     vars(cost._innermost())["_err_fn"] = functools.partial(_through, part or self._call_err_fn)
                 error = self._real(cost._innermost().weighted_error()).to(delta.dtype)
                 scale, squares, reported = cost._robustify(error)
+        if self.relation is not None and self.template.weight._is_information:  # However small, a row would bind.
+            weight: Any = self._stand_in(tensors, None).weight
+            rows = weight._vanished_rows()  # A complex entry has two.
+            error = torch.where(rows.repeat_interleave(self.dim // rows.shape[1], 1), 0, error)
         if self.relation == "<=":  # An infinite limit always holds, as a negative constant does.
             error = torch.where(error == -torch.inf, -1.0, error)
         if self.relation is not None:  # Its term of the Lagrangian. The last input is the multipliers.
