@@ -56,8 +56,13 @@ _seen = WeakIdKeyDictionary()  # For each view, its Parameter, and the layout th
 _custom = WeakIdKeyDictionary()  # For each of those, whether it `has_custom_backward`.
 
 
+def is_leaf(tensor: Tensor) -> bool:
+    """After a step, torch refuses to tell that of a custom Function's view."""
+    return not has_custom_backward(tensor) and tensor.is_leaf
+
+
 def is_parameter(tensor: Tensor) -> bool:
-    return isinstance(tensor, nn.Parameter) or (tensor.requires_grad and tensor.is_leaf)
+    return isinstance(tensor, nn.Parameter) or (tensor.requires_grad and is_leaf(tensor))
 
 
 def _viewed(tensor: Tensor) -> tuple[Tensor, _Layout] | None:
@@ -97,12 +102,15 @@ class ParameterView(NamedTuple):
     offset: int
 
     @staticmethod
-    def of(tensor: Tensor) -> ParameterView | None:
+    def of(tensor: Tensor, *, custom: bool = False) -> ParameterView | None:
+        """Unless `custom`, a view that `has_custom_backward` counts as none, but as a computed tensor."""
         if (seen := _seen.get(tensor) or _viewed(tensor)) is None:
             return None
         if tensor not in _seen:
             _custom[tensor] = any(isinstance(node, BackwardCFunction) for node in graph_nodes([_node(tensor)]))
         parameter, layout = _seen[tensor] = seen
+        if has_custom_backward(tensor) and not custom:
+            return None
         return ParameterView(parameter, *_Layout.of(tensor).moved(layout, _Layout.of(parameter)))
 
     def tensor(self) -> Tensor:
@@ -134,7 +142,7 @@ def follow_parameters(variables: Iterable[Any], *, joining: bool = False) -> lis
         # Most views are slices of plain data, or of a network's output.
         if base is None or not base.is_leaf or (type(base) is Tensor and not tensor.requires_grad):
             continue
-        if (joining or tensor in _seen or _is_linked(tensor)) and (view := ParameterView.of(tensor)):
+        if (joining or tensor in _seen or _is_linked(tensor)) and (view := ParameterView.of(tensor, custom=True)):
             followers.append(variable)
             variable.tensor = tensor if view.is_intact(tensor) else view.tensor()
             if variable.tensor is not tensor and has_custom_backward(tensor):

@@ -110,7 +110,6 @@ def test_a_bound_that_an_exact_fit_just_touches_is_a_kink(dtype):
     assert info.differentiable.tolist() == [True] * 10 + [False] * 10
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
 @pytest.mark.parametrize("relation", ["==", "<="])
 @pytest.mark.parametrize("matrix", [True, False])
 def test_a_row_without_information_does_not_bind(native, matrix, relation, dtype):

@@ -114,5 +114,5 @@ def replay(
 def _differ(found: Values, solution: Values, start: Values) -> bool:
     """By more than round-off, and than a slight share of the way from the start."""
     a, b, first = map(join, (found, solution, start))
-    allowed = _SLIGHT * (b - first).abs() + ROUNDING * torch.finfo(b.dtype).eps * b.abs()
-    return bool((largest((a - b).abs()) > largest(allowed)).any())
+    epsilon, way = torch.finfo(b.dtype).eps, (b - first).abs()
+    return bool(((a - b).abs() > _SLIGHT * way + largest(epsilon**0.5 * way + ROUNDING * epsilon * b.abs())).any())

@@ -127,10 +127,10 @@ class Call:
             if options.tolerances.relative and (mode is BackwardMode.DLM or solution.differentiable is not None):
                 self._warn_unconverged(solution.summary, mode)
             self._warn_approximate(solution)
-        if solution.strayed:
+        if solution.strayed and any(x.requires_grad for x in solution.values):
             warnings.warn(
-                "The gradient of this solve is wrong. Its steps were repeated, as they are in the truncated mode or "
-                "after a batch element has failed, and ended elsewhere: an end_iter_callback moves the unknowns, or "
+                "The gradient of this solve may be wrong. Its steps were repeated, as they are in the truncated mode "
+                "or after a batch element has failed, and ended elsewhere: an end_iter_callback moves the unknowns, or "
                 "your own step has a state. Use backward_mode='unroll', and leave out the elements that fail.",
                 RuntimeWarning,
                 stacklevel=caller(),

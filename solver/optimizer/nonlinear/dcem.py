@@ -51,7 +51,7 @@ from .info import NonlinearOptimizerInfo
 from .nonlinear_optimizer import NonlinearOptimizer
 
 Coordinates = float | Sequence[float] | Tensor
-_POLISHING_STEPS = 20
+_STEPS_TO_BOUNDS = 20
 _NARROWEST = 1e-3  # Of `init_sigma`: the samples that check convergence lie on all scales from that to this share.
 _MARGIN = 10  # Tolerances by which one of those must be better. Ordinary searches end a few from the minimum.
 
@@ -67,7 +67,7 @@ class DCEM(NonlinearOptimizer):
     `init_sigma`, `lb` and `ub` broadcast against (B, N), with columns in `ordering`; `optimize` takes `init_sigma` too.
     The start, every sample and the result keep to `lb` and `ub`, and to the objective's bounds and fixed values.
     ν is found to round-off, so `lml_verbose` and `lml_eps` have no effect. The backward modes are unroll and dlm, which
-    differentiates the minimum that Levenberg-Marquardt finds from the result. An element stops once the mean's cost has
+    needs far tighter tolerances than the default ones. An element stops once the mean's cost has
     settled, and no sample is better by more than the tolerance. If a wider sample is much better, it has stalled.
     """
 
@@ -145,7 +145,7 @@ class DCEM(NonlinearOptimizer):
                 solver = sparse.Solver(
                     pattern, sigma.dtype, sparse.choose(pattern, len(sigma), sigma.dtype, sigma.device)
                 )
-                nearest = replace(summary, values=_minimum_near(summary, solver))
+                nearest = replace(summary, values=_onto_bounds(summary, solver))
                 surrogate = dlm(nearest, search.start, solver.precise, backward.epsilon)
                 attached = tuple(map(with_derivative_of, values, surrogate))
                 values = select_values(to_device(summary.failed, sigma), values, attached)
@@ -229,6 +229,11 @@ class _Search(Call):
         with torch.no_grad():
             return to_host(self.metric(problem, _flat(values)[None]))[0]
 
+    def sampling(self, summary: Summary) -> tuple[Problem, Values, _Sampler]:
+        """Failed elements repeat a sound one, since their NaN would reach the gradients of shared parameters."""
+        problem, values, _ = summary.problem.only(~summary.failed, summary.values)
+        return problem, values, _Sampler(self.optimizer, self.scorer(problem, values), problem.bounds)
+
     def minimize(self, sigma: Tensor, max_iterations: int, tolerances: Tolerances) -> Summary:
         values, clock = self.problem.feasible(self.start), Stopwatch()
         cost = self.measure(self.problem, values)
@@ -238,10 +243,8 @@ class _Search(Call):
         self.observe(summary)
         sampler, widest = None, sigma.detach()
         while (running := summary.termination == Termination.RUNNING).any() and summary.iteration < max_iterations:
-            # Failed elements repeat a sound one, since their NaN would reach the gradients of shared parameters.
             if sampler is None:
-                problem, values, _ = summary.problem.only(~summary.failed, summary.values)
-                sampler = _Sampler(self.optimizer, self.scorer(problem, values), problem.bounds)
+                problem, values, sampler = self.sampling(summary)
             noise = torch.randn(self.optimizer.n_samples, *sigma.shape, dtype=sigma.dtype, device=sigma.device)
             mean, spread, enough, least = sampler.refit(_flat(values), sigma, noise[..., self.order])
             candidate = self.split(mean)
@@ -250,10 +253,6 @@ class _Search(Call):
             moved = to_device(accepted, sigma)
             values, sigma = select_values(moved, candidate, values), torch.where(moved[:, None], spread, sigma / 2)
             reasons = _termination(tolerances, summary.cost, cost, least.cpu().numpy())
-            if (settled := accepted & (reasons > Termination.SMALL_COST)).any():
-                wider = sampler.least_around(_flat(values), widest * noise[..., self.order]).cpu().numpy()
-                stalled = cost - wider > _MARGIN * np.maximum(tolerances.absolute, tolerances.relative * np.abs(cost))
-                reasons = np.where(settled & stalled, Termination.COLLAPSED, reasons)
             summary = replace(
                 summary,
                 values=select_values(to_device(summary.failed, sigma), detached(summary.values), values),
@@ -268,16 +267,29 @@ class _Search(Call):
                 inside = bounded.feasible(changed[1])
                 summary = replace(summary, problem=bounded, values=inside, cost=self.measure(bounded, inside))
             clock.book("callbacks")
-        return replace(summary, termination=np.where(running, Termination.ITERATION_LIMIT, summary.termination))
+        termination = np.where(running, Termination.ITERATION_LIMIT, summary.termination)
+        if (settled := summary.converged & (termination != Termination.SMALL_COST)).any():
+            if sampler is None:
+                problem, values, sampler = self.sampling(summary)
+            wider = sampler.least_around(_flat(values), widest * noise[..., self.order])
+            relative = max(tolerances.relative, torch.finfo(sigma.dtype).eps * _MARGIN)
+            stalled = summary.cost - wider > _MARGIN * np.maximum(tolerances.absolute, relative * np.abs(summary.cost))
+            termination = np.where(settled & stalled, Termination.COLLAPSED, termination)
+        return replace(summary, termination=termination)
 
 
 @torch.no_grad()
-def _minimum_near(summary: Summary, solver: sparse.Solver) -> Values:
-    """Where "dlm" is taken. It divides any slope that is left by its ε, and a mean of samples is never on a bound."""
+def _onto_bounds(summary: Summary, solver: sparse.Solver) -> Values:
+    """The result, put on the bounds that hold at the minimum near it. A mean of samples is never quite on one, and
+    "dlm" would divide the slope there by its ε. The rest stays, since that minimum may lie on a kink."""
+    if not (bounds := summary.problem.bounds) or not bounds.bounded:
+        return summary.values
     epsilon = torch.finfo(solver.dtype).eps
-    options = MinimizerOptions(LevenbergMarquardt(epsilon), Tolerances(0.0, epsilon, True), _POLISHING_STEPS)
+    options = MinimizerOptions(LevenbergMarquardt(epsilon), Tolerances(0.0, epsilon, True), _STEPS_TO_BOUNDS)
     learnable = Learnable(damping=INITIAL_DAMPING)
-    return solve_problem(summary.problem, summary.values, options, learnable, solver, Backward(), None).values
+    found = solve_problem(summary.problem, summary.values, options, learnable, solver, Backward(), None).values
+    held = bounds.held(found, _flat(found))
+    return tuple(map(torch.where, [block.part(held) for block in bounds.variable_blocks], found, summary.values))
 
 
 def _termination(tolerances: Tolerances, before: np.ndarray, after: np.ndarray, least: np.ndarray) -> np.ndarray:
@@ -334,10 +346,14 @@ class _Sampler:
         return centre, _root((weights * (samples - centre).square()).sum(0)), enough, scores.detach().amin(0)
 
     @torch.no_grad()
-    def least_around(self, mean: Tensor, offsets: Tensor) -> Tensor:
+    def least_around(self, mean: Tensor, offsets: Tensor) -> np.ndarray:
         """(B,): the least score at (S, B, N) offsets from the mean, each of which is made shorter than the last."""
         shares = torch.logspace(0, math.log10(_NARROWEST), len(offsets)).to(offsets)[:, None, None]
-        return self.score(self.allowed(mean + shares * offsets, mean)).nan_to_num(math.inf, math.inf, math.inf).amin(0)
+        try:
+            scores = self.score(self.allowed(mean + shares * offsets, mean))
+        except Exception:  # The function's domain ends among them, which tells nothing.
+            return np.full(len(mean), np.inf)
+        return to_host(scores.nan_to_num(math.inf, math.inf, math.inf).amin(0, keepdim=True))[0]
 
     def weights(self, scores: Tensor, counted: Tensor) -> Tensor:
         """(S, B): each sample's share in the elite, which is zero where it is not `counted`."""
