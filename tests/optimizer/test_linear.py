@@ -236,12 +236,13 @@ def test_a_linear_optimizer_gives_covariances():
     torch.testing.assert_close(th.LinearOptimizer(objective).covariance(x)[0], torch.tensor([1 / 4, 1 / 16]).diag())
 
 
-def test_the_linear_optimizer_iterates_until_its_inequalities_have_settled():
+@pytest.mark.parametrize(("dtype", "goal", "slack"), [(torch.float64, 5, 1e-6), (torch.float32, 50, 1e-3)])
+def test_the_linear_optimizer_iterates_until_its_inequalities_have_settled(dtype, goal, slack):
     """The first feasible point of this long control problem is not its optimum."""
-    steps, dt, objective = 300, 1 / 30, th.Objective(torch.float64)
-    x, u = (th.Array(th.Vector, torch.zeros(1, *shape, dtype=torch.float64)) for shape in ((steps + 1, 2), (steps, 1)))
-    objective.add(th.Difference(x, th.Vector(tensor=torch.tensor([[5.0, 0]]).double()), th.ScaleCostWeight(1.0)))
-    objective.add(th.Difference(u, th.Vector(1, dtype=torch.float64), th.ScaleCostWeight(0.1)))
+    steps, dt, objective = 300, 1 / 30, th.Objective(dtype)
+    x, u = (th.Array(th.Vector, torch.zeros(1, *shape, dtype=dtype)) for shape in ((steps + 1, 2), (steps, 1)))
+    objective.add(th.Difference(x, th.Vector(tensor=torch.tensor([[goal, 0]], dtype=dtype)), th.ScaleCostWeight(1.0)))
+    objective.add(th.Difference(u, th.Vector(1, dtype=dtype), th.ScaleCostWeight(0.1)))
     objective.fix(x[0])
 
     def dynamics(v, _):
@@ -257,8 +258,8 @@ def test_the_linear_optimizer_iterates_until_its_inequalities_have_settled():
     speed = dt * np.tri(steps)
     place, unit = dt * np.tri(steps, k=-1) @ speed, np.eye(steps)
     root = np.linalg.cholesky(place.T @ place + speed.T @ speed + 0.01 * unit)
-    free, rows = np.linalg.solve(root, 5 * place.sum(0)), np.linalg.solve(root, np.vstack([speed, unit, -unit]).T)
+    free, rows = np.linalg.solve(root, goal * place.sum(0)), np.linalg.solve(root, np.vstack([speed, unit, -unit]).T)
     system = np.vstack([-rows, rows.T @ free - 1])
-    residual = system @ scipy.optimize.nnls(system, goal := np.eye(steps + 1)[-1])[0] - goal
+    residual = system @ scipy.optimize.nnls(system, last := np.eye(steps + 1)[-1])[0] - last
     expected = np.linalg.solve(root.T, free - residual[:-1] / residual[-1])
-    np.testing.assert_allclose(u.tensor.flatten(), expected, rtol=0, atol=1e-6)
+    np.testing.assert_allclose(u.tensor.flatten(), expected, rtol=0, atol=slack)

@@ -64,6 +64,7 @@ def next_controls(
     landing: Landing,
     growth: Tensor,
     extent: Tensor,
+    safe_floor: float,
     epsilon: float,
 ) -> Controls:
     (damping, mending, reach, goal, floor, _, first), length, restoring = controls, landing.length, expected.restoring
@@ -87,8 +88,8 @@ def next_controls(
     damping = torch.where(length == 1, lowered, torch.where((length <= _SHORT) & ~retried & ~too_soft, raised, damping))
     damping = torch.where(_at_rest(expected, epsilon), 0, damping)
     # A penalty that is too soft also passes for a contradiction, which would come back after every restoration.
-    # That is mere suspicion, so the floor rises no higher than the mean, beyond which the factor loses digits.
-    stiffer = too_soft | (blocked & ~outcome.consistent & (floor < 1))
+    # That is mere suspicion, so the floor rises only from below `safe_floor`.
+    stiffer = too_soft | (blocked & ~outcome.consistent & (floor < safe_floor))
     smaller = torch.where(used == mending, mending / _MENDING_FACTOR, mending)
     mending = torch.where(outcome.curvature.exact, smaller, mending * _MENDING_FACTOR)
     return Controls(

@@ -35,7 +35,7 @@ from .evaluator import FIRST_MENDING, Conditions, Controls, next_controls, next_
 from .kkt import Curvature
 from .line_search import FILTER_SIZE, Expectation, Landing, Measure, expectation, move, next_filter, search
 from .optimality import allowed_violation, stationarity
-from .subproblem import Subproblem
+from .subproblem import Subproblem, safe_floor
 
 if TYPE_CHECKING:
     from ..minimize.step import Clock
@@ -138,7 +138,7 @@ class Sqp(Strategy):
             limits = options.tolerances, options.max_iterations, self.rounds
             history = next_history(*limits, history, controls, found.outcome, expected, landing, conditions, epsilon)
             scales = conditions.growth, dot(magnitudes, magnitudes, qp.metric)
-            controls = next_controls(controls, found.outcome, expected, landing, *scales, epsilon)
+            controls = next_controls(controls, found.outcome, expected, landing, *scales, safe_floor(dtype), epsilon)
             pressed = edges.pressed(qp.constraints, found.multipliers, landing.length, restoring)
             entries = next_filter(memory.filter, expected, landing)
             memory = Memory(multipliers, seen, qp.constraints, hinges, pressed, entries, controls)

@@ -131,6 +131,11 @@ class Subproblem(NamedTuple):
         return self.normals.rmatvec(rows.spread(self.plan, multipliers, nothing))
 
 
+def safe_floor(dtype: torch.dtype) -> float:
+    """The floor beyond which the factor loses digits: the mean itself, or more under float32's softer penalty."""
+    return _STIFFNESS[torch.float64] / _STIFFNESS[dtype]
+
+
 def raised_floor(floor: Tensor) -> Tensor:
     return (floor * _FLOOR_STEP).clamp(1 / _FLOOR_STEP, HIGHEST_FLOOR)
 
