@@ -16,7 +16,7 @@ from .evaluate.mapping import by_cost
 from .evaluate.native import NativeKernel
 from .evaluate.presence import Presence
 from .evaluate.problem import Problem
-from .gradients.dlm import dlm
+from .gradients.dlm import dlm, minimum_near
 from .host import to_device, to_host
 from .marginal import Clique, damped_covariance, touching
 from .minimize.active_set import slope_at_solution
@@ -98,6 +98,7 @@ __all__ = [
     "touching",
     "detached",
     "dlm",
+    "minimum_near",
     "eager_jacobian",
     "initial_state",
     "ordinary",

@@ -112,5 +112,5 @@ def convert(objective: Objective, fn: Callable[[Tensor], Tensor]) -> None:
                 if parameter.grad is not None:
                     parameter.grad.data = fn(parameter.grad.data)
             if view := ParameterView.of(variable.tensor):
-                variable.tensor = view.tensor()
+                variable.tensor = view.in_place_of(variable.tensor).tensor()
     objective.to(objective.device, objective.dtype)

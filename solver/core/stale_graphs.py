@@ -13,7 +13,7 @@ from torch import Tensor
 from solver._messages import NO_BATCHED_BACKWARD, caller, counted
 from solver._torch import backward_retains_graph, in_func_transform, is_batched
 from solver.geometry import Variable
-from solver.geometry._parameter_view import ParameterView
+from solver.geometry._parameter_view import ParameterView, has_custom_backward
 
 from .array import owner
 from .cost_function import CostFunction
@@ -87,7 +87,7 @@ class StaleGraphs:
 
     def _cut(self, variable: Variable, is_data: bool) -> None:
         # A view of a Parameter, as when a weight gains its batch axis, has no graph to free, and goes on following it.
-        view = ParameterView.of(variable.tensor)
+        view = None if has_custom_backward(variable.tensor) else ParameterView.of(variable.tensor)
         variable.tensor = variable.tensor.detach() if view is None else view.tensor()
         if view is None:
             (self._detached_data if is_data else self._detached_solution)[variable] = variable.tensor

@@ -56,13 +56,8 @@ _seen = WeakIdKeyDictionary()  # For each view, its Parameter, and the layout th
 _custom = WeakIdKeyDictionary()  # For each of those, whether it `has_custom_backward`.
 
 
-def is_leaf(tensor: Tensor) -> bool:
-    """After a step, torch refuses to tell that of a custom Function's view."""
-    return not has_custom_backward(tensor) and tensor.is_leaf
-
-
 def is_parameter(tensor: Tensor) -> bool:
-    return isinstance(tensor, nn.Parameter) or (tensor.requires_grad and is_leaf(tensor))
+    return isinstance(tensor, nn.Parameter) or (tensor.requires_grad and tensor.is_leaf)
 
 
 def _viewed(tensor: Tensor) -> tuple[Tensor, _Layout] | None:
@@ -102,16 +97,24 @@ class ParameterView(NamedTuple):
     offset: int
 
     @staticmethod
-    def of(tensor: Tensor, *, custom: bool = False) -> ParameterView | None:
-        """Unless `custom`, a view that `has_custom_backward` counts as none, but as a computed tensor."""
+    def of(tensor: Tensor) -> ParameterView | None:
         if (seen := _seen.get(tensor) or _viewed(tensor)) is None:
             return None
         if tensor not in _seen:
             _custom[tensor] = any(isinstance(node, BackwardCFunction) for node in graph_nodes([_node(tensor)]))
         parameter, layout = _seen[tensor] = seen
-        if has_custom_backward(tensor) and not custom:
-            return None
         return ParameterView(parameter, *_Layout.of(tensor).moved(layout, _Layout.of(parameter)))
+
+    def in_place_of(self, tensor: Tensor) -> ParameterView:
+        """Itself, as it is about to replace the view that it describes. It warns of what that loses."""
+        if has_custom_backward(tensor):
+            warnings.warn(
+                "A variable held a custom Function's view of a Parameter, which has been changed, copied or converted. "
+                "It follows the Parameter, but without that Function's backward pass. Apply the Function again, and "
+                "pass the result as an input at every call.",
+                stacklevel=caller(),
+            )
+        return self
 
     def tensor(self) -> Tensor:
         with torch.inference_mode(False), torch.enable_grad():
@@ -142,16 +145,9 @@ def follow_parameters(variables: Iterable[Any], *, joining: bool = False) -> lis
         # Most views are slices of plain data, or of a network's output.
         if base is None or not base.is_leaf or (type(base) is Tensor and not tensor.requires_grad):
             continue
-        if (joining or tensor in _seen or _is_linked(tensor)) and (view := ParameterView.of(tensor, custom=True)):
+        if (joining or tensor in _seen or _is_linked(tensor)) and (view := ParameterView.of(tensor)):
             followers.append(variable)
-            variable.tensor = tensor if view.is_intact(tensor) else view.tensor()
-            if variable.tensor is not tensor and has_custom_backward(tensor):
-                warnings.warn(
-                    f"Variable {variable.name!r} held a custom Function's view of a Parameter, which has changed. "
-                    "It follows the new values, but without that Function's backward pass. Apply the Function again, "
-                    "and pass the result as an input at every call.",
-                    stacklevel=caller(),
-                )
+            variable.tensor = tensor if view.is_intact(tensor) else view.in_place_of(tensor).tensor()
     return followers
 
 
@@ -160,5 +156,6 @@ def follow_twin(original: Any, new: Any, memo: dict[Any, Any]) -> Any:
     for a module, it holds or views that twin, and so does not train the original."""
     view = ParameterView.of(original.tensor)
     if is_parameter(parameter := original.tensor if view is None else view.parameter) and id(parameter) in memo:
-        new.tensor = memo[id(parameter)] if view is None else copy.deepcopy(view, memo).tensor()
+        twin = memo[id(parameter)]
+        new.tensor = twin if view is None else copy.deepcopy(view.in_place_of(original.tensor), memo).tensor()
     return new

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from solver._pickling import dereferenced, referenced
-from solver.geometry._parameter_view import ParameterView, follow_twin, is_leaf, is_parameter
+from solver.geometry._parameter_view import ParameterView, follow_twin, is_parameter
 from solver.geometry.switches import _may_read_values
 
 if TYPE_CHECKING:
@@ -202,8 +202,8 @@ class Variable:
         for key, value in vars(self).items():
             if isinstance(value, Tensor) and id(value) not in memo:
                 if view := ParameterView.of(value):
-                    memo[id(value)] = copy.deepcopy(view, memo).tensor()
-                elif not is_leaf(value):
+                    memo[id(value)] = copy.deepcopy(view.in_place_of(value), memo).tensor()
+                elif not value.is_leaf:
                     memo[id(value)] = value.detach().clone()
             vars(new)[key] = copy.deepcopy(value, memo)
         return new
@@ -224,10 +224,10 @@ def _storable(value: Any) -> Any:
     if not isinstance(value, Tensor):
         return referenced(value)
     if view := ParameterView.of(value):
-        return view
+        return view.in_place_of(value)
     if is_parameter(value):
         return value
-    if not is_leaf(value):
+    if not value.is_leaf:
         value = value.detach()
     return value.clone() if value.layout == torch.strided and value.untyped_storage().nbytes() > value.nbytes else value
 

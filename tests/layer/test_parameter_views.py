@@ -261,6 +261,9 @@ def test_a_view_never_loses_its_custom_backward_pass_in_silence():
     optimizer.step()
     pickle.dumps(copy.deepcopy(layer))
     layer({"target": Reversal.apply(parameter)})
+    for twin in (copy.deepcopy, pickle.dumps):
+        with pytest.warns(UserWarning, match="without that Function's backward pass"):
+            twin(layer)
     nn.init.constant_(parameter, 5)
     with pytest.warns(UserWarning, match="without that Function's backward pass"):
         assert layer()[0]["x"].tolist() == [[5, 5]]

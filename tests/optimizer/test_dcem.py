@@ -229,6 +229,12 @@ def test_samples_that_shrink_far_from_the_minimum_have_stalled():
 def test_dlm_finds_the_bound_that_the_mean_only_nears():
     """The solution is max(target, lb)."""
     target, lb = TARGET.clone().requires_grad_(), torch.zeros(2, 3, dtype=F64, requires_grad=True)
-    x, _ = solve(layer(lb=lb, temp=10.0, abs_err_tolerance=0, rel_err_tolerance=1e-10), target, backward_mode="dlm")
+    x, _ = solve(layer(lb=lb), target, backward_mode="dlm", dlm_epsilon=1e-5)
     free = (TARGET > 0).double()
-    torch.testing.assert_close(torch.autograd.grad(x.sum(), (target, lb)), (free, 1 - free), atol=0.03, rtol=0)
+    torch.testing.assert_close(torch.autograd.grad(x.sum(), (target, lb)), (free, 1 - free), atol=1e-4, rtol=0)
+
+
+def test_dlm_stays_off_a_kink_at_the_minimum():
+    target = TARGET.clone().requires_grad_()
+    x, _ = solve(layer(lambda *given: offset(*given).abs(), temp=10.0, **EXACTLY), target, backward_mode="dlm")
+    torch.testing.assert_close(torch.autograd.grad(x.sum(), target)[0], torch.ones_like(x), atol=0.03, rtol=0)

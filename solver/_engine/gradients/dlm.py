@@ -17,10 +17,14 @@ from ..context import solving
 from ..evaluate.native import NativeKernel
 from ..evaluate.problem import Problem
 from ..host import to_device
+from ..minimize.levenberg_marquardt import INITIAL_DAMPING, LevenbergMarquardt
+from ..minimize.loop import iterate
 from ..minimize.model import Model
-from ..minimize.state import Summary
+from ..minimize.state import Learnable, MinimizerOptions, Summary, Tolerances
 from ..plan import Values, detached
 from .implicit import settled, without_failures
+
+_STEPS_TO_MINIMUM = 20
 
 
 def _partial_derivatives(output: Tensor, inputs: Sequence[Tensor]) -> Sequence[Tensor | None]:
@@ -117,3 +121,19 @@ def dlm(summary: Summary, start: Values, solver: sparse.Solver, epsilon: float) 
     perturbed = _PerturbedProblem(bare, solver, epsilon, captured, costs[0], to_device(~summary.failed, costs[0]))
     attached = _Dlm.apply(perturbed, *values, *inputs, *captured)
     return without_failures(summary, attached)
+
+
+@torch.no_grad()
+def minimum_near(summary: Summary, solver: sparse.Solver) -> Values:
+    """Where to take `dlm` after a search without derivatives, since it divides any slope that is left by its ε.
+
+    A minimum at which J has lost a part lies on a kink, as that of |r|² does. Of that, only the bounds are taken.
+    """
+    problem, epsilon = summary.problem, torch.finfo(solver.dtype).eps
+    options = MinimizerOptions(LevenbergMarquardt(epsilon), Tolerances(0.0, epsilon, True), _STEPS_TO_MINIMUM)
+    found = iterate(problem, summary.values, options, Learnable(damping=INITIAL_DAMPING), solver).values
+    before, after = (Model.at(problem, values).diagonal for values in (summary.values, found))
+    taken = (2 * after >= before).all(1, keepdim=True).expand_as(after)
+    if problem.bounds:
+        taken = taken | problem.bounds.held(found, after)
+    return tuple(map(torch.where, [block.part(taken) for block in problem.plan.variable_blocks], found, summary.values))

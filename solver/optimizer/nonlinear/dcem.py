@@ -14,14 +14,9 @@ from torch import Tensor
 
 from solver import _sparse as sparse
 from solver._engine import (
-    INITIAL_DAMPING,
     REPORTED,
-    Backward,
     BackwardMode,
     Bounds,
-    Learnable,
-    LevenbergMarquardt,
-    MinimizerOptions,
     Problem,
     Solution,
     Stopwatch,
@@ -31,9 +26,9 @@ from solver._engine import (
     Values,
     detached,
     dlm,
+    minimum_near,
     ordinary,
     select_values,
-    solve_problem,
     solving,
     to_device,
     to_host,
@@ -51,7 +46,6 @@ from .info import NonlinearOptimizerInfo
 from .nonlinear_optimizer import NonlinearOptimizer
 
 Coordinates = float | Sequence[float] | Tensor
-_STEPS_TO_BOUNDS = 20
 _NARROWEST = 1e-3  # Of `init_sigma`: the samples that check convergence lie on all scales from that to this share.
 _MARGIN = 10  # Tolerances by which one of those must be better. Ordinary searches end a few from the minimum.
 
@@ -67,7 +61,7 @@ class DCEM(NonlinearOptimizer):
     `init_sigma`, `lb` and `ub` broadcast against (B, N), with columns in `ordering`; `optimize` takes `init_sigma` too.
     The start, every sample and the result keep to `lb` and `ub`, and to the objective's bounds and fixed values.
     ν is found to round-off, so `lml_verbose` and `lml_eps` have no effect. The backward modes are unroll and dlm, which
-    needs far tighter tolerances than the default ones. An element stops once the mean's cost has
+    differentiates the minimum near the result. An element stops once the mean's cost has
     settled, and no sample is better by more than the tolerance. If a wider sample is much better, it has stalled.
     """
 
@@ -145,7 +139,7 @@ class DCEM(NonlinearOptimizer):
                 solver = sparse.Solver(
                     pattern, sigma.dtype, sparse.choose(pattern, len(sigma), sigma.dtype, sigma.device)
                 )
-                nearest = replace(summary, values=_onto_bounds(summary, solver))
+                nearest = replace(summary, values=minimum_near(summary, solver))
                 surrogate = dlm(nearest, search.start, solver.precise, backward.epsilon)
                 attached = tuple(map(with_derivative_of, values, surrogate))
                 values = select_values(to_device(summary.failed, sigma), values, attached)
@@ -276,20 +270,6 @@ class _Search(Call):
             stalled = summary.cost - wider > _MARGIN * np.maximum(tolerances.absolute, relative * np.abs(summary.cost))
             termination = np.where(settled & stalled, Termination.COLLAPSED, termination)
         return replace(summary, termination=termination)
-
-
-@torch.no_grad()
-def _onto_bounds(summary: Summary, solver: sparse.Solver) -> Values:
-    """The result, put on the bounds that hold at the minimum near it. A mean of samples is never quite on one, and
-    "dlm" would divide the slope there by its ε. The rest stays, since that minimum may lie on a kink."""
-    if not (bounds := summary.problem.bounds) or not bounds.bounded:
-        return summary.values
-    epsilon = torch.finfo(solver.dtype).eps
-    options = MinimizerOptions(LevenbergMarquardt(epsilon), Tolerances(0.0, epsilon, True), _STEPS_TO_BOUNDS)
-    learnable = Learnable(damping=INITIAL_DAMPING)
-    found = solve_problem(summary.problem, summary.values, options, learnable, solver, Backward(), None).values
-    held = bounds.held(found, _flat(found))
-    return tuple(map(torch.where, [block.part(held) for block in bounds.variable_blocks], found, summary.values))
 
 
 def _termination(tolerances: Tolerances, before: np.ndarray, after: np.ndarray, least: np.ndarray) -> np.ndarray:
