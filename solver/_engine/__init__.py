@@ -17,6 +17,7 @@ from .evaluate.native import NativeKernel
 from .evaluate.presence import Presence
 from .evaluate.problem import Problem
 from .gradients.dlm import dlm, minimum_near
+from .gradients.implicit import without_failures
 from .host import to_device, to_host
 from .marginal import Clique, damped_covariance, touching
 from .minimize.active_set import slope_at_solution
@@ -115,4 +116,5 @@ __all__ = [
     "to_device",
     "to_host",
     "with_derivative_of",
+    "without_failures",
 ]

@@ -75,7 +75,7 @@ def has_bounds(objective: Objective) -> bool:
 
 def has_inequalities(objective: Objective) -> bool:
     """Bounds count as such."""
-    return bool(objective._bounds) or any(relation != "==" for _, relation in objective.constraints.values())
+    return has_bounds(objective) or any(relation != "==" for _, relation in objective.constraints.values())
 
 
 def is_restricted(objective: Objective) -> bool:

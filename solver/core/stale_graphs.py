@@ -71,10 +71,8 @@ class StaleGraphs:
     def release(self) -> None:
         """Detaches the recorded tensors whose graph has been freed, and forgets those that were replaced."""
         entries = []
-        self._detached_data, self._detached_solution = (
-            _still_held(self._detached_data),
-            _still_held(self._detached_solution),
-        )
+        self._detached_data = _still_held(self._detached_data)
+        self._detached_solution = _still_held(self._detached_solution)
         for entry in self._entries:
             held = _still_held(entry.held)
             if any(lifetime.freed for lifetime in entry.lifetimes):

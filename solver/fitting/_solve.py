@@ -120,7 +120,7 @@ def solve(
                 Chunk(Uncertainty(problem, found, first, summary.failed, columns, own_fixed, task.loss, samples))
             )
             # Torch would call the user's function or loss again, whose captured state may change.
-            if not (whole.native and (task.loss is None or task.loss in BY_NAME.values())):
+            if not (whole.native and task.loss in BY_NAME.values()):
                 (chunks[-1].linearize if size >= whole.batch else chunks[-1].finish)()
         tensors = _by_variable(fitter, layout, tuple(map(_joined, zip(*values))))
         path = whole.kernels[0].explain()

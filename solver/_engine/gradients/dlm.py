@@ -24,7 +24,7 @@ from ..minimize.state import Learnable, MinimizerOptions, Summary, Tolerances
 from ..plan import Values, detached
 from .implicit import settled, without_failures
 
-_STEPS_TO_MINIMUM = 20
+_STEPS_TO_MINIMUM = 20  # The optimizers' default limit.
 
 
 def _partial_derivatives(output: Tensor, inputs: Sequence[Tensor]) -> Sequence[Tensor | None]:

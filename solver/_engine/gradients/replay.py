@@ -20,7 +20,7 @@ from ..minimize.step import propose
 from ..minimize.trial import ROUNDING
 from ..plan import Values, detached, select_values, with_derivative_of
 
-_SLIGHT = 1e-3
+_SLIGHT = 1e-3  # Of a coordinate's way from the start. Repeated steps that end nearer than that count as the same.
 
 
 class _Entry(NamedTuple):

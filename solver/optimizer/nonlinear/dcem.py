@@ -33,6 +33,7 @@ from solver._engine import (
     to_device,
     to_host,
     with_derivative_of,
+    without_failures,
 )
 from solver.core import Objective
 from solver.core import _access as access
@@ -61,8 +62,8 @@ class DCEM(NonlinearOptimizer):
     `init_sigma`, `lb` and `ub` broadcast against (B, N), with columns in `ordering`; `optimize` takes `init_sigma` too.
     The start, every sample and the result keep to `lb` and `ub`, and to the objective's bounds and fixed values.
     ν is found to round-off, so `lml_verbose` and `lml_eps` have no effect. The backward modes are unroll and dlm, which
-    differentiates the minimum near the result. An element stops once the mean's cost has
-    settled, and no sample is better by more than the tolerance. If a wider sample is much better, it has stalled.
+    differentiates the minimum near the result. An element stops once the mean's cost has settled, and no sample is
+    better by more than the tolerance. If a wider sample is much better, it has stalled.
     """
 
     def __init__(
@@ -141,8 +142,7 @@ class DCEM(NonlinearOptimizer):
                 )
                 nearest = replace(summary, values=minimum_near(summary, solver))
                 surrogate = dlm(nearest, search.start, solver.precise, backward.epsilon)
-                attached = tuple(map(with_derivative_of, values, surrogate))
-                values = select_values(to_device(summary.failed, sigma), values, attached)
+                values = without_failures(summary, tuple(map(with_derivative_of, values, surrogate)))
             solution = Solution(values, summary, np.zeros(len(sigma), bool), True)
             return search.finish(solution, f"{self.n_samples} samples", None, None)
 

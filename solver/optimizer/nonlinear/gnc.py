@@ -45,8 +45,8 @@ class GraduatedNonConvexity(Optimizer):
     Each batch element starts from μ = 2·max(s/c) over its squared weighted errors s and radii c, where the loss is
     nearly quadratic, takes up to `stage_iterations` steps, and divides μ by `factor`. That needs no good start, but it
     also throws one away, and many outliers can then bend the solution for good. So each element is also solved
-    directly at μ = 1, and takes the route that ends at the lower cost,
-    unless that one alone has failed or is infeasible.
+    directly at μ = 1, and takes the route that ends at the lower cost, unless that one alone has failed or is
+    infeasible.
 
     The last solve of that route has the optimizer's own settings, and is the one that gradients pass through.
     None reaches the start of a free unknown. Afterwards the control values are 1.

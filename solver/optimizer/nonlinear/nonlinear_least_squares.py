@@ -173,7 +173,8 @@ class NonlinearLeastSquares(NonlinearOptimizer):
                 options.warn_unknown()  # Otherwise unknown options may be meant for the user's own code.
             learnable = Learnable(step_size, damping, by_variable[0], by_variable[1], multipliers)
             solution = call.run(settings, learnable, solver, backward)
-            self._fell_back, front.linearization._system = solution.summary.fell_back, None
+            front.linearization._system = None  # A callback may have linearised at an earlier point.
+            self._fell_back = solution.summary.fell_back
             name = solver.describe(self._fell_back) if builtin else type(front).__name__
             return call.finish(solution, name, solver if builtin else None, hook.error if hook else None)
 

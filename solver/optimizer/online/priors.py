@@ -136,13 +136,13 @@ def cliques_of(window: Window, problem: engine.Problem, leaving: np.ndarray) -> 
     """Each scene, and the costs that its prior replaces. Those include the earlier priors on no other unknowns than its
     own. One on a calibration alone touches nothing that leaves, and would otherwise stay for good beside the next."""
     pattern, cliques = problem.plan.pattern, []
-    spare = [_is_prior(t.form) & ~mask for t, mask in zip(window.tables.values(), engine.touching(pattern, leaving))]
-    kept = np.array(window.column(lambda pool: pool.times)) == math.inf
-    for scene in _scenes(pattern, leaving, kept):
-        near = _touched(pattern, engine.touching(pattern, leaving & scene))
-        outside = engine.touching(pattern, ~_widened(window, pattern, near, spare, kept))
-        taken = [own | (a & ~b) for own, a, b in zip(engine.touching(pattern, leaving & scene), spare, outside)]
-        spare = [a & ~b for a, b in zip(spare, taken)]
+    going, kept = engine.touching(pattern, leaving), np.array(window.column(lambda pool: pool.times)) == math.inf
+    spare = [_is_prior(table.form) & ~mask for table, mask in zip(window.tables.values(), going)]
+    for scene in _scenes(pattern, _touched(pattern, going), leaving, kept):
+        own = engine.touching(pattern, leaving & scene)
+        outside = engine.touching(pattern, ~_widened(window, pattern, _touched(pattern, own), spare, kept))
+        taken = [costs | (priors & ~beyond) for costs, priors, beyond in zip(own, spare, outside)]
+        spare = [priors & ~costs for priors, costs in zip(spare, taken)]
         cliques.append((scene, engine.Clique.at(problem, window.values, leaving & scene, taken)))
     return cliques
 
@@ -170,10 +170,11 @@ def _widened(
     return wider if stored > _OUTGROWN * pattern.block_sizes[wider].sum() ** 2 else near
 
 
-def _scenes(pattern: sparse.Pattern, leaving: np.ndarray, kept: np.ndarray) -> list[np.ndarray]:
+def _scenes(pattern: sparse.Pattern, near: np.ndarray, leaving: np.ndarray, kept: np.ndarray) -> list[np.ndarray]:
     """A mask over the blocks for each prior. One over independent scenes, such as a tracker's targets, would be dense,
-    and tie them together for good. What is kept for good belongs to every scene, and joins none."""
-    staying = (near := _touched(pattern, engine.touching(pattern, leaving))) & ~leaving
+    and tie them together for good. What is kept for good belongs to every scene, and joins none. `near` marks the
+    blocks of the costs that touch a leaving one."""
+    staying = near & ~leaving
     if pattern.block_sizes[staying].sum() <= _SHARED:
         return [np.ones(len(pattern.block_sizes), bool)]
     pairs = np.transpose(sparse.block_graph(pattern).nonzero())
