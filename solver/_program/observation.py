@@ -130,7 +130,6 @@ class Findings(ABC):
         return self._copies[id(tensor)]
 
 
-_RANDOM = ("rand", "normal", "uniform", "bernoulli", "multinomial")
 _SHAPE_FROM_VALUES = ("nonzero", "argwhere", "masked_select", "unique", "bincount")
 _COMPARISONS = ("equal", "allclose", "is_nonzero", "__contains__")
 _UPDATES = {f"__{name}__" for name in ("setitem", "iadd", "isub", "imul", "idiv", "itruediv", "iand", "ior", "ixor")}
@@ -154,6 +153,7 @@ class _CallObserver(Findings):
         self._foreign: set[int] = set()  # The memory of tensors that no call made.
         self._captured: list[weakref.ref[Tensor]] = []
         self._calls: list[Hashable] = []
+        self._devices = {x.device for x in inputs if not x.is_cpu}
 
     def read(self, tensors: Sequence[Tensor]) -> None:
         for tensor in tensors:
@@ -177,13 +177,14 @@ class _CallObserver(Findings):
         name, operands = getattr(func, "__name__", ""), tensors_in((*args, *kwargs.values()))
         self.read(operands)
         live = [] if reads_only_shape(name) else [x for x in operands if _memory(x) in self._live]
+        states = self._generator_states()
         result = func(*args, **kwargs)
         made = tensors_in((result,))
         in_place = name in _UPDATES or (name.endswith("_") and not name.endswith("__"))
         written = tensors_in((args[:1] if in_place else kwargs.get("out"),))
         if any(_memory(x) in self._foreign for x in written):
             self.obstruct(f"it writes to a captured tensor ({name})")
-        if _draws(name, args, kwargs):
+        if kwargs.get("generator") is not None or not all(map(torch.equal, states, self._generator_states())):
             self.obstruct(f"it draws random numbers ({name})", "random")
         if live:
             self._live.update(map(_memory, made + written))
@@ -193,6 +194,10 @@ class _CallObserver(Findings):
         self._calls.append((func, torch.is_grad_enabled(), *[x.shape for x in made if not x.is_nested]))
         return result
 
+    def _generator_states(self) -> list[Tensor]:
+        """A call's name does not show whether it draws random numbers: attention and RNNs have dropout inside."""
+        return [torch.get_rng_state(), *[torch.get_device_module(x).get_rng_state(x) for x in self._devices]]
+
     def finish(self, outputs: tuple[Tensor, ...]) -> Observation:
         # What TorchScript, torch.func or `from_numpy` made also came from no call, but does not outlive the run.
         self._known.clear()
@@ -200,13 +205,6 @@ class _CallObserver(Findings):
         flags: dict[str, Any] = {flag: True for flag in self.flags if flag}
         flags["differentiated"] = frozenset(self.differentiated)
         return Observation(outputs, captured, tuple(self._calls), self.obstacle, **flags)
-
-
-def _draws(name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
-    """Whether a call draws random numbers."""
-    if "dropout" in name:
-        return bool(kwargs.get("training", any(x is True for x in args)) and kwargs.get("p", True))
-    return name.startswith(_RANDOM) and name != "normalize"
 
 
 def _reads_values(name: str, args: Sequence[Any], live: list[Tensor], made: list[Tensor]) -> bool:

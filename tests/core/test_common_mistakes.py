@@ -59,12 +59,18 @@ def test_a_start_off_the_manifold_is_reported_once(group):
 
 
 @pytest.mark.parametrize("dropout", [0.0, 0.1])
+@pytest.mark.parametrize("kind", ["encoder", "attention", "recurrent"])
 @pytest.mark.filterwarnings("error:.*random numbers")
-def test_a_residual_warns_once_it_draws_random_numbers(native, dropout):
+def test_a_residual_warns_once_it_draws_random_numbers(native, dropout, kind):
     def residual(x, _):
-        return block(torch.nn.functional.normalize(x[0].tensor)[:, None])[:, 0]
+        return call(torch.nn.functional.normalize(x[0].tensor)[:, None])[:, 0]
 
-    block = torch.nn.TransformerEncoderLayer(4, 1, 4, dropout, batch_first=True).eval()
+    block, call = {
+        "encoder": (torch.nn.TransformerEncoderLayer(4, 1, 4, dropout, batch_first=True), lambda x: block(x)),
+        "attention": (torch.nn.MultiheadAttention(4, 1, dropout, batch_first=True), lambda x: block(x, x, x)[0]),
+        "recurrent": (torch.nn.GRU(4, 4, 2, batch_first=True, dropout=dropout), lambda x: block(x)[0]),
+    }[kind]
+    block.eval()
     objective = th.Objective(native=native)
     objective.add(th.AutoDiffCostFunction([th.Vector(tensor=torch.rand(1, 4))], residual, 4, name="net"))
     objective.error()
