@@ -2,7 +2,7 @@
 
 from solver._program import Part
 
-from .bounds import Bounds
+from .bounds import Bounds, following_start
 from .constraints.covariance import Conditioned
 from .constraints.optimality import CONSTRAINT_TOLERANCE
 from .constraints.rows import spread
@@ -101,6 +101,7 @@ __all__ = [
     "dlm",
     "minimum_near",
     "eager_jacobian",
+    "following_start",
     "initial_state",
     "ordinary",
     "samples",

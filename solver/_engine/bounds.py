@@ -121,17 +121,18 @@ class Bounds(NamedTuple):
                 bound = torch.where((x <= box[0]) & (block.part(gradient) > 0), box[0], box[1])
                 x = torch.where(block.part(active), bound, x)
             if self.fixed is not None and first.requires_grad:
-                x = _follow(block, block.part(self.fixed), x, first)
+                x = following_start(block, block.part(self.fixed), x, first)
             attached.append(x)
         return tuple(attached)
 
 
-def _follow(block: VariableBlock, fixed: Tensor, x: Tensor, start: Tensor) -> Tensor:
+def following_start(block: VariableBlock, fixed: Tensor, x: Tensor, start: Tensor) -> Tensor:
+    """(B, n, ...) values, which are differentiated as moving with their start in the (B or 1, n, dof) coordinates."""
     if block.retraction is None:
         return torch.where(fixed, start, x)
     # On a group, the free coordinates move a value within a coset of its start, and the coset moves with the start.
-    flat = start.flatten(0, 1)
-    offset = block.local(flat.detach(), x.detach().flatten(0, 1))
+    flat = start.expand_as(x).flatten(0, 1)
+    offset = block.local(flat.detach(), x.detach().flatten(0, 1)).nan_to_num(0, 0, 0)  # A failed element may hold NaN.
     carried = block.retraction.terms(0, None, flat, offset).error.reshape(x.shape)
     partly = select(fixed.any(2), with_derivative_of(x, carried), x)
     return select(fixed.all(2), start, partly)

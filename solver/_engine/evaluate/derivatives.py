@@ -43,7 +43,7 @@ def pull_back(y: Tensor, x: Tensor, cotangent: Tensor, graph: bool) -> Tensor:
     return torch.zeros_like(x) if result is None else result
 
 
-def _unit(like: Tensor, i: int) -> Tensor:
+def unit_like(like: Tensor, i: int) -> Tensor:
     unit = like.new_zeros(like.shape[-1])
     unit[i] = 1
     return unit.expand_as(like)
@@ -64,7 +64,7 @@ def _rows(y: Tensor, x: Tensor, graph: bool) -> Tensor:
 
         with suppress(RuntimeError):  # A custom backward pass may not run under vmap.
             return torch.cat([torch.vmap(pulled, out_dims=x.ndim - 1)(part) for part in rows.split(together)], dim=-2)
-    return torch.stack([pull_back(y, x, _unit(y, i), graph) for i in range(size)], dim=-2)
+    return torch.stack([pull_back(y, x, unit_like(y, i), graph) for i in range(size)], dim=-2)
 
 
 def jacobian(y: Tensor, x: Tensor, *, graph: bool, by_columns: bool, inputs: Sequence[Tensor] = ()) -> Tensor:

@@ -9,6 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from .derivatives import unit_like
+
 _FACTOR, _MOST_STEPS = 8, 32  # Together they reach an argument whose unit is 1e-30 of the first guess.
 _ACCEPTED = 100  # Times the error that a difference has at the best step, which is epsilon to the power 2/3.
 _RESOLVED = 0.1  # With a smaller error a step is within the function's features, and only round-off can raise it.
@@ -51,8 +53,9 @@ def central_differences(
         (x * torch.finfo(scale.dtype).eps ** (1 / 3)).log2().round().exp2()
         for x in (scale, scale if largest is None else largest)
     )
-    units, columns = torch.eye(scale.shape[-1], dtype=scale.dtype, device=scale.device), []
-    for unit, first, last in zip(units, firsts.split(1, dim=-1), lasts.split(1, dim=-1)):
+    columns = []
+    for i, (first, last) in enumerate(zip(firsts.split(1, dim=-1), lasts.split(1, dim=-1))):
+        unit = unit_like(scale, i)
 
         def slopes(step: Tensor, unit: Tensor = unit) -> Tensor:
             both = torch.stack([(function(side * unit) - centre) / side for side in (step, -step)])

@@ -8,11 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from solver._engine import with_derivative_of
-from solver._program import select
+from solver._engine import following_start
 from solver.core import GemanMcClureLoss, GNCRobustCostFunction
 from solver.core import _access as access
-from solver.core.array import Array, owner, present, specimen
+from solver.core.array import Array, owner, present
 from solver.core.complex_errors import width_of
 from solver.geometry import Variable
 
@@ -156,25 +155,16 @@ class GraduatedNonConvexity(Optimizer):
 
     def _reconnect_fixed(self, starts: dict[Variable, Tensor]) -> None:
         """Puts the fixed values back in the graph: the stages ran without one, but the solution depends on them."""
+        layout = access.layout(self.objective)
+        blocks = {v: block for pool, block in zip(layout.pools, layout.plan.variable_blocks) for v in pool.variables}
         for variable, fixed in access.fixed(self.objective).items():
             start = starts[variable]
             if fixed.all():  # It may be a Parameter, which the variable must go on following.
                 variable.tensor = start
             elif start.requires_grad:
-                variable.tensor = _following(variable, start, torch.from_numpy(fixed).to(start.device))
-
-
-def _following(variable: Variable, start: Tensor, fixed: Tensor) -> Tensor:
-    """The variable's value, whose elements with a fixed coordinate are differentiated as moving with their start."""
-    element: Any = specimen(variable)
-    now, start = (x if isinstance(variable, Array) else x[:, None] for x in (variable.tensor.detach(), start))
-    start, fixed = start.expand_as(now), fixed.expand(len(now), -1, -1)
-    finite = (start + now).flatten(2).isfinite().all(2)  # A zero cotangent would not stop a NaN.
-    if (partly := fixed.any(2) & ~fixed.all(2) & finite).any():
-        offset = element._like(start.detach()[partly]).local(element._like(now[partly]))
-        carried = element._like(start[partly]).retract(offset).tensor
-        now = now.index_put((partly,), with_derivative_of(now[partly], carried))
-    return select(fixed.all(2), start, now).view_as(variable.tensor)
+                now, start = (x if isinstance(variable, Array) else x[:, None] for x in (variable.tensor, start))
+                mask = torch.from_numpy(fixed).to(start.device)
+                variable.tensor = following_start(blocks[variable], mask, now.detach(), start).view_as(variable.tensor)
 
 
 def _is_sound(info: NonlinearOptimizerInfo) -> Tensor:
