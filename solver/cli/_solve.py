@@ -17,6 +17,7 @@ import torch
 from solver import io
 from solver.core import GNCRobustCostFunction, Objective, RobustCostFunction
 from solver.io._building import Builder
+from solver.io._bundle import far_centre
 from solver.io._fields import Data
 from solver.io._files import choose_format
 from solver.io._output import check_target, write_file
@@ -33,7 +34,8 @@ def solve(options: Namespace) -> None:
     _check_options(options, data)
     with closing(Progress(None if options.loss == "gnc" else options.iterations, options.quiet)) as progress:
         began = time.perf_counter()
-        objective, start, file_cost = _objective(options, data)
+        centre = None if isinstance(data, io.PoseGraph) else far_centre(*data._sample())
+        objective, start, file_cost = _objective(options, _translated(data, centre, -1))
         info = _optimize(options, objective, progress)
         seconds = time.perf_counter() - began
 
@@ -49,7 +51,9 @@ def solve(options: Namespace) -> None:
         result["init"] = start
     if status is not NonlinearOptimizerStatus.FAIL:
         _warn_of_ignored(options, objective)
-        _save(options, data, objective, rejected, progress.costs)
+        if options.output is not None or options.plot is not None:
+            solution = _translated(_translated(data, centre, -1).with_solution(objective), centre, 1)
+            _save(options, data, solution, rejected, progress.costs)
     if options.json:
         finite = {name: None if isinstance(v, float) and not math.isfinite(v) else v for name, v in result.items()}
         print(json.dumps(finite | {f"rejected_{name}": np.flatnonzero(m).tolist() for name, m in rejected.items()}))
@@ -92,6 +96,11 @@ def _check_options(options: Namespace, data: Data) -> None:
         others = (os.path.realpath(path) for path in (options.file, options.output) if path is not None)
         if str(check_target(options.plot, folder=False)) in others:
             raise ValueError(f"--plot {options.plot} would overwrite the input or the solution.")
+
+
+def _translated(data: Any, centre: np.ndarray | None, sign: int) -> Any:
+    """A scene that lies far from the origin is solved about its own centre."""
+    return data if centre is None else data.translated(sign * centre)
 
 
 def _objective(options: Namespace, data: Data) -> tuple[Objective, str | None, float | None]:
@@ -153,10 +162,7 @@ def _rejected(data: Data, objective: Objective, info: Any) -> dict[str, np.ndarr
     return {"observations": every}
 
 
-def _save(options: Namespace, data: Data, objective: Objective, rejected: dict[str, np.ndarray], costs: Any) -> None:
-    if options.output is None and options.plot is None:
-        return
-    solution = data.with_solution(objective)
+def _save(options: Namespace, data: Data, solution: Data, rejected: dict[str, np.ndarray], costs: Any) -> None:
     if options.output is not None:
         io.write(options.output, solution, format=options.format)
     if options.plot is not None:

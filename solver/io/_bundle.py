@@ -8,6 +8,7 @@ from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import ArrayLike
 from torch import Tensor
 
 from solver._messages import counted
@@ -23,6 +24,9 @@ from ._rigs import IDENTITY, Rigging, Rigs, frame_poses, image_poses, mounts
 from ._source import warn
 
 HELD = ("nothing", "principal-point", "intrinsics")
+# A pose's tangent turns the world about its origin. From so many of the scene's sizes away, a turn and a shift look
+# alike, and their damping slows the solve and lets the scene drift.
+_FAR = 10
 
 
 class _Cameras(NamedTuple):
@@ -50,9 +54,19 @@ class Bundle(ABC):
     @abstractmethod
     def _pixels(self) -> np.ndarray: ...
 
+    @abstractmethod
+    def translated(self, offset: ArrayLike) -> Any:
+        """The same scene, with (3,) `offset` added to the position of every point and camera."""
+
     def _rigging(self) -> Rigging | None:
         """None if every image has a pose of its own."""
         return None
+
+    def _sample(self) -> tuple[np.ndarray, np.ndarray]:
+        """The points of up to a thousand observations: in the world, and as their cameras see them."""
+        image, point = self.observations[:: len(self.observations) // 1000 + 1].T
+        places = on_cpu(self.points[point])
+        return places.numpy(), se3.act(self.camera_from_world()[image], places).numpy()
 
     def objective(
         self,
@@ -88,9 +102,13 @@ class Bundle(ABC):
         if not used.all():
             warn(f"{counted(int((~used).sum()), 'observation')} by cameras of unsupported models left out.")
         image, point = self.observations[used].T
-        some = slice(None, None, len(image) // 1000 + 1)
-        places = on_cpu(self.points[point[some]])
-        build.check_precision(places.numpy(), se3.act(self.camera_from_world()[image[some]], places).numpy())
+        build.check_precision(*(sample := self._sample()))
+        if (centre := far_centre(*sample)) is not None:
+            offset = ", ".join(f"{x:.9g}" for x in -centre)
+            warn(
+                "The scene lies far from the origin, about which the poses turn, so a solve may crawl or drift. "
+                f"Solve scene.translated([{offset}]), and translate its solution back."
+            )
         frame = image if rigging is None else rigging.at.frame[image]
         _fix_unused(objective, objective.optim_vars["poses"], frame)
         _fix_unused(objective, objective.optim_vars["points"], point)
@@ -165,6 +183,22 @@ class Bundle(ABC):
         return errors
 
 
+def far_centre(places: np.ndarray, seen: np.ndarray) -> np.ndarray | None:
+    """The middle of a scene's `_sample`, if that lies far from the origin."""
+    if not len(places):
+        return None
+    centre = np.median(places, axis=0)
+    size = sum(np.median(np.linalg.norm(x, axis=1)) for x in (places - centre, seen))
+    return centre if np.linalg.norm(centre) > _FAR * size else None
+
+
+def _translated(camera_from_world: Tensor, offset: ArrayLike) -> np.ndarray:
+    """(I, 3): the poses' translations, once the world's contents have moved by the offset."""
+    if np.shape(offset) != (3,):
+        raise ValueError(f"offset is three numbers, x, y and z, but has shape {np.shape(offset)}.")
+    return se3.act(camera_from_world, -on_cpu(np.asarray(offset))[None]).numpy()
+
+
 def _fix_unused(objective: Objective, array: Array, used: np.ndarray) -> None:
     if (unused := np.bincount(used, minlength=len(array)) == 0).any():
         objective.fix(array[unused])
@@ -200,6 +234,12 @@ class BALProblem(Bundle):
 
     def _pixels(self) -> np.ndarray:
         return self.pixels
+
+    def translated(self, offset: ArrayLike) -> BALProblem:
+        cameras = self.cameras.astype(float)
+        registered = cameras.any(1)  # The others stay all zeros.
+        cameras[registered, 3:6] = _translated(self.camera_from_world(), offset)[registered]
+        return replace(self, cameras=cameras, points=self.points + np.asarray(offset, float))
 
     def with_solution(self, solution: Solution, element: int = 0) -> BALProblem:
         """A problem with the cameras and points of one batch element of an objective, or of a layer's output."""
@@ -312,6 +352,15 @@ class Reconstruction(Bundle):
 
     def _pixels(self) -> np.ndarray:
         return self.keypoints[self.observed_keypoints]
+
+    def translated(self, offset: ArrayLike) -> Reconstruction:
+        rigs, rigging = self.rigs, self._rigging()
+        if rigs is None or rigging is None:
+            poses = np.column_stack([_translated(self.camera_from_world(), offset), self.poses[:, 3:]])
+        else:  # Moved one by one, a frame's images would keep the round-off of their old place, and miss the rig.
+            frames = np.column_stack([_translated(rigging.poses, offset), from_group(rigging.poses, 7)[:, 3:]])
+            poses = image_poses(rigs, rigging.at, frames)
+        return replace(self, poses=poses, points=self.points + np.asarray(offset, float))
 
     def with_solution(self, solution: Solution, element: int = 0) -> Reconstruction:
         """A model with the poses, points and intrinsics of one batch element of an objective, or of a layer's output.

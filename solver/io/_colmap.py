@@ -8,16 +8,18 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from solver._messages import counted
 from solver.embodied.cameras import MODELS
 
 from ._bundle import Reconstruction
-from ._rigs import CAMERA, Rigs, frame_poses, image_poses, mounts
+from ._rigs import CAMERA, Rigs, frame_poses, image_poses, mounts, poses_differ
 from ._source import FormatError, Source, warn
 from ._text import require, require_rotations, shown
 
 # The names and parameter counts of COLMAP's models, in the order of their numbers.
 CAMERA_MODELS = {name: len(model.parameters) for name, model in MODELS.items() if name != "BAL"}
 LARGEST_ID = 2**32 - 2
+_PRINTED = 1e-4  # The share by which two forms of one pose may differ, if they were printed with six digits.
 _FROM_FILE, _TO_FILE = (
     [4, 5, 6, 1, 2, 3, 0],
     [6, 3, 4, 5, 0, 1, 2],
@@ -215,7 +217,14 @@ def attach_rigs(
     except ValueError as error:
         cause = f"{error}. If the images were edited, remove the rigs and frames files, which COLMAP would prefer."
         raise FormatError(at_frame.source.path, None, cause) from None
-    return replace(model, rigs=rigs, poses=image_poses(rigs, at, poses[:, _FROM_FILE]))
+    poses = image_poses(rigs, at, poses[:, _FROM_FILE])
+    if (moved := poses_differ(poses, model.poses, _PRINTED)).any():
+        warn(
+            f"{at_frame.source.path}: the poses of {counted(int(moved.sum()), 'image')} (first: id "
+            f"{model.image_ids[moved.argmax()]}) differ from the images file's. As in COLMAP the frames' are used; for "
+            "the others, remove the rigs and frames files."
+        )
+    return replace(model, rigs=rigs, poses=poses)
 
 
 def rig_tables(model: Reconstruction) -> tuple[list[Rig], list[Frame]] | None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import os
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,7 @@ from ._factors import KINDS
 from ._pose_graph import PoseGraph
 from ._records import RECORDS, tag_of
 from ._source import warn
+from ._text import are_rotations
 
 Data = PoseGraph | BALProblem | Reconstruction
 _Table = tuple[str, int]  # Its name and its length.
@@ -47,6 +49,14 @@ class _Fields:
         present = value[~np.isnan(value).all(1)] if may_be_absent and len(value) else value
         _require(np.isfinite(present), f"{self._label(name)} holds a number that is not finite")
         return shape[0]
+
+    def poses(self, name: str, count: int | None, width: int, *, may_be_absent: bool = False) -> int:
+        """As `real`, for poses, which have a quaternion if their width is 7."""
+        count, value = self.real(name, count, width, may_be_absent=may_be_absent), getattr(self.data, name)
+        if width == 7:
+            rotations = are_rotations(np.nan_to_num(value[:, 3:], nan=1))
+            _require(rotations, f"{self._label(name)} holds a quaternion that is zero or huge")
+        return count
 
     def whole(self, name: str, count: int | None, *row: int, low: Any = 0, high: Any = _INT64.max, what: str) -> int:
         """As `real`, for whole numbers from `low` to `high`, which may differ between columns."""
@@ -94,9 +104,9 @@ def _check_graph(fields: _Fields) -> None:
     graph, sizes = fields.data, {}
     _require(graph.poses.shape[1:] in ((3,), (6,), (7,)), f"poses has shape {graph.poses.shape}, not (N, 3, 6 or 7)")
     dim = graph.dim
-    sizes["poses"] = fields.real("poses", fields.ids("ids"), _pose_width(graph.poses, dim), may_be_absent=True)
+    sizes["poses"] = fields.poses("poses", fields.ids("ids"), _pose_width(graph.poses, dim), may_be_absent=True)
     sizes["landmarks"] = fields.real("landmarks", fields.ids("landmark_ids"), dim, may_be_absent=True)
-    offsets = fields.real("offsets", fields.ids("offset_ids"), 3 if dim == 2 else 7)
+    offsets = fields.poses("offsets", fields.ids("offset_ids"), 3 if dim == 2 else 7)
     _require(~np.isin(graph.landmark_ids, graph.ids), "ids and landmark_ids share an id")
     for name, row in (("fixed", ()), ("equivalent", (2,))):
         fields.whole(name, None, *row, low=_INT64.min, what="a valid id")
@@ -108,7 +118,7 @@ def _check_graph(fields: _Fields) -> None:
         count = fields.rows(vertices, None, [(end, sizes[end]) for end in ends], wraps=True)
         record = RECORDS[tag_of(kind, dim, "g2o")]
         width = _pose_width(values, dim) if KINDS[kind].measures_pose else record.width
-        fields.real(prefix + "measurements", count, width)
+        fields.poses(prefix + "measurements", count, width)
         fields.real(prefix + "information", count, record.dof, record.dof)
         if record.ids > len(ends):
             fields.rows(prefix + "offsets", count, ("offsets", offsets), wraps=True)
@@ -130,6 +140,7 @@ def _check_model(fields: _Fields) -> None:
     cameras, images = fields.ids("camera_ids", 0, LARGEST_ID), fields.ids("image_ids", 0, LARGEST_ID)
     for name, count in (("camera_models", cameras), ("camera_parameters", cameras), ("image_names", images)):
         _require(len(getattr(model, name)) == count, f"{name} does not have {count} entries, one for each id")
+    model.image_names = [os.fspath(name) if isinstance(name, os.PathLike) else name for name in model.image_names]
     model.camera_parameters = [np.asarray(parameters, float) for parameters in model.camera_parameters]
     for row, (name, parameters) in enumerate(zip(model.camera_models, model.camera_parameters)):
         if name not in CAMERA_MODELS:
@@ -139,7 +150,7 @@ def _check_model(fields: _Fields) -> None:
         _require(parameters.shape == (needed,) and np.isfinite(parameters).all(), cause)
     fields.whole("camera_sizes", cameras, 2, what="a whole number of pixels")
     fields.rows("image_cameras", images, ("cameras", cameras), wraps=True)
-    fields.real("poses", images, 7)
+    fields.poses("poses", images, 7)
     points, keypoints = fields.real("points", fields.ids("point_ids", 0), 3), fields.real("keypoints", None, 2)
     fields.real("errors", points)
     _check_colors(fields, points)

@@ -16,7 +16,7 @@ from ._colmap import assemble, attach_rigs, disassemble, rig_tables
 from ._fields import Data, checked
 from ._foreign import foreign_table
 from ._g2o import graph_text, read_graph
-from ._output import SUFFIXES, write_file, write_folder
+from ._output import SUFFIXES, compression_by_name, format_by_name, write_file, write_folder
 from ._pose_graph import PoseGraph
 from ._records import NOISES
 from ._source import MAX_BYTES, FormatError, PathLike, Source
@@ -32,8 +32,6 @@ FORMATS = {
 }
 # Where a folder holds both forms, COLMAP reads the binary one.
 _FORMS: dict[str, tuple[str, Any]] = {"colmap-binary": (".bin", _colmap_binary), "colmap-text": (".txt", _colmap_text)}
-_OTHER_ARCHIVES = (".xz", ".lzma", ".zst", ".lz4", ".zip", ".7z", ".tar", ".tgz")
-_OTHER_FORMATS = ("ply", "pcd", "obj", "nvm", "json", "yaml", "csv", "npy", "npz", "pt", "tum", "kitti")
 _PARTS = ("cameras", "images", "points3D")
 _PACKED = ("", *SUFFIXES.values())
 _MODEL_FILES = ["".join(name) for name in itertools.product([*_PARTS, "rigs", "frames"], (".bin", ".txt"), _PACKED)]
@@ -103,16 +101,7 @@ def _read_folder(folder: Path, skip_unknown: bool, max_bytes: int, formats: Iter
 def choose_format(path: PathLike, data: Data, format: str | None) -> str:
     if not isinstance(data, Data):
         raise TypeError(f"write(path, data) takes what read() returns, not a {type(data).__name__}.")
-    name = Path(path)
-    if name.suffix.lower() in _OTHER_ARCHIVES:
-        raise ValueError(f"{name} would not be the {name.suffix} archive that its name promises; use .gz or .bz2.")
-    if format is None:
-        named = (name.with_suffix("") if name.suffix.lower() in SUFFIXES.values() else name).suffix.lower()[1:]
-        if named in _OTHER_FORMATS:
-            raise ValueError(
-                f"{name} would not be the .{named} file that its name promises, but {data.format}; rename it."
-            )
-        format = named if named in FORMATS else data.format
+    format = format_by_name(path, format, FORMATS, data.format)
     if not isinstance(data, FORMATS.get(format, ())):
         choices = " or ".join(name for name, kind in FORMATS.items() if isinstance(data, kind))
         raise ValueError(f"A {type(data).__name__} is written as {choices}, not as {format!r}.")
@@ -141,11 +130,8 @@ def write(path: PathLike, data: Data, *, format: str | None = None, compression:
         # COLMAP would prefer the poses in an older model's frames, or its binary files, to the new ones.
         write_folder(path, files, _MODEL_FILES, compression)
         return
-    compression = compression or next(
-        (c for c, ending in SUFFIXES.items() if Path(path).suffix.lower() == ending), None
-    )
     if isinstance(data, PoseGraph):
         text = graph_text(data, format)
     else:
         text = bundler_text(data) if isinstance(data, BundlerProblem) and format == "bundler" else bal_text(data)
-    write_file(path, text, compression)
+    write_file(path, text, compression or compression_by_name(path))

@@ -88,9 +88,7 @@ def _demands(graph: PoseGraph, name: str, poses: Tensor, landmarks: Tensor) -> t
     return own.numpy(), measured, information, np.zeros((len(at), dim, dim))
 
 
-def hold_gauge(
-    objective: Objective, graph: PoseGraph, roots: dict[str, np.ndarray], poses: Tensor, landmarks: Tensor
-) -> None:
+def hold_gauge(objective: Objective, graph: PoseGraph, poses: Tensor, landmarks: Tensor) -> None:
     """Holds the ids in `FIX`. In each connected component without one, holds what its priors leave free of one pose."""
     count, held = len(poses), graph._fixed_vertices()
     first, priors = _connections(graph, len(held))
@@ -103,9 +101,7 @@ def hold_gauge(
             pivot = min(
                 (priors[name][r[0]] for name, r in rows.items() if len(r) and priors[name][r[0]] < count), default=root
             )
-            jacobians = [
-                _motion_jacobian(graph, n, r, roots[n], poses, landmarks, pivot) for n, r in rows.items() if len(r)
-            ]
+            jacobians = [_motion_jacobian(graph, n, r, poses, landmarks, pivot) for n, r in rows.items() if len(r)]
             if (free := _free_coordinates(np.concatenate(jacobians), graph.dim)) and "poses" in objective.optim_vars:
                 objective.fix(objective.optim_vars["poses"][[int(pivot)]], free)
     for name, mask in zip(("poses", "landmarks"), np.split(held | loose, [count])):
@@ -116,9 +112,9 @@ def hold_gauge(
 @torch.inference_mode(False)
 @torch.enable_grad()
 def _motion_jacobian(
-    graph: PoseGraph, name: str, rows: np.ndarray, roots: np.ndarray, poses: Tensor, landmarks: Tensor, pivot: int
+    graph: PoseGraph, name: str, rows: np.ndarray, poses: Tensor, landmarks: Tensor, pivot: int
 ) -> np.ndarray:
-    """(n, dof): the slopes of those weighted priors as the whole graph moves along the tangent of pose `pivot`."""
+    """(n, dof): the slopes of what those priors measure, as the whole graph moves along the tangent of pose `pivot`."""
     lie: Any = se2 if graph.dim == 2 else se3
     (group, point), kind, factors = graph._classes(), KINDS[name], graph.factors[name]
     noise = _JITTER * np.random.default_rng(0).normal(size=(len(poses) + len(landmarks), 3 * graph.dim - 3))
@@ -136,7 +132,21 @@ def _motion_jacobian(
         data.append(group._wrap(to_group(graph.offsets)[factors.offsets[rows]]))
     assert kind.error is not None
     slopes = [torch.autograd.grad(e.sum(), motion, retain_graph=True)[0] for e in kind.error([vertex], data).T]
-    return (roots[rows] @ torch.stack(slopes, 1).numpy()).reshape(-1, motion.shape[1])
+    return (_measured_directions(factors.information[rows]) @ torch.stack(slopes, 1).numpy()).reshape(
+        -1, motion.shape[1]
+    )
+
+
+def _measured_directions(information: np.ndarray) -> np.ndarray:
+    """(K, d, d): rows of length one or zero that span what each matrix measures. How well it does so must not count,
+    or a stiff prior on a position would hide a weak one on the heading."""
+    scale = np.sqrt(information.diagonal(0, 1, 2).clip(0))
+    products = scale[:, :, None] * scale[:, None]
+    values, vectors = np.linalg.eigh(np.divide(information, products, np.zeros_like(products), where=products > 0))
+    projector = (vectors * (values > _NO_INFORMATION**2)[:, None]) @ vectors.swapaxes(1, 2)
+    rows = np.where(np.abs(projector) > _NO_INFORMATION, projector, 0) * scale[:, None]
+    lengths = np.linalg.norm(rows, axis=2, keepdims=True)
+    return rows / np.where(lengths > 0, lengths, 1)
 
 
 def _free_coordinates(jacobian: np.ndarray, dim: int) -> list[int]:

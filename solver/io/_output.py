@@ -9,7 +9,7 @@ import os
 import secrets
 import shutil
 import sys
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Container, Iterable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
@@ -17,12 +17,35 @@ from typing import Any
 from ._source import PathLike
 
 SUFFIXES = {"gzip": ".gz", "bzip2": ".bz2"}
+_OTHER_ARCHIVES = (".xz", ".lzma", ".zst", ".lz4", ".zip", ".7z", ".tar", ".tgz")
+_OTHER_FORMATS = ("ply", "pcd", "obj", "nvm", "json", "yaml", "csv", "npy", "npz", "pt", "tum", "kitti")
 _STREAMS = {"/dev/stdout": 1, "/dev/fd/1": 1, "/dev/stderr": 2, "/dev/fd/2": 2}
+
+
+def compression_by_name(path: PathLike) -> str | None:
+    return next((name for name, suffix in SUFFIXES.items() if Path(path).suffix.lower() == suffix), None)
+
+
+def format_by_name(path: PathLike, chosen: str | None, formats: Container[str], default: str) -> str:
+    """The `chosen` format, or the one of `formats` that the name ends in, or the default. Refuses a name that promises
+    another kind of file."""
+    name = Path(path)
+    if name.suffix.lower() in _OTHER_ARCHIVES:
+        raise ValueError(f"{name} would not be the {name.suffix} archive that its name promises; use .gz or .bz2.")
+    if chosen is not None:
+        return chosen
+    if (named := (name.with_suffix("") if compression_by_name(name) else name).suffix.lower()[1:]) in formats:
+        return named
+    if named in _OTHER_FORMATS:
+        raise ValueError(f"{name} would not be the .{named} file that its name promises, but {default}; rename it.")
+    return default
 
 
 def check_target(path: PathLike, folder: bool) -> Path:
     """The real path, after raising the error that writing there is bound to meet."""
     given, target = Path(path), Path(os.path.realpath(path))
+    if not os.fspath(path):  # As from a shell variable that is not set. `Path` would take it for the working folder.
+        raise OSError(errno.ENOENT, "The name to write to is empty; for the working folder, give '.'.")
     if (given.exists() and given.is_dir() != folder) or (not folder and os.fspath(path).endswith(os.sep)):
         code = errno.ENOTDIR if folder else errno.EISDIR
     elif given.exists() and not (folder or given.is_file()):

@@ -89,8 +89,12 @@ class PoseGraph:
 
     @property
     def odometry(self) -> np.ndarray:
-        """(K,) bool: the edges that join poses which are neighbours in the order of ids."""
-        return np.abs(self.edges[:, 0] - self.edges[:, 1]) == 1
+        """(K,) bool: the edges that join poses which are neighbours in the order of ids. A gap in the ids that could
+        hold all the poses separates two robots or sessions."""
+        first, second = np.sort(self.edges.astype(np.int64) % max(len(self.ids), 1), axis=1).T
+        gaps = np.abs(np.diff(self.ids.astype(np.int64)).astype(float))
+        breaks = np.flatnonzero(gaps > len(self.ids) * np.median(gaps)) if len(gaps) else []
+        return (second == first + 1) & ~np.isin(first, breaks)
 
     def __repr__(self) -> str:
         sizes = [counted(len(self.ids), "pose"), counted(len(self.edges), "edge")]
@@ -121,7 +125,7 @@ class PoseGraph:
             init: "file" keeps the file's values and fills gaps along a spanning tree; "aligned" moves those onto the
                 priors as a whole; "tree" and "chordal" replace all that are not held. Held are those in `fixed`, and
                 the first pose of any component that has neither one of those nor a prior. "auto" takes the cheapest
-                of "file", "aligned" and, unless there is a loss, "chordal".
+                of "file", "aligned" and, with no loss or "huber", "chordal".
             loss: "huber", "cauchy", "welsch", "tukey", or "gnc" for `th.GraduatedNonConvexity`.
             loss_scale: The norm of a weighted residual at which the loss sets in; by default that of χ² at 99%.
             trust_odometry: Moves the edges in `odometry` to a cost of that name, which has no loss.
@@ -156,7 +160,7 @@ class PoseGraph:
         for name, table in factors.items():
             for cost in self._costs(build, name, table, roots[name], arrays, trust_odometry):
                 objective.add(build.robust(cost) if KINDS[name].robust and cost.name != "odometry" else cost)
-        hold_gauge(objective, self, roots, poses, landmarks)
+        hold_gauge(objective, self, poses, landmarks)
         return (
             (objective, next(iter(starts)), None)
             if len(starts) == 1
@@ -202,16 +206,16 @@ class PoseGraph:
             data = [z, arrays["offsets"][factors.offsets]] if len(factors.offsets) else [z]
             yield AutoDiffCostFunction(ends, kind.error, roots.shape[1], MatrixCostWeight(weights), data, name=name)
             return
-        trusted, poses = self.odometry & trust, arrays["poses"]
+        trusted, poses = self.odometry if trust else np.zeros(len(self.edges), bool), arrays["poses"]
         for part, rows in (("odometry", trusted), ("edges", ~trusted)):
             if rows.any():
                 (i, j), (z_rows, w_rows) = self.edges[rows].T, (a if rows.all() else a[rows] for a in (z, weights))
                 yield Between(poses[i], poses[j], z_rows, MatrixCostWeight(w_rows), name=part)
 
     def _candidates(self, build: Builder) -> list[str]:
-        """The starts that "auto" compares. False edges bend a chordal one, and a loss says that there may be some."""
+        """The starts that "auto" compares. False edges bend a chordal one, and a loss that levels off keeps it so."""
         tied = tied_to_world(self, self._fixed_vertices()[len(self.poses) :])
-        return ["file", *["aligned"] * tied, *["chordal"] * (build.loss is None)]
+        return ["file", *["aligned"] * tied, *["chordal"] * (build.loss in (None, "huber"))]
 
     def _fixed_vertices(self) -> np.ndarray:
         """A mask over the poses, followed by the landmarks."""

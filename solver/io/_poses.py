@@ -11,9 +11,10 @@ from solver.lie import se3
 
 def to_group(values: np.ndarray) -> Tensor:
     """The storage of SE2, (N, 4), or of SE3, (N, 3, 4), in float64."""
+    values = values.astype(float)
     if values.shape[1] == 3:
         return torch.from_numpy(np.column_stack([values[:, :2], np.cos(values[:, 2]), np.sin(values[:, 2])]))
-    return se3.from_position_quaternion(torch.from_numpy(widened(values, 7)[:, [0, 1, 2, 6, 3, 4, 5]].astype(float)))
+    return se3.from_position_quaternion(torch.from_numpy(widened(values, 7)[:, [0, 1, 2, 6, 3, 4, 5]]))
 
 
 def from_group(poses: Tensor, width: int) -> np.ndarray:

@@ -90,13 +90,17 @@ def frame_poses(rigs: Rigs, at: Mounts, poses: np.ndarray) -> np.ndarray:
     own[mounted] = from_group(se3.between(to_group(rigs.sensor_poses[sensors[mounted]]), to_group(own[mounted])), 7)
     result = np.tile(IDENTITY, (len(rigs.frames), 1))
     result[frames] = own
-    given = to_group(poses).numpy()
-    gap = np.abs(to_group(image_poses(rigs, at, result)).numpy() - given).max((1, 2), initial=0)
-    if (apart := gap > 1e-9 * np.abs(given).max((1, 2), initial=1)).any():
+    if (apart := poses_differ(image_poses(rigs, at, result), poses, 1e-9)).any():
         raise ValueError(
             f"the poses of the images in frame {rigs.frames[at.frame[apart.argmax()], 0]} do not fit its rig"
         )
     return result
+
+
+def poses_differ(found: np.ndarray, given: np.ndarray, tolerance: float) -> np.ndarray:
+    """(I,) bool: by more than that share of the given pose's largest entry."""
+    a, b = to_group(found).numpy(), to_group(given).numpy()
+    return np.abs(a - b).max((1, 2), initial=0) > tolerance * np.abs(b).max((1, 2), initial=1)
 
 
 class Rigging(NamedTuple):

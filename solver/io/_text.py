@@ -173,9 +173,13 @@ def require(good: np.ndarray, source: Source, lines: np.ndarray | None, cause: s
         raise source.error(cause.format(*(v[row] for v in values)), None if lines is None else lines[row])
 
 
-def require_rotations(quaternions: np.ndarray, source: Source, lines: np.ndarray | None) -> None:
+def are_rotations(quaternions: np.ndarray) -> np.ndarray:
     size = np.abs(quaternions).max(1, initial=0)
-    require((size > 1e-6) & (size < 1e6), source, lines, "the quaternion is zero or huge, so it is not a rotation.")
+    return (size > 1e-6) & (size < 1e6)
+
+
+def require_rotations(quaternions: np.ndarray, source: Source, lines: np.ndarray | None) -> None:
+    require(are_rotations(quaternions), source, lines, "the quaternion is zero or huge, so it is not a rotation.")
 
 
 def format_rows(tag: str, *columns: np.ndarray) -> Iterator[bytes]:

@@ -15,7 +15,7 @@ from solver.core import Array
 from solver.geometry import SE2, SE3, Variable
 from solver.lie import se3, so3
 
-from ._output import SUFFIXES, write_file
+from ._output import compression_by_name, format_by_name, write_file
 from ._pose_graph import PoseGraph
 from ._poses import from_group, to_group
 from ._source import MAX_BYTES, PathLike, Source
@@ -95,9 +95,8 @@ def write_trajectory(
     matrices, a list of the rows of those, or a `PoseGraph`. Planar poses lie at z = 0.
     Without `times`, those of a TUM file count the poses.
     """
-    if format is None:
-        named = [suffix[1:] for suffix in map(str.lower, Path(path).suffixes) if suffix[1:] in _FORMATS]
-        format = named[-1] if named else "kitti" if times is None else "tum"
+    named = [suffix[1:] for suffix in map(str.lower, Path(path).suffixes) if suffix[1:] in _FORMATS]  # As in a.tum.txt.
+    format = format_by_name(path, format, _FORMATS, named[-1] if named else "kitti" if times is None else "tum")
     if format not in _FORMATS:
         raise ValueError(f"A trajectory's format is 'tum' or 'kitti', not {format!r}.")
     spatial = _spatial(_stacked(poses).detach().cpu().double())
@@ -107,8 +106,7 @@ def write_trajectory(
     if not (finite := spatial.isfinite().flatten(1).all(1).numpy() & np.isfinite(stamps)).all():
         raise ValueError(f"Pose {finite.argmin()}, or its time, is not finite; leave it out.")
     columns = (stamps, from_group(spatial, 7)) if format == "tum" else (spatial.numpy(),)
-    compression = {suffix: name for name, suffix in SUFFIXES.items()}.get(Path(path).suffix.lower())
-    write_file(path, format_rows("", *columns), compression)
+    write_file(path, format_rows("", *columns), compression_by_name(path))
 
 
 def _stamps(times: Any) -> np.ndarray:
@@ -120,7 +118,7 @@ def _stamps(times: Any) -> np.ndarray:
         steps = given.flatten().sort().values.diff()
         if resolution > 1 or (len(steps) and resolution > steps.median()):
             raise ValueError("float32 cannot tell times as large as these apart; keep them in float64 throughout.")
-    return given.double().numpy()
+    return (given.double() if given.is_floating_point() else given.long()).numpy()  # Nanoseconds need all 64 bits.
 
 
 def _stacked(poses: Any) -> Tensor:

@@ -52,9 +52,15 @@ def test_the_default_start_unfolds_public_graphs(data, run, name, options, start
     assert result["init"] == start
 
 
+def test_the_default_start_unfolds_a_graph_under_hubers_loss(data, run):
+    """No edge of the plain optimum is beyond the loss's scale, so that is this optimum too."""
+    result = json.loads(run(data("posegraph/MIT.g2o"), "--json", "-q", "--loss", "huber")[1])
+    assert result["final_cost"] == pytest.approx(20.603474, rel=2e-5)
+
+
 def test_a_solved_or_robust_start_is_kept(tmp_path, run):
     path = save(tmp_path, graph_text(3, landmarks=True))
-    assert "start      file" in run(path, "--loss", "huber")[1]
+    assert "start      file" in run(path, "--loss", "cauchy")[1]
     run(path, "-o", path)
     assert "start      file" in run(path)[1]
 

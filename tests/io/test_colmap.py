@@ -1,6 +1,7 @@
 """Camera models and rigs, against pycolmap."""
 
 import dataclasses
+import warnings
 
 import numpy as np
 import pytest
@@ -86,3 +87,12 @@ def test_frames_decide_the_poses_and_edits_must_respect_them(tmp_path):
         th.io.write(tmp_path / "out", model)
     th.io.write(tmp_path / "out", untied := dataclasses.replace(model, rigs=None))
     assert_same(untied, th.io.read(tmp_path / "out"))
+
+
+def test_poses_that_were_edited_beside_the_frames_get_a_warning(tmp_path):
+    with pytest.warns(th.io.DataWarning, match=r"2 images \(first: id 12\) differ from the images file's"):
+        model = load(tmp_path, rig_texts())
+    th.io.write(tmp_path / "out", model)
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        th.io.read(tmp_path / "out")

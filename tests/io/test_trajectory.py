@@ -124,3 +124,15 @@ def test_homogeneous_matrices_are_written(tmp_path):
 def test_a_list_of_matrices(tmp_path, pose):
     th.io.write_trajectory(path := tmp_path / "poses.tum", [pose, pose.numpy()])
     assert_close(th.io.read_trajectory(path)[0].tensor, POSE.expand(1, 2, 3, 4))
+
+
+def test_whole_nanoseconds_keep_every_digit(tmp_path):
+    times = np.array([1403636579763555584, 1403636579763555585])
+    th.io.write_trajectory(tmp_path / "a.tum", [th.SE3(), th.SE3()], times)
+    assert [int(row.split()[0]) for row in (tmp_path / "a.tum").read_text().splitlines()] == times.tolist()
+
+
+@pytest.mark.parametrize("name", ["a.tum.xz", "a.npy", "a.csv"])
+def test_a_name_that_promises_another_kind_of_file_is_refused(tmp_path, name):
+    with pytest.raises(ValueError, match="that its name promises"):
+        th.io.write_trajectory(tmp_path / name, [th.SE3()])

@@ -1,5 +1,6 @@
 import dataclasses
 import os
+import pathlib
 
 import numpy as np
 import pytest
@@ -256,3 +257,28 @@ def test_the_standard_output_keeps_what_it_has_and_gets(tmp_path, capfd):
     th.io.write("/dev/stdout", graph)
     print("after")
     assert capfd.readouterr().out == f"before\n{(tmp_path / 'out').read_text()}after\n"
+
+
+def test_an_empty_name_is_not_the_working_folder(tmp_path, monkeypatch):
+    model = load(tmp_path, SAMPLES["colmap"])
+    (work := tmp_path / "work").mkdir()
+    (work / "images.bin").write_text("another model's")
+    monkeypatch.chdir(work)
+    with pytest.raises(FileNotFoundError, match="name to write to is empty"):
+        th.io.write("", model)
+    assert [path.name for path in work.iterdir()] == ["images.bin"]
+
+
+@pytest.mark.parametrize(("name", "field"), [("g2o-3d", "poses"), ("g2o-3d", "measurements"), ("colmap", "poses")])
+def test_a_zero_quaternion_is_not_written(tmp_path, name, field):
+    data = load(tmp_path, SAMPLES[name])
+    getattr(data, field)[1, 3:] = 0
+    with pytest.raises(ValueError, match=f"{field} holds a quaternion that is zero"):
+        th.io.write(tmp_path / "out", data)
+
+
+def test_image_names_may_be_paths(tmp_path):
+    model = load(tmp_path, SAMPLES["colmap"])
+    names, model.image_names = model.image_names, [pathlib.PurePosixPath(name) for name in model.image_names]
+    th.io.write(tmp_path / "out", model)
+    assert th.io.read(tmp_path / "out").image_names == names
