@@ -93,7 +93,7 @@ class PoseGraph:
         hold all the poses separates two robots or sessions."""
         first, second = np.sort(self.edges.astype(np.int64) % max(len(self.ids), 1), axis=1).T
         gaps = np.abs(np.diff(self.ids.astype(np.int64)).astype(float))
-        breaks = np.flatnonzero(gaps > len(self.ids) * np.median(gaps)) if len(gaps) else []
+        breaks = np.flatnonzero(gaps > len(self.ids) * np.median(gaps)) if len(gaps) else gaps
         return (second == first + 1) & ~np.isin(first, breaks)
 
     def __repr__(self) -> str:
