@@ -41,7 +41,7 @@ class TheseusLayer(nn.Module):
     def _modules_in_costs(self) -> list[nn.Module]:
         if not self.objective.optim_vars:
             return []
-        groups = access.layout(self.objective).members
+        groups = access.layout(self.objective).all_members
         # Other modules that a cost reaches may own this layer, and torch cannot walk a cycle of modules.
         functions = (vars(group.costs[0]._innermost()).get("_err_fn") for group in groups)
         return list(dict.fromkeys(function for function in functions if isinstance(function, nn.Module)))

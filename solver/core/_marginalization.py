@@ -129,6 +129,7 @@ def marginalize(objective: Objective, variables: Any, name: str | None) -> Linea
         if prior is not None:
             _choose_chart(prior, replaced, layout, clique, problem, values)
 
+    objective._had_indices |= bool(layout.indices)
     # The prior comes first, so that its variables never leave, and keep their order, bounds and fixed coordinates.
     if prior is not None:
         objective.add(prior)

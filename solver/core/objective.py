@@ -52,6 +52,8 @@ class Objective(Restrictions):
     `native=False` every cost is evaluated by torch itself, which is slower but can be stepped through in a debugger.
     """
 
+    _had_indices = False  # Marginalising may have frozen the last `Index`. Its arrays may still have spare elements.
+
     def __init__(
         self,
         dtype: torch.dtype | None = None,
@@ -190,7 +192,8 @@ class Objective(Restrictions):
             if not self.optim_vars:
                 raise ValueError("The objective has no costs; add one with objective.add(cost).")
             batch, unknowns, indices = self._common_batch(), self.optim_vars.values(), self._indices().values()
-            self._layout = Layout(unknowns, self._terms(), indices, self._apart, self.device, batch, self._layout)
+            settings = self._apart, self.device, batch, self._layout, self._had_indices
+            self._layout = Layout(unknowns, self._terms(), indices, *settings)
             self._layout_version = self._version.number
         return self._layout
 

@@ -48,7 +48,8 @@ def draw_samples(solver: LinearSolver, count: int, temperature: float) -> Tensor
         regular = posterior.only(ok, lambda *point: _Posterior.of(Model.at(*point), None, precise))
         draws = samples(regular.model, regular.factor, count, temperature)
         named = layout.named(tuple(torch.stack(xs, dim=-1) for xs in zip(*draws)))
-        drawn = torch.cat([named[v].reshape(len(named[v]), -1, count) for v in solver.linearization.ordering], dim=1)
+        filled = [named[v] for v in solver.linearization.ordering if v in named]  # An empty kind has no pool.
+        drawn = torch.cat([x.flatten(1, -2) for x in filled], dim=1)
         return where_regular(drawn, ok, "sample", lambda: posterior.why_not(layout, ok, "distribution to sample"))
 
 

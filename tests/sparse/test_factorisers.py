@@ -119,6 +119,17 @@ def test_an_exactly_zero_pivot(factorise):
     assert torch.equal(factor.solve(torch.ones(1, 60, dtype=torch.float64)), (~factor.singular).double())
 
 
+def test_a_batch_of_large_systems_is_solved_by_lu_on_several_threads():
+    jacobian, before = p.random_jacobian(p.grid_pattern(6), rows=12), torch.get_num_threads()
+    rhs = p.random_vector(jacobian, 1)
+    torch.set_num_threads(2)
+    try:
+        found = sparse.dense_lu(jacobian).solve(rhs)
+    finally:
+        torch.set_num_threads(before)
+    p.assert_near(p.dense_system(jacobian) @ found, rhs, 1e-8)
+
+
 @direct
 def test_an_indefinite_element_is_flagged(factorise):
     jacobian = p.random_jacobian(p.grid_pattern(5), rows=12)

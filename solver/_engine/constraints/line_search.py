@@ -108,6 +108,8 @@ def expectation(
 
 def move(problem: Problem, values: Values, step: Tensor, length: Tensor) -> Values:
     step, bounds = product(step, length.to(step.dtype)), problem.bounds
+    if torch.is_grad_enabled():  # A failed element's step may be NaN, which a zero cotangent would not stop.
+        step = select(length > 0, step, 0)
     return problem.move(values, bounds.reaching(values, step) if bounds and bounds.bounded else step)
 
 

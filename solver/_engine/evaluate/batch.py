@@ -58,13 +58,17 @@ def is_independent(function: ResidualFunction, operands: Operands) -> bool:
 
 def _on_batch(
     function: ResidualFunction, given: list[Tensor], order: int
-) -> tuple[list[Tensor], list[program.CallLog], bool] | None:
-    """The inputs of a run on the whole batch, its logs, and whether shared inputs were expanded. None if it fails."""
+) -> tuple[program.Dependence | None, bool] | None:
+    """How a run on the whole batch depends on it, and whether shared inputs were expanded for that run. None if it
+    fails. A dependence that expanding removes is an operation that does not broadcast, as `gather` does not."""
+    first = None
     for expands in (False, True):
         inputs = [x.expand(len(given[0]), *x.shape[1:]) for x in given] if expands else given
         if whole := _logs(function, inputs, order):
-            return inputs, whole, expands
-    return None
+            if (found := _dependence(function, inputs, whole, order)) is None:
+                return None, expands
+            first = first or (found, expands)
+    return first
 
 
 def check_packed(function: ResidualFunction, operands: Operands, batches: Sequence[int]) -> None:
@@ -78,7 +82,7 @@ def check_packed(function: ResidualFunction, operands: Operands, batches: Sequen
     given = [x.expand(batch, *x.shape[1:]) for x, batch in zip(operands.first(), batches)]
     # Only the error is judged, since numeric Jacobians go on while any element needs a smaller step.
     ran = _on_batch(function, [given[0].new_zeros(batches[0], function.dof), *given], 0)
-    if ran and (found := _dependence(function, ran[0], ran[1], 0)):
+    if ran and (found := ran[0]):
         function.warn(
             f"is evaluated on each batch element alone, since each has its own graph. But {found.reason}, so that "
             "differs from calling it on the whole batch. Pass what it needs of the batch as an auxiliary variable."
@@ -109,8 +113,7 @@ def _decide(
         if run is None or any(y.shape[0] != 1 for y in run.outputs):
             return WholeBatch("it only works on the whole batch", True), ""  # The user will see its error.
         return None, ""  # It only works on one element.
-    inputs, whole, expands = ran
-    found = _dependence(function, inputs, whole, order)
+    found, expands = ran
     if found is None:
         # What a function does after it has read values may change with them, so its structure proves nothing.
         unproved = run is None or run.reads_values

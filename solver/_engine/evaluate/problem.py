@@ -16,6 +16,7 @@ from solver._sparse import BlockHessian, BlockJacobian, Source
 
 from ..bounds import Bounds
 from ..plan import COST, ERROR, SCALE, CostGroup, Operands, Plan, Values, VariableBlock, detached
+from .absent import AbsentKernel
 from .batch import check_packed
 from .eager import EagerKernel
 from .kernels import Kernel, bind
@@ -113,7 +114,7 @@ class Problem:
 
     @property
     def native(self) -> bool:
-        return EagerKernel not in map(type, self.kernels + self.retractions)
+        return {EagerKernel, AbsentKernel}.isdisjoint(map(type, self.kernels + self.retractions))
 
     @property
     def bounded(self) -> bool:
@@ -172,6 +173,8 @@ class Problem:
             if padding is not None and (torch.is_grad_enabled() or not isinstance(kernel, NativeKernel)):
                 fill = redirected if isinstance(kernel, NativeKernel) and kernel.trace.tables else filled
                 operands = fill(group.presence.packed(padding) if group.presence else padding, operands)
+            if group.presence and not operands.count and isinstance(kernel, EagerKernel):
+                kernel = AbsentKernel(kernel.function, kernel.mapping, kernel.reason)
             yield kernel, operands, partial(_finished, group.presence, padding)
 
     def evaluate(self, term: int, values: Values) -> list[Tensor]:

@@ -10,6 +10,9 @@ from .supernodal import NativeFactor, block_cholesky
 
 DENSE_COPIES = 3  # The matrix, its factor, and a temporary of the same size.
 _COLUMN_ERROR = 16  # Epsilons, as in csrc/cholesky/qr.cpp.
+# Columns. From 150 on MKL's LU starts threads of its own. Inside torch's loop over a batch it then hangs or gives
+# nonsense, once `torch.set_num_threads` has been called.
+_THREADED_LU = 128
 
 
 class _CholeskyFactor(Factor):
@@ -33,7 +36,9 @@ class _CholeskyFactor(Factor):
 class _LuFactor(_CholeskyFactor):
     def __init__(self, matrix: Matrix, system: Tensor, lower: Tensor, pinned: Tensor, fixed: Tensor | None) -> None:
         super().__init__(matrix, lower, pinned, fixed)
-        self._lu, self._pivots, _ = torch.linalg.lu_factor_ex(_delete(system, pinned))
+        system = _delete(system, pinned)
+        parts = system.split(1) if system.is_cpu and system.shape[1] >= _THREADED_LU else [system]
+        self._lu, self._pivots = map(torch.cat, zip(*[torch.linalg.lu_factor_ex(part)[:2] for part in parts]))
 
     def _solve(self, rhs: Tensor) -> Tensor:
         return self._result(torch.linalg.lu_solve(self._lu, self._pivots, self._columns(rhs)), rhs)

@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from solver._engine import CostGroup, Plan, Presence, ResidualFunction, Values, VariableBlock
+from solver._program import as_operand
 from solver._sparse import Pattern, PatternPerElement
 from solver.geometry import Variable
 
@@ -78,7 +79,9 @@ class Layout:
         device: torch.device,
         batch: int,
         previous: Layout | None,
+        had_indices: bool,
     ) -> None:
+        self._had_indices = had_indices
         self.costs, self.indices, self.apart, self.device = costs, list(indices), apart, device
         kinds: dict[Kind, list[Variable]] = {}
         for variable in unknowns:
@@ -111,6 +114,7 @@ class Layout:
         self.pools, self.manifolds = [pools[p] for p in filled], [self._all_manifolds[p] for p in filled]
         self.pool_of = {v: p for p, pool in enumerate(self.pools) for v in pool.variables}
         self.data: list[Stack | tuple[int, ...]] = []  # A shape stands for a constraint's multipliers, which are zero.
+        self._unread = list[int]()  # The places in `data` of what only an empty group has.
         self.groups, self.counts, self._batch = list[Group](), list[list[int]](), batch
         variable_blocks, groups, self._touched = self._variable_blocks(), [], list[np.ndarray]()
         first_blocks = list(itertools.accumulate((block.count for block in variable_blocks), initial=0))
@@ -130,6 +134,8 @@ class Layout:
                 self.groups.append(shared)
                 self.counts.append(own_counts)
                 groups.append(self._cost_group(shared, sources, stacks, rows, present))
+            else:
+                self._unread += range(len(self.data) - len(stacks) + unknowns, len(self.data))
         sizes = np.array([block.dof for block in variable_blocks]).repeat([block.count for block in variable_blocks])
         same = previous is not None and _equal(
             [previous.plan.pattern.block_sizes, *previous._touched], [sizes, *self._touched]
@@ -141,7 +147,7 @@ class Layout:
         self._shapes = [stack.storage for stack in stacks]
         self._lengths = {v: len(v) for s in stacks if s.has_arrays for v in s.variables if isinstance(v, Array)}
         self._rows = [index._on_host().copy() for index in self.indices]
-        varies = self.indices or len(self.groups) < len(self._all_groups)
+        varies = self.indices or self._had_indices or len(self.groups) < len(self._all_groups)
         self.untouched = Untouched(self.pools if varies else [], self._touched if varies else [])
 
     def _variable_blocks(self) -> tuple[VariableBlock, ...]:
@@ -185,6 +191,11 @@ class Layout:
         return [group.members for group in self.groups]
 
     @property
+    def all_members(self) -> list[Members]:
+        """Those of the empty groups too."""
+        return [group.members for group in self._all_groups]
+
+    @property
     def residuals(self) -> list[Residual]:
         return [group.residual for group in self.groups]
 
@@ -225,6 +236,8 @@ class Layout:
         """The unknowns, all with the full batch, and the data."""
         values = [pool.gather() for pool in self.pools]
         data = [s.gather() if isinstance(s, Stack) else values[0].new_zeros(s) for s in self.data]
+        for i in self._unread:  # No kernel asks for its conversion, but the native runner takes floats alone.
+            data[i] = as_operand(data[i], values[0].dtype)
         sizes = {*other_batches, *self._index_batches, *[x.shape[0] for x in values + data]} - {1}
         if len(sizes) > 1 or (0 in sizes) != (self._batch == 0):
             raise Misshapen(f"batch sizes {sorted(sizes)} clash")

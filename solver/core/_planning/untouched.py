@@ -37,6 +37,9 @@ class Untouched:
             parts = np.split(mask, np.cumsum(pool.lengths)[:-1], axis=1) if mask.any() else []
             self.masks |= {variable: part for variable, part in zip(pool.variables, parts) if part.any()}
 
+    def covers(self, pool: int) -> bool:
+        return bool(self.masks) and bool(self._by_pool[pool].all())
+
     def replaced(self, values: Values) -> Values:
         """The values with a finite, touched one in the place of each untouched one, which the engine still retracts."""
         return tuple(_replaced(x, mask) if mask.any() and len(x) else x for x, mask in zip(values, self._by_pool))
@@ -51,6 +54,8 @@ class Untouched:
 
 
 def _replaced(x: Tensor, untouched: np.ndarray) -> Tensor:
+    """If no value is touched, the first serves. Ones stand for padding of NaN or zeros: their retraction is finite."""
     mask, rows = torch.from_numpy(untouched).to(x.device), x.detach().flatten(0, 1)
     sound = ~mask & x.detach().flatten(2).isfinite().all(2)
-    return select(mask, rows.index_select(0, sound.flatten().byte().argmax()[None])[None], x)
+    donor = rows.index_select(0, sound.flatten().byte().argmax()[None])[None]
+    return select(mask, torch.where(donor.isfinite().all() & donor.any(), donor, 1), x)

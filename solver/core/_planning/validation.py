@@ -23,8 +23,8 @@ from .stack import Stack
 
 
 def validate(layout: Layout, problem: Problem, values: Values) -> None:
-    for manifolds, pool, x in zip(layout.manifolds, layout.pools, values):
-        if manifolds.retraction is not None and not manifolds.reported and layout.groups:
+    for p, (manifolds, pool, x) in enumerate(zip(layout.manifolds, layout.pools, values)):
+        if manifolds.retraction and layout.groups and not (manifolds.reported or layout.untouched.covers(p)):
             manifolds.reported = _warn_if_off_manifold(manifolds.maps.prototype, pool, x)
     for g, group in enumerate(layout.groups):
         members, kernel = group.members, problem.kernels[g]

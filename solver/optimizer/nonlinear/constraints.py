@@ -8,6 +8,7 @@ from collections.abc import Mapping
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from solver._engine import REPORTED, Summary, Termination, spread
 from solver._messages import caller
@@ -70,7 +71,7 @@ def report_constraints(layout: Layout, summary: Summary, info: NonlinearOptimize
         beyond = errors[g].abs() if members.relation == "==" else errors[g].relu()
         for cost, part, error in zip(members.costs, found.split(counts, 1), beyond.split(counts, 1)):
             info.multipliers[cost.name] = part if _over_arrays(cost) else part[:, 0]
-            excess[cost.name] = error.amax((1, 2))
+            excess[cost.name] = pad(error.flatten(1), (0, 1)).amax(1)  # It may be empty.
     info.violation, worst = torch.stack(list(excess.values())).max(0)
     if len(infeasible := np.flatnonzero(summary.termination == Termination.INFEASIBLE)):
         first = int(infeasible[0])
