@@ -20,6 +20,7 @@ def solved(*costs):
 
 
 @pytest.mark.parametrize("mode", [None, "vmap", "numeric"])
+@pytest.mark.filterwarnings("error:.*random numbers")
 def test_super_gives_the_parent_s_jacobians(mode):
     class Doubled(th.Difference if mode is None else th.AutoDiffCostFunction):
         def error(self):

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any, NoReturn
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -107,5 +108,5 @@ def couples_rows(y: Tensor, x: Tensor) -> bool:
 
 def generic(like: Tensor) -> Tensor:
     """Values between 0.5 and 1.5 that satisfy no simple relation, and leave torch's generators alone."""
-    generator = torch.Generator("cpu").manual_seed(like.numel())
-    return torch.rand(like.shape, generator=generator, device="cpu").to(like) + 0.5
+    # Torch's generator would make a residual that calls `super().jacobians()` look random.
+    return torch.from_numpy(np.random.default_rng(like.numel()).uniform(0.5, 1.5, like.numel())).to(like).view(like.shape)

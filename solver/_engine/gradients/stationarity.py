@@ -64,7 +64,7 @@ class Stationarity:
         float32 solution: the loss is blind to a symmetry at the returned values, and not quite there, which the inverse
         magnifies.
         """
-        hessian = self._hessian if isolated.all() else self._hessian_without_slope(solver, gauss_newton, ~isolated)
+        hessian = self._hessian_without_slope(solver, gauss_newton, ~clear)
         factor = solver.factor_hessian(hessian, held, gauge_fixed=True)
         if not solver.is_direct:
             return _inverse(factor), factor.ok
