@@ -66,8 +66,10 @@ class _Posterior(NamedTuple):
         return _Posterior(model, conditioned, solver, solver.factor(model.jacobian, None, model.active))
 
     @staticmethod
-    def at(problem: Problem, values: Values, solver: sparse.Solver, ignore_bounds: bool) -> _Posterior:
-        conditioned = Conditioned.at(problem, values, ignore_bounds) if problem.plan.constraints else None
+    def at(
+        problem: Problem, values: Values, solver: sparse.Solver, ignore_bounds: bool, tolerance: float
+    ) -> _Posterior:
+        conditioned = Conditioned.at(problem, values, ignore_bounds, tolerance) if problem.plan.constraints else None
         model = conditioned.model if conditioned else Model.at(problem, values)
         if problem.bounds and problem.bounded and ignore_bounds:
             model = model._replace(active=_fixed(model))
@@ -100,8 +102,9 @@ def _fixed(model: Model) -> Tensor:
 
 
 def covariance(
-    solver: LinearSolver, first: Variable | str, second: Variable | str | None, ignore_bounds: bool
+    solver: LinearSolver, first: Variable | str, second: Variable | str | None, ignore_bounds: bool, tolerance: float
 ) -> Tensor:
+    """`tolerance` is that to which the constraints were met."""
     objective = solver.linearization.objective
     variables = [access.unknown(objective, v) for v in (first, first if second is None else second)]
     with access.evaluating(objective) as (layout, problem, values):
@@ -112,7 +115,7 @@ def covariance(
             )
         check_pairs(rows, columns)
         precise = solver._bind(layout.plan.pattern, values[0]).precise
-        at = partial(_Posterior.at, solver=precise, ignore_bounds=ignore_bounds)
+        at = partial(_Posterior.at, solver=precise, ignore_bounds=ignore_bounds, tolerance=tolerance)
         ok = (posterior := at(problem, values)).factor.ok
         blocks = posterior.only(ok, at).blocks(rows, columns)
     if blocks.requires_grad and access.has_cut_solution(objective):

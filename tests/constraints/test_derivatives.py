@@ -286,3 +286,20 @@ def test_an_inequality_is_not_active_because_another_is_pressed_hard():
     objective.add_constraint(th.AutoDiffCostFunction([x], lambda v, _: v[0].tensor[:, 1:], 1), "==")
     (optimizer := th.LevenbergMarquardt(objective)).optimize()
     assert optimizer.covariance(x)[0, 0, 0].sqrt().item() / 1e-9 == pytest.approx(1)
+
+
+@pytest.mark.parametrize(("radius", "tolerance"), [(1.0, 1e-4), (1e3, 1e-2)])
+def test_an_inequality_that_was_met_loosely_still_leaves_no_variance_across_it(radius, tolerance):
+    torch.manual_seed(0)
+    inside = radius * torch.nn.functional.normalize(torch.randn(200, 2, dtype=F64)) * (0.3 + 0.6 * torch.rand(200, 1))
+    x, objective = th.Point2(inside), th.Objective(dtype=F64)
+    objective.add(
+        th.Difference(x, th.Point2(inside), th.DiagonalCostWeight(torch.tensor([[1, 2]], dtype=F64) / radius))
+    )
+    disc = th.AutoDiffCostFunction([x], lambda x, _: radius**2 - x[0].tensor.square().sum(1, keepdim=True), 1)
+    objective.add_constraint(disc, "<=")
+    (optimizer := th.LevenbergMarquardt(objective)).optimize(constraint_tolerance=tolerance)
+    with pytest.warns(RuntimeWarning, match="active"):
+        covariance = optimizer.covariance(x) / radius**2
+    outwards = x.tensor / radius
+    assert (outwards[:, None] @ covariance @ outwards[..., None]).max() < 1e-9

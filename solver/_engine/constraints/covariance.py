@@ -32,7 +32,8 @@ class Conditioned(NamedTuple):
     pressed: Tensor  # bool (B, M): the inequalities among those.
 
     @staticmethod
-    def at(problem: Problem, values: Values, equalities_only: bool) -> Conditioned:
+    def at(problem: Problem, values: Values, equalities_only: bool, tolerance: float) -> Conditioned:
+        """An inequality is active within the `tolerance` of the solve, or within the default one if that is wider."""
         plan, like = problem.plan, values[0].new_zeros(problem.batch, 1, dtype=torch.float64)
         with torch.no_grad():
             qp = Subproblem.at(
@@ -40,7 +41,7 @@ class Conditioned(NamedTuple):
             )
         # A constraint's terms may vanish at the solution, but not the change that descent would make to it. A slack is
         # negligible if its square is within the tolerance of that change's.
-        held, tolerance = (qp.lower == 0) | (qp.upper == 0), CONSTRAINT_TOLERANCE[qp.dtype]
+        held, tolerance = (qp.lower == 0) | (qp.upper == 0), max(tolerance, CONSTRAINT_TOLERANCE[qp.dtype])
         pushed = qp.rows_times(torch.where(held, 0, -qp.gradient / qp.metric))
         allowed, _ = allowed_violation(qp, pushed / tolerance**0.5, tolerance)
         pressed = qp.inequality & (qp.constraints >= -allowed) & (qp.penalty > 0) & (not equalities_only)

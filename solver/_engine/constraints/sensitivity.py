@@ -10,8 +10,10 @@ from torch import Tensor
 
 from solver import _sparse as sparse
 from solver._messages import caller
+from solver._program import select
 
 from ..evaluate.problem import Problem
+from ..gradients.stationarity import SLIGHT
 from ..minimize.state import Learnable
 from ..minimize.trial import ROUNDING
 from ..plan import Values, detached
@@ -76,8 +78,23 @@ class Sensitivity:
         self, solver: sparse.Solver, exact: bool, held: Tensor | None
     ) -> tuple[Callable[[Tensor], Tensor], sparse.Factor]:
         """Applies the inverse of the KKT matrix, with the exact Hessian or with JᵀJ. Also gives its factor."""
-        inverse = _Inverse(self._qp, solver, exact, ~self._qp.inequality | (self.multipliers > 0), held, self._floor)
+        settings = solver, exact, ~self._qp.inequality | (self.multipliers > 0), held, self._floor
+        inverse = _Inverse(self._qp, *settings)
+        if exact and not all(map(torch.equal, hessians := self._without_slope(inverse.kkt), self._qp.hessians)):
+            inverse = _Inverse(self._qp._replace(hessians=hessians), *settings)
         return inverse, inverse.kkt.factor
+
+    def _without_slope(self, kkt: Kkt) -> tuple[Tensor, ...]:
+        """The Hessians at the residuals that a last step would leave, which is free of a stiff cost's round-off. See
+        `Stationarity`, which does the same."""
+        qp, values = self._qp, detached(self.values)
+        slope = qp.gradient + qp.columns_times(self.multipliers)
+        step = kkt.correction(slope, torch.zeros_like(self.multipliers))[0]
+        x, cost = self.problem.magnitudes(values).double(), self.problem.cost_without_constraints(values).abs()
+        noise = (ROUNDING * torch.finfo(qp.dtype).eps) ** 2 * (qp.metric * x * x).sum(1)
+        slight = (slope * step).sum(1).abs() / 2 <= SLIGHT * cost + noise
+        changes = [change.to(qp.dtype) for change in qp.jacobian.matvec(select(slight, step, 0))]
+        return tuple(self.problem.with_changed_residuals(qp.hessians, values, changes))
 
     @torch.no_grad()
     def strictly_complementary(self) -> Tensor:

@@ -260,14 +260,19 @@ class Problem:
         return BlockHessian(self.plan.pattern, tuple(parts))
 
     @torch.no_grad()
-    def with_changed_residuals(self, hessian: BlockHessian, values: Values, changes: Sequence[Tensor]) -> BlockHessian:
-        """The `hessian` as it would be if the residuals of `linearize` had these changes."""
-        blocks, each = [], self.to_second_order(values).each(values)
-        for group, block, change, (kernel, operands, finished) in zip(self.plan.groups, hessian.blocks, changes, each):
-            multipliers = (group.presence.packed(change) if group.presence else change) * kernel.value(SCALE, operands)
-            # A residual that a loss ignores may have no finite curvature.
-            blocks.append(block + finished(kernel.error_hessian(operands, multipliers)).double().nan_to_num(0, 0, 0))
-        return BlockHessian(self.plan.pattern, blocks)
+    def with_changed_residuals(
+        self, blocks: Sequence[Tensor], values: Values, changes: Sequence[Tensor]
+    ) -> list[Tensor]:
+        """A Hessian's `blocks` as they would be if the residuals of `linearize` had these changes. An empty block, as
+        of an affine cost, stays so."""
+        changed, each = [], self.to_second_order(values).each(values)
+        for group, block, change, (kernel, operands, finished) in zip(self.plan.groups, blocks, changes, each):
+            if block.numel() and group.relation is None:
+                forces = (group.presence.packed(change) if group.presence else change) * kernel.value(SCALE, operands)
+                # A residual that a loss ignores may have no finite curvature.
+                block = block + finished(kernel.error_hessian(operands, forces)).double().nan_to_num(0, 0, 0)
+            changed.append(block)
+        return changed
 
     def retract(self, values: Values, step: Tensor) -> Values:
         moved = []

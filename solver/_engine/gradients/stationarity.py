@@ -19,7 +19,7 @@ from ..minimize.trial import resolution
 from ..plan import Values, detached
 
 Inverse = Callable[[Tensor], Tensor]
-_SLIGHT = 1e-3  # Of the cost. A step that gains less changes the residuals, and so their curvature, by under 3%.
+SLIGHT = 1e-3  # Of the cost. A step that gains less changes the residuals, and so their curvature, by under 3%.
 
 
 def _inverse(factor: sparse.Factor) -> Inverse:
@@ -82,14 +82,16 @@ class Stationarity:
 
         Those have no slope, so that Hessian is exactly flat along a gauge. With the slope that a tolerance leaves it is
         not, and holding a coordinate that the gauge hardly moves would magnify the difference by the inverse square of
-        that coordinate's share. A step that offers much, as where J loses rank, is no correction, and is left out.
+        that coordinate's share. A stiff cost's round-off likewise gives a false curvature, which swamps the soft modes.
+        A step that offers much, as where J loses rank, is no correction, and is left out.
         """
         problem, model = self.problem, self._model
         step, cost = gauss_newton(model.descent), problem.cost_column(model.values).abs()
         least = resolution(cost, model.noise(), torch.finfo(solver.dtype).eps, problem.plan.residuals_by_element(cost))
-        slight = negligible_change(self._tolerances, cost, least.maximum(_SLIGHT * cost))
+        slight = negligible_change(self._tolerances, cost, least.maximum(SLIGHT * cost))
         chosen = chosen[:, None] & (dot(model.descent, step, 0.5) <= slight)
         if not chosen.any():
             return self._hessian
         changes = model.jacobian.matvec(select(chosen, step, 0))
-        return self._second_order.with_changed_residuals(self._hessian, model.values, changes)
+        blocks = self._second_order.with_changed_residuals(self._hessian.blocks, model.values, changes)
+        return sparse.BlockHessian(problem.plan.pattern, blocks)

@@ -53,7 +53,8 @@ def _confirmed(summary: Summary, stalled: np.ndarray, solver: sparse.Solver, tol
     held = idle if model.active is None else idle | model.active
     first = solver.precise.factor_hessian(hessian, held, gauge_fixed=True).solve(descent)
     # A stiff residual that is slightly off gives a large false curvature. So the residuals are those after that step.
-    hessian = full.with_changed_residuals(hessian, values, model.jacobian.matvec(first.to(cost.dtype)))
+    blocks = full.with_changed_residuals(hessian.blocks, values, model.jacobian.matvec(first.to(cost.dtype)))
+    hessian = sparse.BlockHessian(hessian.pattern, blocks)
     factor = solver.precise.factor_hessian(hessian, held, gauge_fixed=True)
     step, residuals = factor.solve(descent), problem.plan.residuals_by_element(cost)
     decrement = dot(descent, step, 0.5).maximum(dot(descent, first, 0.5))

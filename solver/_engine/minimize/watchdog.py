@@ -19,7 +19,7 @@ from torch import Tensor
 from .trial import Trial
 
 _FIRST_PATIENCE, _LATER_PATIENCE = 6, 14  # Uphill steps, in the first excursion and in later ones.
-_LARGEST_RISE = 1e6  # An excursion has diverged once its cost is so many times the best point's.
+_SETTLING = 0.5  # Beyond those, an excursion goes on while each step leaves no more than this share of the cost.
 _REFLECTIONS = 8
 _REFLECTION_DAMPING = 2e-4  # An undamped reflection keeps the model's cost as it is, and would never come to rest.
 # Where the model offers less than this share of the cost, a poor step means curvature that JᵀJ lacks. Damping stands in
@@ -28,8 +28,9 @@ _NEARLY_THERE = 0.02
 
 
 def has_diverged(trial: Trial) -> Tensor:
-    """Whether the step has led far uphill, to a cost of NaN, or to a pole."""
-    return ~(trial.new_cost < _LARGEST_RISE * trial.best_cost) | trial.at_pole
+    """Whether the step has led to a pole, to NaN, or to a cost beside which the best is round-off. A lesser rise shows
+    little: a sound step along a soft mode raises the cost by as much as the other costs are stiffer."""
+    return ~(trial.epsilon * trial.new_cost < trial.best_cost) | trial.at_pole
 
 
 class Watchdog(NamedTuple):
@@ -43,7 +44,8 @@ class Watchdog(NamedTuple):
         """Whether a step that finds no better point may be taken."""
         patient = self.uphill < torch.where(self.has_failed, _LATER_PATIENCE, _FIRST_PATIENCE)
         nearly_there = trial.from_best & (trial.predicted < _NEARLY_THERE * trial.cost)
-        return ~has_diverged(trial) & patient & ~(self.has_failed & nearly_there)
+        settling = ~trial.from_best & (trial.new_cost < _SETTLING * trial.cost)
+        return ~has_diverged(trial) & (patient | settling) & ~(self.has_failed & nearly_there)
 
     def after(self, trial: Trial, success: Tensor, uphill: Tensor) -> Watchdog:
         failed = ~success & ~uphill & ~trial.from_best

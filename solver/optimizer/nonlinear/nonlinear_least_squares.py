@@ -57,6 +57,7 @@ class NonlinearLeastSquares(NonlinearOptimizer):
 
     _builtin_step: Callable[[], Tensor] | None = None
     _fell_back = False  # The last solve needed the precision fallback.
+    _constraint_tolerance = 0.0  # That of the last solve.
 
     @uncompiled
     def __init__(
@@ -174,7 +175,7 @@ class NonlinearLeastSquares(NonlinearOptimizer):
             learnable = Learnable(step_size, damping, by_variable[0], by_variable[1], multipliers)
             solution = call.run(settings, learnable, solver, backward)
             front.linearization._system = None  # A callback may have linearised at an earlier point.
-            self._fell_back = solution.summary.fell_back
+            self._fell_back, self._constraint_tolerance = solution.summary.fell_back, sqp.tolerance
             name = solver.describe(self._fell_back) if builtin else type(front).__name__
             return call.finish(solution, name, solver if builtin else None, hook.error if hook else None)
 
@@ -204,7 +205,7 @@ class NonlinearLeastSquares(NonlinearOptimizer):
         with a warning, unless `ignore_bounds`. Under constraints it is the covariance given that they hold, and an
         active inequality counts as a bound does. A singular batch element gets NaN, with a warning.
         """
-        return covariance(self.linear_solver, variable, other, ignore_bounds)
+        return covariance(self.linear_solver, variable, other, ignore_bounds, self._constraint_tolerance)
 
     def explain(self) -> str:
         """How the objective is solved: its groups of like costs, the path that each takes and why, and the solver."""
