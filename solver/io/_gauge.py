@@ -132,15 +132,16 @@ def _motion_jacobian(
         data.append(group._wrap(to_group(graph.offsets)[factors.offsets[rows]]))
     assert kind.error is not None
     slopes = [torch.autograd.grad(e.sum(), motion, retain_graph=True)[0] for e in kind.error([vertex], data).T]
-    return (_measured_directions(factors.information[rows]) @ torch.stack(slopes, 1).numpy()).reshape(
-        -1, motion.shape[1]
-    )
+    least = _NO_INFORMATION**2 * np.median(graph.information.diagonal(0, 1, 2)) if len(graph.edges) else 0
+    directions = _measured_directions(factors.information[rows], least)
+    return (directions @ torch.stack(slopes, 1).numpy()).reshape(-1, motion.shape[1])
 
 
-def _measured_directions(information: np.ndarray) -> np.ndarray:
+def _measured_directions(information: np.ndarray, least: float) -> np.ndarray:
     """(K, d, d): rows of length one or zero that span what each matrix measures. How well it does so must not count,
-    or a stiff prior on a position would hide a weak one on the heading."""
-    scale = np.sqrt(information.diagonal(0, 1, 2).clip(0))
+    or a stiff prior on a position would hide a weak one on the heading. Below the `least` that the edges let a solve
+    resolve, an entry stands for none."""
+    scale = np.sqrt(np.where((diagonal := information.diagonal(0, 1, 2)) > least, diagonal, 0))
     products = scale[:, :, None] * scale[:, None]
     values, vectors = np.linalg.eigh(np.divide(information, products, np.zeros_like(products), where=products > 0))
     projector = (vectors * (values > _NO_INFORMATION**2)[:, None]) @ vectors.swapaxes(1, 2)

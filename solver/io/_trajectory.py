@@ -118,7 +118,8 @@ def _stamps(times: Any) -> np.ndarray:
         steps = given.flatten().sort().values.diff()
         if resolution > 1 or (len(steps) and resolution > steps.median()):
             raise ValueError("float32 cannot tell times as large as these apart; keep them in float64 throughout.")
-    return (given.double() if given.is_floating_point() else given.long()).numpy()  # Nanoseconds need all 64 bits.
+    # Whole nanoseconds need all their 64 bits.
+    return (given.double() if given.is_floating_point() or given.dtype is torch.bool else given).numpy()
 
 
 def _stacked(poses: Any) -> Tensor:

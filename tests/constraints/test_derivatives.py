@@ -303,3 +303,11 @@ def test_an_inequality_that_was_met_loosely_still_leaves_no_variance_across_it(r
         covariance = optimizer.covariance(x) / radius**2
     outwards = x.tensor / radius
     assert (outwards[:, None] @ covariance @ outwards[..., None]).max() < 1e-9
+
+
+def test_an_inequality_that_does_not_bind_takes_no_variance_under_a_loose_tolerance():
+    x, objective = th.Vector(1, dtype=F64), th.Objective(dtype=F64)
+    objective.add(th.Difference(x, th.Vector(tensor=torch.tensor([[0.995]], dtype=F64)), th.ScaleCostWeight(1e4)))
+    objective.add_constraint(th.AutoDiffCostFunction([x], lambda x, _: x[0].tensor - 1, 1), "<=")
+    (optimizer := th.LevenbergMarquardt(objective)).optimize(constraint_tolerance=1e-2)
+    assert optimizer.covariance(x).item() == pytest.approx(1e-8, abs=0)

@@ -380,3 +380,19 @@ def test_a_hanging_chain_equals_slsqp():
             options={"maxiter": 500, "ftol": 1e-10},
         )
         assert cost.item() == pytest.approx(expected.fun, rel=1e-7)
+
+
+@pytest.mark.parametrize("origin", [0, 1e4, 5e6])
+def test_a_free_triangle_with_one_side_held_converges_wherever_it_lies(origin):
+    def sides(x):
+        corners = x[0].tensor.view(-1, 3, 2)
+        return (corners - corners.roll(1, 1)).norm(dim=2)
+
+    torch.manual_seed(0)
+    x, measured = th.Vector(tensor=origin + torch.randn(20, 6, dtype=F64)), 2 + 0.1 * torch.randn(20, 3, dtype=F64)
+    objective = th.Objective(dtype=F64)
+    objective.add(th.AutoDiffCostFunction([x], lambda x, a: sides(x) - a[0].tensor, 3, None, [th.Variable(measured)]))
+    objective.add_constraint(th.AutoDiffCostFunction([x], lambda x, _: sides(x)[:, :1] - 2, 1))
+    info = th.LevenbergMarquardt(objective).optimize()
+    assert (info.converged_iter > 0).all() and info.iterations.max() < 30
+    torch.testing.assert_close(info.last_err, (measured[:, 0] - 2).square() / 2, rtol=0, atol=1e-8)

@@ -342,3 +342,21 @@ def test_a_covariance_that_has_lost_its_digits_is_reported(online):
             except (RuntimeWarning, RuntimeError) as report:
                 outcomes.add(str(report).split()[0])
     assert {"right", "Round-off"} <= outcomes
+
+
+@pytest.mark.parametrize("weight", [1e4, 3e4])
+def test_round_off_in_a_map_s_frame_gives_a_stiff_cost_no_curvature(weight):
+    """A point is held on a sphere, and drawn to d. It comes to rest along d, at (w² + ‖d‖) / (w² + 1)."""
+    torch.manual_seed(0)
+    outwards, origin = torch.nn.functional.normalize(torch.randn(20, 3, dtype=F64)), 5e6
+    target = (1.5 * outwards).requires_grad_()
+
+    def residual(x, d):
+        return torch.cat([weight * ((x - origin).norm(dim=1, keepdim=True) - 1), x - origin - d], 1)
+
+    layer = th.TheseusLayer(th.LevenbergMarquardt(vector_problem(residual, origin + outwards, 4, data={"d": target})))
+    found, length = layer({}, {"backward_mode": "implicit"})[0]["x"], target.norm(dim=1, keepdim=True)
+    expected = target / length * (weight**2 + length) / (weight**2 + 1)
+    torch.testing.assert_close(
+        *[torch.autograd.grad(x[:, 0].sum(), target) for x in (found, expected)], rtol=0, atol=1e-6
+    )

@@ -121,3 +121,10 @@ def test_poses_in_float32_can_be_started_from(tmp_path):
     graph = load(tmp_path, graph_text(2))
     narrow = dataclasses.replace(graph, poses=graph.poses.astype(np.float32))
     assert cost(narrow, init="auto") == pytest.approx(cost(graph, init="auto"), rel=1e-3)
+
+
+@pytest.mark.parametrize("information", [0, 1e-20])
+def test_a_heading_whose_information_stands_for_none_is_held(tmp_path, information):
+    graph = load(tmp_path, chain(range(6), f"EDGE_PRIOR_SE2 0 0 0 1 1 0 0 1 0 {information}\n"))
+    (optimizer := th.GaussNewton(graph.objective())).optimize()
+    assert optimizer.covariance("poses")[0, 0, 2, 2] == 0

@@ -33,7 +33,7 @@ class Conditioned(NamedTuple):
 
     @staticmethod
     def at(problem: Problem, values: Values, equalities_only: bool, tolerance: float) -> Conditioned:
-        """An inequality is active within the `tolerance` of the solve, or within the default one if that is wider."""
+        """`tolerance` is that to which the solve met the constraints."""
         plan, like = problem.plan, values[0].new_zeros(problem.batch, 1, dtype=torch.float64)
         with torch.no_grad():
             qp = Subproblem.at(
@@ -41,9 +41,12 @@ class Conditioned(NamedTuple):
             )
         # A constraint's terms may vanish at the solution, but not the change that descent would make to it. A slack is
         # negligible if its square is within the tolerance of that change's.
-        held, tolerance = (qp.lower == 0) | (qp.upper == 0), max(tolerance, CONSTRAINT_TOLERANCE[qp.dtype])
+        held, default = (qp.lower == 0) | (qp.upper == 0), CONSTRAINT_TOLERANCE[qp.dtype]
         pushed = qp.rows_times(torch.where(held, 0, -qp.gradient / qp.metric))
-        allowed, _ = allowed_violation(qp, pushed / tolerance**0.5, tolerance)
+        allowed, _ = allowed_violation(qp, pushed / default**0.5, default)
+        allowed = allowed.maximum(
+            pushed.clamp(max=tolerance)
+        )  # A looser solve leaves slack, which descent would close.
         pressed = qp.inequality & (qp.constraints >= -allowed) & (qp.penalty > 0) & (not equalities_only)
         active = pressed | (~qp.inequality & (qp.penalty > 0))
         residuals, jacobian = problem.linearize(values)

@@ -138,8 +138,8 @@ def next_history(
         # The softest modes do not show in it at all. Only the subproblem's whole step settles them, and only undamped.
         solved = expected.negligible | (~outcome.rough & (landing.length * expected.reach == 1))
         newton = solved & (outcome.curvature.damping == 0)
-        # A stiff cost's round-off hides the soft modes' slope from the residual, but not from a damped step.
-        flat = expected.decrease.abs() * outcome.curvature.damping <= epsilon * size
+        # A stiff cost's round-off hides the soft modes' slope from the residual, but not from a damped step's dᵀHd.
+        flat = (expected.decrease + expected.pull).abs() * outcome.curvature.damping <= epsilon * size
         flat = flat | (size <= (ROUNDING * epsilon) ** 2 * (extent + controls.first_extent))
         at_round_off, relative = residual.isfinite() & (residual <= noise) & solved & flat, (residual < share) & newton
         absolute, settled = (

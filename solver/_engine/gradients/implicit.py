@@ -106,7 +106,7 @@ def invert_hessian(
     """
     first, factor = system.factor(solver, not gauss_newton, active)
     clear = factor.ok
-    if gauss_newton or clear.all():
+    if gauss_newton or (clear.all() and not (isinstance(system, Stationarity) and system.noisy.any())):
         return first, clear & (not gauss_newton), clear
     del first, factor  # Its memory serves the next factor.
     second, approximate = system.factor(solver, False, active)

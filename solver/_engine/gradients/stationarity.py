@@ -47,6 +47,14 @@ class Stationarity:
     def _model(self) -> Model:
         return Model.at(self.problem, detached(self.values))
 
+    @functools.cached_property
+    def noisy(self) -> Tensor:
+        """bool (B,): rounding the values shows in the cost, as under a stiff cost far from the origin. The residuals
+        then give the Hessian a false curvature, which no pivot need betray."""
+        values, epsilon = detached(self.values), torch.finfo(self.values[0].dtype).eps
+        rounding = epsilon * self.problem.magnitudes(values).double()
+        return (self._hessian.diagonal() * rounding.square()).sum(1) > epsilon * self.problem.cost(values).abs()
+
     def factor(self, solver: sparse.Solver, exact: bool, held: Tensor | None) -> tuple[Inverse, sparse.Factor]:
         if exact:
             factor = solver.factor_hessian(self._hessian, held, gauge_fixed=False)
@@ -64,7 +72,7 @@ class Stationarity:
         float32 solution: the loss is blind to a symmetry at the returned values, and not quite there, which the inverse
         magnifies.
         """
-        hessian = self._hessian_without_slope(solver, gauss_newton, ~clear)
+        hessian = self._hessian_without_slope(solver, gauss_newton, ~clear | self.noisy)
         factor = solver.factor_hessian(hessian, held, gauge_fixed=True)
         if not solver.is_direct:
             return _inverse(factor), factor.ok

@@ -34,6 +34,7 @@ INITIAL_DAMPING = 1e-6
 _POOR_GAIN, _GOOD_GAIN = 0.25, 0.75
 _RAISE, _LOWER = 10.0, 0.2  # Not each other's inverse, so that the damping cannot cycle between two values.
 _DROP = 1e-3  # After an exact gain, which shows a linear problem, whose soft modes want no damping.
+_FAR_RISE = 1e6  # Of the cost in the first step. An excursion from so far could take up the whole of a short solve.
 # The least damping after a first step that was too bold and gained nothing. After one that did gain, so heavy a damping
 # would share out a large error in one parameter, such as a baseline, among all the others.
 _FAR_DAMPING = 0.1
@@ -90,7 +91,8 @@ class LevenbergMarquardt(Strategy):
         """
         watchdog, initial_cost = memory.watchdog, memory.initial_cost.maximum(trial.best_cost)
         at_start = trial.best_cost == initial_cost
-        first_step_diverged = at_start & trial.from_best & ~watchdog.has_failed & has_diverged(trial)
+        overshot = has_diverged(trial) | (trial.new_cost > _FAR_RISE * trial.cost)
+        first_step_diverged = at_start & trial.from_best & ~watchdog.has_failed & overshot
         cautious = memory.cautious | ~trial.valid | first_step_diverged
         success = self._succeeds(trial, initial_cost)
         uphill = ~success & ~cautious & watchdog.allows(trial)
