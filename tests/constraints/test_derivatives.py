@@ -311,3 +311,22 @@ def test_an_inequality_that_does_not_bind_takes_no_variance_under_a_loose_tolera
     objective.add_constraint(th.AutoDiffCostFunction([x], lambda x, _: x[0].tensor - 1, 1), "<=")
     (optimizer := th.LevenbergMarquardt(objective)).optimize(constraint_tolerance=1e-2)
     assert optimizer.covariance(x).item() == pytest.approx(1e-8, abs=0)
+
+
+@pytest.mark.parametrize("step", [1e-6, 1, 3600, 86400])
+def test_the_unit_of_a_state_that_has_no_cost_changes_neither_solution_nor_variance(step):
+    """A straight line through measured positions, with the speed as a hidden state."""
+    torch.manual_seed(0)
+    count = torch.arange(30, dtype=F64)
+    y, motion = 0.1 * count + torch.randn(30, dtype=F64), torch.tensor([[1, 0], [step, 1]], dtype=F64)
+    x, objective = th.Array(th.Vector, torch.zeros(1, 30, 2, dtype=F64)), th.Objective(dtype=F64)
+    data = [th.Array(th.Variable, y.view(1, 30, 1))]
+    objective.add(th.AutoDiffCostFunction([x], lambda x, a: x[0].tensor[:, :1] - a[0].tensor, 1, None, data))
+    objective.add_constraint(
+        th.AutoDiffCostFunction([x[:-1], x[1:]], lambda x, _: x[0].tensor @ motion - x[1].tensor, 2)
+    )
+    optimizer, design = th.LevenbergMarquardt(objective), torch.stack([1 + 0 * count, count], 1)
+    assert 0 < optimizer.optimize().converged_iter <= 2
+    units, inverse = torch.tensor([1, step], dtype=F64), (design.T @ design).inverse()
+    torch.testing.assert_close(x.tensor[0, 0] * units, inverse @ design.T @ y)
+    torch.testing.assert_close(optimizer.covariance(x)[0, 0] * units.outer(units), inverse, rtol=1e-5, atol=0)

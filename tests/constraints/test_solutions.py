@@ -396,3 +396,18 @@ def test_a_free_triangle_with_one_side_held_converges_wherever_it_lies(origin):
     info = th.LevenbergMarquardt(objective).optimize()
     assert (info.converged_iter > 0).all() and info.iterations.max() < 30
     torch.testing.assert_close(info.last_err, (measured[:, 0] - 2).square() / 2, rtol=0, atol=1e-8)
+
+
+def test_a_fixed_value_in_another_unit_does_not_end_a_float32_solve():
+    """Ohms and farads: a known resistor before an RC element, and a limit on the time constant that never binds."""
+    frequencies, truth = torch.logspace(2, 6, 30), torch.tensor([[1e3, 1.3e5, 0.7e-9]])
+
+    def impedance(p):
+        phase = frequencies * p[:, 1:2] * p[:, 2:]
+        return torch.cat([p[:, :1] + p[:, 1:2] / (1 + phase**2), -p[:, 1:2] * phase / (1 + phase**2)], 1) / 300
+
+    objective = vector_problem(lambda p: impedance(p) - impedance(truth), torch.tensor([[1e3, 1e5, 1e-9]]), 60)
+    objective.fix(x := objective.optim_vars["x"], [0])
+    objective.add_constraint(th.AutoDiffCostFunction([x], lambda p, _: p[0].tensor[:, 1:].prod(1, True) - 1, 1), "<=")
+    th.LevenbergMarquardt(objective).optimize()
+    torch.testing.assert_close(x.tensor, truth, rtol=1e-4, atol=0)

@@ -24,6 +24,7 @@ from ..minimize.trial import ROUNDING
 from ..plan import Plan, Values
 from . import rows
 from .blocks import scatter, squared, weighted, without_rows
+from .metric import completed, or_else
 
 # How much stiffer than the cost each constraint is in the factor. A pass of iterative refinement then gains about as
 # many digits as the factor loses. In float32, so many times the round-off of two constraints that repeat each other
@@ -52,7 +53,7 @@ class Subproblem(NamedTuple):
     restoring: Tensor  # bool (B, 1)
     proximal: Tensor | float  # (B, N): the variable damping, which is added to H.
     # With these scales, metric·d², c²/compliance and compliance·y² are all in units of the cost.
-    metric: Tensor  # (B, N): the diagonal of JᵀJ or of H, whichever is larger. Where no cost is, their mean.
+    metric: Tensor  # (B, N): the diagonal of JᵀJ or of H, whichever is larger. For the rest, see `metric.py`.
     mean_metric: Tensor  # (B, 1)
     compliance: Any = None  # (B, M): the diagonal of A (metric)⁻¹ Aᵀ. Zero for a constraint that no step can change.
     penalty: Any = None  # (B, M): the reciprocal of the KKT matrix's regularisation, or zero with the compliance.
@@ -102,7 +103,7 @@ class Subproblem(NamedTuple):
             sizes,
             restoring,
             _variable_damping(learnable, diagonal, of_costs),
-            _or_else(larger, mean),
+            completed(or_else(larger, diagonal), mean, plan, normal_squares),  # A fixed coordinate has its diagonal.
             mean,
         )
         return qp.with_floor(floor, normal_squares)
@@ -200,11 +201,6 @@ def _larger(diagonal: Tensor, exact: Tensor | float, lower: Tensor, upper: Tenso
 @pointwise
 def _mean(summed: Tensor, count: Tensor) -> Tensor:
     return torch.where(count > 0, summed / count, 1)
-
-
-@pointwise
-def _or_else(x: Tensor, default: Tensor) -> Tensor:
-    return torch.where(x > 0, x, default)
 
 
 @pointwise
