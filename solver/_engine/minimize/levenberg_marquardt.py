@@ -34,6 +34,7 @@ INITIAL_DAMPING = 1e-6
 _POOR_GAIN, _GOOD_GAIN = 0.25, 0.75
 _RAISE, _LOWER = 10.0, 0.2  # Not each other's inverse, so that the damping cannot cycle between two values.
 _DROP = 1e-3  # After an exact gain, which shows a linear problem, whose soft modes want no damping.
+_VINDICATED = 0.01  # A step that leaves this share of the cost stands, unless a column of J shows a plateau or a pole.
 _FAR_RISE = 1e6  # Of the cost in the first step. An excursion from so far could take up the whole of a short solve.
 # The least damping after a first step that was too bold and gained nothing. After one that did gain, so heavy a damping
 # would share out a large error in one parameter, such as a baseline, among all the others.
@@ -124,7 +125,9 @@ class LevenbergMarquardt(Strategy):
         lowered = torch.where(trial.gain > _GOOD_GAIN, damping * _LOWER, damping)
         # Below the noise caution has nothing to guard, and only an undamped step can show convergence.
         exact = ((trial.gain - 1).abs() < EXACT_GAIN) & (~cautious | trial.below_noise)
-        lowered = torch.where(exact, damping * _DROP, lowered)
+        # A heavy damping leads to the nearest minimum, however poor, so it goes quickly while nothing has gone wrong.
+        needless = (trial.gain > _GOOD_GAIN) & (damping > LIGHT_DAMPING) & ~cautious & ~memory.watchdog.has_failed
+        lowered = torch.where(exact | needless, damping * _DROP, lowered)
         least = torch.where(memory.needs_damping, trial.factor_epsilon**_DROPPED_BELOW, self.epsilon**_DROPPED_BELOW)
         return torch.where(lowered < least, 0, lowered)
 
@@ -137,6 +140,7 @@ def _reflected(direction: Tensor, watchdog: Watchdog) -> Tensor:
 @pointwise
 def _flags(memory: Memory, history: History, change: Change) -> tuple[Tensor, ...]:
     """`Step.undamped`; whether the step stops short of bounds; `Step.taken_back`, `Step.ran_off` and `Step.at_pole`."""
-    taken_back = change.is_unstable & (history.iterations > 0) & ~memory.cautious
+    vindicated = (history.cost < _VINDICATED * history.best_cost) & ~change.ran_off
+    taken_back = change.is_unstable & ~vindicated & (history.iterations > 0) & ~memory.cautious
     short = memory.cautious & ((memory.damping >= LIGHT_DAMPING) | ~history.accepted)
     return memory.damping == 0, short, taken_back, change.ran_off, change.at_pole & (memory.watchdog.uphill > 0)
