@@ -153,7 +153,7 @@ class _CallObserver(Findings):
         self._foreign: set[int] = set()  # The memory of tensors that no call made.
         self._captured: list[weakref.ref[Tensor]] = []
         self._calls: list[Hashable] = []
-        self._devices = {x.device for x in inputs if not x.is_cpu}
+        self._devices = {x.device for x in inputs if x.device.type == "cuda"}
 
     def read(self, tensors: Sequence[Tensor]) -> None:
         for tensor in tensors:
@@ -196,7 +196,7 @@ class _CallObserver(Findings):
 
     def _generator_states(self) -> list[Tensor]:
         """A call's name does not show whether it draws random numbers: attention and RNNs have dropout inside."""
-        return [torch.get_rng_state(), *[torch.get_device_module(x).get_rng_state(x) for x in self._devices]]
+        return [torch.get_rng_state(), *map(torch.cuda.get_rng_state, self._devices)]
 
     def finish(self, outputs: tuple[Tensor, ...]) -> Observation:
         # What TorchScript, torch.func or `from_numpy` made also came from no call, but does not outlive the run.

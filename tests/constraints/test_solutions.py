@@ -411,3 +411,18 @@ def test_a_fixed_value_in_another_unit_does_not_end_a_float32_solve():
     objective.add_constraint(th.AutoDiffCostFunction([x], lambda p, _: p[0].tensor[:, 1:].prod(1, True) - 1, 1), "<=")
     th.LevenbergMarquardt(objective).optimize()
     torch.testing.assert_close(x.tensor, truth, rtol=1e-4, atol=0)
+
+
+@pytest.mark.parametrize("angle", [torch.pi, 1e-8])
+def test_a_constraint_that_is_flat_in_the_unknowns_with_a_cost_freezes_no_other(angle):
+    def costs(x):
+        return torch.cat([x[:, :1] - angle, x[:, 1:2] - 5], 1)
+
+    def constraints(x, _):
+        t, z, p, q = x[0].tensor.split(1, 1)
+        return torch.cat([p + q - t.cos(), z - p], 1)
+
+    objective = vector_problem(costs, [[angle, 0, 0.3, 0.2]], 2)
+    objective.add_constraint(th.AutoDiffCostFunction([objective.optim_vars["x"]], constraints, 2))
+    info = th.LevenbergMarquardt(objective).optimize()
+    assert 0 < info.converged_iter < 5 and info.last_err < 1e-20

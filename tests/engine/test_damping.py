@@ -1,7 +1,5 @@
 """The default damping rule, on problems that want opposite things of it."""
 
-import warnings
-
 import numpy as np
 import pytest
 import torch
@@ -172,23 +170,3 @@ def test_an_optimum_on_a_bound_with_no_slope_is_reached(shape):
     assert fit.success.all()
     torch.testing.assert_close(shape(fit.x), y.clamp(min=0))
     torch.testing.assert_close(torch.autograd.grad(shape(fit.x).sum(), y)[0], (y > 0).double())
-
-
-def test_a_first_step_that_removes_nearly_all_the_cost_stands():
-    """An aircraft's place and time of emission, from seven stations. Finding the time turns every line of sight."""
-    torch.manual_seed(0)
-    stations = torch.randn(128, 7, 3, dtype=F64) * tensor([1e4, 1e4, 100])
-    truth = torch.randn(128, 4, dtype=F64) * tensor([2e4, 2e4, 0, 1]) + tensor([0, 0, 5e3, 0])
-
-    def misses(x, stations, arrivals):
-        return ((x[:, None, :3] - stations).norm(dim=2) / 3e8 + x[:, 3:] - arrivals) / 3e-8
-
-    data = {"stations": stations, "arrivals": 3e-8 * (misses(truth, stations, 0) + torch.randn(128, 7, dtype=F64))}
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "The solve failed")
-        bold, damped = (
-            m(vector_problem(misses, [[0, 0, 3e3, 0]], 7, data=data), max_iterations=100).optimize()
-            for m in (th.GaussNewton, th.LevenbergMarquardt)
-        )
-    as_good = (damped.iterations <= 2 * bold.iterations + 5) & (damped.last_err < bold.last_err * (1 + 1e-6))
-    assert as_good[bold.converged_iter > 0].double().mean() > 0.8  # The others find the mirror image.

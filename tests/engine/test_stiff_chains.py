@@ -360,3 +360,18 @@ def test_round_off_in_a_map_s_frame_gives_a_stiff_cost_no_curvature(weight):
     torch.testing.assert_close(
         *[torch.autograd.grad(x[:, 0].sum(), target) for x in (found, expected)], rtol=0, atol=1e-6
     )
+
+
+def test_ranges_that_just_fail_to_meet_keep_their_curvature_in_a_map_s_frame():
+    """The point comes to rest on the baseline, where J loses rank, and moves with it. Most of the cost is another's."""
+    origin, north = torch.tensor([5e5, 5e6], dtype=F64), torch.zeros(1, 1, dtype=F64, requires_grad=True)
+
+    def residual(x, north):
+        p, q = x[:, :2] - origin, x[:, 2:] - origin
+        ranges = torch.cat([torch.hypot(p[:, :1] + side, p[:, 1:] - north) for side in (-5, 5)], 1)
+        return 200 * torch.cat([ranges - 4.999, q - 0.05, q + 0.05], 1)
+
+    start = origin.repeat(1, 2) + torch.tensor([0.1, 0.3, 0, 0], dtype=F64)
+    optimizer = th.LevenbergMarquardt(vector_problem(residual, start, 6, data={"north": north}), max_iterations=500)
+    found = th.TheseusLayer(optimizer)({}, {"backward_mode": "implicit"})[0]["x"]
+    assert torch.autograd.grad(found[0, 1], north)[0].item() == pytest.approx(1)

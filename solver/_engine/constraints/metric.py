@@ -17,21 +17,32 @@ from ..plan import Plan
 from . import rows
 
 _PASSES = 2  # Each reaches one constraint further: from a position to its speed, and from that to a force or a mass.
-# The mean stands within this factor of the implied scale, which varies much with the slopes of curved constraints.
-_SLACK = 1e3
+_SLACK = 100.0  # The mean stands within this factor of the implied scales, which vary with curved constraints' slopes.
 
 
-def completed(own: Tensor, mean: Tensor, plan: Plan, squares: BlockJacobian) -> Tensor:
-    """(B, N): the `own` metric, with its zeros filled. `squares` holds those of the constraints' Jacobian alone."""
-    implied, nothing = own, [own.new_empty(*x.shape[:2], 0) for x in squares.blocks]
+def completed(own: Tensor, diagonal: Tensor, mean: Tensor, plan: Plan, squares: BlockJacobian) -> Tensor:
+    """(B, N): the `own` metric of the free coordinates, with its zeros filled. `diagonal` is that of JᵀJ, which fixed
+    coordinates have too, and `squares` holds those of the constraints' Jacobian alone.
+
+    An unknown's constraints together bound its scale from above. Only the softest bounds it from below, since one that
+    is nearly flat in the other unknowns, or is not active, implies any stiffness.
+    """
+    nothing = [own.new_empty(*x.shape[:2], 0) for x in squares.blocks]
+    blocks = [_reciprocal(x.flatten(1)).reshape(*x.shape) if x.numel() else x for x in squares.blocks]
+    upper = metric = _or_else(own, diagonal)
+
+    def compliance(metric: Tensor) -> Tensor:
+        return rows.gather(plan, squares.matvec(_reciprocal(metric)))
+
     for _ in range(_PASSES):
-        compliance = rows.gather(plan, squares.matvec(_reciprocal(implied)))
-        implied = or_else(implied, squares.rmatvec(rows.spread(plan, _reciprocal(compliance), nothing)))
-    return _filled(own, implied, mean)
+        upper = _or_else(upper, squares.rmatvec(rows.spread(plan, _reciprocal(compliance(upper)), nothing)))
+        softness = BlockJacobian(plan.pattern, blocks).rmatvec(rows.spread(plan, compliance(metric), nothing))
+        metric = _filled(own, diagonal, mean, lower := _reciprocal(softness), upper, 1.0)
+    return _filled(own, diagonal, mean, lower, upper, _SLACK)
 
 
 @pointwise
-def or_else(x: Tensor, default: Tensor) -> Tensor:
+def _or_else(x: Tensor, default: Tensor) -> Tensor:
     return torch.where(x > 0, x, default)
 
 
@@ -41,6 +52,7 @@ def _reciprocal(x: Tensor) -> Tensor:
 
 
 @pointwise
-def _filled(own: Tensor, implied: Tensor, mean: Tensor) -> Tensor:
-    near = torch.where((implied > 0) & implied.isfinite(), mean.clamp(implied / _SLACK, implied * _SLACK), mean)
-    return torch.where(own > 0, own, near)
+def _filled(own: Tensor, diagonal: Tensor, mean: Tensor, lower: Tensor, upper: Tensor, slack: float) -> Tensor:
+    """A fixed coordinate's scale only adds to the allowance for round-off, so it gets the lesser of two."""
+    near = torch.where((upper > 0) & upper.isfinite(), mean.clamp(lower / slack, upper * slack), mean)
+    return torch.where(own > 0, own, torch.where(diagonal > 0, diagonal.minimum(mean), near))

@@ -24,7 +24,7 @@ from ..minimize.trial import ROUNDING
 from ..plan import Plan, Values
 from . import rows
 from .blocks import scatter, squared, weighted, without_rows
-from .metric import completed, or_else
+from .metric import completed
 
 # How much stiffer than the cost each constraint is in the factor. A pass of iterative refinement then gains about as
 # many digits as the factor loses. In float32, so many times the round-off of two constraints that repeat each other
@@ -103,7 +103,7 @@ class Subproblem(NamedTuple):
             sizes,
             restoring,
             _variable_damping(learnable, diagonal, of_costs),
-            completed(or_else(larger, diagonal), mean, plan, normal_squares),  # A fixed coordinate has its diagonal.
+            completed(larger, diagonal, mean, plan, normal_squares),
             mean,
         )
         return qp.with_floor(floor, normal_squares)

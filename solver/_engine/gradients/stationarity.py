@@ -15,7 +15,7 @@ from ..evaluate.problem import Problem
 from ..minimize.evaluator import negligible_change
 from ..minimize.model import Model, dot
 from ..minimize.state import Tolerances
-from ..minimize.trial import resolution
+from ..minimize.trial import ROUNDING, resolution
 from ..plan import Values, detached
 
 Inverse = Callable[[Tensor], Tensor]
@@ -48,12 +48,16 @@ class Stationarity:
         return Model.at(self.problem, detached(self.values))
 
     @functools.cached_property
+    def _rounding(self) -> Tensor:
+        """(B,): the cost of rounding the values."""
+        errors = torch.finfo(self.values[0].dtype).eps * self.problem.magnitudes(detached(self.values)).double()
+        return (self._hessian.diagonal() * errors.square()).sum(1)
+
+    @functools.cached_property
     def noisy(self) -> Tensor:
         """bool (B,): rounding the values shows in the cost, as under a stiff cost far from the origin. The residuals
         then give the Hessian a false curvature, which no pivot need betray."""
-        values, epsilon = detached(self.values), torch.finfo(self.values[0].dtype).eps
-        rounding = epsilon * self.problem.magnitudes(values).double()
-        return (self._hessian.diagonal() * rounding.square()).sum(1) > epsilon * self.problem.cost(values).abs()
+        return self._rounding > torch.finfo(self.values[0].dtype).eps * self.problem.cost(detached(self.values)).abs()
 
     def factor(self, solver: sparse.Solver, exact: bool, held: Tensor | None) -> tuple[Inverse, sparse.Factor]:
         if exact:
@@ -72,7 +76,7 @@ class Stationarity:
         float32 solution: the loss is blind to a symmetry at the returned values, and not quite there, which the inverse
         magnifies.
         """
-        hessian = self._hessian_without_slope(solver, gauss_newton, ~clear | self.noisy)
+        hessian = self._hessian_without_slope(solver, gauss_newton, clear)
         factor = solver.factor_hessian(hessian, held, gauge_fixed=True)
         if not solver.is_direct:
             return _inverse(factor), factor.ok
@@ -84,20 +88,22 @@ class Stationarity:
         return _inverse(factor), factor.ok & (isolated | sparse.resolves(factor, hessian) if solver.is_small else True)
 
     def _hessian_without_slope(
-        self, solver: sparse.Solver, gauss_newton: Inverse, chosen: Tensor
+        self, solver: sparse.Solver, gauss_newton: Inverse, clear: Tensor
     ) -> sparse.BlockHessian:
-        """For the `chosen` elements, the Hessian with the residuals that a last Gauss-Newton step would leave.
+        """The Hessian with the residuals that a last Gauss-Newton step would leave.
 
         Those have no slope, so that Hessian is exactly flat along a gauge. With the slope that a tolerance leaves it is
         not, and holding a coordinate that the gauge hardly moves would magnify the difference by the inverse square of
         that coordinate's share. A stiff cost's round-off likewise gives a false curvature, which swamps the soft modes.
-        A step that offers much, as where J loses rank, is no correction, and is left out.
+        A step that offers much, as where J loses rank, is no correction, and is left out. Where the pivots were
+        `clear`, so is any that removes more than round-off.
         """
         problem, model = self.problem, self._model
         step, cost = gauss_newton(model.descent), problem.cost_column(model.values).abs()
         least = resolution(cost, model.noise(), torch.finfo(solver.dtype).eps, problem.plan.residuals_by_element(cost))
         slight = negligible_change(self._tolerances, cost, least.maximum(SLIGHT * cost))
-        chosen = chosen[:, None] & (dot(model.descent, step, 0.5) <= slight)
+        offer = dot(model.descent, step, 0.5)
+        chosen = (~clear | (self.noisy & (offer[:, 0] <= ROUNDING**2 * self._rounding)))[:, None] & (offer <= slight)
         if not chosen.any():
             return self._hessian
         changes = model.jacobian.matvec(select(chosen, step, 0))

@@ -34,7 +34,6 @@ INITIAL_DAMPING = 1e-6
 _POOR_GAIN, _GOOD_GAIN = 0.25, 0.75
 _RAISE, _LOWER = 10.0, 0.2  # Not each other's inverse, so that the damping cannot cycle between two values.
 _DROP = 1e-3  # After an exact gain, which shows a linear problem, whose soft modes want no damping.
-_VINDICATED = 0.01  # A step that leaves this share of the cost stands, unless a column of J shows a plateau or a pole.
 _FAR_RISE = 1e6  # Of the cost in the first step. An excursion from so far could take up the whole of a short solve.
 # The least damping after a first step that was too bold and gained nothing. After one that did gain, so heavy a damping
 # would share out a large error in one parameter, such as a baseline, among all the others.
@@ -140,7 +139,6 @@ def _reflected(direction: Tensor, watchdog: Watchdog) -> Tensor:
 @pointwise
 def _flags(memory: Memory, history: History, change: Change) -> tuple[Tensor, ...]:
     """`Step.undamped`; whether the step stops short of bounds; `Step.taken_back`, `Step.ran_off` and `Step.at_pole`."""
-    vindicated = (history.cost < _VINDICATED * history.best_cost) & ~change.ran_off
-    taken_back = change.is_unstable & ~vindicated & (history.iterations > 0) & ~memory.cautious
+    taken_back = change.is_unstable & (history.iterations > 0) & ~memory.cautious
     short = memory.cautious & ((memory.damping >= LIGHT_DAMPING) | ~history.accepted)
     return memory.damping == 0, short, taken_back, change.ran_off, change.at_pole & (memory.watchdog.uphill > 0)
