@@ -34,8 +34,8 @@ def solve(options: Namespace) -> None:
     _check_options(options, data)
     with closing(Progress(None if options.loss == "gnc" else options.iterations, options.quiet)) as progress:
         began = time.perf_counter()
-        centre = None if isinstance(data, io.PoseGraph) else far_centre(*data._sample())
-        objective, start, file_cost = _objective(options, _translated(data, centre, -1))
+        local, centre = _centred(data)
+        objective, start, file_cost = _objective(options, local)
         info = _optimize(options, objective, progress)
         seconds = time.perf_counter() - began
 
@@ -52,8 +52,8 @@ def solve(options: Namespace) -> None:
     if status is not NonlinearOptimizerStatus.FAIL:
         _warn_of_ignored(options, objective)
         if options.output is not None or options.plot is not None:
-            solution = _translated(_translated(data, centre, -1).with_solution(objective), centre, 1)
-            _save(options, data, solution, rejected, progress.costs)
+            solution = local.with_solution(objective)
+            _save(options, data, solution if centre is None else solution.translated(centre), rejected, progress.costs)
     if options.json:
         finite = {name: None if isinstance(v, float) and not math.isfinite(v) else v for name, v in result.items()}
         print(json.dumps(finite | {f"rejected_{name}": np.flatnonzero(m).tolist() for name, m in rejected.items()}))
@@ -98,9 +98,11 @@ def _check_options(options: Namespace, data: Data) -> None:
             raise ValueError(f"--plot {options.plot} would overwrite the input or the solution.")
 
 
-def _translated(data: Any, centre: np.ndarray | None, sign: int) -> Any:
-    """A scene that lies far from the origin is solved about its own centre."""
-    return data if centre is None else data.translated(sign * centre)
+def _centred(data: Data) -> tuple[Any, np.ndarray | None]:
+    """A scene that lies far from the origin, moved there, and its old centre. Other data stays, and has None."""
+    if isinstance(data, io.PoseGraph) or (centre := far_centre(*data._sample())) is None:
+        return data, None
+    return data.translated(-centre), centre
 
 
 def _objective(options: Namespace, data: Data) -> tuple[Objective, str | None, float | None]:

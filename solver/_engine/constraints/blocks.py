@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
@@ -15,11 +15,14 @@ def without_rows(blocks: Tensor) -> Tensor:
     return blocks.new_empty(*blocks.shape[:2], 0, blocks.shape[3])
 
 
-def squared(jacobian: BlockJacobian) -> BlockJacobian:
-    """Entry by entry."""
+def by_entry(function: Callable[[Tensor], Tensor], jacobian: BlockJacobian) -> BlockJacobian:
     return BlockJacobian(
-        jacobian.pattern, [_square(x.flatten(1)).reshape(*x.shape) if x.numel() else x for x in jacobian.blocks]
+        jacobian.pattern, [function(x.flatten(1)).reshape(*x.shape) if x.numel() else x for x in jacobian.blocks]
     )
+
+
+def squared(jacobian: BlockJacobian) -> BlockJacobian:
+    return by_entry(_square, jacobian)
 
 
 def weighted(x: Tensor, weight: Tensor) -> Tensor:

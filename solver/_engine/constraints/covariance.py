@@ -44,9 +44,8 @@ class Conditioned(NamedTuple):
         held, default = (qp.lower == 0) | (qp.upper == 0), CONSTRAINT_TOLERANCE[qp.dtype]
         pushed = qp.rows_times(torch.where(held, 0, -qp.gradient / qp.metric))
         allowed, _ = allowed_violation(qp, pushed / default**0.5, default)
-        allowed = allowed.maximum(
-            pushed.clamp(max=tolerance)
-        )  # A looser solve leaves slack, which descent would close.
+        # A looser solve leaves more slack, which descent would close.
+        allowed = allowed.maximum(pushed.clamp(max=tolerance))
         pressed = qp.inequality & (qp.constraints >= -allowed) & (qp.penalty > 0) & (not equalities_only)
         active = pressed | (~qp.inequality & (qp.penalty > 0))
         residuals, jacobian = problem.linearize(values)

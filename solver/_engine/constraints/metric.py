@@ -15,6 +15,7 @@ from solver._sparse import BlockJacobian
 
 from ..plan import Plan
 from . import rows
+from .blocks import by_entry
 
 _PASSES = 2  # Each reaches one constraint further: from a position to its speed, and from that to a force or a mass.
 _SLACK = 100.0  # The mean stands within this factor of the implied scales, which vary with curved constraints' slopes.
@@ -28,7 +29,7 @@ def completed(own: Tensor, diagonal: Tensor, mean: Tensor, plan: Plan, squares: 
     is nearly flat in the other unknowns, or is not active, implies any stiffness.
     """
     nothing = [own.new_empty(*x.shape[:2], 0) for x in squares.blocks]
-    blocks = [_reciprocal(x.flatten(1)).reshape(*x.shape) if x.numel() else x for x in squares.blocks]
+    reciprocals = by_entry(_reciprocal, squares)
     upper = metric = _or_else(own, diagonal)
 
     def compliance(metric: Tensor) -> Tensor:
@@ -36,7 +37,7 @@ def completed(own: Tensor, diagonal: Tensor, mean: Tensor, plan: Plan, squares: 
 
     for _ in range(_PASSES):
         upper = _or_else(upper, squares.rmatvec(rows.spread(plan, _reciprocal(compliance(upper)), nothing)))
-        softness = BlockJacobian(plan.pattern, blocks).rmatvec(rows.spread(plan, compliance(metric), nothing))
+        softness = reciprocals.rmatvec(rows.spread(plan, compliance(metric), nothing))
         metric = _filled(own, diagonal, mean, lower := _reciprocal(softness), upper, 1.0)
     return _filled(own, diagonal, mean, lower, upper, _SLACK)
 

@@ -109,6 +109,5 @@ def couples_rows(y: Tensor, x: Tensor) -> bool:
 def generic(like: Tensor) -> Tensor:
     """Values between 0.5 and 1.5 that satisfy no simple relation, and leave torch's generators alone."""
     # Torch's generator would make a residual that calls `super().jacobians()` look random.
-    return (
-        torch.from_numpy(np.random.default_rng(like.numel()).uniform(0.5, 1.5, like.numel())).to(like).view(like.shape)
-    )
+    values = np.random.default_rng(like.numel()).uniform(0.5, 1.5, like.numel())
+    return torch.from_numpy(values).to(like).view(like.shape)

@@ -191,10 +191,8 @@ class Past:
             pair = rows_at(old.values, rows), rows_at(new.values, [new.serials.index(old.serials[row]) for row in rows])
             moves.append(old.space.maps.local(*[x.flatten(0, 1) for x in pair]).reshape(len(pair[0]), -1))
         moved = rows_at(torch.cat(moves, dim=1), self._order().argsort()).double()
-        forces, lower = (
-            moved.new_zeros(len(moved), gaussian.factor.pattern.size),
-            torch.linalg.cholesky(self.covariance),
-        )
+        forces = moved.new_zeros(len(moved), gaussian.factor.pattern.size)
+        lower = torch.linalg.cholesky(self.covariance)  # A batch of LU factorisations can hang in MKL.
         forces[:, self.coordinates] = pull = torch.cholesky_solve(moved[..., None], lower)[..., 0]
         step = gaussian.factor.solve(forces).to(values[0].dtype)
         return gaussian.problem.retract(values, step), (pull * moved).sum(1, keepdim=True) / 2
